@@ -1,0 +1,1 @@
+"""The agent: it selects machines, weighs their reports and excludes the faulty ones."""

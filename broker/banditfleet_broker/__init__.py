@@ -1,0 +1,1 @@
+"""The brokers that banditfleet starts, and who may do what on them."""

@@ -1,0 +1,1 @@
+"""What both ends share: messages, topics, the MQTT link, indices, intervals and streams."""

@@ -1,0 +1,1 @@
+"""The machines: policies, noise models, reward sources and the service that answers requests."""

@@ -1,0 +1,43 @@
+"""Settings that every test shares."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("mosquitto") and not shutil.which(
+        "mosquitto", path=f"{os.environ['PATH']}:/usr/sbin"
+    ):
+        pytest.skip("mosquitto is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs everything, so there a skip means that something is broken."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"a skip is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(params=["embedded", pytest.param("mosquitto", marks=pytest.mark.mosquitto)])
+def broker_kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def traces():
+    """The folder of the three public testbed traces."""
+    if "BANDITFLEET_TRACES" not in os.environ:
+        pytest.skip("BANDITFLEET_TRACES does not name the folder of testbed traces")
+    return Path(os.environ["BANDITFLEET_TRACES"]).resolve()
