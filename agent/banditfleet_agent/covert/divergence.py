@@ -8,9 +8,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from banditfleet_core.arrays import Floats
 
 _TAIL = 8.0  # standard deviations
 

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from banditfleet_agent.covert.divergence import Floats, step_divergence
+from banditfleet_agent.covert.divergence import step_divergence
 from banditfleet_agent.covert.state import Task
+from banditfleet_core.arrays import Floats
 from banditfleet_core.streams import uniform
 
 

@@ -13,11 +13,8 @@ solver, which makes every constraint tight, is wrong here.
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-from banditfleet_agent.covert.divergence import Floats
-
-Flags = NDArray[np.bool_]
+from banditfleet_core.arrays import Flags, Floats
 
 _MAX_ODDS = 1e16  # between the two terms of the tightest constraint; floats resolve no more
 _HALVINGS = 32  # of the odds' logarithm, which leaves about eight digits

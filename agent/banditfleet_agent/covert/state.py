@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditfleet_agent.covert.divergence import Floats
+from banditfleet_core.arrays import Floats
 from banditfleet_core.streams import derive, uniform
 
 

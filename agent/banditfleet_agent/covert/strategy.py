@@ -7,7 +7,7 @@ import numpy as np
 
 from banditfleet_agent.covert import budgeted, paper, stopping
 from banditfleet_agent.covert import open as open_mode
-from banditfleet_agent.covert.divergence import Floats, overlaps, quadrature
+from banditfleet_agent.covert.divergence import overlaps, quadrature
 from banditfleet_agent.covert.ledger import Ledger, advance
 from banditfleet_agent.covert.settings import MODES, CovertSettings
 from banditfleet_agent.covert.state import (
@@ -19,6 +19,7 @@ from banditfleet_agent.covert.state import (
     keys_of,
     observe,
 )
+from banditfleet_core.arrays import Floats
 from banditfleet_core.streams import uniform
 
 NO_PULL = -1
@@ -100,6 +101,7 @@ class Strategy:
         self._task, self._keys = task_of(settings), keys_of(settings.seed)
         self._record = blank_record(len(settings.warden))
         self.best_arm: int | None = None
+        self.arm = NO_PULL
         self.ledger = Ledger(0, 0, self._task.eta, 0.0)
         """The account up to and including the step that pulls `arm`."""
         self._advance()
