@@ -1,0 +1,122 @@
+"""What is wrong with a scenario, in the user's terms: the key, the cause and the fix."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from banditfleet.scenario import keys
+from banditfleet.scenario.names import nearest, suggest
+from banditfleet_core.impairment import Impairment
+from banditfleet_machines.noise import Noise
+
+_TABLES: dict[str, tuple[type[BaseModel], str]] = {
+    "policy": (keys.PolicyKeys, "under [policy]"),
+    "exclusion": (keys.ExclusionKeys, "under [exclusion]"),
+    "machines": (keys.MachineKeys, "under [[machines]]"),
+    "faults": (keys.FaultKeys, "under [[faults]]"),
+    "drift": (keys.DriftKeys, "under [[drift]]"),
+    "expect": (keys.ExpectKeys, "under [expect]"),
+    "noise": (Noise, "inside a machine's noise = { … }"),
+    "link": (Impairment, "inside a machine's link = { … }"),
+}
+
+_WANTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "string_type": "text in quotes",
+    "bool_type": "true or false",
+    "list_type": "a list in [ ]",
+    "tuple_type": "a list in [ ]",
+    "dict_type": "a table, such as { key = value }",
+    "model_type": "a table, such as { key = value }",
+    "greater_than": "above {gt:,.15g}",
+    "greater_than_equal": "at least {ge:,.15g}",
+    "less_than": "below {lt:,.15g}",
+    "less_than_equal": "at most {le:,.15g}",
+}
+
+
+class ScenarioError(Exception):
+    """A mistake at one key. Whoever knows where the scenario came from adds that."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}" if key else problem)
+        self.key = key
+
+
+def explain(error: ValidationError, model: type[BaseModel], document: object) -> ScenarioError:
+    """The one of pydantic's findings that is most likely the cause of the others."""
+    # A mistyped key also shows up as a missing one.
+    finding = min(error.errors(include_url=False), key=lambda f: f["type"] != "extra_forbidden")
+    path = [part for part in finding["loc"] if part not in (*keys.ARM_FORMS, "[key]")]
+    return ScenarioError(_dotted(path, document), _problem(finding, path, model))
+
+
+def _dotted(path: list[int | str], document: Any) -> str:
+    """The key as `--set` takes it: a machine by its id, and other entries by position."""
+    match path:
+        case ["machines", int(position), _, *_]:
+            id = document["machines"][position].get("id")
+            if isinstance(id, str) and path[2] != "id":
+                path = ["machines", id, *path[2:]]
+    return ".".join(f"{part!s:.100}" for part in path)
+
+
+def _problem(finding: Mapping[str, Any], path: list[int | str], top: type[BaseModel]) -> str:
+    kind, given, context = finding["type"], finding["input"], finding.get("ctx", {})
+    table = next((_TABLES[part][0] for part in reversed(path[:-1]) if part in _TABLES), top)
+    if kind == "extra_forbidden":
+        return _unknown_key(str(path[-1]), table, top)
+    if kind == "missing":
+        field = table.model_fields.get(str(path[-1]))
+        return f"is missing; add it. {field.description if field else ''}".strip()
+    if kind == "value_error":
+        return str(context["error"])
+    if kind == "literal_error":
+        choices = re.findall("'(.*?)'", context["expected"])
+        return f"{_shown(given)} is unknown; {suggest(str(given), choices)}"
+    if kind == "too_short":
+        return f"needs at least {context['min_length']}, but lists {len(given)}"
+    if kind == "too_long":
+        return f"takes at most {context['max_length']:,}, but lists {len(given):,}"
+    if kind == "list_type" and path[-1] in _TABLES:
+        return f"write [[{path[-1]}]], in double brackets, above each entry"
+    if kind in _WANTED:
+        return f"must be {_WANTED[kind].format(**context)}, not {_shown(given)}{_hint(kind, given)}"
+    return f"{finding['msg'].replace('Input should', 'must')}, not {_shown(given)}"
+
+
+def _hint(kind: str, given: object) -> str:
+    if kind in ("int_type", "float_type") and isinstance(given, str):
+        return "; write it like 20_000 or 0.25, with no quotes, commas or units"
+    return ""
+
+
+def _unknown_key(key: str, table: type[BaseModel], top: type[BaseModel]) -> str:
+    if table is not top and key in _keys_of(top):
+        return "belongs at the top of the file; move it above the first [table]"
+    if top is keys.FleetKeys:
+        if table is top and key in ("warden", "eta", "max_steps"):
+            return 'belongs to a covert scenario; add task = "covert"'
+        homes = [home for model, home in _TABLES.values() if key in _keys_of(model)]
+        if homes and not nearest(key, _keys_of(table)):
+            return f"is in the wrong place; it belongs {homes[0]}"
+    elif top is keys.CovertKeys and key in _keys_of(keys.FleetKeys):
+        return 'does not apply when task = "covert"; remove it'
+    return f"unknown key; {suggest(key, _keys_of(table))}"
+
+
+def _keys_of(model: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _shown(given: object) -> str:
+    if isinstance(given, bool):
+        return str(given).lower()
+    return (
+        f'"{given:.60}"' if isinstance(given, str) and given.isprintable() else reprlib.repr(given)
+    )
