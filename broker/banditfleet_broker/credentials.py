@@ -1,0 +1,126 @@
+"""Passwords, and the files through which commands on one account share a broker's secret.
+
+Every password is derived from one secret and the username, so a broker can check a machine that it
+has never heard of, and a machine's password tells nothing about another's.
+"""
+
+import fcntl
+import hmac
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from pathlib import Path
+from typing import IO
+
+from banditfleet_core.errors import InputError, RunError
+
+MIN_SECRET_CHARS = 16
+MAX_CREDENTIAL_BYTES = 1_024
+
+
+def new_secret() -> str:
+    return secrets.token_hex(32)
+
+
+def password(secret: str, username: str) -> str:
+    """128 bits of HMAC-SHA256, in hexadecimal."""
+    return hmac.digest(secret.encode(), username.encode(), "sha256")[:16].hex()
+
+
+def read_credential(path: Path) -> str:
+    """The one line of a password or secret file, without the line break that editors add."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CREDENTIAL_BYTES + 1)
+        text = content.decode("utf-8-sig").strip("\r\n")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(content) > MAX_CREDENTIAL_BYTES or len(text.splitlines()) != 1 or "\0" in text:
+        raise InputError(
+            f"{path} must hold one line of UTF-8 text, of at most {MAX_CREDENTIAL_BYTES:,} bytes"
+        )
+    return text
+
+
+def read_secret(path: Path) -> str:
+    secret = read_credential(path).strip()
+    if len(secret) < MIN_SECRET_CHARS:
+        raise InputError(
+            f"the secret in {path} has fewer than {MIN_SECRET_CHARS} characters, so one password "
+            "would let it be guessed; make one with `openssl rand -hex 32`"
+        )
+    return secret
+
+
+def lasting_secret(path: Path) -> str:
+    """The secret in this file, which is made on first use."""
+    if not path.exists():
+        # Of two processes that race here, the first to link wins and both read its secret.
+        with _draft(path, new_secret()) as draft, suppress(FileExistsError):
+            path.hardlink_to(draft.name)
+    return read_secret(path)
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "banditfleet"
+
+
+def secret_file(address: str, port: int) -> Path:
+    return state_folder() / "brokers" / f"{address}-{port}.secret"
+
+
+@contextmanager
+def shared_secret(address: str, port: int, secret: str) -> Iterator[None]:
+    """Let this account's commands log in to the broker at this address while the block lasts.
+
+    The file counts only while it is locked, and the lock dies with this process. So the file that
+    `kill -9` leaves behind never sends a password to whoever takes the port next.
+    """
+    path = secret_file(address, port)
+    with _draft(path, secret) as draft:
+        fcntl.flock(draft, fcntl.LOCK_EX)
+        Path(draft.name).rename(path)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def live_secret(host: str, port: int) -> str | None:
+    """The secret of the broker that this account is running at this address, if there is one."""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return None
+    everywhere = "0.0.0.0" if address.version == 4 else "::"
+    for listener in (str(address), everywhere) if address.is_loopback else (str(address),):
+        with suppress(OSError), secret_file(listener, port).open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return file.read().strip()
+    return None
+
+
+@contextmanager
+def _draft(path: Path, secret: str) -> Iterator[IO[str]]:
+    """A complete file beside `path` that only this account can read, so none is seen half made."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False)  # noqa: SIM115
+    except OSError as error:
+        raise RunError(
+            f"cannot keep the broker's secret in {path.parent}: {error.strerror}; "
+            "set XDG_STATE_HOME to a folder that you can write to"
+        ) from None
+    try:
+        with draft:
+            print(secret, file=draft, flush=True)
+            yield draft
+    finally:
+        Path(draft.name).unlink(missing_ok=True)
