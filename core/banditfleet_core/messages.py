@@ -1,5 +1,7 @@
 """Every message of the protocol, as JSON over MQTT 3.1.1 at QoS 1. See docs/protocol.md."""
 
+import functools
+import operator
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
@@ -173,9 +175,15 @@ class Decoder(Generic[M]):
     def __init__(self, union: Any) -> None:
         self._adapter: TypeAdapter[M] = TypeAdapter(Annotated[union, Field(discriminator="type")])
 
+    @staticmethod
+    @functools.cache
+    def of(*kinds: type[Message]) -> "Decoder[Any]":
+        """One decoder for all who want these kinds, since building it takes a millisecond."""
+        return Decoder(functools.reduce(operator.or_, kinds))
+
     def __call__(self, payload: bytes) -> M:
         if len(payload) > MAX_PAYLOAD_BYTES:
-            raise MessageError(f"{len(payload):,} bytes, above the limit of {MAX_PAYLOAD_BYTES:,}")
+            raise MessageError(f"larger than the limit of {MAX_PAYLOAD_BYTES:,} bytes")
         try:
             message = self._adapter.validate_json(payload)
         except ValidationError as error:

@@ -1,0 +1,172 @@
+"""A connection to the broker that keeps coming back."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import aiomqtt
+
+from banditfleet_core.connection import Connection, explain
+from banditfleet_core.endpoint import Endpoint
+from banditfleet_core.errors import RunError
+from banditfleet_core.limits import MAX_PAYLOAD_BYTES
+
+MAX_BACKOFF_S = 2.0
+_FIRST_BACKOFF_S = 0.05
+_REFUSALS = 5  # a few, since a broker that is just starting may not have its credentials out yet
+
+Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
+
+
+class Link:
+    """Use it as an async context manager. It connects, subscribes and reconnects by itself.
+
+    It promises no delivery: what is posted while it is down is dropped, as are the oldest of more
+    than `backlog` unread messages. After `patience_s` with no broker, `receive` raises `RunError`.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        subscriptions: Sequence[str],
+        *,
+        log: Log,
+        patience_s: float = math.inf,
+        backlog: int = 256,
+        will: Callable[[], tuple[str, bytes]] | None = None,
+    ) -> None:
+        self.endpoint = endpoint
+        self.connections = 0
+        self._subscriptions = subscriptions
+        self._log = log
+        self._patience_s = patience_s
+        self._will = will
+        self._inbox: deque[tuple[str, bytes]] = deque(maxlen=backlog)
+        self._news = asyncio.Event()
+        self._healed = asyncio.Event()
+        self._healed.set()
+        self._connection: Connection | None = None
+        self._closing = False
+
+    async def __aenter__(self) -> Self:
+        self._keeper = asyncio.create_task(self._keep_connected())
+        self._keeper.add_done_callback(lambda _: self.wake())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._closing = True  # as well, because Python 3.11's `wait_for` can swallow a cancel
+        self._keeper.cancel()
+        await asyncio.gather(self._keeper, return_exceptions=True)
+
+    @property
+    def up(self) -> bool:
+        return self._connection is not None
+
+    def post(self, topic: str, payload: bytes) -> None:
+        if self._connection:
+            self._connection.post(topic, payload)
+
+    async def receive(self, timeout_s: float) -> list[tuple[str, bytes]]:
+        """The topics and payloads that came. It returns early, maybe empty, on any news."""
+        if timeout_s <= 0 or self._news.is_set():
+            await asyncio.sleep(0)
+        else:
+            alarm = asyncio.get_running_loop().call_later(timeout_s, self.wake)
+            try:
+                await self._news.wait()
+            finally:
+                alarm.cancel()
+        self._news.clear()
+        if self._keeper.done():
+            self._keeper.result()
+        messages = list(self._inbox)
+        self._inbox.clear()
+        return messages
+
+    def wake(self) -> None:
+        """Make `receive` return."""
+        self._news.set()
+
+    def deliver(self, topic: str, payload: bytes) -> None:
+        self._inbox.append((topic, payload[: MAX_PAYLOAD_BYTES + 1]))
+        self.wake()
+
+    def cut(self) -> None:
+        """Break the connection, and make no new one until `heal`."""
+        self._healed.clear()
+        if self._connection:
+            self._connection.abort()
+            self._connection = None
+
+    def heal(self) -> None:
+        self._healed.set()
+
+    async def _keep_connected(self) -> None:
+        while not self._closing:
+            connection = await self._connect()
+            try:
+                if self._healed.is_set() and not self._closing:
+                    self._connection = connection
+                    self.connections += 1
+                    self._log.info("Connected to %s.", self.endpoint.url)
+                    self.wake()
+                    await connection.lost()
+                    self._log.info("Lost the broker.")
+                    await asyncio.sleep(_FIRST_BACKOFF_S)
+            finally:
+                self._connection = None
+                await _disconnect(connection)
+
+    async def _connect(self) -> Connection:
+        await self._healed.wait()
+        give_up_at = time.monotonic() + self._patience_s
+        backoff_s, refusals, said = _FIRST_BACKOFF_S, 0, ""
+        while not self._closing:
+            connection = Connection(self.endpoint, self.deliver, self._will and self._will())
+            try:
+                await self._open(connection)
+                return connection
+            except aiomqtt.MqttError as error:
+                user = connection.login.username if connection.login else None
+                problem, refused = explain(error, self.endpoint, user)
+            refusals = refusals + 1 if refused else 0
+            hopeless = refusals >= _REFUSALS and not self.connections
+            if time.monotonic() >= give_up_at or (hopeless and self._patience_s < math.inf):
+                raise RunError(problem)
+            if backoff_s > 1 and problem != said:
+                self._log.warning("%s Trying again.", problem)
+                said = problem
+            await asyncio.sleep(backoff_s)
+            backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+        raise asyncio.CancelledError
+
+    async def _open(self, connection: Connection) -> None:
+        try:
+            await connection.__aenter__()
+            granted = await connection.subscribe([(topic, 1) for topic in self._subscriptions])
+        except BaseException:
+            connection.abort()
+            raise
+        for topic, code in zip(self._subscriptions, granted, strict=True):
+            if not isinstance(code, int) and code.is_failure:
+                await _disconnect(connection)
+                problem = (
+                    f"The broker at {self.endpoint.url} denies this login the topic {topic}. "
+                    "Allow it in the broker's access list, or log in as its owner."
+                )
+                if self._patience_s < math.inf:
+                    raise RunError(problem)
+                raise aiomqtt.MqttError(f"it denies this login the topic {topic}")
+
+
+async def _disconnect(connection: Connection) -> None:
+    """Send what is still queued and say goodbye, unless the broker is too slow to take it."""
+    connection.timeout = 1
+    with contextlib.suppress(aiomqtt.MqttError):
+        await connection.__aexit__(None, None, None)
+    connection.abort()
