@@ -1,0 +1,139 @@
+"""Takes a covert run through its pulls: messages and time in, messages and journal entries out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from banditfleet_agent.covert.settings import CovertSettings
+from banditfleet_agent.covert.strategy import Pull, Strategy
+from banditfleet_agent.dispatcher import Dispatcher
+from banditfleet_agent.journal import Event
+from banditfleet_agent.settings import Timing
+from banditfleet_core.covert_messages import PullRequest, Reading
+from banditfleet_core.errors import RunError
+from banditfleet_core.messages import Hello, Policy
+from banditfleet_core.streams import derive
+
+
+class CovertJournal(Protocol):
+    """What was written before a `commit` survives a crash. What came after it leaves no trace."""
+
+    def pulls(self) -> Iterator[Pull]: ...
+
+    def write_pull(self, pull: Pull) -> None: ...
+
+    def write_events(self, events: Sequence[Event]) -> None: ...
+
+    def commit(self) -> None: ...
+
+
+def machine_seed(seed: int, machine: str) -> int:
+    return derive(seed, "machine", machine)
+
+
+class CovertConductor:
+    """Goes on from where the journal ends. Each pull is committed before the next is asked for.
+
+    A pull is never given up: another in its place would show the warden more than was charged.
+    """
+
+    answer = Reading
+
+    def __init__(
+        self,
+        settings: CovertSettings,
+        timing: Timing,
+        machine: str,
+        run: str,
+        journal: CovertJournal,
+    ) -> None:
+        hello = Hello(
+            run=run,
+            arms=len(settings.warden),
+            rounds=settings.max_pulls,
+            policy=Policy(name="custom", exploration=0.0),  # the machine never chooses
+            seed=f"{machine_seed(settings.seed, machine):x}",
+        )
+        self.dispatcher = Dispatcher(run, {machine: hello})
+        self.strategy = Strategy(settings)
+        self.last_pull: Pull | None = None
+        self._timing, self._machine, self._journal = timing, machine, journal
+        self._asked_at: float | None = None  # when the pull in hand was first asked for
+        self._origin: float | None = None  # the time of step 0, by the pace of `round_s`
+        self._unreachable = False
+        for pull in journal.pulls():
+            self._replay(pull)
+
+    @property
+    def finished(self) -> bool:
+        return self.strategy.outcome is not None
+
+    @property
+    def steps(self) -> int:
+        """The steps on record. Until the end, the strategy's ledger is one pull ahead of them."""
+        if self.finished:
+            return self.strategy.ledger.steps
+        return self.last_pull.step if self.last_pull else 0
+
+    def step(self, now: float) -> float:
+        """Do what can be done now, and say when to call again if no message comes."""
+        if self.dispatcher.busy:
+            return math.inf
+        if isinstance(reading := self.dispatcher.answers.pop(0, None), Reading):
+            self._record(reading.reward)
+        if self.finished:
+            return math.inf
+        if self._asked_at is not None:
+            self._bear_silence(now - self._asked_at)
+        elif now < (due := self._due(now)):
+            return due
+        else:
+            self._asked_at = now
+        request = PullRequest(
+            run=self.dispatcher.run,
+            session=self.dispatcher.peers[0].session or 0,
+            number=self.strategy.ledger.pulls,
+            arm=self.strategy.arm,
+        )
+        allowance_s = min(self._timing.deadline_s, self._timing.start_timeout_s)
+        self.dispatcher.ask(0, request, lambda reading: None, allowance_s, now)
+        return math.inf
+
+    def _due(self, now: float) -> float:
+        """When the next pull's step comes. Small delays are made up for, but a stall is not."""
+        round_s = self._timing.round_s
+        origin = now - self.steps * round_s
+        if self._origin is None or now > self._origin + (self.strategy.ledger.steps * round_s + 1):
+            self._origin = origin
+        return self._origin + self.strategy.ledger.steps * round_s
+
+    def _replay(self, pull: Pull) -> None:
+        if (self.strategy.ledger.steps, self.strategy.arm) != (pull.step, pull.arm):
+            raise RunError(
+                f"Pull {pull.number} on record is not the one that this scenario makes here. "
+                "Resume with the release and the platform that began the run, or start a new one."
+            )
+        self.last_pull = self.strategy.observe(pull.reward)
+
+    def _record(self, reward: float) -> None:
+        self.last_pull = self.strategy.observe(reward)
+        self._journal.write_pull(self.last_pull)
+        if self._unreachable:
+            self._tell("back", "it answers again")
+        self._journal.commit()
+        self._asked_at, self._unreachable = None, False
+
+    def _bear_silence(self, silent_s: float) -> None:
+        if silent_s >= (limit_s := self._timing.start_timeout_s):
+            raise RunError(
+                f"No reading from {self._machine} in {limit_s:g} s (start_timeout_s). Start it "
+                "with this scenario, broker and fleet name, and check that the broker's access "
+                "list lets it and the agent use its topics."
+            )
+        if self.last_pull and not self._unreachable:
+            self._unreachable = True
+            self._tell("unreachable", "it missed its deadline")
+            self._journal.commit()
+
+    def _tell(self, kind: str, text: str) -> None:
+        self._journal.write_events([Event(self.steps, kind, self._machine, text)])
