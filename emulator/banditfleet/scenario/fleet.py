@@ -7,9 +7,14 @@ from pathlib import Path
 from banditfleet.scenario.documents import Document
 from banditfleet.scenario.faults import schedule
 from banditfleet.scenario.keys import ExpectKeys, FleetKeys, PolicyKeys
-from banditfleet.scenario.machines import arm_names, entries_by_machine, plan_machines
+from banditfleet.scenario.machines import (
+    arm_names,
+    entries_by_machine,
+    machines_by_name,
+    plan_machines,
+)
 from banditfleet.scenario.mistakes import ScenarioError
-from banditfleet.scenario.names import members, suggest
+from banditfleet.scenario.names import suggest
 from banditfleet.scenario.plans import Expect, FleetPlan
 from banditfleet.scenario.trace import Trace, read_trace
 from banditfleet_agent.settings import AgentSettings, Exclusion, Timing
@@ -31,7 +36,7 @@ def plan_fleet(
     arms = arm_names(keys, trace)
     _check_size(keys.h, len(entries), len(arms))
     devices = frozenset(id for id, entry in entries.items() if entry.device)
-    named = {id: [id] for id in entries} | {e.id: members(e.id, e.count) for e in keys.machines}
+    named = machines_by_name(keys, entries)
     faults = schedule(keys, named, devices)
     own_policy = _custom_policy(keys.policy)
     attacks = _check_noises(keys, len(arms))

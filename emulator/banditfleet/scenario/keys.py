@@ -10,7 +10,6 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
-    TypeAdapter,
 )
 
 from banditfleet.scenario.names import check_name
@@ -193,12 +192,3 @@ class CovertKeys(TaskKeys):
         10**12, description="Where an undecided run ends."
     )
     max_pulls: Round = Field(10**6, description="It also ends after this many pulls.")
-
-
-def json_schema() -> dict[str, Any]:
-    """The JSON Schema of a scenario file."""
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "banditfleet scenario",
-        **TypeAdapter(FleetKeys | CovertKeys).json_schema(),
-    }

@@ -80,6 +80,10 @@ def _validate(model: type[_Model], document: object) -> _Model:
     try:
         return model.model_validate(document)
     except ValidationError as error:
+        # A key that an override removed is still there as None, in case it was mistyped.
+        removed = [finding["type"] for finding in error.errors() if finding["input"] is None]
+        if removed and "extra_forbidden" not in removed and document is not None:
+            return _validate(model, plain(document))
         raise explain(error, model, document) from None
 
 

@@ -1,11 +1,11 @@
 """Who is in the fleet, and what each machine pulls."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import cast
 
-from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.faults import SERVICES, Fault
 from banditfleet.scenario.keys import FleetKeys, MachineKeys
 from banditfleet.scenario.mistakes import ScenarioError
 from banditfleet.scenario.names import check_name, members, suggest
@@ -39,6 +39,20 @@ def entries_by_machine(keys: FleetKeys, trace: Trace | None) -> dict[str, Machin
     if not listed:
         raise ScenarioError("machines", 'there are none; add [[machines]] with id = "a-name"')
     return listed
+
+
+def machines_by_name(keys: FleetKeys, ids: Collection[str]) -> dict[str, list[str]]:
+    """What a fault or an expectation may name: each machine, and `x` for x-1, x-2 and so on.
+
+    Going by the names keeps a group whole when an override gives one member its own entry.
+    """
+    groups = defaultdict(list)
+    for entry in keys.machines:
+        for id in members(entry.id, entry.count):
+            group, _, number = id.rpartition("-")
+            if number.isdigit() and group not in ("", *SERVICES):
+                groups[group].append(id)
+    return {**groups, **{id: [id] for id in ids}}
 
 
 def _check_entry(entry: MachineKeys, key: str, longest: str) -> None:

@@ -113,8 +113,8 @@ def _read_rows(lines: Iterator[str], header: _Header, path: Path) -> _Rows:
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
     positions = [header.cells.index(column) for column in _COLUMNS]
     pick, least = itemgetter(*positions), max(positions) + 1
-    width = max(position for position, cell in enumerate(header.cells, 1) if cell)
-    width = len(header.cells) if width > least else width
+    # A value under no heading may be the second half of an unquoted 0,84.
+    width = max(position for position, heading in enumerate(header.cells, 1) if heading)
     rows: _Rows = {}
     by_cells: dict[tuple[str, str], array[float]] = {}  # saves checking the names on every row
     done = 0

@@ -1,0 +1,136 @@
+"""Good scenarios: their defaults, and plans that survive being saved."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from banditfleet.scenario import Expect, Fault, check_classes, load, parse_noise
+from banditfleet_core.errors import InputError
+from banditfleet_machines.noise import Noise
+
+EXAMPLES = sorted((Path(__file__).parents[3] / "examples").glob("*.toml"))
+DEFECTIVE = {"kind": "defective", "rate": 0.3}
+
+
+def fleet(**keys):
+    machines = [{"id": "m", "count": 3}]
+    return load({"rounds": 1000, "h": 2, "arms": [0.9, 0.1], "machines": machines, **keys})
+
+
+def test_the_default_scenario():
+    plan = load()
+    assert plan.machine_ids == ("good-1", "good-2", "good-3", "flaky", "evil")
+    assert [m.turns_after for m in plan.machines.values()] == [None, None, None, 0, 20_000]
+    assert (plan.seed, plan.agent.rounds, plan.agent.h, plan.agent.batch) == (1, 100_000, 3, 64)
+    assert plan.agent.policy.exploration == pytest.approx(6.25 * 11.512925)
+    assert plan.machines["evil"].bandit.rewards.means.tolist() == [[0.9, 0.7, 0.5, 0.3, 0.1]]
+    assert (plan.agent.exclusion.tolerance, plan.expect) == (0, Expect())
+
+
+def test_the_papers_rules_imply_its_policy_unless_one_is_set():
+    paper = {"exclusion.rules": "paper"}
+    assert load(load(), overrides=paper).resolved["policy"]["lambda"] == 2
+    policy = load(overrides={**paper, "policy.lambda": 0}).resolved["policy"]
+    assert (policy["lambda"], policy["alpha"]) == (0, 0.5)
+
+
+@pytest.mark.parametrize(("arms", "names"), [(2, ("0", "1")), (["lo", "hi"], ("lo", "hi"))])
+def test_an_all_device_fleet(arms, names):
+    plan = fleet(arms=arms, machines=[{"id": "d", "count": 2, "device": True}], round_s=0.5)
+    assert (plan.agent.arms, plan.agent.devices) == (names, {"d-1", "d-2"})
+    assert plan.machines["d-1"].bandit is None
+    assert not plan.machines["d-1"].faulty
+    assert plan.agent.exclusion.tolerance == 0.05
+    assert (plan.timing.start_timeout_s, plan.agent.batch) == (600, 1)
+
+
+def test_drift_starts_after_its_round():
+    rewards = fleet(drift=[{"at": 10, "arms": [0.2, 0.8]}]).machines["m-1"].bandit.rewards
+    assert (rewards.starts, rewards.means.tolist()) == ((1, 11), [[0.9, 0.1], [0.2, 0.8]])
+
+
+def test_faults_are_sorted_and_groups_expanded():
+    plan = fleet(
+        faults=[
+            {"at": 30, "do": "restart", "target": "m-2"},
+            {"at": 20, "do": "kill", "target": "m"},
+            {"at": 10, "do": "freeze", "target": "broker", "for_s": 1},
+        ],
+        expect={"excluded": ["m"], "caught_within": {"m": 5}},
+    )
+    kills = [Fault(20, "kill", id) for id in plan.machine_ids]
+    assert plan.faults == (Fault(10, "freeze", "broker", 1), *kills, Fault(30, "restart", "m-2"))
+    assert plan.expect.excluded == plan.machine_ids
+    assert plan.expect.caught_within == dict.fromkeys(plan.machine_ids, 5)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "turns_after"),
+    [
+        ({}, DEFECTIVE, 100),
+        ({}, {**DEFECTIVE, "after": 150}, 150),
+        ({**DEFECTIVE, "after": 99}, {}, 99),
+        ({**DEFECTIVE, "after": 100}, {}, None),
+    ],
+)
+def test_when_a_machine_turns(first, second, turns_after):
+    fault = {"at": 100, "do": "set-noise", "target": "m", "noise": second}
+    machine = fleet(h=1, machines=[{"id": "m", "noise": first}], faults=[fault]).machines["m"]
+    assert machine.bandit.noises == ((0, Noise(**first)), (100, Noise(**second)))
+    assert machine.turns_after == turns_after
+
+
+def test_a_fresh_seed_is_drawn_once():
+    plan = fleet()
+    assert len({plan.seed, fleet().seed, fleet().seed}) > 1
+    assert not plan.seed_given
+    assert load(plan, overrides={"h": 1}).seed == plan.seed
+    reseeded = plan.with_seed(2**40)
+    assert (reseeded.agent.seed, reseeded.seed_given) == (2**40, True)
+    assert reseeded.differences(plan) == ["seed"]
+
+
+def test_values_as_python_users_give_them():
+    assert fleet(seed=np.int64(1), rounds=1e3, arms=np.array([0.9, 0.1])) == fleet(seed=1)
+    assert fleet(seed=1, arms=(0.9, np.float64(0.1)), batch=None) == fleet(seed=1)
+
+
+def test_a_file_from_windows(tmp_path):
+    path = tmp_path / "s.toml"
+    path.write_text(load().to_toml(), encoding="utf-8-sig", newline="\r\n")
+    assert load(path) == load()
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_a_saved_or_pickled_plan_is_the_same_plan(example, tmp_path):
+    plan = load(example)
+    saved = load(plan.save(tmp_path))
+    assert saved == plan == pickle.loads(pickle.dumps(plan))
+    assert getattr(saved, "agent", None) == getattr(plan, "agent", None)
+    check_classes(saved)
+
+
+def test_loading_runs_no_code_of_the_users(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("loud.py").write_text("raise ValueError('imported')")
+    plan = fleet(policy={"name": "loud:Policy"})
+    with pytest.raises(InputError, match="imported"):
+        check_classes(plan)
+
+
+def test_noise_on_the_command_line():
+    assert parse_noise('{kind="defective", rate=0.3}') == Noise(**DEFECTIVE)
+    with pytest.raises(InputError, match='noise: rat: unknown key; did you mean "rate"'):
+        parse_noise('{kind="defective", rat=0.3}')
+    with pytest.raises(InputError, match="must be a table"):
+        parse_noise("defective")
+
+
+def test_loading_imports_nothing_heavy():
+    code = "import sys, banditfleet.scenario as s; s.load(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"numba", "scipy", "matplotlib", "amqtt", "aiomqtt", "rich"} & set(modules)
