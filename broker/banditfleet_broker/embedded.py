@@ -27,6 +27,9 @@ from banditfleet_broker.credentials import password
 MAX_SUBSCRIPTIONS = 100
 """For one connection."""
 
+MAX_PENDING = 100
+"""For one connection: unfinished QoS 2 messages, or changes of subscription not yet made."""
+
 MAX_RETAINED = 100
 """For one user. The protocol itself retains nothing."""
 
@@ -58,20 +61,28 @@ class _Handler(BrokerProtocolHandler):
         self._disconnect_waiter: asyncio.Future[Any] = asyncio.Future()
         await ProtocolHandler.start(self)
 
-    async def handle_publish(self, publish_packet: PublishPacket) -> None:
-        packet = publish_packet
-        if packet.qos == 2:
+    async def handle_publish(self, packet: PublishPacket) -> None:
+        if packet.qos > 2 or self.session.inflight_in_count > MAX_PENDING:
+            self.writer.hang_up()
+        elif packet.qos == 2:
             await super().handle_publish(packet)
-            return
-        await self.broker._broadcast_message(
-            self.session, packet.topic_name, packet.data, packet.qos
-        )
-        if packet.retain_flag:
-            await self.broker.retain_message(
-                self.session, packet.topic_name, packet.data, packet.qos
-            )
-        if packet.qos == 1:
-            self.writer.write(PubackPacket.build(packet.packet_id).to_bytes())
+        else:
+            message = (self.session, packet.topic_name, packet.data, packet.qos)
+            await self.broker._broadcast_message(*message)
+            if packet.retain_flag:
+                await self.broker.retain_message(*message)
+            if packet.qos == 1:
+                self.writer.write(PubackPacket.build(packet.packet_id).to_bytes())
+
+    async def handle_subscribe(self, packet: Any) -> None:
+        if self._pending_subscriptions.qsize() > MAX_PENDING:
+            self.writer.hang_up()
+        await super().handle_subscribe(packet)
+
+    async def handle_unsubscribe(self, packet: Any) -> None:
+        if self._pending_unsubscriptions.qsize() > MAX_PENDING:
+            self.writer.hang_up()
+        await super().handle_unsubscribe(packet)
 
     async def handle_puback(self, puback: PubackPacket) -> None:
         pass

@@ -1,0 +1,86 @@
+"""The bounds that the embedded broker adds to amqtt."""
+
+import asyncio
+import socket
+from types import SimpleNamespace
+
+import aiomqtt
+import pytest
+
+from banditfleet_broker import connection, embedded
+from banditfleet_broker.credentials import new_secret
+from banditfleet_core.topics import machine_topic
+from tests.support.clients import client, log_in, next_payload, packet, text, wait_for_hang_up
+
+REPORT = machine_topic("f", "a", "report")
+
+
+@pytest.fixture
+async def broker():
+    """It runs in this process, so that a test can lower its limits and look inside."""
+    secret = new_secret()
+    inside = embedded.FleetBroker(secret)
+    await inside.start()
+    server = await asyncio.start_server(inside.accept, "127.0.0.1", 0)
+    yield SimpleNamespace(secret=secret, port=server.sockets[0].getsockname()[1], inside=inside)
+    server.close()
+    await inside.hang_up()
+    assert not inside.sessions
+    assert not inside.subscriptions
+    await inside.shutdown()
+
+
+async def test_a_client_that_never_logs_in_is_dropped(broker, monkeypatch):
+    monkeypatch.setattr(connection, "LOGIN_TIMEOUT_S", 0.05)
+    wire = socket.create_connection(("127.0.0.1", broker.port), timeout=60)
+    await asyncio.to_thread(wait_for_hang_up, wire)
+
+
+async def test_a_client_that_does_not_read_is_dropped(broker, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_BACKLOG_BYTES", 1_000_000)
+    requests = machine_topic("f", "a", "request")
+    wire = await asyncio.to_thread(log_in, broker, "machine.a", will=(REPORT, "dropped"))
+    wire.sendall(packet(0x82, b"\0\1" + text(requests) + b"\1"))
+    await asyncio.to_thread(wire.recv, 5)
+    with wire:
+        async with client(broker, "agent") as agent:
+            await agent.subscribe(REPORT, 1)
+            for _ in range(60):
+                await agent.publish(requests, b"x" * 500_000, 1)
+            assert await next_payload(agent) == b"dropped"
+
+
+async def test_a_client_id_evicts_the_same_user_and_no_other(broker):
+    async with client(broker, "machine.a", identifier="same") as first:
+        await first.subscribe(REPORT, 1)
+        async with client(broker, "machine.b", identifier="same"):
+            await first.publish(REPORT, b"still here", 1)
+            assert await next_payload(first) == b"still here"
+        async with client(broker, "machine.a", identifier="same"):
+            with pytest.raises(aiomqtt.MqttError, match="Disconnected"):
+                await next_payload(first)
+
+
+async def test_subscriptions_and_retained_messages_are_bounded(broker):
+    topics = [machine_topic(f"fleet-{number}", "a", "report") for number in range(110)]
+    async with client(broker, "machine.a") as machine:
+        for topic in topics:
+            await machine.publish(topic, b"x", 1, retain=True)
+        granted = await machine.subscribe([(topic, 1) for topic in topics])
+    assert sum(not code.is_failure for code in granted) == embedded.MAX_SUBSCRIPTIONS
+    assert len(broker.inside.retained_messages) == embedded.MAX_RETAINED
+
+
+@pytest.mark.parametrize(
+    "unfinished",
+    [
+        lambda number: packet(0x34, text(REPORT) + number),
+        lambda number: packet(0x82, number + text(REPORT) + b"\1"),
+        lambda number: packet(0xA2, number + text(REPORT)),
+    ],
+    ids=["qos-2", "subscribe", "unsubscribe"],
+)
+async def test_a_client_that_piles_up_work_is_dropped(broker, unfinished):
+    wire = await asyncio.to_thread(log_in, broker, "machine.a")
+    wire.sendall(b"".join(unfinished(number.to_bytes(2)) for number in range(1, 300)))
+    await asyncio.to_thread(wait_for_hang_up, wire)
