@@ -5,7 +5,7 @@ import re
 from difflib import get_close_matches
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, Strict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
 
 from banditfleet_core.limits import MAX_ARMS, MAX_ROUNDS
 
@@ -31,8 +31,14 @@ _EXAMPLES = {
     "arm": "0",
 }
 
+
+def _whole(number: object) -> object:
+    """TOML reads 2e4 as a float."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
 Share = Annotated[float, Strict(), Field(ge=0, le=1)]
-Count = Annotated[int, Strict(), Field(ge=0, le=MAX_ROUNDS)]
+Count = Annotated[int, Strict(), Field(ge=0, le=MAX_ROUNDS), BeforeValidator(_whole)]
 
 
 class Noise(BaseModel):
