@@ -13,6 +13,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_account(tmp_path_factory):
+    """Tests and their children neither see nor touch the user's credentials."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        for name in list(os.environ):
+            if name.startswith("BANDITFLEET_") and name.endswith(("USERNAME", "PASSWORD", "_FILE")):
+                patch.delenv(name)
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("mosquitto") and not shutil.which(
         "mosquitto", path=f"{os.environ['PATH']}:/usr/sbin"

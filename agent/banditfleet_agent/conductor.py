@@ -1,7 +1,7 @@
 """Takes a fleet through its run: messages and time in, messages and journal entries out."""
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,19 +39,26 @@ class Conductor:
 
     Each batch is committed before the next is sent, and so is the next one's opening. After a
     crash the very same requests go out again, and the machines answer from their caches.
+    `observe` sees every batch of the run once, the journal's first.
     """
 
     answer = Reply
 
-    def __init__(self, settings: AgentSettings, run: str, journal: Journal) -> None:
+    def __init__(
+        self, settings: AgentSettings, run: str, journal: Journal, observe: Callable[[Batch], None]
+    ) -> None:
         self.agent = Agent(settings)
-        self.dispatcher = Dispatcher(run, {id: hello(settings, run, id) for id in settings.machines})
+        self.dispatcher = Dispatcher(
+            run, {id: hello(settings, run, id) for id in settings.machines}
+        )
         self._settings = settings
         self._journal = journal
+        self._observe = observe
         self._numbers = {id: machine for machine, id in enumerate(settings.machines)}
         self._devices = {self._numbers[id] for id in settings.devices}
         for batch in journal.batches():
             self.agent.replay(batch)
+            observe(batch)
         self._memos = journal.memos()
         self._unfinished = journal.unfinished()
         self._in_flight: tuple[Opening, dict[int, list[int]]] | None = None
@@ -133,8 +140,7 @@ class Conductor:
                 "the broker's access list lets it and the agent use its topics."
             )
         log.warning("%s The run goes on, and takes in each one that shows up.", problem)
-        self._absent = [m for m in missing if m not in self.agent.roster.unreachable]
-        self._awaited = []
+        self._absent, self._awaited = missing, []
 
     def _plan(self) -> Opening:
         roster, ids = self.agent.roster, self._settings.machines
@@ -148,7 +154,9 @@ class Conductor:
         last = min(self.agent.horizon, self._order.until)
         for machine in self._devices - roster.excluded:
             last = min(last, self.agent.round + (self.dispatcher.peers[machine].max_batch or last))
-        absent, self._absent = self._absent, []
+        out = roster.unreachable | roster.excluded
+        absent = [m for m in self._absent if m not in out and not self.dispatcher.is_present(m)]
+        self._absent = []
         return Opening(self.agent.round + 1, int(last), tuple(absent), tuple(returned))
 
     def _open(self, now: float) -> None:
@@ -188,6 +196,7 @@ class Conductor:
             else:
                 shares.append(Share(machine, rounds))
         batch = Batch(opening, shares)
+        self._observe(batch)
         self._journal.write_batch(batch, memos)
         self._journal.write_events(self.agent.close(batch))
         self._memos.update(memos)

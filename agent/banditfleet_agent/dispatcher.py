@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 
 from banditfleet_agent.health import Health
 from banditfleet_core.drops import Drops, printable
+from banditfleet_core.limits import HEARTBEAT_S
 from banditfleet_core.messages import Answer, Hello, Message, MessageError, Presence, Question
 
 log = logging.getLogger("banditfleet.agent")
 
 RESENDS_PER_DEADLINE = 20
-HEARTBEAT_S = 10.0  # an idle machine hears a hello this often, and so knows that the run is on
 _SHORTEST_WAIT_S = 0.02
 _LONGEST_LULL_S = 0.25
 _PROBE_S = (0.25, 2.0)

@@ -23,6 +23,8 @@ from banditfleet_core.messages import (
 )
 from banditfleet_core.topics import agent_topic, machine_of, machine_topic
 
+STRANGER = "a sender outside the fleet"
+
 _FIRST_ECHO_S = 5.0
 _FAREWELL_S = 2.0
 _decode_announcement: Decoder[Announcement] = Decoder.of(Announcement)
@@ -64,6 +66,7 @@ class AgentService:
         self._interval_s = min(1.0, deadline_s / 5)
         self._clock = BrokerClock(trust_s=2 * self._interval_s)
         self._announce_at = 0.0
+        self._joined_at = math.inf
         self._connections = self._unheard = 0
         self._rival: tuple[int, float] | None = None  # its session, and when it was first heard
         self._stopping = False
@@ -81,7 +84,6 @@ class AgentService:
         self.link.wake()
 
     async def run(self, after_step: Callable[[], None]) -> None:
-        self._started_at = time.monotonic()
         async with self.link:
             timeout_s = 0.0
             while not (self._task.finished or self._stopping):
@@ -109,6 +111,7 @@ class AgentService:
     def _announce(self, real: float) -> None:
         if self._connections != self.link.connections:
             self._connections, self._announce_at, self._unheard = self.link.connections, real, 0
+            self._joined_at = min(self._joined_at, real)
             self._dispatcher.extend(2 * MAX_BACKOFF_S)  # the machines may be reconnecting too
         if real < self._announce_at:
             return
@@ -134,7 +137,7 @@ class AgentService:
                 raise MessageError(f"the scenario has no machine {machine_of(topic)!r:.120}")
         except MessageError as error:
             if machine is None:
-                self._dispatcher.drops.add("a stranger", error)
+                self._dispatcher.drops.add(STRANGER, error)
             else:
                 self._dispatcher.drop(machine, error)
 
@@ -148,7 +151,8 @@ class AgentService:
         # An agent that has just died may have one announcement on its way, but not a series.
         if self._rival is None or self._rival[0] != announcement.session:
             self._rival = announcement.session, real
-        elif real - self._rival[1] > 0.5 and self._rival[1] - self._started_at < _FIRST_ECHO_S / 2:
+        # The rival that was there first stays.
+        elif real - self._rival[1] > 0.5 and self._rival[1] < self._joined_at + 2:
             raise RunError(
                 f"Another agent is running the fleet {self._fleet!r} on this broker. Stop it, or "
                 'give this one a name of its own with --set fleet="NAME".'

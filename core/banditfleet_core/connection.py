@@ -76,7 +76,7 @@ class Connection(aiomqtt.Client):
 
     def _on_message(self, client: Any, userdata: Any, message: MQTTMessage) -> None:
         if not message.retain:  # nothing in the protocol is retained, so it is a leftover
-            self._deliver(message.topic, message.payload)
+            self._deliver(message.topic, bytes(message.payload))
 
     def _on_disconnect(self, *args: Any, **kwargs: Any) -> None:
         if self._connected.done():

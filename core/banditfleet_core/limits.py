@@ -7,3 +7,5 @@ MAX_BATCH = 8_192  # rounds in one request, and so between two checks
 MAX_NAME_CHARS = 100
 MAX_MEMO_CHARS = 32_768
 MAX_PAYLOAD_BYTES = 512 * 1024  # a full batch's reply fits with room to spare
+
+HEARTBEAT_S = 10.0  # the longest that an agent leaves a machine of its run without a word

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 import aiomqtt
+from paho.mqtt.reasoncodes import ReasonCode
 
 from banditfleet_core.connection import Connection, explain
 from banditfleet_core.endpoint import Endpoint
@@ -153,7 +154,7 @@ class Link:
             connection.abort()
             raise
         for topic, code in zip(self._subscriptions, granted, strict=True):
-            if not isinstance(code, int) and code.is_failure:
+            if isinstance(code, ReasonCode) and code.is_failure:
                 await _disconnect(connection)
                 problem = (
                     f"The broker at {self.endpoint.url} denies this login the topic {topic}. "

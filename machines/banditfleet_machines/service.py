@@ -12,6 +12,7 @@ from banditfleet_core.drops import Drops
 from banditfleet_core.endpoint import Endpoint
 from banditfleet_core.errors import RunError
 from banditfleet_core.impairment import Impairment
+from banditfleet_core.limits import HEARTBEAT_S
 from banditfleet_core.link import Link
 from banditfleet_core.messages import (
     SESSIONS,
@@ -57,7 +58,7 @@ class MachineService:
         impairment: Impairment | None = None,
         blocking: bool = False,
     ) -> None:
-        self._id, self._fleet = id, fleet
+        self.id, self._fleet = id, fleet
         self._patience_s = patience_s
         self._impairment = impairment
         self._blocking = blocking
@@ -83,20 +84,22 @@ class MachineService:
         heard_at = time.monotonic()
         async with self.link:
             while forever or not self._machine.ended:
-                for topic, payload in await self.link.receive(min(self._patience_s, 60)):
+                for topic, payload in await self.link.receive(min(self._patience_s / 4, 60)):
                     heard_at = time.monotonic()
                     if topic == self._requests and self._impairment:
                         self._impair(self.link.deliver, "", payload)  # it comes by again
                     else:
                         await self._handle(topic or self._requests, payload)
                 if greeted != self.link.connections:
-                    greeted = self.link.connections
+                    greeted, heard_at = self.link.connections, time.monotonic()
                     self._report(self._machine.presence())
-                if self.link.up and time.monotonic() - heard_at > self._patience_s:
+                grace_s = HEARTBEAT_S if self._machine.run else 0
+                if self.link.up and time.monotonic() > heard_at + grace_s + self._patience_s:
                     raise RunError(
-                        f"{self._id} has heard nothing from the agent of the fleet "
-                        f"{self._fleet!r} for {self._patience_s:g} s. Start the agent, and check "
-                        f"that the broker lets this login read {self._requests}."
+                        f'No word from the agent of the fleet "{self._fleet}" in '
+                        f"{self._patience_s:g} s (start_timeout_s). Start the agent. If it is "
+                        "running, the broker is silently denying a topic: let this login read "
+                        f"{self._requests} and write {self._reports}."
                     )
 
     async def _handle(self, topic: str, payload: bytes) -> None:
@@ -105,7 +108,7 @@ class MachineService:
                 await self._obey(self._decode(payload))
             else:
                 confirmation = self._machine.inject(_decode_injection(payload))
-                topic = machine_topic(self._fleet, self._id, "injected")
+                topic = machine_topic(self._fleet, self.id, "injected")
                 self.link.post(topic, confirmation.encode())
         except MessageError as error:
             self.drops.add("the broker", error)

@@ -1,0 +1,5 @@
+"""`python -m banditfleet`."""
+
+from banditfleet.cli import main
+
+main()

@@ -1,0 +1,88 @@
+"""Run a scenario from Python."""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from banditfleet.launcher.launch import Launch
+from banditfleet.news import Watch, ignore
+from banditfleet.result import Result
+from banditfleet.scenario import Source, load
+from banditfleet_core.errors import RunError
+
+
+async def run_async(
+    scenario: Source = None,
+    *,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    broker: str = "embedded",
+    out: str | Path | None = None,
+    processes: int | None = None,
+    listen: str | None = None,
+    watch: Watch = ignore,
+) -> Result:
+    """Start a broker, the agent and the machines, and play the scenario to its end.
+
+    `scenario` is a TOML file's path, or a dictionary with the same keys, or None for the default
+    one. `overrides` maps dotted keys to values, as `--set` does. `watch` is called with each piece
+    of news. Raises `InputError` before anything starts, and `RunError` if the run fails.
+    """
+    launch = Launch(
+        load(scenario, seed=seed, overrides=overrides or {}),
+        broker=broker,
+        out=None if out is None else Path(out),
+        processes=processes,
+        listen=listen,
+        watch=watch,
+    )
+    async with launch:
+        result = await launch.finish()
+    if result.problem:
+        raise RunError(result.problem)
+    return result
+
+
+def run(
+    scenario: Source = None,
+    *,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    broker: str = "embedded",
+    out: str | Path | None = None,
+    processes: int | None = None,
+    listen: str | None = None,
+    watch: Watch = ignore,
+) -> Result:
+    """`run_async`, for code that does not await. It works in a notebook too."""
+    running: Future[asyncio.Task[Result]] = Future()
+
+    async def main() -> Result:
+        task = asyncio.create_task(
+            run_async(
+                scenario,
+                seed=seed,
+                overrides=overrides,
+                broker=broker,
+                out=out,
+                processes=processes,
+                listen=listen,
+                watch=watch,
+            )
+        )
+        running.set_result(task)
+        return await task
+
+    # A thread of its own, because a notebook's thread already runs an event loop.
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(asyncio.run, main())
+        try:
+            return result.result()
+        except BaseException:  # such as Ctrl-C, which only the main thread hears
+            task = running.result()
+            with suppress(RuntimeError):  # the loop has closed already
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            raise

@@ -1,0 +1,53 @@
+"""The `banditfleet` command. Each subcommand has a module, and imports what it needs when run."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from banditfleet.cli.agent import agent
+from banditfleet.cli.init import init
+from banditfleet.cli.inject import inject
+from banditfleet.cli.machine import machine
+from banditfleet.cli.run import run
+from banditfleet_core.errors import BanditfleetError, InputError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in (
+    run,
+    init,
+    agent,
+    machine,
+    inject,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"banditfleet {version('banditfleet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _banditfleet(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Emulate a network of bandit machines over MQTT, and exclude the faulty ones.
+
+    Example: banditfleet run
+    """
+
+
+def main() -> None:
+    """Exits with 1 if the job failed, 2 if the input was bad, and 130 on Ctrl-C."""
+    try:
+        app(prog_name="banditfleet")
+    except BanditfleetError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,37 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from banditfleet.scenario import Plan
+
+Scenario = Annotated[Path, typer.Argument(help="The scenario's TOML file.")]
+OptionalScenario = Annotated[
+    Path | None, typer.Argument(help="The scenario's TOML file. Without one, the default scenario.")
+]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")]
+Seed = Annotated[int | None, typer.Option(help="Use this seed in place of the scenario's.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the scenario. Repeatable."),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        help="Record here, or resume the unfinished run that is here. Default: runs/<time>.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+BrokerUrl = Annotated[
+    str, typer.Option("--broker", metavar="URL", help="mqtt://HOST:PORT, or mqtts:// for TLS.")
+]
+
+
+def load_plan(scenario: Path | None, seed: int | None, settings: list[str] | None) -> "Plan":
+    from banditfleet.scenario import load, parse_setting
+
+    return load(scenario, seed=seed, overrides=dict(map(parse_setting, settings or [])))

@@ -1,0 +1,56 @@
+"""`banditfleet run`."""
+
+from typing import Annotated
+
+import typer
+
+from banditfleet.cli.options import Json, OptionalScenario, Out, Seed, Settings, load_plan
+
+
+def run(
+    scenario: OptionalScenario = None,
+    broker: Annotated[
+        str,
+        typer.Option(
+            metavar="KIND|URL",
+            help="embedded, mosquitto (start a local one), or your own at mqtt[s]://HOST:PORT.",
+        ),
+    ] = "embedded",
+    seed: Seed = None,
+    settings: Settings = None,
+    out: Out = None,
+    as_json: Json = False,
+    processes: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="P", help="Host the machines in P processes, not one each."),
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[ADDRESS:]PORT",
+            help="Where the broker listens, for real devices. Default: a free loopback port.",
+        ),
+    ] = None,
+) -> None:
+    """Start a broker, the agent and one process for each machine, and play a scenario.
+
+    Example: banditfleet run fleet.toml --set rounds=20_000 --broker mosquitto
+    """
+    import asyncio
+
+    from banditfleet.cli.ending import conclude, stop_on_signals
+    from banditfleet.launcher.launch import Launch
+    from banditfleet.result import Result
+    from banditfleet.view import View
+
+    plan = load_plan(scenario, seed, settings)
+    view = View(plan, to_stderr=as_json)
+    launch = Launch(plan, broker=broker, out=out, processes=processes, listen=listen, watch=view)
+
+    async def play() -> Result:
+        async with launch:
+            stop_on_signals(launch.crew.stop)
+            with view.showing(launch.plan, launch.folder, launch.crew.url):
+                return await launch.finish()
+
+    conclude(asyncio.run(play()), view, as_json=as_json)

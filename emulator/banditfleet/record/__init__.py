@@ -1,0 +1,1 @@
+"""The run folder, and the database in it. See docs/runs.md."""

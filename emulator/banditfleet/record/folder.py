@@ -1,0 +1,154 @@
+"""A run's folder: made once, resumed by one agent at a time, and never overwritten."""
+
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from banditfleet.record.database import Database
+from banditfleet.scenario import Plan, load
+from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE
+from banditfleet_core.errors import InputError, RunError
+
+DATABASE_FILE = "run.db"
+SUMMARY_FILE = "summary.json"
+LOGS = "logs"
+
+_LOCK_WAIT_S = 2.0  # the agent of a `run` that was just killed takes a moment to let go
+
+
+@dataclass(frozen=True)
+class Record:
+    """An open run folder. `plan` has the seed that the run was begun with."""
+
+    folder: Path
+    plan: Plan
+    database: Database
+
+    def write_summary(self, summary: BaseModel, *, final: bool) -> None:
+        """A final summary closes the run for good."""
+        with _writing(self.folder):
+            draft = self.folder / f"{SUMMARY_FILE}.part"
+            draft.write_text(summary.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            draft.replace(self.folder / SUMMARY_FILE)
+        if final:
+            self.database.set("summary", summary.model_dump(mode="json"))
+        self.database.commit()
+
+
+def new_folder(parent: Path = Path("runs")) -> Path:
+    """A folder named for this moment, which no other run has."""
+    name = time.strftime("%Y-%m-%d-%H%M%S")
+    with _writing(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        for copy in count(1):
+            with suppress(FileExistsError):
+                folder = parent / (name if copy == 1 else f"{name}-{copy}")
+                folder.mkdir()
+                break
+    return folder
+
+
+@contextmanager
+def claim(folder: Path, plan: Plan) -> Iterator[Record]:
+    """Open a folder for recording: a new one, or one with this plan's unfinished run."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give --out a folder.")
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        path = folder / DATABASE_FILE
+        if not path.exists():
+            _refuse_to_overwrite(folder, plan)
+        with closing(Database(path, writable=True)) as database:
+            if database.format:
+                plan = _check_resumable(folder, plan, database)
+            else:  # new, or killed while it was being made
+                with _writing(folder):
+                    plan.save(folder)
+                run = secrets.token_hex(8)
+                database.create({"run": run, "version": version("banditfleet")})
+            with _writing(folder):
+                (folder / LOGS).mkdir(exist_ok=True)
+            yield Record(folder, plan, database)
+
+
+@contextmanager
+def read(folder: Path) -> Iterator[Record]:
+    """Open a run for reading, be it finished, stopped or going on."""
+    if not (folder / DATABASE_FILE).is_file():
+        raise InputError(
+            f"{folder} is not a run folder, since it has no {DATABASE_FILE}. "
+            "Name the folder that `run` or `agent` printed, such as runs/<time>."
+        )
+    with closing(Database(folder / DATABASE_FILE, writable=False)) as database:
+        if not database.format:
+            raise InputError(f"The run in {folder} was stopped before it began. Start it again.")
+        yield Record(folder, load(folder / SCENARIO_FILE), database)
+
+
+def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:
+    if database.get("summary") is not None:
+        raise InputError(
+            f"{folder} holds a finished run, which is never overwritten. Give another --out."
+        )
+    recorded = load(folder / SCENARIO_FILE)
+    if not plan.seed_given:
+        plan = plan.with_seed(recorded.seed)
+    if keys := plan.differences(recorded):
+        raise InputError(
+            f"{folder} holds an unfinished run of a different scenario; it differs in "
+            f"{', '.join(keys[:5])}. Resume it with {folder / SCENARIO_FILE}, "
+            "or give another --out."
+        )
+    return plan
+
+
+def _refuse_to_overwrite(folder: Path, plan: Plan) -> None:
+    modules = [name.partition(":")[0].replace(".", "/") + ".py" for name in plan.classes]
+    for name in SCENARIO_FILE, TRACE_FILE, SUMMARY_FILE, *modules:
+        if (folder / name).exists():
+            raise InputError(
+                f"{folder} is not a run folder, and a run would overwrite its {name}. "
+                "Give --out a new folder."
+            )
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The lock dies with its process, so `kill -9` leaves none behind."""
+    with _writing(folder):
+        handle = os.open(folder, os.O_RDONLY)
+    try:
+        give_up_at = time.monotonic() + _LOCK_WAIT_S
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > give_up_at:
+                raise InputError(
+                    f"Another agent is recording to {folder}. Stop it, or give another --out."
+                )
+            time.sleep(0.05)
+        yield
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write to {folder}: {error.strerror}. What was recorded is safe. "
+            "Make room or get permission there, or give another --out."
+        ) from None

@@ -1,0 +1,85 @@
+"""The `banditfleet` command as a real process, and waiting on conditions."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import tomli_w
+
+from banditfleet.record.folder import read
+from banditfleet_core.errors import InputError
+
+COMMAND = [sys.executable, "-m", "banditfleet"]
+
+
+def small(**changes):
+    """A scenario that runs in a second or two, and in which `evil` is excluded."""
+    evil = {"id": "evil", "noise": {"kind": "corrupted", "attack": "worst-arm"}}
+    machines = [{"id": "good", "count": 3}, evil]
+    return {
+        "rounds": 2_000,
+        "h": 2,
+        "seed": 7,
+        "arms": [0.9, 0.5, 0.1],
+        "machines": machines,
+    } | changes
+
+
+def write(folder, scenario, name="fleet.toml"):
+    (folder / name).write_text(tomli_w.dumps(scenario), encoding="utf-8")
+    return folder / name
+
+
+def banditfleet(*arguments, cwd, timeout=200, **options):
+    """Run a command to its end. Whatever happens, it must not print a traceback."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def summary_of(done):
+    assert done.stdout, done.stderr
+    return json.loads(done.stdout)
+
+
+@contextmanager
+def started(*arguments, cwd, **options):
+    """A command in the background, killed on leaving if it is still there."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], cwd=cwd, **pipes | options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, timeout_s=120):
+    """The condition's first true value."""
+    give_up_at = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < give_up_at, f"still not so after {timeout_s} s"
+        time.sleep(0.01)
+    return value
+
+
+def recorded_round(folder):
+    """The last round in a run folder's database, or 0 if there is none yet."""
+    with suppress(InputError), read(folder) as record:
+        return next(record.database.rows("SELECT max(last) FROM batches"))[0] or 0
+    return 0
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
