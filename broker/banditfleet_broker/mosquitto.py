@@ -18,7 +18,7 @@ from banditfleet_core.errors import RunError
 
 START_TIMEOUT_S = 30
 
-TUNING = f"""\
+_TUNING = f"""\
 # Without this, every exchange waits for a delayed TCP acknowledgement.
 set_tcp_nodelay true
 # A whole fleet's replies come at once. By default all but about 1,000 would be dropped.
@@ -33,19 +33,17 @@ max_packet_size {MAX_PACKET_BYTES}
 _TETHER = 'exec 3<&0; { read -r _ <&3; kill -9 $$; } >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
-def password_file(secret: str, machines: tuple[str, ...]) -> str:
-    return "".join(f"{user}:{_hashed(password(secret, user))}\n" for user in usernames(machines))
-
-
-def acl_file(machines: tuple[str, ...]) -> str:
-    lines = []
-    for user in usernames(machines):
-        rights = access(user)
-        lines.append(f"user {user}")
-        lines += [f"topic read {topic}" for topic in rights.reads]
-        lines += [f"topic write {topic}" for topic in rights.writes]
-        lines.append("")
-    return "\n".join(lines)
+def write_files(folder: Path, secret: str, machines: tuple[str, ...]) -> Path:
+    """Write a password file, an ACL file and settings that name both. Return the last."""
+    passwords, acl, config = (folder / f"banditfleet.{end}" for end in ("passwords", "acl", "conf"))
+    passwords.unlink(missing_ok=True)  # by now it may belong to Mosquitto's user
+    passwords.touch(mode=0o600)
+    passwords.write_text(_password_file(secret, machines))
+    acl.write_text(_acl_file(machines))
+    config.write_text(
+        f"allow_anonymous false\npassword_file {passwords}\nacl_file {acl}\n{_TUNING}"
+    )
+    return config
 
 
 async def serve(
@@ -54,7 +52,7 @@ async def serve(
     program = _program()
     # Mosquitto reads its files once, so they go as soon as it runs and a kill leaves none behind.
     with tempfile.TemporaryDirectory(prefix="banditfleet-") as folder:
-        config = _write_files(Path(folder), settings, address, port)
+        config = _write_config(Path(folder), settings, address, port)
         process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _TETHER, "sh", program, "-c", config),
             stdin=asyncio.subprocess.PIPE,
@@ -91,30 +89,32 @@ def _program() -> str:
     )
 
 
-def _write_files(folder: Path, settings: BrokerSettings, address: str, port: int) -> Path:
-    lines = [
-        "allow_anonymous false",
-        f"password_file {folder / 'passwords'}",
-        f"acl_file {folder / 'acl'}",
-        "log_dest stderr",
-        "log_timestamp false",
-        "connection_messages false",
-        TUNING,
-        f"listener {port} {address}",
-    ]
+def _write_config(folder: Path, settings: BrokerSettings, address: str, port: int) -> Path:
+    config = write_files(folder, settings.secret, settings.machines)
+    lines = ["log_dest stderr", "log_timestamp false", "connection_messages false"]
     if os.geteuid() == 0:  # it would switch to a user who cannot read these files
-        lines.insert(0, "user root")
+        lines.append("user root")
+    lines.append(f"listener {port} {address}")
     if tls := settings.tls:
         lines += [f"listener {tls.port}", f"certfile {tls.cert_file}", f"keyfile {tls.key_file}"]
-    files = {
-        "passwords": password_file(settings.secret, settings.machines),
-        "acl": acl_file(settings.machines),
-        "mosquitto.conf": "\n".join(lines) + "\n",
-    }
-    for name, text in files.items():
-        (folder / name).touch(mode=0o600)
-        (folder / name).write_text(text)
-    return folder / "mosquitto.conf"
+    with config.open("a") as file:
+        print(*lines, sep="\n", file=file)
+    return config
+
+
+def _password_file(secret: str, machines: tuple[str, ...]) -> str:
+    return "".join(f"{user}:{_hashed(password(secret, user))}\n" for user in usernames(machines))
+
+
+def _acl_file(machines: tuple[str, ...]) -> str:
+    lines = []
+    for user in usernames(machines):
+        rights = access(user)
+        lines.append(f"user {user}")
+        lines += [f"topic read {topic}" for topic in rights.reads]
+        lines += [f"topic write {topic}" for topic in rights.writes]
+        lines.append("")
+    return "\n".join(lines)
 
 
 def _hashed(plain: str) -> str:

@@ -35,6 +35,14 @@ def account_secret() -> tuple[str, Path]:
     return credentials.lasting_secret(path), path
 
 
+def local_secret(url: str) -> str:
+    """The secret of the broker that this account is running at this URL."""
+    _, host, port = _split(url)
+    if secret := credentials.live_secret("127.0.0.1" if host == "localhost" else host, port):
+        return secret
+    raise InputError(f"This account has started no broker at {url}. Start it, or check the port.")
+
+
 @dataclass(frozen=True)
 class _Given:
     login: Login

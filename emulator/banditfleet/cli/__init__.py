@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from banditfleet.cli.agent import agent
+from banditfleet.cli.broker import broker, credentials, password
+from banditfleet.cli.compose import compose
 from banditfleet.cli.init import init
 from banditfleet.cli.inject import inject
 from banditfleet.cli.machine import machine
@@ -19,6 +21,10 @@ for command in (
     init,
     agent,
     machine,
+    broker,
+    password,
+    credentials,
+    compose,
     inject,
 ):
     app.command()(command)
