@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from banditfleet.result import Result as Result
     from banditfleet.result import load as load
     from banditfleet.summary import Summary as Summary
+    from banditfleet.sweep import Sweep as Sweep
+    from banditfleet.sweep import read_sweep as read_sweep
+    from banditfleet.sweep import simulate as simulate
     from banditfleet_core.errors import BanditfleetError as BanditfleetError
     from banditfleet_core.errors import InputError as InputError
     from banditfleet_core.errors import RunError as RunError
@@ -25,9 +28,12 @@ _HOMES = {
     "Result": "banditfleet.result",
     "RunError": "banditfleet_core.errors",
     "Summary": "banditfleet.summary",
+    "Sweep": "banditfleet.sweep",
     "load": "banditfleet.result",
+    "read_sweep": "banditfleet.sweep",
     "run": "banditfleet.api",
     "run_async": "banditfleet.api",
+    "simulate": "banditfleet.sweep",
 }
 
 

@@ -12,12 +12,14 @@ from banditfleet.cli.init import init
 from banditfleet.cli.inject import inject
 from banditfleet.cli.machine import machine
 from banditfleet.cli.run import run
+from banditfleet.cli.simulate import simulate
 from banditfleet_core.errors import BanditfleetError, InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
     run,
+    simulate,
     init,
     agent,
     machine,

@@ -72,17 +72,21 @@ class _Plan:
     def to_toml(self) -> str:
         return tomli_w.dumps({"seed": self.seed, **self.resolved})
 
-    def save(self, folder: Path) -> Path:
+    @property
+    def modules(self) -> list[Path]:
+        """The files in `folder` that hold the user's classes, relative to it."""
+        paths = {Path(name.partition(":")[0].replace(".", "/") + ".py") for name in self.classes}
+        return sorted(path for path in paths if (self.folder / path).is_file())
+
+    def save(self, folder: Path, *, as_written: bool = False) -> Path:
         """Write a scenario that loads as this plan, beside copies of its trace and its modules."""
         folder.mkdir(parents=True, exist_ok=True)
-        document = {"seed": self.seed, **self.resolved}
+        document = {"seed": self.seed, **(self.written if as_written else self.resolved)}
         if self.trace:
             document["trace"] = TRACE_FILE
             _copy(self.trace.path, folder / TRACE_FILE)
-        for name in self.classes:
-            module = Path(*name.partition(":")[0].split(".")).with_suffix(".py")
-            if (self.folder / module).is_file():
-                _copy(self.folder / module, folder / module)
+        for module in self.modules:
+            _copy(self.folder / module, folder / module)
         draft = folder / f"{SCENARIO_FILE}.part"
         draft.write_text(tomli_w.dumps(document), encoding="utf-8")
         return draft.replace(folder / SCENARIO_FILE)

@@ -1,0 +1,113 @@
+"""Runs are dealt out in chunks, each small enough that an interruption loses next to nothing."""
+
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import islice
+from typing import NamedTuple, Protocol
+
+from banditfleet.scenario import CovertPlan, Plan
+from banditfleet_core.errors import BanditfleetError
+
+_CHUNK_S = 0.25
+_MOST_IN_CHUNK = 1_000
+_GROWTH = 8  # one short run says little about the next
+
+
+class Played(NamedTuple):
+    summaries: list[str]  # as JSON
+    seconds: float
+
+
+def play(plan: Plan, seeds: Sequence[int]) -> Played:
+    """One chunk, on one core."""
+    start = time.perf_counter()
+    if isinstance(plan, CovertPlan):
+        from banditfleet import covert
+
+        texts = [run.model_dump_json() for run in covert.simulate_seeds(plan, seeds, threads=1)]
+    else:
+        from banditfleet import simulator
+
+        texts = [run.model_dump_json() for run in simulator.simulate_seeds(plan, seeds, threads=1)]
+    return Played(texts, time.perf_counter() - start)
+
+
+class Workers(Protocol):
+    def capacity(self) -> int:
+        """How many chunks to have under way. It is asked at least once a second."""
+
+    def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]: ...
+
+
+class Threads:
+    """This computer's cores. The compiled simulators release the interpreter's lock."""
+
+    def capacity(self) -> int:
+        return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+    def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
+        future: Future[Played] = Future()
+
+        def work() -> None:
+            try:
+                future.set_result(play(plan, seeds))
+            except BaseException as error:
+                future.set_exception(error)
+
+        # Not an executor's thread: that is joined at exit, so Ctrl-C would wait out a long run.
+        threading.Thread(target=work, daemon=True).start()
+        return future
+
+
+def play_all(
+    workers: Workers,
+    plans: Sequence[Plan],
+    seeds: Sequence[list[int]],
+    finished: Callable[[int, list[int], list[str]], None],
+) -> None:
+    """Play each plan on its seeds. `finished` gets a plan's number, seeds and their summaries."""
+    sizes = [1] * len(plans)
+    chunks = _chunks(seeds, sizes, workers)
+    running: dict[Future[Played], tuple[int, list[int]]] = {}
+
+    def top_up() -> None:
+        room = workers.capacity() - sum(not future.done() for future in running)
+        for number, chunk in islice(chunks, max(room, 0)):
+            running[workers.submit(plans[number], chunk)] = number, chunk
+
+    try:
+        top_up()
+        while running:
+            done, _ = wait(running, timeout=1, return_when=FIRST_COMPLETED)
+            for future in done:
+                (number, chunk), seconds = running[future], future.result().seconds
+                fitting = int(len(chunk) * _CHUNK_S / seconds)
+                sizes[number] = max(1, min(fitting, _GROWTH * len(chunk), _MOST_IN_CHUNK))
+            top_up()  # first, so that no core waits for the disk
+            for future in done:
+                finished(*running[future], future.result().summaries)
+                del running[future]
+    except (KeyboardInterrupt, BanditfleetError):
+        for future in wait(running, timeout=2 * _CHUNK_S).done:
+            if not future.cancelled() and not future.exception():
+                finished(*running[future], future.result().summaries)
+        raise
+
+
+def _chunks(
+    seeds: Sequence[list[int]], sizes: list[int], workers: Workers
+) -> Iterator[tuple[int, list[int]]]:
+    """`sizes` changes as the runs are timed. The last chunks shrink, so that all end together."""
+    left = sum(map(len, seeds))
+    for number, pending in enumerate(seeds):
+        start = 0
+        while start < len(pending):
+            size = min(sizes[number], math.ceil(left / workers.capacity()))
+            chunk = pending[start : start + size]
+            start, left = start + len(chunk), left - len(chunk)
+            yield number, chunk
