@@ -20,13 +20,25 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class CovertProgress:
+    """A covert run's `Progress`. The run ends once the evidence passes the threshold."""
+
+    steps: int
+    pulls: int
+    counts: list[int]
+    evidence: float
+    threshold: float
+    spent: float
+
+
+@dataclass(frozen=True)
 class Notice:
     """A warning or a hint. Unlike an event, it is no part of the run's record."""
 
     text: str
 
 
-News = Progress | Event | Notice
+News = Progress | CovertProgress | Event | Notice
 Watch = Callable[[News], None]
 
 

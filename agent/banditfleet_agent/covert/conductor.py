@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from banditfleet_agent.conductor import Order
+from banditfleet_agent.covert.ledger import Ledger
 from banditfleet_agent.covert.settings import CovertSettings
 from banditfleet_agent.covert.strategy import Pull, Strategy
 from banditfleet_agent.dispatcher import Dispatcher
@@ -13,6 +15,8 @@ from banditfleet_core.covert_messages import PullRequest, Reading
 from banditfleet_core.errors import RunError
 from banditfleet_core.messages import Hello, Policy
 from banditfleet_core.streams import derive
+
+_STALL_S = 1.0
 
 
 class CovertJournal(Protocol):
@@ -32,9 +36,10 @@ def machine_seed(seed: int, machine: str) -> int:
 
 
 class CovertConductor:
-    """Goes on from where the journal ends. Each pull is committed before the next is asked for.
+    """Goes on from where the journal ends. It holds there until it gets an `Order`.
 
-    A pull is never given up: another in its place would show the warden more than was charged.
+    Each pull is committed before the next is asked for. None is ever given up, as another in its
+    place would show the warden more than the ledger was charged.
     """
 
     answer = Reading
@@ -59,8 +64,10 @@ class CovertConductor:
         self.last_pull: Pull | None = None
         self._timing, self._machine, self._journal = timing, machine, journal
         self._asked_at: float | None = None  # when the pull in hand was first asked for
-        self._origin: float | None = None  # the time of step 0, by the pace of `round_s`
+        self._origin = -math.inf  # the time of step 0, by the pace of `round_s`
         self._unreachable = False
+        self._until = 0.0
+        self._settled = Ledger(0, 0, settings.eta, 0.0)
         for pull in journal.pulls():
             self._replay(pull)
 
@@ -69,11 +76,17 @@ class CovertConductor:
         return self.strategy.outcome is not None
 
     @property
-    def steps(self) -> int:
-        """The steps on record. Until the end, the strategy's ledger is one pull ahead of them."""
-        if self.finished:
-            return self.strategy.ledger.steps
-        return self.last_pull.step if self.last_pull else 0
+    def recorded(self) -> Ledger:
+        """The account so far. Until the end, the strategy's own is one pull ahead of it."""
+        return self.strategy.ledger if self.finished else self._settled
+
+    @property
+    def holding(self) -> bool:
+        return self._asked_at is None and self.strategy.ledger.steps > self._until
+
+    def obey(self, order: Order) -> None:
+        """Make the pulls up to step `order.until`."""
+        self._until = order.until
 
     def step(self, now: float) -> float:
         """Do what can be done now, and say when to call again if no message comes."""
@@ -81,7 +94,7 @@ class CovertConductor:
             return math.inf
         if isinstance(reading := self.dispatcher.answers.pop(0, None), Reading):
             self._record(reading.reward)
-        if self.finished:
+        if self.finished or self.holding:
             return math.inf
         if self._asked_at is not None:
             self._bear_silence(now - self._asked_at)
@@ -102,10 +115,10 @@ class CovertConductor:
     def _due(self, now: float) -> float:
         """When the next pull's step comes. Small delays are made up for, but a stall is not."""
         round_s = self._timing.round_s
-        origin = now - self.steps * round_s
-        if self._origin is None or now > self._origin + (self.strategy.ledger.steps * round_s + 1):
-            self._origin = origin
-        return self._origin + self.strategy.ledger.steps * round_s
+        offset_s = self.strategy.ledger.steps * round_s
+        if now > self._origin + offset_s + _STALL_S:
+            self._origin = now - self.recorded.steps * round_s
+        return self._origin + offset_s
 
     def _replay(self, pull: Pull) -> None:
         if (self.strategy.ledger.steps, self.strategy.arm) != (pull.step, pull.arm):
@@ -113,11 +126,15 @@ class CovertConductor:
                 f"Pull {pull.number} on record is not the one that this scenario makes here. "
                 "Resume with the release and the platform that began the run, or start a new one."
             )
-        self.last_pull = self.strategy.observe(pull.reward)
+        self._observe(pull.reward)
+
+    def _observe(self, reward: float) -> Pull:
+        self._settled = self.strategy.ledger
+        self.last_pull = self.strategy.observe(reward)
+        return self.last_pull
 
     def _record(self, reward: float) -> None:
-        self.last_pull = self.strategy.observe(reward)
-        self._journal.write_pull(self.last_pull)
+        self._journal.write_pull(self._observe(reward))
         if self._unreachable:
             self._tell("back", "it answers again")
         self._journal.commit()
@@ -136,4 +153,4 @@ class CovertConductor:
             self._journal.commit()
 
     def _tell(self, kind: str, text: str) -> None:
-        self._journal.write_events([Event(self.steps, kind, self._machine, text)])
+        self._journal.write_events([Event(self.recorded.steps, kind, self._machine, text)])

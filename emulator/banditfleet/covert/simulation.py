@@ -27,9 +27,8 @@ def simulate_seeds(
             plan.with_seed(seed),
             "undecided" if best < 0 else "identified",
             None if best < 0 else best,
-            ledger.steps,
+            ledger,
             timetable[0].tolist(),
-            ledger.spent,
         )
         for seed, (best, ledger, timetable) in zip(seeds, runs, strict=True)
     ]

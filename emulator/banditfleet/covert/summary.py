@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from banditfleet.covert.bounds import exponent
 from banditfleet.scenario import CovertPlan
+from banditfleet_agent.covert.ledger import Ledger
 from banditfleet_agent.covert.settings import CovertSettings
 
 Outcome = Literal["identified", "undecided", "interrupted", "failed"]
@@ -33,6 +34,8 @@ class CovertSummary(BaseModel):
     """The sum over all steps of the exact KL of that step's side signal from the null, in nats."""
     gamma: float | None
     """γ* at the true means."""
+    resumed_at: list[int] = []
+    """The last step on record each time that the run was resumed."""
 
 
 class Aggregate(BaseModel):
@@ -62,21 +65,16 @@ def settings_of(plan: CovertPlan) -> CovertSettings:
 
 
 def summarize(
-    plan: CovertPlan,
-    outcome: Outcome,
-    best_arm: int | None,
-    steps: int,
-    counts: list[int],
-    spent: float,
+    plan: CovertPlan, outcome: Outcome, best_arm: int | None, ledger: Ledger, counts: list[int]
 ) -> CovertSummary:
     return CovertSummary(
         outcome=outcome,
         seed=plan.seed,
         best_arm=None if best_arm is None else str(best_arm),
-        steps=steps,
-        pulls=sum(counts),
+        steps=ledger.steps,
+        pulls=ledger.pulls,
         counts=counts,
-        spent=spent,
+        spent=ledger.spent,
         gamma=_exponent(plan.arms, plan.warden, plan.eta).gamma,
     )
 

@@ -12,6 +12,7 @@ from banditfleet_core.endpoint import Endpoint
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.impairment import Impairment
 from banditfleet_core.topics import machine_user
+from banditfleet_machines.gaussian import GaussianPlayer
 from banditfleet_machines.machine import Player
 from banditfleet_machines.player import BanditPlayer
 from banditfleet_machines.service import MachineService
@@ -33,16 +34,18 @@ def emulated_ids(plan: Plan) -> list[str]:
 
 
 def machine_spec(plan: Plan, id: str, url: str, secret: str | None = None) -> MachineSpec:
-    assert isinstance(plan, FleetPlan)
-    if id not in plan.machines:
+    if id not in plan.machine_ids:
         raise InputError(f'The scenario has no machine "{id}"; {suggest(id, plan.machine_ids)}')
+    way_in = endpoint(url, machine_user(id), secret)
+    if not isinstance(plan, FleetPlan):
+        return MachineSpec(id, partial(GaussianPlayer, plan.arms), way_in, None)
     machine = plan.machines[id]
     if machine.bandit is None:
         raise InputError(
             f'"{id}" is a real device. Start it on the device, with banditfleet.serve.'
         )
     make_player = partial(BanditPlayer.emulated, machine.bandit)
-    return MachineSpec(id, make_player, endpoint(url, machine_user(id), secret), machine.link)
+    return MachineSpec(id, make_player, way_in, machine.link)
 
 
 def services(

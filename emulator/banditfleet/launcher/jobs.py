@@ -8,7 +8,7 @@ from pathlib import Path
 from banditfleet.hosting.agent import AgentHost, Ending
 from banditfleet.hosting.machines import MachineSpec, serve_all, services
 from banditfleet.launcher.child import Parent
-from banditfleet.news import News, Progress
+from banditfleet.news import CovertProgress, News, Progress
 from banditfleet.record.folder import claim
 from banditfleet.scenario import Plan
 from banditfleet_agent.conductor import Order
@@ -76,7 +76,7 @@ async def agent(
     plan: Plan, folder: Path, endpoint: Endpoint, fleet: str, patience_s: float, parent: Parent
 ) -> Ending:
     def watch(news: News) -> None:
-        if not (isinstance(news, Progress) and parent.channel.congested):
+        if not (isinstance(news, Progress | CovertProgress) and parent.channel.congested):
             parent.channel.send(news)
 
     def take(command: Order | Event | Stop) -> None:

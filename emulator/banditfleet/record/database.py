@@ -19,6 +19,8 @@ _SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
     "CREATE TABLE batches (first INTEGER PRIMARY KEY, last INTEGER NOT NULL, data BLOB NOT NULL)",
     "CREATE TABLE memos (machine INTEGER PRIMARY KEY, memo TEXT)",
+    "CREATE TABLE pulls (number INTEGER PRIMARY KEY, step INTEGER NOT NULL, arm INTEGER NOT NULL,"
+    " reward REAL NOT NULL, evidence REAL NOT NULL, threshold REAL NOT NULL, spent REAL NOT NULL)",
     "CREATE TABLE events (number INTEGER PRIMARY KEY, round INTEGER NOT NULL, kind TEXT NOT NULL,"
     " machine TEXT, text TEXT NOT NULL, detail TEXT NOT NULL, time REAL NOT NULL)",
 )

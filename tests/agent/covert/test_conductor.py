@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from banditfleet_agent.conductor import Order
 from banditfleet_agent.covert.conductor import CovertConductor
 from banditfleet_agent.settings import Timing
 from banditfleet_core.errors import RunError
@@ -36,6 +37,7 @@ class Wire:
     def __init__(self, journal=None, settings=SETTINGS, **timing):
         self.journal = journal or Journal()
         self.conductor = CovertConductor(settings, Timing(**timing), "sensor", "run", self.journal)
+        self.conductor.obey(Order())
         self.machine = Machine(GaussianPlayer([1.0, 0.0]), session=0)
         self.now, self.questions = 0.0, []
 
@@ -101,6 +103,14 @@ def test_a_run_resumes_from_its_journal(calm, kept):
 def test_another_runs_journal_is_refused(calm):
     with pytest.raises(RunError, match="Pull 1 on record"):
         Wire(Journal(calm.journal.written), settings_of([0.3, 1.0], 0.1, seed=2))
+
+
+def test_it_holds_before_the_first_pull_past_its_order(calm):
+    wire = Wire()
+    wire.conductor.obey(Order(until=calm.journal.written[5].step - 1))
+    wire.run(until=lambda: wire.conductor.holding)
+    assert wire.journal.written == calm.journal.written[:5]
+    assert wire.conductor.recorded.spent == calm.journal.written[4].spent
 
 
 def test_round_s_gives_every_step_its_time(calm):

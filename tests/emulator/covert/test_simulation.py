@@ -21,10 +21,7 @@ def uncompiled(plan):
     strategy, key = Strategy(settings_of(plan)), reward_key(machine_seed(plan.seed, "sensor"))
     while strategy.outcome is None:
         strategy.observe(gaussian_reward(plan.arms[strategy.arm], key, strategy.ledger.pulls))
-    ledger = strategy.ledger
-    return summarize(
-        plan, strategy.outcome, strategy.best_arm, ledger.steps, strategy.counts, ledger.spent
-    )
+    return summarize(plan, strategy.outcome, strategy.best_arm, strategy.ledger, strategy.counts)
 
 
 @pytest.mark.parametrize("mode", MODES)
