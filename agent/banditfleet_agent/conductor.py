@@ -31,6 +31,8 @@ def hello(settings: AgentSettings, run: str, machine: str) -> Hello:
         rounds=settings.rounds,
         policy=settings.policy,
         seed=f"{derive(settings.seed, 'machine', machine):x}",
+        deadline_s=settings.timing.deadline_s,
+        read_s=settings.timing.read_s,
     )
 
 

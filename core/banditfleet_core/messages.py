@@ -64,6 +64,8 @@ class Hello(Message):
     seed: Annotated[str, Field(pattern=r"^[0-9a-f]{1,16}$")] = Field(
         description="This machine's own seed, in hexadecimal. A device may ignore it."
     )
+    deadline_s: float = Field(10.0, gt=0, description="How long a reply may take.")
+    read_s: float = Field(1.0, ge=0, description="Added to a device's deadline for each pull.")
 
 
 class Question(Message):
