@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from banditfleet.sweep import Sweep as Sweep
     from banditfleet.sweep import read_sweep as read_sweep
     from banditfleet.sweep import simulate as simulate
+    from banditfleet.verification import Verification as Verification
+    from banditfleet.verification import verify as verify
     from banditfleet_core.errors import BanditfleetError as BanditfleetError
     from banditfleet_core.errors import InputError as InputError
     from banditfleet_core.errors import RunError as RunError
@@ -29,11 +31,13 @@ _HOMES = {
     "RunError": "banditfleet_core.errors",
     "Summary": "banditfleet.summary",
     "Sweep": "banditfleet.sweep",
+    "Verification": "banditfleet.verification",
     "load": "banditfleet.result",
     "read_sweep": "banditfleet.sweep",
     "run": "banditfleet.api",
     "run_async": "banditfleet.api",
     "simulate": "banditfleet.sweep",
+    "verify": "banditfleet.verification",
 }
 
 

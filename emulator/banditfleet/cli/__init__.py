@@ -13,6 +13,7 @@ from banditfleet.cli.inject import inject
 from banditfleet.cli.machine import machine
 from banditfleet.cli.run import run
 from banditfleet.cli.simulate import simulate
+from banditfleet.cli.verify import verify
 from banditfleet_core.errors import BanditfleetError, InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,6 +29,7 @@ for command in (
     credentials,
     compose,
     inject,
+    verify,
 ):
     app.command()(command)
 
