@@ -1,0 +1,122 @@
+"""The covert simulator against plain Python with SLSQP, and the planner's growth with the arms.
+
+Times are CPU seconds on one thread, after compiling.
+"""
+
+import time
+from unittest.mock import patch
+
+import numpy as np
+from scipy.optimize import minimize
+
+from banditfleet.covert import simulate_seeds
+from banditfleet.covert.summary import settings_of
+from banditfleet.scenario import load
+from banditfleet.simulator.compiling import compiled
+from banditfleet_agent.covert import budgeted, planner
+from banditfleet_agent.covert.conductor import machine_seed
+from banditfleet_agent.covert.divergence import overlaps
+from banditfleet_agent.covert.strategy import Strategy
+from banditfleet_machines.gaussian import gaussian_reward, reward_key
+
+INSTANCE_B = {
+    "task": "covert",
+    "arms": [1.0, 0.5, 0.0],
+    "warden": [0.4, 0.6, -0.5],
+    "eta": 0.05,
+    "delta": 1e-4,
+}
+RUNS, BASELINE_RUNS = 1_000, 20
+
+
+def slsqp_plan(overlap, price, counts, leader, bounds):
+    """`planner.plan` by SLSQP, well scaled, with exact gradients and a feasible start."""
+    rivals = np.delete(np.arange(len(counts)), leader)
+    unit = 2 / bounds[rivals].min()
+    scale = unit**2 * overlap.trace() / 2 + price * unit * len(counts)
+
+    def cost(x):
+        slopes = overlap @ (unit * x)
+        return unit * x @ (slopes / 2 + price) / scale, unit * (slopes + price) / scale
+
+    def slack(x):
+        inverse = 1 / (counts + unit * x)
+        return 1 - (inverse[leader] + inverse[rivals]) / bounds[rivals]
+
+    def slack_gradient(x):
+        falls = np.diag(unit / (counts + unit * x) ** 2)
+        return (falls[leader] + falls[rivals]) / bounds[rivals, None]
+
+    found = minimize(
+        cost,
+        np.ones(len(counts)),
+        jac=True,
+        method="SLSQP",
+        bounds=[(0, None)] * len(counts),
+        constraints={"type": "ineq", "fun": slack, "jac": slack_gradient},
+    )
+    return unit * found.x
+
+
+def baseline_pulls(plan):
+    strategy, key = Strategy(settings_of(plan)), reward_key(machine_seed(plan.seed, "sensor"))
+    with patch.object(budgeted, "plan", slsqp_plan):
+        while strategy.outcome is None:
+            strategy.observe(gaussian_reward(plan.arms[strategy.arm], key, strategy.ledger.pulls))
+    return strategy.ledger.pulls
+
+
+def timed(work):
+    start = time.process_time()
+    result = work()
+    return time.process_time() - start, result
+
+
+def one_plan(overlap, price, counts, leader, bounds):
+    return planner.plan(overlap, price, counts, leader, bounds)
+
+
+def seconds_per_plan(solve, arms):
+    """The warden's means have both signs, so some arms are pulled as cover: the costly case."""
+    random, problems = np.random.default_rng(arms), []
+    for _ in range(40):
+        counts = random.integers(5, 200, arms).astype(float)
+        bounds = (1 / counts[0] + 1 / counts) * random.uniform(0.05, 1, arms)
+        problems.append((overlaps(random.uniform(-1, 1, arms)), 0.03, counts, 0, bounds))
+    solve(*problems[0])
+    return timed(lambda: [solve(*problem) for problem in problems])[0] / len(problems)
+
+
+def report(measure, target, met):
+    print(f"{measure}\n    target: {target}: {'met' if met else 'MISSED'}")
+    return met
+
+
+def main():
+    plan = load(INSTANCE_B)
+    simulate_seeds(plan, [0])
+    ours_s, runs = timed(lambda: simulate_seeds(plan, range(RUNS), threads=1))
+    theirs_s, pulls = timed(
+        lambda: [baseline_pulls(plan.with_seed(seed)) for seed in range(BASELINE_RUNS)]
+    )
+    ours_ms, theirs_ms = 1e3 * ours_s / RUNS, 1e3 * theirs_s / BASELINE_RUNS
+    met = report(
+        f"a run of instance B: {ours_ms:.2f} ms ({np.mean([run.pulls for run in runs]):.0f} pulls) "
+        f"against {theirs_ms:.0f} ms ({np.mean(pulls):.0f} pulls) in plain Python with SLSQP: "
+        f"{theirs_ms / ours_ms:.0f}× faster",
+        "at least 10×",
+        theirs_ms >= 10 * ours_ms,
+    )
+    for name, solve in ("compiled", compiled(one_plan, planner)), ("uncompiled", planner.plan):
+        few_ms, many_ms = (1e3 * seconds_per_plan(solve, arms) for arms in (5, 50))
+        met &= report(
+            f"a plan, {name}: {few_ms:.3g} ms for 5 arms, {many_ms:.3g} ms for 50: "
+            f"{many_ms / few_ms:.0f}× the cost",
+            "at most 1,000×",
+            many_ms <= 1_000 * few_ms,
+        )
+    raise SystemExit(not met)
+
+
+if __name__ == "__main__":
+    main()
