@@ -1,9 +1,13 @@
 """Selecting h machines uniformly in each round (Algorithm 2, lines 4 and 21)."""
 
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Sequence
 
+from banditfleet_core.arrays import Ints
 from banditfleet_core.limits import MAX_MACHINES
 from banditfleet_core.streams import uniform
+
+BLOCK = 32
+"""The most rounds drawn at once. Each is one bit of a machine's mask."""
 
 
 def select(key: int, first: int, last: int, pool: Sequence[int], h: int) -> dict[int, list[int]]:
@@ -11,41 +15,39 @@ def select(key: int, first: int, last: int, pool: Sequence[int], h: int) -> dict
 
     A round's draw depends on the key, the round and the pool alone, so batches of any size agree.
     """
-    machines = sorted(pool)
-    rounds = range(first, last + 1)
-    size = len(machines)
-    drawn: list[list[int]] = [[] for _ in machines]
-    picks, last_drawn = [0] * draws_needed(size, h), [0] * size
-    for round in rounds:
-        draw(key, round, size, len(picks), picks, last_drawn)
-        for place in picks:
-            drawn[place].append(round)
-    if len(picks) != h:
-        drawn = [sorted(set(rounds).difference(left_out)) for left_out in drawn]
-    return {machine: own for machine, own in zip(machines, drawn, strict=True) if own}
-
-
-def draws_needed(size: int, h: int) -> int:
-    """h, or else the number of machines that sit a round out, where that is fewer."""
-    return min(h, max(size - h, 0))
+    selected: dict[int, list[int]] = {machine: [] for machine in sorted(pool)}
+    masks, picks = [0] * len(selected), [0] * BLOCK
+    for start in range(first, last + 1, BLOCK):
+        length = min(BLOCK, last + 1 - start)
+        draw(key, start, length, h, masks, picks)
+        for rounds, mask in zip(selected.values(), masks, strict=True):
+            if mask:
+                rounds += [start + bit for bit in range(length) if mask >> bit & 1]
+    return {machine: rounds for machine, rounds in selected.items() if rounds}
 
 
 def draw(
-    key: int,
-    round: int,
-    size: int,
-    count: int,
-    picks: MutableSequence[int],
-    last_drawn: MutableSequence[int],
+    key: int, start: int, length: int, h: int, masks: list[int] | Ints, picks: list[int] | Ints
 ) -> None:
-    """Put `count` distinct places below `size` in `picks`, by Floyd's sampling algorithm.
+    """Set bit i of `masks[place]` if round `start` + i selects the machine at that place.
 
-    `last_drawn` holds the last round that drew each place, so it never needs clearing.
+    This is Floyd's sampling algorithm, run for `length` rounds side by side: each step draws a
+    place up to `top`, and takes `top` itself in the rounds that already have that place.
     """
-    for pick in range(count):
-        top = size - count + pick
-        place = int(uniform(key, round * MAX_MACHINES + pick) * (top + 1))
-        if last_drawn[place] == round:
-            place = top
-        last_drawn[place] = round
-        picks[pick] = place
+    size = len(masks)
+    steps = min(h, max(size - h, 0))  # where fewer sit out than play, draw those instead
+    for place in range(size):
+        masks[place] = 0
+    for step in range(steps):
+        top = size - steps + step
+        for bit in range(length):  # on its own, this loop compiles to vector instructions
+            picks[bit] = int(uniform(key, (start + bit) * MAX_MACHINES + step) * (top + 1))
+        taken = 0
+        for bit in range(length):
+            place = picks[bit]
+            taken |= masks[place] & 1 << bit
+            masks[place] |= 1 << bit
+        masks[top] |= taken
+    if steps != h:
+        for place in range(size):
+            masks[place] ^= (1 << length) - 1

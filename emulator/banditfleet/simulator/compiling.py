@@ -46,7 +46,7 @@ def compiled(function: F, *modules: ModuleType, allocates: bool = True) -> F:
 def _register(module: ModuleType) -> None:
     for _, function in inspect.getmembers(module, inspect.isfunction):
         if function.__module__ == module.__name__ and function is not streams.wrap:
-            register_jitable(**_OPTIONS)(function)
+            register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 def _wrap_as_cast(number):  # type: ignore[no-untyped-def]  # Numba compares the two signatures

@@ -10,12 +10,12 @@ from banditfleet.simulator.tables import CALIBRATED, PAPER, Court, Fleet, Setup,
 from banditfleet_agent.rules import algorithm2, spans, trial
 from banditfleet_agent.rules.base import next_multiple
 from banditfleet_agent.rules.charges import INNOCENT
-from banditfleet_agent.selection import draw, draws_needed
+from banditfleet_agent.selection import BLOCK, draw
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.indices import index
 from banditfleet_core.messages import NO_ARM
 from banditfleet_core.streams import uniform
-from banditfleet_machines.faults import STUCK_COMMAND, pulled_arm
+from banditfleet_machines.faults import HONEST, STUCK_COMMAND, pulled_arm
 from banditfleet_machines.rewards import bernoulli_reward, replayed_reward
 
 _MARGIN = 1e-9  # far above the error of an index that is solved for
@@ -45,7 +45,6 @@ def _muster(fleet: Fleet) -> int:
     """List in `active` the machines that are not excluded, and return their number."""
     size = 0
     for machine in range(len(fleet.machines)):
-        fleet.last_drawn[machine] = 0
         if not fleet.machines[machine]["excluded"]:
             fleet.active[size] = machine
             size += 1
@@ -69,15 +68,16 @@ def _advance(world: World, fleet: Fleet, active: Ints, first: int, last: int) ->
 
 def _select(key: int, first: int, last: int, size: int, h: int, fleet: Fleet) -> None:
     """Count in `turns` the rounds that select each of the active machines."""
-    draws = draws_needed(size, h)
-    selects = draws == h  # or else the draws name those that sit out
     for place in range(size):
-        fleet.turns[place] = 0 if selects else last - first + 1
-    if draws > 0:
-        for round in range(first, last + 1):
-            draw(key, round, size, draws, fleet.picks, fleet.last_drawn)  # type: ignore[arg-type]
-            for pick in range(draws):
-                fleet.turns[fleet.picks[pick]] += 1 if selects else -1
+        fleet.turns[place] = 0
+    for start in range(first, last + 1, BLOCK):
+        draw(key, start, min(BLOCK, last + 1 - start), h, fleet.masks[:size], fleet.picks)
+        for place in range(size):
+            mask, selections = fleet.masks[place], 0
+            while mask:  # LLVM turns this into one instruction
+                mask &= mask - 1
+                selections += 1
+            fleet.turns[place] += selections
 
 
 def _pull(
@@ -90,35 +90,47 @@ def _pull(
     phase, means = world.phases[state["phase"]], world.means[state["phase"]]
     offsets, pulled = world.offsets[state["phase"]], fleet.pulled[state["tally"]]
     best, worst, replayed = phase["best"], phase["worst"], phase["replayed"]
-    noise_key, reward_key = state["noise_key"], state["reward_key"]
-    pull, spent = state["pulls"], state["spent"]
-    end = pull + turns
-    while pull < end:
+    noise_key, reward_key, spent = state["noise_key"], state["reward_key"], state["spent"]
+    first, end = state["pulls"], state["pulls"] + turns
+    while first < end:
         if fault.model == STUCK_COMMAND:
-            command, streak = fault.arm, end - pull
+            command, streak = fault.arm, end - first
         else:
-            command, streak = _streak(setup.terms, indices, counts, sums, end - pull)
+            command, streak = _streak(setup.terms, indices, counts, sums, end - first)
         total, count = sums[command], counts[command]
-        for _ in range(streak):
-            arm = command
-            if spent < fault.budget:
-                arm = pulled_arm(fault, law, command, best, worst, counts, sums, noise_key, pull)
-            if arm != command:
-                spent += 1
-                pulled[arm] += 1
-                pulled[command] -= 1
-            if arm == NO_ARM:
-                total += fault.value
-            elif replayed:
-                total += replayed_reward(world.values, offsets, arm, uniform(reward_key, pull))
-            else:
-                total += bernoulli_reward(means[arm], uniform(reward_key, pull))
-            count += 1
-            pull += 1
-            sums[command], counts[command] = total, count
         pulled[command] += streak
+        obeys = fault.model == HONEST or spent >= fault.budget
+        if obeys and not replayed and total == int(total):
+            total += _wins(means[command], reward_key, first, streak)
+            count += streak
+        else:
+            for pull in range(first, first + streak):
+                sums[command], counts[command] = total, count
+                arm = pulled_arm(fault, law, command, best, worst, counts, sums, noise_key, pull)
+                if arm != command:
+                    arm = arm if spent < fault.budget else command
+                    spent += 1
+                    pulled[command] -= 1
+                    pulled[arm] += 1
+                if arm == NO_ARM:
+                    total += fault.value
+                elif replayed:
+                    total += replayed_reward(world.values, offsets, arm, uniform(reward_key, pull))
+                else:
+                    total += bernoulli_reward(means[arm], uniform(reward_key, pull))
+                count += 1
+        sums[command], counts[command] = total, count
         indices[command] = index(setup.terms.policy, setup.terms.exploration, total, count)
-    state["pulls"], state["spent"] = pull, spent
+        first += streak
+    state["pulls"], state["spent"] = end, spent
+
+
+def _wins(mean: float, key: int, first: int, pulls: int) -> int:
+    """The rewards of one Bernoulli arm. Whole numbers add up in any order, so this vectorizes."""
+    wins = 0
+    for pull in range(pulls):
+        wins += int(bernoulli_reward(mean, uniform(key, first + pull)))
+    return wins
 
 
 def _streak(

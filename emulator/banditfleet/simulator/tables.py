@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from banditfleet_agent.evidence import Evidence
 from banditfleet_agent.rules import algorithm2, charges, spans, trial
+from banditfleet_agent.selection import BLOCK
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.limits import MAX_ROUNDS
@@ -68,8 +69,8 @@ class Fleet(NamedTuple):
     pulled: Ints
     active: Ints
     turns: Ints
+    masks: Ints
     picks: Ints
-    last_drawn: Ints
 
 
 class Court(NamedTuple):
@@ -111,7 +112,9 @@ class Tables:
         keys = [stream_keys(derive(seed, "machine", name)) for name in self._agent.machines]
         machines["noise_key"], machines["reward_key"] = zip(*keys, strict=True)
         pulled = np.zeros((self.tally_rows[-1], arms + 1), np.int64)
-        return Fleet(machines, np.full(self._shape, np.inf), pulled, *np.zeros((4, size), np.int64))
+        active, turns, masks = np.zeros((3, size), np.int64)
+        indices, picks = np.full(self._shape, np.inf), np.zeros(BLOCK, np.int64)
+        return Fleet(machines, indices, pulled, active, turns, masks, picks)
 
     def open_court(self) -> Court:
         size, arms = self._shape
