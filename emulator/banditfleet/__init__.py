@@ -10,12 +10,16 @@ if TYPE_CHECKING:
     from banditfleet import covert as covert
     from banditfleet.api import run as run
     from banditfleet.api import run_async as run_async
+    from banditfleet.devices.serving import serve as serve
+    from banditfleet.devices.serving import serve_async as serve_async
     from banditfleet.result import Result as Result
     from banditfleet.result import load as load
     from banditfleet.summary import Summary as Summary
     from banditfleet.sweep import Sweep as Sweep
     from banditfleet.sweep import read_sweep as read_sweep
     from banditfleet.sweep import simulate as simulate
+    from banditfleet.testing import Fleet as Fleet
+    from banditfleet.testing import StartFleet as StartFleet
     from banditfleet.verification import Verification as Verification
     from banditfleet.verification import verify as verify
     from banditfleet_core.errors import BanditfleetError as BanditfleetError
@@ -25,10 +29,12 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "BanditfleetError": "banditfleet_core.errors",
+    "Fleet": "banditfleet.testing",
     "History": "banditfleet_machines.custom",
     "InputError": "banditfleet_core.errors",
     "Result": "banditfleet.result",
     "RunError": "banditfleet_core.errors",
+    "StartFleet": "banditfleet.testing",
     "Summary": "banditfleet.summary",
     "Sweep": "banditfleet.sweep",
     "Verification": "banditfleet.verification",
@@ -36,6 +42,8 @@ _HOMES = {
     "read_sweep": "banditfleet.sweep",
     "run": "banditfleet.api",
     "run_async": "banditfleet.api",
+    "serve": "banditfleet.devices.serving",
+    "serve_async": "banditfleet.devices.serving",
     "simulate": "banditfleet.sweep",
     "verify": "banditfleet.verification",
 }
