@@ -7,7 +7,9 @@ import typer
 
 from banditfleet.cli.agent import agent
 from banditfleet.cli.broker import broker, credentials, password
+from banditfleet.cli.check_device import check_device
 from banditfleet.cli.compose import compose
+from banditfleet.cli.export import export
 from banditfleet.cli.init import init
 from banditfleet.cli.inject import inject
 from banditfleet.cli.machine import machine
@@ -29,6 +31,8 @@ for command in (
     credentials,
     compose,
     inject,
+    check_device,
+    export,
     verify,
 ):
     app.command()(command)

@@ -19,9 +19,11 @@ def agent(
     import logging
 
     from banditfleet.cli.ending import conclude, stop_on_signals
+    from banditfleet.devices.directions import directions
     from banditfleet.endpoints import endpoint
     from banditfleet.hosting.agent import AgentHost, Ending, refuse_outages
     from banditfleet.hosting.logs import log_to
+    from banditfleet.news import Notice
     from banditfleet.record.folder import LOGS, claim, new_folder
     from banditfleet.result import Result
     from banditfleet.view import View
@@ -42,6 +44,8 @@ def agent(
         fleet, patience_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
         host = AgentHost(record, way_in, fleet, view, patience_s=patience_s)
         with view.showing(record.plan, record.folder, way_in.url):
+            for line in directions(record.plan, way_in.url):
+                view(Notice(line))
             ending = asyncio.run(play(host))
     result = Result(record.folder, record.plan, ending.summary, ending.problem)
     conclude(result, view, as_json=as_json)

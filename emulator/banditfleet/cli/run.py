@@ -39,7 +39,9 @@ def run(
     import asyncio
 
     from banditfleet.cli.ending import conclude, stop_on_signals
+    from banditfleet.devices.directions import directions
     from banditfleet.launcher.launch import Launch
+    from banditfleet.news import Notice
     from banditfleet.result import Result
     from banditfleet.view import View
 
@@ -51,6 +53,8 @@ def run(
         async with launch:
             stop_on_signals(launch.crew.stop)
             with view.showing(launch.plan, launch.folder, launch.crew.url):
+                for line in directions(launch.plan, launch.crew.url, launch.listening_on):
+                    view(Notice(line))
                 return await launch.finish()
 
     conclude(asyncio.run(play()), view, as_json=as_json)

@@ -48,6 +48,7 @@ class Launch:
         self.down: dict[str, str] = {}  # the verb that took each machine down
         self._broker, self._out, self._processes, self._watch = broker, out, processes, watch
         self._own_broker = brokers.own_broker(plan, broker, listen)
+        self.listening_on = self._own_broker.host if self._own_broker else None
         self.fleet = brokers.fleet_name(plan, shared_broker=self._own_broker is None)
         faults = plan.faults if isinstance(plan, FleetPlan) else ()
         self._schedule = deque(fault for fault in faults if fault.do != "set-noise")

@@ -1,0 +1,1 @@
+"""Real hardware in a fleet. See docs/devices.md."""
