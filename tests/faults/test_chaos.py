@@ -1,0 +1,127 @@
+"""Random fleets in random weather. BANDITFLEET_CHAOS_SEEDS=10000 tries more than CI does."""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from banditfleet import lockstep
+from banditfleet.scenario import load
+from banditfleet.verification import judge
+from tests.support.chaos import Weather, World
+
+SEEDS = int(os.environ.get("BANDITFLEET_CHAOS_SEEDS", "300"))
+CHUNK = 50
+
+NOISES = [
+    {"kind": "defective", "rate": 0.6},
+    {"kind": "corrupted", "attack": "worst-arm"},
+    {"kind": "corrupted", "attack": "worst-arm", "budget": 15, "after": 20},
+    {"kind": "corrupted", "attack": "poison", "commands": 10},
+    {"kind": "corrupted", "attack": "demote-leader"},
+    {"kind": "stuck-reward", "value": 0.3},
+    {"kind": "stuck-command", "arm": 1},
+]
+
+
+def random_plan(luck):
+    honest, rounds = luck.randint(1, 4), luck.randint(30, 300)
+    arms = [0.95, 0.05, 0.4][: luck.randint(2, 3)]
+    faulty = [{"id": f"bad{n}", "noise": luck.choice(NOISES)} for n in range(luck.randint(0, 2))]
+    check_every = luck.choice([8, 16, 50])
+    turn = {"at": rounds // 2, "do": "set-noise", "target": "good-1", "noise": luck.choice(NOISES)}
+    scenario = {
+        "seed": luck.randrange(2**31),
+        "rounds": rounds,
+        "h": luck.randint(1, honest),
+        "arms": arms,
+        "batch": luck.choice([1, 3, check_every, check_every]),
+        "start_timeout_s": 15,
+        "machines": [{"id": "good", "count": honest}, *faulty],
+        "policy": {"name": luck.choice(["ct-ucb", "kl-ucb"])},
+        "exclusion": {
+            "rules": luck.choice(["calibrated"] * 6 + ["paper", "none"]),
+            "check_every": check_every,
+            "delta": 0.2,
+        },
+        "drift": luck.choice([[], [], [{"at": rounds // 3, "arms": arms[::-1]}]]),
+        "faults": luck.choice([[], [], [turn]]),
+    }
+    return load(scenario)
+
+
+def rough(luck):
+    """Much goes wrong, but nothing for so long that a deadline should be missed."""
+    return Weather(
+        loss=luck.uniform(0, 0.2),
+        duplicate=luck.uniform(0, 0.3),
+        delay_s=luck.choice([0.001, 0.05, 0.3]),
+        straggle=luck.uniform(0, 0.1),
+        reboot=luck.uniform(0, 0.01),
+        freeze=luck.uniform(0, 0.01),
+        outage_s=1.0,
+        crash=luck.uniform(0, 0.01),
+    )
+
+
+def stormy(luck):
+    return Weather(
+        loss=luck.uniform(0, 0.7),
+        duplicate=luck.uniform(0, 0.5),
+        delay_s=luck.choice([0.001, 0.3, 6.0]),
+        straggle=luck.uniform(0, 0.2),
+        reboot=luck.uniform(0, 0.03),
+        freeze=luck.uniform(0, 0.03),
+        outage_s=luck.choice([1.0, 15.0, 40.0]),
+        inject=luck.choice([0, 0.02]),
+        crash=luck.uniform(0, 0.02),
+    )
+
+
+def assert_each_pull_happened_once(world, history):
+    """No boot of a machine pulls twice for a round, and what is on record was really pulled."""
+    really_pulled = []
+    for machine, players in enumerate(world.players):
+        for player in players:
+            rounds = [round for rounds, _ in player.replies for round in rounds]
+            assert len(rounds) == len(set(rounds))
+            really_pulled += [(machine, r, x.commands, x.rewards) for r, x in player.replies]
+    really_pulled = set(map(repr, really_pulled))
+    for batch in history.batches():
+        for share in batch.shares:
+            assert share.rewards is None or repr(share[:4]) in really_pulled
+
+
+def live_through(climate, first_seed, folder):
+    """Each seed's history. It has been judged, and a failure names the seed."""
+    happened = Counter()
+    for seed in range(first_seed, first_seed + CHUNK):
+        print("seed", seed)
+        luck = random.Random(seed)
+        world = World(random_plan(luck), climate(luck), seed, folder / "run.db")
+        history = world.play()
+        (folder / "run.db").unlink()
+        assert (verification := judge(history)), str(verification)
+        assert_each_pull_happened_once(world, history)
+        assert not world.happened["refused"]
+        happened += world.happened + Counter(event.kind for event in history.events)
+        yield history
+    mishaps = ["loss", "duplicate", "straggle", "reboot", "freeze", "crash", "excluded"]
+    if climate is stormy:
+        mishaps += ["unreachable", "back", "short", "injected"]
+    assert all(happened[mishap] for mishap in mishaps), happened
+
+
+@pytest.mark.parametrize("first_seed", range(0, SEEDS, 2 * CHUNK))
+def test_rough_weather_leaves_the_summary_unchanged(first_seed, tmp_path):
+    for history in live_through(rough, first_seed, tmp_path):
+        assert history.summary.model_copy(update={"resumed_at": []}) == lockstep.play(history.plan)
+
+
+@pytest.mark.parametrize("first_seed", range(CHUNK, SEEDS, 2 * CHUNK))
+def test_a_storm_changes_the_summary_only_by_missed_deadlines(first_seed, tmp_path):
+    for history in live_through(stormy, first_seed, tmp_path):
+        if not any(event.kind in ("unreachable", "injected") for event in history.events):
+            clean = lockstep.play(history.plan)
+            assert history.summary.model_copy(update={"resumed_at": []}) == clean
