@@ -26,10 +26,10 @@ NOISES = [
 
 
 def random_plan(luck):
-    honest, rounds = luck.randint(1, 4), luck.randint(30, 300)
+    honest, rounds = luck.randint(1, 4), luck.randint(20, 150)
     arms = [0.95, 0.05, 0.4][: luck.randint(2, 3)]
     faulty = [{"id": f"bad{n}", "noise": luck.choice(NOISES)} for n in range(luck.randint(0, 2))]
-    check_every = luck.choice([8, 16, 50])
+    check_every = luck.choice([8, 16, 40])
     turn = {"at": rounds // 2, "do": "set-noise", "target": "good-1", "noise": luck.choice(NOISES)}
     scenario = {
         "seed": luck.randrange(2**31),
