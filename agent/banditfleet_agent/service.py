@@ -154,7 +154,7 @@ class AgentService:
         # The rival that was there first stays.
         elif real - self._rival[1] > 0.5 and self._rival[1] < self._joined_at + 2:
             raise RunError(
-                f"Another agent is running the fleet {self._fleet!r} on this broker. Stop it, or "
+                f'Another agent is running the fleet "{self._fleet}" on this broker. Stop it, or '
                 'give this one a name of its own with --set fleet="NAME".'
             )
 

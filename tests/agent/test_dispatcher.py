@@ -1,0 +1,103 @@
+import pytest
+
+from banditfleet_agent.dispatcher import Dispatcher
+from banditfleet_core.messages import Answer, Hello, MessageError, Policy, Presence, Question
+
+HELLO = Hello(run="a", arms=2, rounds=9, policy=Policy(name="ct-ucb", exploration=1.0), seed="1")
+
+
+def accept(answer):
+    pass
+
+
+def answer(number=1, session=5, run="a"):
+    return Answer(run=run, session=session, number=number)
+
+
+def ask(dispatcher, number=1, now=0.0, check=accept):
+    dispatcher.ask(0, Question(run="a", session=0, number=number), check, 10.0, now)
+
+
+def sent(dispatcher):
+    outbox, dispatcher.outbox = dispatcher.outbox, []
+    return [message for _, message in outbox]
+
+
+@pytest.fixture
+def dispatcher():
+    dispatcher = Dispatcher("a", {"porch": HELLO})
+    dispatcher.tick(0.0)
+    assert sent(dispatcher) == [HELLO]
+    dispatcher.receive(0, Presence(run="a", session=5), 0.0)
+    return dispatcher
+
+
+def test_twenty_sends_fit_in_a_deadline_and_then_the_machine_is_absent(dispatcher):
+    ask(dispatcher)
+    while dispatcher.busy:
+        dispatcher.tick(now := dispatcher.wake_at)
+    assert now == pytest.approx(10)
+    assert sent(dispatcher) == [Question(run="a", session=5, number=1)] * 20
+    assert not dispatcher.is_present(0)
+    assert not dispatcher.answers
+
+
+def test_resends_follow_the_measured_round_trip(dispatcher):
+    ask(dispatcher)
+    dispatcher.receive(0, answer(), 0.03)
+    ask(dispatcher, 2, now=1.0)
+    sent(dispatcher)
+    dispatcher.tick(1.08)
+    assert not sent(dispatcher)
+    dispatcher.tick(1.1)
+    assert [question.number for question in sent(dispatcher)] == [2]
+
+
+def test_a_second_copy_of_an_answer_is_a_repeat_and_not_a_fault(dispatcher):
+    ask(dispatcher)
+    dispatcher.receive(0, answer(), 0.1)
+    dispatcher.receive(0, answer(), 0.1)
+    health = dispatcher.peers[0].health
+    assert (health.repeats, health.dropped) == (1, 0)
+
+
+@pytest.mark.parametrize("wrong", [answer(number=2), answer(run="b")])
+def test_an_answer_to_nothing_is_dropped_and_the_wait_goes_on(dispatcher, wrong):
+    ask(dispatcher)
+    dispatcher.receive(0, wrong, 0.1)
+    assert dispatcher.busy
+    assert dispatcher.drops.counts == {"porch": 1}
+
+
+def test_an_answer_that_fails_its_check_is_dropped(dispatcher, caplog):
+    def refuse(answer):
+        raise MessageError("too short")
+
+    ask(dispatcher, check=refuse)
+    dispatcher.receive(0, answer(), 0.1)
+    assert dispatcher.busy
+    assert "porch (1 so far): too short" in caplog.text
+
+
+def test_a_rebooted_machine_is_greeted_and_asked_again_in_its_new_session(dispatcher):
+    ask(dispatcher)
+    sent(dispatcher)
+    dispatcher.receive(0, Presence(session=40), 0.1)
+    assert sent(dispatcher) == [HELLO]
+    dispatcher.receive(0, Presence(run="a", session=41), 0.2)
+    dispatcher.tick(0.5)
+    assert sent(dispatcher) == [Question(run="a", session=41, number=1)]
+
+
+def test_a_will_changes_nothing(dispatcher):
+    dispatcher.receive(0, Presence(run="a", session=5, online=False), 0.1)
+    assert dispatcher.is_present(0)
+
+
+def test_a_twin_is_named_and_does_not_displace_the_machine_that_answers(dispatcher, caplog):
+    for number in 1, 2, 3:
+        ask(dispatcher, number)
+        dispatcher.receive(0, Presence(run="a", session=77), 0.0)
+        dispatcher.receive(0, answer(number), 0.0)
+    assert {question.session for question in sent(dispatcher)} == {5}
+    assert "Two machines answer to the id porch" in caplog.text

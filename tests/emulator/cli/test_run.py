@@ -1,0 +1,137 @@
+import json
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from banditfleet import lockstep
+from banditfleet.scenario import load
+from tests.support.brokers import free_port
+from tests.support.commands import (
+    banditfleet,
+    is_alive,
+    recorded_round,
+    small,
+    started,
+    summary_of,
+    wait_until,
+    write,
+)
+
+ENDLESS = small(rounds=100_000_000)
+
+
+def test_the_default_scenario_excludes_the_two_faulty_machines(broker_kind, tmp_path):
+    done = banditfleet("run", "--broker", broker_kind, "--json", cwd=tmp_path)
+    summary = summary_of(done)
+    statuses = {id: machine["status"] for id, machine in summary["machines"].items()}
+    assert done.returncode == 0
+    assert [id for id in statuses if statuses[id] != "active"] == ["flaky", "evil"]
+    assert summary == lockstep.play(load()).model_dump()
+    assert "the fleet's earns at least" in done.stderr
+    [folder] = (tmp_path / "runs").iterdir()
+    assert json.loads((folder / "summary.json").read_text()) == summary
+
+
+@pytest.mark.parametrize(
+    "options", [["--set", "batch=1"], ["--set", "batch=7"], ["--processes", 2]]
+)
+def test_batches_and_hosting_change_nothing(options, tmp_path):
+    scenario = small(rounds=400)
+    summary = summary_of(
+        banditfleet("run", write(tmp_path, scenario), "--json", *options, cwd=tmp_path)
+    )
+    assert summary == lockstep.play(load(scenario)).model_dump()
+    assert summary["machines"]["evil"]["status"] == "excluded"
+
+
+def test_the_papers_rules_exclude_everyone_and_the_run_says_why(tmp_path):
+    done = banditfleet("run", "--set", "exclusion.rules=paper", "--json", cwd=tmp_path)
+    summary = summary_of(done)
+    assert (done.returncode, summary["outcome"], summary["rounds"]) == (1, "all-excluded", 3_640)
+    assert "5.69" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--set", "h=9"], "h"),
+        (["--broker", "rabbit"], "embedded, mosquitto or mqtt://"),
+        (["--listen", "everywhere"], "ADDRESS:PORT"),
+        (["absent.toml"], "absent.toml"),
+    ],
+)
+def test_bad_input_starts_nothing(options, cause, tmp_path):
+    done = banditfleet("run", *options, cwd=tmp_path)
+    assert done.returncode == 2
+    assert cause in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unreachable_broker_is_named(tmp_path):
+    url = f"mqtt://127.0.0.1:{free_port()}"
+    done = banditfleet("run", "--broker", url, cwd=tmp_path)
+    assert done.returncode == 1
+    assert f"{url} cannot be reached" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_taken_port_is_named(broker_kind, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = banditfleet("run", "--broker", broker_kind, "--listen", port, cwd=tmp_path)
+    assert done.returncode == 1
+    assert f"port {port} on 127.0.0.1 is taken" in done.stderr
+
+
+def test_a_users_class_that_raises_fails_the_run_with_its_error(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "class Brittle:\n"
+        "    def command(self, history):\n"
+        "        return 0 if history.round < 500 else 1 // 0\n"
+    )
+    scenario = write(tmp_path, small(policy={"name": "mine:Brittle"}))
+    done = banditfleet("run", scenario, "--json", cwd=tmp_path)
+    assert (done.returncode, summary_of(done)["outcome"]) == (1, "failed")
+    assert "mine:Brittle" in done.stderr
+    assert "ZeroDivisionError" in done.stderr
+
+
+def test_ctrl_c_prints_the_summary_so_far(tmp_path):
+    arguments = "run", write(tmp_path, ENDLESS), "--json", "--out", "out"
+    with started(*arguments, cwd=tmp_path, process_group=0) as run:
+        wait_until(lambda: recorded_round(tmp_path / "out"))
+        family = psutil.Process(run.pid).children(recursive=True)
+        os.killpg(run.pid, signal.SIGINT)
+        output, errors = run.communicate(timeout=60)
+    summary = json.loads(output)
+    assert (run.returncode, summary["outcome"]) == (130, "interrupted")
+    assert summary["rounds"] == recorded_round(tmp_path / "out")
+    assert summary["pulls"] == 2 * summary["rounds"]
+    assert "Traceback" not in errors
+    assert not any(map(is_alive, family))
+
+
+def test_no_process_outlives_kill_9_not_even_a_frozen_one(broker_kind, tmp_path):
+    faults = [{"at": 64, "do": "freeze", "target": "good-1"}]
+    scenario = write(tmp_path, ENDLESS | {"faults": faults})
+    with started("run", scenario, "--broker", broker_kind, "--out", "out", cwd=tmp_path) as run:
+        wait_until(lambda: recorded_round(tmp_path / "out"))
+        family = psutil.Process(run.pid).children(recursive=True)
+        wait_until(lambda: any(p.status() == psutil.STATUS_STOPPED for p in family))
+        run.kill()
+    assert len(family) >= 7  # the zygote, the broker, the agent and four machines
+    wait_until(lambda: not any(map(is_alive, family)))
+
+
+def test_machines_and_help_load_no_heavy_package(tmp_path):
+    heavy = "numba", "scipy", "matplotlib", "amqtt"
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    imports = banditfleet("--help", cwd=tmp_path, env=environment).stderr
+    scenario = write(tmp_path, small(rounds=64))
+    imports += banditfleet("run", scenario, "--out", "out", cwd=tmp_path, env=environment).stderr
+    imports += (tmp_path / "out/logs/machines.log").read_text()
+    assert "banditfleet_machines.service" in imports
+    assert not [name for name in heavy if f" {name}\n" in imports]

@@ -1,0 +1,56 @@
+import asyncio
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import banditfleet
+from banditfleet import lockstep
+from banditfleet.news import Progress
+from banditfleet.scenario import load
+from tests.support.commands import is_alive, small
+
+
+def test_a_plain_script_needs_no_main_guard_and_its_files_shadow_nothing(tmp_path):
+    for name in "agent", "broker", "machines":
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('not ours')")
+    (tmp_path / "script.py").write_text(
+        f"import banditfleet\nprint(banditfleet.run({small()!r}).summary.excluded)"
+    )
+    script = [sys.executable, "script.py"]
+    assert subprocess.check_output(script, cwd=tmp_path, text=True, timeout=120) == "['evil']\n"
+
+
+async def test_the_plain_form_works_inside_an_event_loop_as_in_a_notebook(tmp_path):
+    result = banditfleet.run(small(), seed=3, overrides={"h": 3}, out=tmp_path)
+    assert result.summary == lockstep.play(load(small(seed=3, h=3)))
+    assert banditfleet.load(tmp_path).summary == result.summary
+
+
+async def test_a_cancelled_run_leaves_a_summary_and_no_process(tmp_path):
+    playing = asyncio.Event()
+
+    def watch(news):
+        if isinstance(news, Progress) and news.round:
+            playing.set()
+
+    before = set(psutil.Process().children(recursive=True))
+    scenario = small(rounds=100_000_000)
+    run = asyncio.create_task(banditfleet.run_async(scenario, out=tmp_path, watch=watch))
+    await playing.wait()
+    family = set(psutil.Process().children(recursive=True)) - before
+    run.cancel()
+    await asyncio.wait([run])
+    assert family
+    assert not any(map(is_alive, family))
+    assert banditfleet.load(tmp_path).summary.outcome == "interrupted"
+
+
+def test_bad_input_is_an_input_error(tmp_path):
+    with pytest.raises(banditfleet.InputError, match="rounds"):
+        banditfleet.run(small(rounds=0), out=tmp_path)
+
+
+def test_every_public_name_exists():
+    assert all(getattr(banditfleet, name) for name in dir(banditfleet))
