@@ -6,7 +6,7 @@ from banditfleet_agent.evidence import Evidence
 from banditfleet_agent.settings import AgentSettings, Exclusion, Timing
 from banditfleet_core.messages import Hello, Policy, Request
 from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
-from banditfleet_machines.noise import Noise
+from banditfleet_machines.noise import ATTACKS, Noise
 from banditfleet_machines.rewards import Bernoulli
 
 CUSTOM = Policy(name="custom", exploration=0.0)
@@ -69,3 +69,18 @@ class Player:
         self.record.record(0, played.commands, played.rewards)
         self.round, self.memo = self.round + pulls, played.memo
         return played
+
+
+SETTINGS = {"rate": 0.3, "commands": 20, "beta": 0.8}
+"""A value for each setting that an attack may need."""
+
+NOISES = {
+    "defective": {"kind": "defective", "rate": 0.3},
+    "stuck-reward": {"kind": "stuck-reward", "value": 0.7},
+    "stuck-command": {"kind": "stuck-command", "arm": 0},
+    **{
+        attack: {"kind": "corrupted", "attack": attack, **{key: SETTINGS[key] for key in keys}}
+        for attack, keys in ATTACKS.items()
+    },
+}
+"""One of each built-in noise model. A new attack joins by being in `ATTACKS`."""

@@ -1,0 +1,41 @@
+import pickle
+from collections import Counter
+
+import pytest
+
+from banditfleet_machines.rewards import Bernoulli, Replay
+from tests.support.numerics import Player
+
+
+def only(arm):
+    return {"kind": "stuck-command", "arm": arm}
+
+
+def test_a_bernoulli_arm_pays_1_as_often_as_its_mean():
+    rewards = Counter(Player(noise=only(1)).play(8_000).rewards)
+    assert set(rewards) == {0.0, 1.0}
+    assert rewards[1.0] / 8_000 == pytest.approx(0.9, abs=0.012)
+
+
+def test_drift_takes_effect_in_the_first_round_of_a_phase():
+    player = Player(rewards=Bernoulli((1, 4, 6), [[1.0], [0.0], [1.0]]))
+    assert player.play(7).rewards == [1, 1, 1, 0, 0, 1, 1]
+
+
+def test_a_replay_draws_the_arms_own_rows_with_replacement():
+    replay = Replay.of([[0.1], [0.25, 0.5, 0.5, 1.0], [0.9]])
+    rewards = Counter(Player(rewards=replay, noise=only(1)).play(8_000).rewards)
+    shares = {reward: times / 8_000 for reward, times in rewards.items()}
+    assert shares == pytest.approx({0.25: 0.25, 0.5: 0.5, 1.0: 0.25}, abs=0.02)
+    assert replay.means.tolist() == [[0.1, 0.5625, 0.9]]
+
+
+def test_sources_compare_by_value():
+    sources = [
+        Bernoulli([1], [[0.5]]),
+        Bernoulli([1], [[0.6]]),
+        Replay.of([[0.5]]),
+        Replay.of([[1]]),
+    ]
+    for position, source in enumerate(pickle.loads(pickle.dumps(sources))):
+        assert [source == other for other in sources] == [i == position for i in range(4)]
