@@ -1,6 +1,7 @@
 """The same chunks on a Dask cluster. Dask plays a lost worker's chunks again on another."""
 
 import pickle
+import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -57,6 +58,8 @@ def _receive(pickled: bytes, sent_by: str) -> object:
 
 @contextmanager
 def connect(address: str) -> Iterator[Cluster]:
+    if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d{1,5}", address):
+        raise InputError(f"--scheduler {address}: write the address as tcp://HOST:8786")
     try:
         from distributed import Client
     except ImportError:
@@ -65,7 +68,7 @@ def connect(address: str) -> Iterator[Cluster]:
     try:
         client = client_class(address, timeout=_ANSWER_S, set_as_default=False)
     except (ValueError, TypeError) as error:
-        raise InputError(f"--scheduler {address}: {error}. Write tcp://HOST:8786") from None
+        raise InputError(f"--scheduler {address}: {error}") from None
     except (OSError, RuntimeError):
         raise RunError(
             f"No Dask scheduler answers at {address}. Check the address, or run: dask scheduler"

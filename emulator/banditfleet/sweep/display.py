@@ -20,10 +20,7 @@ def show(sweep: Sweep) -> Iterator[RenderableType]:
     if not cells:
         return
     yield _table(*sweep.table(), labels=len(sweep.grid.vary))
-    if sweep.grid.runs > 1:
-        yield Text("Under each figure is its 95% confidence interval.", "dim")
-    else:
-        yield Text("One run. Add --runs 100 for means with confidence intervals.", "dim")
+    yield Text(f"\n{sweep.caption}", "dim")
     yield from _fleet(sweep, cells) if sweep.grid.task == "fleet" else _covert(sweep, cells)
 
 
@@ -68,7 +65,7 @@ def _covert(sweep: Sweep, cells: list[Cell]) -> Iterator[RenderableType]:
 def _table(headings: Sequence[str], *rows: Sequence[str], labels: int) -> Table:
     """The first `labels` columns may fold, so that a narrow terminal cuts no figure short."""
     columns = (
-        Column(Text(heading), overflow="fold")
+        Column(Text(heading.replace(".", ".\n")), overflow="fold")
         if position < labels
         else Column(Text(heading.replace(" ", "\n")), justify="right", no_wrap=True)
         for position, heading in enumerate(headings)

@@ -98,7 +98,8 @@ def _begin(folder: Path, sweep: Sweep, base: Plan) -> None:
     if (folder / SWEEP_FILE).exists():
         _check_same(folder, sweep.grid)
     else:
-        for name in SCENARIO_FILE, TRACE_FILE, RECORD_FILE, ROWS_FILE, SUMMARY_FILE, *base.modules:
+        ours = SCENARIO_FILE, TRACE_FILE, RECORD_FILE, ROWS_FILE, SUMMARY_FILE
+        for name in *ours, *map(str, base.modules):
             if (folder / name).exists():
                 raise InputError(f"A sweep would overwrite {folder / name}. Give a new --out.")
     whole = _read_record(sweep, folder)

@@ -99,17 +99,28 @@ class Sweep:
 
     def table(self) -> list[list[str]]:
         """The headings and a row for each cell. An interval is on its entry's second line."""
+        cells = self.cells
+        uneven = any(cell.runs < self.grid.runs for cell in cells)
         rows = [
             {key: value_text(value) for key, value in cell.settings.items()}
-            | {"runs": f"{cell.runs:,}"}
+            | ({"runs": f"{cell.runs:,}"} if uneven else {})
             | {
                 heading: figure.text(form) if figure else "-"
                 for heading, (figure, form) in cell.figures.columns().items()
             }
-            for cell in self.cells
+            for cell in cells
         ]
-        headings = list(max(rows, key=len, default={}))
+        headings = list(rows[0]) if rows else []
         return [headings, *([row.get(heading, "-") for heading in headings] for row in rows)]
+
+    @property
+    def caption(self) -> str:
+        each = " of each setting" if self.grid.vary else ""
+        if self.grid.runs == 1:
+            return f"One run{each}. More runs give confidence intervals."
+        if self.done < self.total:
+            return f"{self.done:,} of {self.total:,} runs, with 95% confidence intervals."
+        return f"{self.grid.runs:,} runs{each}, with 95% confidence intervals."
 
     def __repr__(self) -> str:
         return f"<Sweep of {self.done:,} runs in {len(self._cell_starts()):,} cells>"
@@ -122,7 +133,7 @@ class Sweep:
         headings, *rows = self.table()
         return (
             '<table class="tex2jax_ignore mathjax_ignore">'  # a notebook would typeset $x_1$
-            "<caption>With 95% confidence intervals</caption>"
+            f"<caption>{self.caption}</caption>"
             f"{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"
         )
 

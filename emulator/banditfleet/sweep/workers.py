@@ -1,8 +1,6 @@
 """Runs are dealt out in chunks, each small enough that an interruption loses next to nothing."""
 
 import math
-import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +8,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import islice
 from typing import NamedTuple, Protocol
 
+from banditfleet import simulator
 from banditfleet.scenario import CovertPlan, Plan
+from banditfleet.simulator.threads import usable_cores
 from banditfleet_core.errors import BanditfleetError
 
 _CHUNK_S = 0.25
@@ -31,8 +31,6 @@ def play(plan: Plan, seeds: Sequence[int]) -> Played:
 
         texts = [run.model_dump_json() for run in covert.simulate_seeds(plan, seeds, threads=1)]
     else:
-        from banditfleet import simulator
-
         texts = [run.model_dump_json() for run in simulator.simulate_seeds(plan, seeds, threads=1)]
     return Played(texts, time.perf_counter() - start)
 
@@ -48,7 +46,7 @@ class Threads:
     """This computer's cores. The compiled simulators release the interpreter's lock."""
 
     def capacity(self) -> int:
-        return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return usable_cores()
 
     def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
         future: Future[Played] = Future()

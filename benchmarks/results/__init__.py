@@ -1,0 +1,1 @@
+"""Regenerates docs/results.md. Each module's `section(folder, quick)` gives one part of it."""

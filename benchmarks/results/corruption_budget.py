@@ -1,0 +1,75 @@
+"""Theorem 2: under a corruption budget of λ·n^α·ln n, CT-UCB's bad commands grow no faster."""
+
+import math
+from pathlib import Path
+
+from banditfleet import simulate
+from banditfleet.sweep import Estimate
+from banditfleet.sweep.estimates import mean
+from banditfleet_core.indices import c1
+from benchmarks.results.figures import curve, figure, power, table
+from benchmarks.results.fleets import corrupted
+
+ARMS = [0.9, 0.5, 0.1]
+BUDGETS = [(36, 0), (4, 0.25), (0.25, 0.5)]  # λ and α; each is enough to fool plain UCB
+
+
+def section(folder: Path, quick: bool) -> str:
+    horizons, runs = ([10**3, 10**4], 2) if quick else ([10**n for n in range(4, 9)], 4)
+    rows = []
+    with figure(folder, "corruption-budget", columns=2) as (counted, scaled):
+        for lambda_, alpha in BUDGETS:
+            tolerant = [
+                _bad_commands(n, lambda_ * _growth(n, alpha), lambda_, alpha, runs)
+                for n in horizons
+            ]
+            label = f"λ = {lambda_}, α = {alpha}"
+            curve(counted, horizons, tolerant, f"CT-UCB, {label}")
+            limit = c1(lambda_) * sum((ARMS[0] - arm) ** -2 for arm in ARMS[1:])
+            ratios = [b.value / _growth(n, alpha) for b, n in zip(tolerant, horizons, strict=True)]
+            scaled.plot(horizons, [ratio / limit for ratio in ratios], "o-", label=label)
+            rows.append([f"CT-UCB, {label}", *(f"{bad.value:,.0f}" for bad in tolerant)])
+        least = {
+            n: min(lambda_ * _growth(n, alpha) for lambda_, alpha in BUDGETS) for n in horizons
+        }
+        plain = [_bad_commands(n, least[n], 0, 0, runs) for n in horizons]
+        rows.append(["plain UCB, the least of these budgets", *(f"{b.value:,.0f}" for b in plain)])
+        curve(counted, horizons, plain, "plain UCB", color="black", linestyle="--", marker="x")
+        counted.set(xscale="log", yscale="log", xlabel="rounds n", ylabel="bad commands")
+        counted.legend()
+        scaled.set(xscale="log", xlabel="rounds n", ylim=(0, 1.1))
+        scaled.set_ylabel("bad commands ÷ (c₁·Σ1/Δ² · n^α·ln n)")
+    return f"""
+## Theorem 2: CT-UCB outlasts a corruption budget
+
+One machine has the arms {", ".join(map(str, ARMS))}, and nobody is excluded. `poison` turns its
+first λ·n^α·ln n commands of the best arm into pulls of the worst. A bad command is one of any other
+arm. Plain UCB is the same index with λ = α = 0, so its bonus is √(4·ln n / T).
+Means of {runs} runs:
+
+{table(["Bad commands", *(f"n = {power(n)}" for n in horizons)], rows)}
+
+![Bad commands against the horizon](results/corruption-budget.svg)
+
+Plain UCB gives the best arm up for good, so its bad commands grow linearly. CT-UCB's grow as
+n^α·ln n: on the right they are divided by that and by the constant c₁·Σ1/Δ², and they stay
+below 1. At short horizons the budget is much of the run, and n itself is the limit.
+"""
+
+
+def _growth(rounds: int, alpha: float) -> float:
+    return rounds**alpha * math.log(rounds)
+
+
+def _bad_commands(rounds: int, budget: float, lambda_: float, alpha: float, runs: int) -> Estimate:
+    scenario = {
+        "rounds": rounds,
+        "h": 1,
+        "seed": 1,
+        "arms": ARMS,
+        "policy": {"lambda": lambda_, "alpha": alpha},
+        "exclusion": {"rules": "none"},
+        "machines": [{"id": "m", "noise": corrupted("poison", commands=int(budget))}],
+    }
+    played = simulate(scenario, runs=runs).runs
+    return mean([rounds - run.machines["m"].commands[0] for run in played])
