@@ -64,6 +64,12 @@ class Connection(aiomqtt.Client):
     def post(self, topic: str, payload: bytes) -> None:
         self._client.publish(topic, payload, qos=1)
 
+    def listen(self, topic: str, *, wanted: bool) -> None:
+        if wanted:
+            self._client.subscribe(topic, qos=1)
+        else:
+            self._client.unsubscribe(topic)
+
     async def lost(self) -> None:
         """Wait until the connection breaks."""
         await asyncio.wait([self._disconnected])

@@ -72,6 +72,15 @@ class Link:
         if self._connection:
             self._connection.post(topic, payload)
 
+    def subscribe(self, topic: str) -> None:
+        """For this connection only."""
+        if self._connection:
+            self._connection.listen(topic, wanted=True)
+
+    def unsubscribe(self, topic: str) -> None:
+        if self._connection:
+            self._connection.listen(topic, wanted=False)
+
     async def receive(self, timeout_s: float) -> list[tuple[str, bytes]]:
         """The topics and payloads that came. It returns early, maybe empty, on any news."""
         if timeout_s <= 0 or self._news.is_set():

@@ -16,6 +16,7 @@ from banditfleet_core.limits import HEARTBEAT_S
 from banditfleet_core.link import Link
 from banditfleet_core.messages import (
     SESSIONS,
+    Answer,
     Decoder,
     End,
     Hello,
@@ -26,8 +27,10 @@ from banditfleet_core.messages import (
     Question,
 )
 from banditfleet_core.topics import machine_topic
+from banditfleet_machines.echo import RETRY_S, Echo
 from banditfleet_machines.machine import Machine, Player
 
+_PAST_IMPAIRMENT = ""  # the topic of a request that has crossed an impaired link
 _MOST_DELAYED = 1_000  # messages on their way over one impaired link
 _decode_injection: Decoder[Injection] = Decoder.of(Injection)
 
@@ -35,10 +38,10 @@ _decode_injection: Decoder[Injection] = Decoder.of(Injection)
 class _MachineLog(logging.LoggerAdapter[logging.Logger]):
     def __init__(self, id: str) -> None:
         super().__init__(logging.getLogger("banditfleet.machine"))
-        self._prefix = id.replace("%", "%%")
+        self._id = id
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        super().log(level, f"{self._prefix}: %s", str(msg) % args if args else msg, **kwargs)
+        super().log(level, "%s: %s", self._id, str(msg) % args if args else msg, **kwargs)
 
 
 class MachineService:
@@ -77,34 +80,49 @@ class MachineService:
             patience_s=patience_s,
             will=lambda: (self._reports, self._machine.presence(online=False).encode()),
         )
+        self._echo = Echo(self.link, self._reports)
+        self._heard_at = time.monotonic()
 
     async def run(self, *, forever: bool = False) -> None:
         """Serve until the agent ends the run, or else run after run."""
         greeted = 0
-        heard_at = time.monotonic()
         async with self.link:
             while forever or not self._machine.ended:
-                for topic, payload in await self.link.receive(min(self._patience_s / 4, 60)):
-                    heard_at = time.monotonic()
-                    if topic == self._requests and self._impairment:
-                        self._impair(self.link.deliver, "", payload)  # it comes by again
+                timeout_s = min(self._patience_s / 4, 60) if self._echo.settled else RETRY_S
+                for topic, payload in await self.link.receive(timeout_s):
+                    if topic == self._reports:
+                        self._echo.settle()
+                    elif topic == self._requests and self._impairment:
+                        self._impair(self.link.deliver, _PAST_IMPAIRMENT, payload)
                     else:
-                        await self._handle(topic or self._requests, payload)
+                        await self._handle(topic, payload)
                 if greeted != self.link.connections:
-                    greeted, heard_at = self.link.connections, time.monotonic()
-                    self._report(self._machine.presence())
-                grace_s = HEARTBEAT_S if self._machine.run else 0
-                if self.link.up and time.monotonic() > heard_at + grace_s + self._patience_s:
-                    raise RunError(
-                        f'No word from the agent of the fleet "{self._fleet}" in '
-                        f"{self._patience_s:g} s (start_timeout_s). Start the agent. If it is "
-                        "running, the broker is silently denying a topic: let this login read "
-                        f"{self._requests} and write {self._reports}."
-                    )
+                    greeted, self._heard_at = self.link.connections, time.monotonic()
+                    if self._echo.settled:
+                        self._report(self._machine.presence())
+                self._check_contact()
+
+    def _check_contact(self) -> None:
+        if not self._echo.settled and self._echo.is_denied(self._machine.presence().encode()):
+            problem = (
+                f"The broker at {self.link.endpoint.url} accepts messages on {self._reports} and "
+                "does not deliver them. It is silently denying that topic, so let this login "
+                "read and write it in the broker's access list."
+            )
+            if self._patience_s < math.inf:
+                raise RunError(problem)
+            self.log.warning("%s", problem)
+        grace_s = HEARTBEAT_S if self._machine.run else 0
+        if self.link.up and time.monotonic() > self._heard_at + grace_s + self._patience_s:
+            raise RunError(
+                f'No word from the agent of the fleet "{self._fleet}" in {self._patience_s:g} s '
+                "(start_timeout_s). Start the agent, and check that the broker lets this login "
+                f"read {self._requests}."
+            )
 
     async def _handle(self, topic: str, payload: bytes) -> None:
         try:
-            if topic == self._requests:
+            if topic in (self._requests, _PAST_IMPAIRMENT):
                 await self._obey(self._decode(payload))
             else:
                 confirmation = self._machine.inject(_decode_injection(payload))
@@ -119,6 +137,9 @@ class MachineService:
             response = await asyncio.to_thread(self._machine.receive, message)
         else:
             response = self._machine.receive(message)
+        self._heard_at = time.monotonic()
+        if isinstance(response, Answer):
+            self._echo.settle()  # the agent knows this session, so it hears this machine
         if response:
             self._report(response)
         if isinstance(response, Presence) and response.error:

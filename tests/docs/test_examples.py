@@ -1,0 +1,66 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from banditfleet.scenario import load
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run: .+ -->\n+)?^```(\w+)\n((?s:.*?))^```", re.MULTILINE)
+
+
+def blocks(language):
+    return [
+        pytest.param(match[3], id=f"{page.name}:{text[: match.start(3)].count(chr(10))}")
+        for page in PAGES
+        for text in [page.read_text(encoding="utf-8")]
+        for match in BLOCK.finditer(text)
+        if match[2] == language and not match[1]
+    ]
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_a_toml_block_parses_and_a_whole_scenario_loads(text, tmp_path):
+    keys = tomllib.loads(text)
+    assert keys
+    if {"rounds", "task"} & keys.keys():
+        shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+        (tmp_path / "block.toml").write_text(text, encoding="utf-8")
+        assert load(tmp_path / "block.toml").machine_ids
+
+
+@pytest.mark.parametrize("text", blocks("python"))
+def test_a_python_block_runs(text, tmp_path):
+    (tmp_path / "test_block.py").write_text(text, encoding="utf-8")
+    runner = ["-m", "pytest"] if "def test_" in text else []
+    environment = {key: value for key, value in os.environ.items() if "PYTEST" not in key}
+    command = [sys.executable, *runner, "test_block.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text(encoding="utf-8")):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
