@@ -2,18 +2,30 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from html import escape
 from pathlib import Path
+from typing import Any
 
-from banditfleet import expectations
+import numpy as np
+from numpy.typing import NDArray
+
+from banditfleet import expectations, wording
 from banditfleet.hosting.tasks import AnySummary, recorded_summary
+from banditfleet.record import covert_journal
 from banditfleet.record.folder import read
+from banditfleet.record.pulls import all_pulls
 from banditfleet.scenario import FleetPlan, Plan
 from banditfleet.summary import Summary
+from banditfleet_agent.covert.strategy import Pull
 from banditfleet_agent.journal import Event
+
+_MOST_ROWS = 30
 
 
 @dataclass(frozen=True)
 class Result:
+    """A run and its folder. The events and the columns are read from there on first use."""
+
     folder: Path
     plan: Plan = field(repr=False)
     summary: AnySummary
@@ -23,6 +35,43 @@ class Result:
     def events(self) -> list[Event]:
         with read(self.folder) as record:
             return record.database.events()
+
+    @cached_property
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """Every pull, as arrays of one length. `pandas.DataFrame` takes them as they are.
+
+        A fleet has round, machine, arm, reward and pulled: see `record.pulls.Pulls`.
+        A covert run has number, step, arm, reward, evidence, threshold and spent.
+        """
+        with read(self.folder) as record:
+            if isinstance(self.plan, FleetPlan):
+                return all_pulls(record)._asdict()
+            kinds = list(Pull.__annotations__.items())
+            table = np.fromiter(covert_journal.read_pulls(record.database), dtype=kinds)
+            return {name: table[name] for name in Pull._fields}
+
+    @property
+    def machines(self) -> tuple[str, ...]:
+        """The names that the column `machine` numbers."""
+        return self.plan.machine_ids
+
+    @property
+    def arms(self) -> tuple[str, ...]:
+        """The names that the columns `arm` and `pulled` number."""
+        if isinstance(self.plan, FleetPlan):
+            return self.plan.agent.arms
+        return tuple(map(str, range(len(self.plan.arms))))
+
+    @property
+    def finished(self) -> bool:
+        """False for a run that can be resumed, or is still going on."""
+        return self.summary.outcome not in ("interrupted", "failed")
+
+    @property
+    def answer(self) -> list[str]:
+        """What came of the run, in a few sentences."""
+        events = self.events if self.summary.outcome == "all-excluded" else []
+        return wording.answer(self.plan, self.summary, events)
 
     @cached_property
     def unmet(self) -> list[str]:
@@ -36,6 +85,23 @@ class Result:
         """Whether the command would exit with 0."""
         succeeded = self.summary.outcome in ("completed", "identified")
         return succeeded and not self.problem and not self.unmet
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: list[str]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        if isinstance(self.summary, Summary):
+            (headings, *rows), others = wording.machine_table(self.summary, _MOST_ROWS)
+        else:
+            headings, others = ["arm", "pulls"], ""
+            rows = [[str(arm), f"{count:,}"] for arm, count in enumerate(self.summary.counts)]
+        unmet = [f"Unmet expectation, {each}" for each in self.unmet if self.finished]
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'  # a notebook would typeset $x_1$
+            f"<p>{escape(' '.join([*self.answer, *unmet]))}</p>"
+            f"<table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"
+            f"<p>{others}</p></div>"
+        )
 
 
 def load(folder: str | Path) -> Result:
