@@ -1,5 +1,6 @@
 """Compiling the services' own numeric functions with Numba, and keeping the result on disk."""
 
+import dis
 import hashlib
 import inspect
 import sys
@@ -46,7 +47,12 @@ def compiled(function: F, *modules: ModuleType, allocates: bool = True) -> F:
 def _register(module: ModuleType) -> None:
     for _, function in inspect.getmembers(module, inspect.isfunction):
         if function.__module__ == module.__name__ and function is not streams.wrap:
-            register_jitable(forceinline=True, **_OPTIONS)(function)
+            register_jitable(forceinline=not _has_loop(function), **_OPTIONS)(function)
+
+
+def _has_loop(function: FunctionType) -> bool:
+    """Inlining the loop-free steps halves a run's time. Inlining all doubles the compiler's."""
+    return any("BACKWARD" in instruction.opname for instruction in dis.get_instructions(function))
 
 
 def _wrap_as_cast(number):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
