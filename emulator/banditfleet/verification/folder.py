@@ -48,6 +48,8 @@ def verify(folder: str | Path) -> Verification:
             return Verification({FILES: [problem]}, finished=False)
         except ValueError as error:
             return Verification({FILES: [f"{DATABASE_FILE} is damaged: {error}."]}, finished=False)
+        except InputError as error:
+            return Verification({FILES: [str(error)]}, finished=False)
         verification = judge(history)
     problems = []
     if stored is not None and history.summary is None:
@@ -57,15 +59,15 @@ def verify(folder: str | Path) -> Verification:
     return replace(verification, findings={FILES: problems, **verification.findings})
 
 
-def _summary_text(folder: Path) -> bytes | None:
+def _summary_text(folder: Path) -> str | None:
     path = folder / SUMMARY_FILE
     try:
-        return path.read_bytes() if path.is_file() else None
+        return path.read_text("utf-8-sig", "replace") if path.is_file() else None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _history(record: Record, summary: bytes | None) -> History | CovertHistory:
+def _history(record: Record, summary: str | None) -> History | CovertHistory:
     plan, database = record.plan, record.database
     events = TypeAdapter(list[Event]).validate_python(map(vars, database.events()))
     if isinstance(plan, FleetPlan):
