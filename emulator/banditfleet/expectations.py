@@ -32,9 +32,10 @@ def unmet(plan: FleetPlan, summary: Summary, events: Iterable[Event] = ()) -> li
 
 
 def _caught_late(plan: FleetPlan, summary: Summary, events: Iterable[Event]) -> Iterator[str]:
-    injections = [event for event in events if event.kind == "injected"]
+    # An injected noise is recorded without its defaults, so an honest one has no kind.
+    injections = [event for event in events if event.kind == "injected" and "kind" in event.detail]
     for id, within in (plan.expect.caught_within or {}).items():
-        turns = [event.round for event in injections if event.machine == id]
+        turns = [max(e.round, e.detail.get("after", 0)) for e in injections if e.machine == id]
         if (scheduled := plan.machines[id].turns_after) is not None:
             turns.append(scheduled)
         turned, caught = min(turns, default=0), summary.machines[id].excluded_at
