@@ -13,6 +13,7 @@ from banditfleet.cli.export import export
 from banditfleet.cli.init import init
 from banditfleet.cli.inject import inject
 from banditfleet.cli.machine import machine
+from banditfleet.cli.report import report
 from banditfleet.cli.run import run
 from banditfleet.cli.simulate import simulate
 from banditfleet.cli.verify import verify
@@ -32,6 +33,7 @@ for command in (
     compose,
     inject,
     check_device,
+    report,
     export,
     verify,
 ):

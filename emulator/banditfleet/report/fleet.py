@@ -1,0 +1,130 @@
+"""What a fleet's page shows."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from banditfleet import expectations, wording
+from banditfleet.hosting.tasks import recorded_summary
+from banditfleet.record.folder import Record
+from banditfleet.record.journal import describe_noise
+from banditfleet.record.pulls import read_pulls
+from banditfleet.report import axes, evidence, timeline
+from banditfleet.report.charts import Chart, Curve, Tile
+from banditfleet.report.heat import heat_maps
+from banditfleet.report.network import network
+from banditfleet.report.scan import Scan
+from banditfleet.scenario import FleetPlan
+from banditfleet.summary import Summary
+from banditfleet_agent.journal import Event
+
+OPEN_ROWS = 30  # further rows are folded away
+OPEN_CASES = 8
+MOST_MACHINES = 1_000
+
+
+def fleet_page(plan: FleetPlan, record: Record) -> dict[str, Any]:
+    summary = recorded_summary(record)
+    assert isinstance(summary, Summary)
+    recorded = record.database.events()
+    events = timeline.with_turns(plan, recorded, summary.rounds)
+    verdicts = [event for event in events if event.kind in ("excluded", "suspect")]
+    comparisons = [evidence.comparison(plan, event) for event in verdicts[:OPEN_CASES]]
+    scan = Scan(plan, summary.rounds, has_truth=summary.regret is not None)
+    scan.read(read_pulls(record), comparisons)
+
+    few = len(summary.machines) <= OPEN_ROWS
+    ids = list(summary.machines) if few else wording.by_concern(summary)[:MOST_MACHINES]
+    rounds = axes.exact("round", 0, summary.rounds, whole=True)
+    noises = _noises(plan, events)
+    finished = summary.outcome in ("completed", "all-excluded")
+    return {
+        "plan": plan,
+        "summary": summary,
+        "answer": [*wording.answer(plan, summary, events), *_truth(plan, summary, noises)],
+        "unmet": expectations.unmet(plan, summary, events) if finished else [],
+        "tiles": _tiles(summary),
+        "course": _course(summary, scan, rounds, events),
+        "timeline": timeline.rows(ids, events, summary.rounds, rounds),
+        "machines": _machine_table(summary, ids, noises),
+        "verdicts": len(verdicts),
+        "cases": [
+            evidence.case(plan, event, scan, compared)
+            for event, compared in zip_longest(verdicts[:MOST_MACHINES], comparisons)
+        ],
+        "rules": evidence.RULES,
+        "heat_maps": heat_maps(plan, scan, ids),
+        "network": network(record.database.health()),
+        "events": events,
+        "by_hand": _was_meddled_with(plan, recorded),
+        "open_rows": OPEN_ROWS,
+        "open_cases": OPEN_CASES,
+    }
+
+
+def _tiles(summary: Summary) -> list[Tile]:
+    tiles = [
+        Tile(f"{len(summary.excluded):,} of {len(summary.machines):,}", "machines excluded"),
+        Tile(f"{summary.rounds:,}", "rounds"),
+        Tile(f"{summary.reward / summary.pulls:.3f}" if summary.pulls else "–", "reward a pull"),
+        Tile(f"{summary.missed:,}", "missed pulls"),
+    ]
+    if summary.regret is not None:
+        tiles.insert(2, Tile(wording.amount(summary.regret), "regret"))
+    return tiles
+
+
+def _course(summary: Summary, scan: Scan, rounds: axes.Axis, events: Sequence[Event]) -> Chart:
+    if summary.regret is None:
+        curve = Curve("", scan.rewards.middles, scan.rewards.means)
+        y = axes.around("mean reward of a pull", [0, 1])
+    else:
+        curve = Curve("", *scan.regret())
+        y = axes.around("regret so far", curve.y)
+    return Chart(rounds, y, [curve], timeline.marks(events))
+
+
+def _noises(plan: FleetPlan, events: Sequence[Event]) -> dict[str, str]:
+    """The noise of each machine that had any."""
+    noises = {
+        id: "; then ".join(
+            describe_noise(noise.model_dump(exclude_defaults=True))
+            for _, noise in machine.bandit.noises
+        )
+        for id, machine in plan.machines.items()
+        if machine.bandit and machine.faulty
+    }
+    for event in events:
+        if event.kind == "injected" and event.machine and event.detail.get("kind"):
+            noises[event.machine] = f"injected: {describe_noise(event.detail)}"
+    return noises
+
+
+def _truth(plan: FleetPlan, summary: Summary, noises: dict[str, str]) -> Iterator[str]:
+    """The verdicts beside what the scenario did. A real link can be bad with no noise at all."""
+    if plan.trace or plan.agent.devices or not summary.rounds:
+        return
+    excluded = set(summary.excluded)
+    if wronged := [id for id in summary.excluded if id not in noises]:
+        yield f"Excluded though honest: {wording.named(wronged)}."
+    if summary.outcome == "completed":
+        if spared := [id for id in noises if id not in excluded]:
+            yield f"Still in play, with noise: {wording.named(spared)}."
+        elif noises and not wronged:
+            yield "Every machine with noise is out, and every other is in."
+
+
+def _machine_table(summary: Summary, ids: Sequence[str], noises: dict[str, str]) -> list[list[str]]:
+    (headings, *rows), _ = wording.machine_table(summary, len(summary.machines))
+    by_id = {row[0]: row for row in rows}
+    return [[*headings, "noise"], *([*by_id[id], noises.get(id, "")[:200]] for id in ids)]
+
+
+def _was_meddled_with(plan: FleetPlan, events: Sequence[Event]) -> bool:
+    """Whether a fault came from `inject` or from a test, and so is not in the scenario."""
+    scheduled = {(fault.at, fault.target) for fault in plan.faults}
+    return any(
+        event.kind == "injected"
+        or (event.kind == "fault" and (event.round, event.machine) not in scheduled)
+        for event in events
+    )
