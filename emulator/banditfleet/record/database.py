@@ -85,7 +85,10 @@ class Database:
 
     def rows(self, query: str, *values: object) -> Iterator[Any]:
         with self._explained():
-            yield from self._connection.execute(query, values)
+            # `yield from` would close the cursor of a reader that gave up, which fails if the
+            # database has been closed first.
+            for row in self._connection.execute(query, values):  # noqa: UP028
+                yield row
 
     def commit(self) -> None:
         if self._connection.in_transaction:

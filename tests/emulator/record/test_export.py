@@ -1,4 +1,5 @@
 import random
+import resource
 import tracemalloc
 
 import pandas as pd
@@ -119,6 +120,20 @@ def test_it_destroys_nothing(tmp_path, out, words):
     folder = recorded(tmp_path / "run", scenario(["porch"]))
     with pytest.raises(InputError, match=words):
         exported(folder, tmp_path / out)
+
+
+def test_a_full_disk_gives_one_line(tmp_path):
+    starts = range(1, 70_000, 7_000)
+    shares = ([Share(0, [*range(s, s + 7_000)], [0] * 7_000, [0.5] * 7_000)] for s in starts)
+    recorded(tmp_path / "run", scenario(["porch"]), *shares)
+    done = commands.banditfleet(
+        *("export", "run", "--out", "pulls.csv"),
+        cwd=tmp_path,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "Cannot write to pulls.csv" in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
 def test_a_damaged_run_leaves_an_earlier_export_as_it_was(tmp_path):
