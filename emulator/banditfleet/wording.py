@@ -120,7 +120,7 @@ def _covert_answer(plan: CovertPlan, summary: CovertSummary) -> list[str]:
     if summary.outcome == "identified":
         return [
             f"The agent named arm {summary.best_arm} the best, after {effort}.",
-            f"The chance of a wrong answer is below δ = {plan.delta:g}.",
+            f"Its stopping rule errs with a chance below δ = {plan.delta:g}.",
             f"{spent}.",
         ]
     if summary.outcome != "undecided":

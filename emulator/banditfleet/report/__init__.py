@@ -1,6 +1,6 @@
 """One self-contained HTML page about a run or a sweep. See docs/reports.md."""
 
-from importlib.metadata import version
+import json
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ def write_report(folder: str | Path) -> Path:
     """Write report.html in the folder of a run or a sweep, finished or not. Returns its path."""
     folder = Path(folder)
     if (folder / SWEEP_FILE).is_file():
-        page = _render("sweep.html", folder, sweep_page(read_sweep(folder)))
+        content = sweep_page(read_sweep(folder))
+        content["version"] = json.loads((folder / SWEEP_FILE).read_bytes())["version"]
+        page = _render("sweep.html", folder, content)
     elif (folder / DATABASE_FILE).is_file():
         with read(folder) as record:
             facts = {"seed": record.plan.seed, "version": record.database.get("version")}
@@ -62,6 +64,4 @@ def _render(template: str, folder: Path, content: dict[str, Any]) -> str:
         raise InputError(f"Cannot read {folder / SCENARIO_FILE}: {error.strerror}.") from None
     # A report is made to be sent, so it has the folder's name and not its path.
     name = folder.resolve().name
-    return environment.get_template(template).render(
-        content, name=name, scenario=scenario, written_by=version("banditfleet")
-    )
+    return environment.get_template(template).render(content, name=name, scenario=scenario)

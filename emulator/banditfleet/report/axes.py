@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 _STEPS = 5  # as many labels as a phone has room for
+_TICK_ROOM = 15  # in percent
 
 
 def short(value: float) -> str:
@@ -67,6 +68,17 @@ def decades(title: str, values: Iterable[float], label: Callable[[float], str] =
     last = max(math.ceil(max(powers) - 1e-9), first + 1)
     ticks = [10.0**n for n in range(first, last + 1, math.ceil((last - first) / _STEPS))]
     return Axis(title, 10.0**first, 10.0**last, {tick: label(tick) for tick in ticks}, True)
+
+
+def through(title: str, values: Iterable[float]) -> Axis:
+    """The axis from the least of two or more `values` to the greatest, with ticks on them."""
+    ordered = sorted(values)
+    low, high = ordered[0], ordered[-1]
+    axis = Axis(title, low, high, {low: short(low)}, logarithmic=low > 0 and high >= 10 * low)
+    for value in ordered[1:]:
+        if axis.at(value) - axis.at(max(axis.ticks)) >= _TICK_ROOM:
+            axis.ticks[value] = short(value)
+    return axis
 
 
 def _step(span: float) -> float:

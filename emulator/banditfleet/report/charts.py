@@ -1,17 +1,17 @@
 """The two kinds of picture. templates/parts.html draws them."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from banditfleet.report.axes import Axis
 
-_MOST_LANES = 4
-_LABEL_CHARS = 22
-_CHAR_WIDTH = 2.5  # as a percentage of a plot on a phone
-_MOST_MARKS = 200
+_MOST_LANES = 5
+_FIRST_CLAIMS = 6
+_LABEL_CHARS = 20
+_CHAR_WIDTH = 2.4  # as a percentage of a plot on a phone
 
 
 @dataclass(frozen=True)
@@ -71,35 +71,29 @@ class Chart:
 
     @cached_property
     def flags(self) -> list[Flag]:
-        """Earlier marks have the first claim on room."""
+        """The first few marks have the first claim on room."""
         lanes: list[list[tuple[float, float]]] = [[] for _ in range(_MOST_LANES)]
-        flags = []
-        for at, mark in self._distinct_marks():
-            label = mark.label
-            if len(label) > _LABEL_CHARS:
-                label = label[: _LABEL_CHARS - 1] + "…"
-            width = _CHAR_WIDTH * (len(label) + 1)
-            start, end = (at - width, at) if at + width > 100 else (at, at + width)
-            for lane, taken in enumerate(lanes):
-                if all(end < left or start > right for left, right in taken):
-                    taken.append((start, end))
-                    flags.append(Flag(at, mark, lane + 1, label, start < at))
-                    break
-            else:
-                flags.append(Flag(at, mark, 0, "", False))
-        return flags
+        # From right to left, so that a later mark's line does not cross an earlier one's label.
+        first = sorted(self.marks[:_FIRST_CLAIMS], reverse=True)
+        flags = [self._place(mark, lanes) for mark in (*first, *self.marks[_FIRST_CLAIMS:])]
+        bare = {(flag.mark.kind, round(flag.at)): flag for flag in flags if not flag.label}
+        return [*bare.values(), *(flag for flag in flags if flag.label)]
 
     @property
     def lanes(self) -> int:
         return max((flag.lane for flag in self.flags), default=0)
 
-    def _distinct_marks(self) -> Iterator[tuple[float, Mark]]:
-        seen = set()
-        for mark in self.marks:
-            at = self.x.at(mark.x)
-            if (key := (mark.kind, round(at * _MOST_MARKS / 100))) not in seen:
-                seen.add(key)
-                yield at, mark
+    def _place(self, mark: Mark, lanes: list[list[tuple[float, float]]]) -> Flag:
+        at, label = self.x.at(mark.x), mark.label
+        if len(label) > _LABEL_CHARS:
+            label = label[: _LABEL_CHARS - 1] + "…"
+        width = _CHAR_WIDTH * (len(label) + 1)
+        start, end = (at - width, at) if at + width > 100 else (at, at + width)
+        for lane, taken in enumerate(lanes, 1):
+            if all(end < left or start > right for left, right in taken):
+                taken.append((start, end))
+                return Flag(at, mark, lane, label, start < at)
+        return Flag(at, mark, 0, "", False)
 
     def _point(self, x: float, y: float) -> str:
         return f"{self.x.at(x):g},{100 - self.y.at(y):.4g}"

@@ -44,7 +44,7 @@ def pictures(vary: dict[str, list[Any]], cells: Sequence[Cell]) -> list[Picture]
     numeric = [
         key
         for key, values in vary.items()
-        if len(values) > 1 and all(type(value) in (int, float) for value in values)
+        if all(type(value) in (int, float) for value in values) and len(set(values)) > 1
     ]
     key = max(numeric, key=lambda key: len(vary[key]), default=None)
     figures: dict[tuple[str, str], list[_Point]] = defaultdict(list)
@@ -61,7 +61,7 @@ def pictures(vary: dict[str, list[Any]], cells: Sequence[Cell]) -> list[Picture]
         if key is None:
             drawn.append(_gauge(scale, points))
         else:
-            drawn.append(_chart(_key_axis(key, vary[key]), scale, labels, points))
+            drawn.append(_chart(axes.through(key, vary[key]), scale, labels, points))
     return drawn
 
 
@@ -89,12 +89,6 @@ def _gauge(scale: axes.Axis, points: list[_Point]) -> Picture:
         for point in points[:_MOST_SPANS]
     ]
     return Picture(Gauge(scale, spans), len(points) - len(spans))
-
-
-def _key_axis(key: str, values: list[float]) -> axes.Axis:
-    if min(values) > 0 and max(values) >= 20 * min(values):
-        return axes.decades(key, values)
-    return axes.around(key, values)
 
 
 def _scale(title: str, form: str, points: list[_Point]) -> axes.Axis:

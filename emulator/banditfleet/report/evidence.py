@@ -12,8 +12,8 @@ from banditfleet_agent.journal import Event
 
 RULES = {
     "trailing": "Even the machine's best command earns less than the fleet's best.",
-    "outvoted": "Enough machines to include an honest one agree on what a command earns, and this "
-    "machine's interval lies outside that.",
+    "outvoted": "The others disagree with the machine about what a command earns, and they are "
+    "enough to include an honest one.",
     "wasteful": "The machine gave a command that its own policy cannot have picked.",
     "line-12": "The machine's best mean is η or more below the fleet's best mean.",
     "line-13": "The machine gave its leading command fewer than t/√ln t times in t rounds.",
@@ -22,7 +22,8 @@ RULES = {
 }
 
 _PULLS_IN_A_BIN = 40
-_BINS = (6, 50)
+_BINS = (6, 24)
+_ABOUT_SHARES = ("wasteful", "line-13")
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ def comparison(plan: FleetPlan, event: Event) -> Comparison:
     rounds_in_a_bin = _PULLS_IN_A_BIN * len(plan.machines) // plan.agent.h
     after = max(last - max(3 * (last - first + 1), _BINS[0] * rounds_in_a_bin), 0)
     bins = min(max((last - after) // rounds_in_a_bin, _BINS[0]), _BINS[1])
-    command = evidence["command"] if rule in ("outvoted", "wasteful") else None
+    command = evidence["command"] if rule in ("outvoted", *_ABOUT_SHARES) else None
     machine = plan.machine_ids.index(event.machine)
-    return Comparison(machine, after, last, bins, command, share=rule == "wasteful")
+    return Comparison(machine, after, last, bins, command, share=rule in _ABOUT_SHARES)
 
 
 def case(plan: FleetPlan, event: Event, scan: Scan, compared: Comparison | None) -> Case:
@@ -66,15 +67,17 @@ def case(plan: FleetPlan, event: Event, scan: Scan, compared: Comparison | None)
 
 def _intervals(plan: FleetPlan, rule: str, arm: str, evidence: dict[str, Any]) -> list[Span]:
     (lo, hi), reference = evidence["interval"], evidence["reference"]
+    gap = max(reference - hi, lo - reference, 1e-9)
+    form = f".{max(math.ceil(-math.log10(gap)), 2)}f"  # enough decimals to show the gap
     label = f"its command {arm}, in {evidence['count']:,} pulls"
-    own = Span(label, f"{lo:.3f} to {hi:.3f}", lo, hi, evidence["mean"], "bad")
+    own = Span(label, f"{lo:{form}} to {hi:{form}}", lo, hi, evidence["mean"], "bad")
     fleet = "the fleet's best command" if rule == "trailing" else f"the fleet's command {arm}"
     if tolerance := plan.agent.exclusion.tolerance:
         fleet += f", less the tolerance of {tolerance:g}"
     if reference > evidence["mean"]:
-        return [own, Span(fleet, f"at least {reference:.3f}", reference, math.inf)]
+        return [own, Span(fleet, f"at least {reference:{form}}", reference, math.inf)]
     margin = max((hi - reference) / 3, 0.02)
-    return [own, Span(fleet, f"at most {reference:.3f}", max(reference - margin, 0), reference)]
+    return [own, Span(fleet, f"at most {reference:{form}}", max(reference - margin, 0), reference)]
 
 
 def _indices(arm: str, evidence: dict[str, Any]) -> list[Span]:
@@ -113,10 +116,10 @@ def _trend(event: Event, arm: str, compared: Comparison) -> Chart:
     own, others = compared.own, compared.others
     first, last = event.detail["evidence"]["span"]
     rule = event.detail["rule"]
-    if rule == "wasteful":
-        y = axes.around(f"share of commands that were {arm}", [0, 1], axes.percent)
+    if rule in _ABOUT_SHARES:
+        y = axes.around(f"share of command {arm}", [0, 1], axes.percent)
     else:
-        title = f"mean reward of command {arm}" if rule == "outvoted" else "mean reward"
+        title = f"mean reward of command {arm}" if rule == "outvoted" else "mean reward of a pull"
         y = axes.around(title, [*own.means, *others.means])
     curves = [
         Curve("the others", others.middles, others.means),

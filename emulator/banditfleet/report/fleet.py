@@ -36,17 +36,16 @@ def fleet_page(plan: FleetPlan, record: Record) -> dict[str, Any]:
     few = len(summary.machines) <= OPEN_ROWS
     ids = list(summary.machines) if few else wording.by_concern(summary)[:MOST_MACHINES]
     rounds = axes.exact("round", 0, summary.rounds, whole=True)
-    noises = _noises(plan, events)
     finished = summary.outcome in ("completed", "all-excluded")
     return {
         "plan": plan,
         "summary": summary,
-        "answer": [*wording.answer(plan, summary, events), *_truth(plan, summary, noises)],
+        "answer": [*wording.answer(plan, summary, events), *_truth(plan, summary, events)],
         "unmet": expectations.unmet(plan, summary, events) if finished else [],
         "tiles": _tiles(summary),
         "course": _course(summary, scan, rounds, events),
         "timeline": timeline.rows(ids, events, summary.rounds, rounds),
-        "machines": _machine_table(summary, ids, noises),
+        "machines": _machine_table(summary, ids, _noises(plan, events)),
         "verdicts": len(verdicts),
         "cases": [
             evidence.case(plan, event, scan, compared)
@@ -94,29 +93,42 @@ def _noises(plan: FleetPlan, events: Sequence[Event]) -> dict[str, str]:
         for id, machine in plan.machines.items()
         if machine.bandit and machine.faulty
     }
-    for event in events:
-        if event.kind == "injected" and event.machine and event.detail.get("kind"):
-            noises[event.machine] = f"injected: {describe_noise(event.detail)}"
+    for event in _injections(events):
+        noises[event.machine or ""] = f"injected: {describe_noise(event.detail)}"
     return noises
 
 
-def _truth(plan: FleetPlan, summary: Summary, noises: dict[str, str]) -> Iterator[str]:
+def _truth(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterator[str]:
     """The verdicts beside what the scenario did. A real link can be bad with no noise at all."""
-    if plan.trace or plan.agent.devices or not summary.rounds:
+    if plan.trace or plan.agent.devices:
         return
-    excluded = set(summary.excluded)
-    if wronged := [id for id in summary.excluded if id not in noises]:
-        yield f"Excluded though honest: {wording.named(wronged)}."
+    turns = [(machine.turns_after, id) for id, machine in plan.machines.items()]
+    turns += [(event.round, event.machine or "") for event in _injections(events)]
+    faulty = {
+        id
+        for turn, id in turns
+        if turn is not None and turn < (summary.machines[id].excluded_at or summary.rounds)
+    }
+    if wronged := [id for id in summary.excluded if id not in faulty]:
+        yield f"Excluded while honest: {wording.named(wronged)}."
     if summary.outcome == "completed":
-        if spared := [id for id in noises if id not in excluded]:
-            yield f"Still in play, with noise: {wording.named(spared)}."
-        elif noises and not wronged:
-            yield "Every machine with noise is out, and every other is in."
+        machines = summary.machines.items()
+        if spared := [id for id, each in machines if id in faulty and each.status != "excluded"]:
+            yield f"Faulty and not excluded: {wording.named(spared)}."
+        elif faulty and not wronged:
+            yield "Every faulty machine was excluded, and no honest one."
+
+
+def _injections(events: Sequence[Event]) -> Iterator[Event]:
+    """Those of a noise. An injection can also make a machine honest again."""
+    return (event for event in events if event.kind == "injected" and event.detail.get("kind"))
 
 
 def _machine_table(summary: Summary, ids: Sequence[str], noises: dict[str, str]) -> list[list[str]]:
     (headings, *rows), _ = wording.machine_table(summary, len(summary.machines))
     by_id = {row[0]: row for row in rows}
+    if not noises:
+        return [headings, *(by_id[id] for id in ids)]
     return [[*headings, "noise"], *([*by_id[id], noises.get(id, "")[:200]] for id in ids)]
 
 

@@ -23,7 +23,6 @@ def sweep_page(sweep: Sweep) -> dict[str, Any]:
     return {
         "sweep": sweep,
         "seed": sweep.grid.seed,
-        "version": None,
         "answer": list(_answer(sweep, cells)),
         "pictures": pictures(sweep.grid.vary, cells) if sweep.grid.vary else [],
         "spread": _spread(sweep) if not sweep.grid.vary and sweep.done > 1 else None,
@@ -51,13 +50,19 @@ def _answer(sweep: Sweep, cells: Sequence[Cell]) -> Iterator[str]:
     if sweep.grid.task == "fleet":
         shares = [each.wronged.value for each in figures if isinstance(each, FleetFigures)]
         wronging = round(np.dot(shares, [cell.runs for cell in cells]))
-        yield f"Of {counted(runs, 'run')}, {wronging:,} convicted an honest machine."
+        yield f"Of {counted(runs, 'run')}, {_some(wronging)} convicted an honest machine."
     else:
         wrong = sum(each.wrong for each in figures if isinstance(each, CovertFigures))
         undecided = sum(each.undecided for each in figures if isinstance(each, CovertFigures))
-        yield f"Of {counted(runs, 'run')}, {wrong:,} named a wrong arm and {undecided:,} none."
+        yield f"Of {counted(runs, 'run')}, {_some(wrong)} named a wrong arm."
+        if undecided:
+            yield f"{counted(undecided, 'run')} ended undecided."
     if sweep.done < sweep.total:
         yield f"The sweep is unfinished, with {sweep.done:,} of its {sweep.total:,} runs."
+
+
+def _some(count: int) -> str:
+    return f"{count:,}" if count else "none"
 
 
 def _with_interval(estimate: Estimate) -> str:
