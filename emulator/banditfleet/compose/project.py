@@ -48,7 +48,7 @@ class Address:
         except ValueError:
             host, port = "", None
         is_whole = text.lower() == (f"{host}:{port}" if port else host)
-        if is_whole and re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", host) and host != "0.0.0.0":
+        if is_whole and re.fullmatch(r"(?!\d+$|0\.0\.0\.0$)[a-z0-9][a-z0-9.-]{0,252}", host):
             return cls(host, port or layout.TLS_PORT)
         raise InputError(
             f"--publish {text!r}: give the name or IPv4 address by which devices reach this "

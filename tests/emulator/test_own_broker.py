@@ -1,0 +1,131 @@
+"""A user's own Mosquitto, set up as docs/brokers.md says, through the real commands."""
+
+import getpass
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from banditfleet.compose.certificates import issue
+from tests.support.brokers import free_port, is_open
+from tests.support.commands import banditfleet, small, started, summary_of, wait_until, write
+
+pytestmark = pytest.mark.mosquitto
+
+# In these fleets the access list has a gap: one user, and the topic that it may not write.
+GAPS = {"mute-agent": "agent", "mute-machine": "evil/report"}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Three ports: plain, TLS, and TLS that wants a client certificate."""
+    folder = tmp_path_factory.mktemp("site")
+    write(folder, small(rounds=200))
+    (folder / "secret").write_text("the secret of this site\n")
+    login = {"BANDITFLEET_SECRET_FILE": str(folder / "secret")}
+    made = banditfleet(
+        "credentials", "fleet.toml", "--out=conf.d", cwd=folder, env=os.environ | login
+    )
+    assert f"include_dir {folder / 'conf.d'}" in made.stdout
+    assert (folder / "conf.d/banditfleet.passwords").stat().st_mode & 0o077 == 0
+
+    acl = folder / "conf.d/banditfleet.acl"
+    rules = acl.read_text()
+    for tail in GAPS.values():
+        open_to = [fleet for fleet in ("default", *GAPS) if GAPS.get(fleet) != tail]
+        lines = "".join(f"topic write banditfleet/{fleet}/{tail}\n" for fleet in open_to)
+        rules = rules.replace(f"topic write banditfleet/+/{tail}\n", lines)
+    acl.write_text(rules)
+
+    for owner in "server", "client":
+        (folder / owner).mkdir()
+        issue("127.0.0.1", folder / owner)
+    plain, tls, mutual = ports = [free_port() for _ in range(3)]
+    identity = "certfile server/broker.crt\nkeyfile server/broker.key"
+    (folder / "mosquitto.conf").write_text(
+        f"user {getpass.getuser()}\nlog_dest none\ninclude_dir {folder / 'conf.d'}\n"
+        f"listener {plain} 127.0.0.1\n"
+        f"listener {tls} 127.0.0.1\n{identity}\n"
+        f"listener {mutual} 127.0.0.1\n{identity}\ncafile client/ca.crt\nrequire_certificate true\n"
+    )
+    program = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
+    with subprocess.Popen([program, "-c", "mosquitto.conf"], cwd=folder) as mosquitto:
+        try:
+            wait_until(lambda: all(map(is_open, ports)))
+            yield SimpleNamespace(
+                folder=folder, ports={"plain": plain, "tls": tls, "mutual": mutual}
+            )
+        finally:
+            mosquitto.kill()
+
+
+def environment(**variables):
+    variables = {"SECRET_FILE": "secret"} | variables
+    return os.environ | {f"BANDITFLEET_{name}": value for name, value in variables.items()}
+
+
+TRUST = {"CA_FILE": "server/ca.crt"}
+CLIENT = {"CERT_FILE": "client/broker.crt", "KEY_FILE": "client/broker.key"}
+AGENT = ("agent", "fleet.toml")
+MACHINE = ("machine", "fleet.toml", "--id=evil")
+
+
+def test_a_fleet_plays_over_tls_with_client_certificates(site):
+    broker = f"--broker=mqtts://127.0.0.1:{site.ports['mutual']}"
+    options = {"cwd": site.folder, "env": environment(**TRUST, **CLIENT)}
+    # One machine knows only its own password, as a device would.
+    (site.folder / "evil.password").write_text(banditfleet("password", "evil", **options).stdout)
+    evils = environment(**TRUST, **CLIENT, SECRET_FILE="", PASSWORD_FILE="evil.password")
+    goods = [f"--id=good-{number}" for number in (1, 2, 3)]
+    with ExitStack() as stack:
+        machines = [
+            stack.enter_context(started(*MACHINE, broker, cwd=site.folder, env=evils)),
+            stack.enter_context(started("machine", "fleet.toml", *goods, broker, **options)),
+        ]
+        summary = summary_of(banditfleet(*AGENT, broker, "--json", **options))
+        assert (summary["outcome"], summary["pulls"], summary["missed"]) == ("completed", 400, 0)
+        assert [machine.wait(60) for machine in machines] == [0, 0]
+
+
+WRONG_PASSWORD = {"SECRET_FILE": "", "PASSWORD": "hunter2"}
+MISTAKES = {
+    "agent's password": (AGENT, "mqtt://127.0.0.1:{plain}", WRONG_PASSWORD, "password for agent"),
+    "machine's password": (MACHINE, "mqtt://127.0.0.1:{plain}", WRONG_PASSWORD, "for machine.evil"),
+    "no password": (AGENT, "mqtt://127.0.0.1:{plain}", {"SECRET_FILE": ""}, "with no password"),
+    "unknown authority": (AGENT, "mqtts://127.0.0.1:{tls}", {}, "cannot be trusted"),
+    "wrong host": (MACHINE, "mqtts://localhost:{tls}", TRUST, "Hostname mismatch"),
+    "no client certificate": (AGENT, "mqtts://127.0.0.1:{mutual}", TRUST, "client certificate"),
+    "TLS not used": (MACHINE, "mqtt://127.0.0.1:{tls}", {}, "use mqtts://"),
+    "TLS not offered": (MACHINE, "mqtts://127.0.0.1:{plain}", TRUST, "use mqtt://"),
+    "agent's topic denied": (
+        (*AGENT, "--set=fleet=mute-agent"),
+        "mqtt://127.0.0.1:{plain}",
+        {},
+        "banditfleet/mute-agent/agent",
+    ),
+    "machine's topic denied": (
+        (*MACHINE, "--set=fleet=mute-machine"),
+        "mqtt://127.0.0.1:{plain}",
+        {},
+        "banditfleet/mute-machine/evil/report",
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_each_mistake_gets_its_own_message_without_waiting_out_the_start(site, mistake):
+    command, url, variables, message = MISTAKES[mistake]
+    done = banditfleet(
+        *command,
+        f"--broker={url.format(**site.ports)}",
+        "--set=start_timeout_s=3600",
+        cwd=site.folder,
+        env=environment(**variables),
+        timeout=45,
+    )
+    assert done.returncode == 1
+    assert message in done.stderr.rpartition("Error:")[2]
+    assert "hunter2" not in done.stdout + done.stderr
