@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from banditfleet.api import run_async as run_async
     from banditfleet.devices.serving import serve as serve
     from banditfleet.devices.serving import serve_async as serve_async
+    from banditfleet.report import write_report as write_report
     from banditfleet.result import Result as Result
     from banditfleet.result import load as load
     from banditfleet.summary import Summary as Summary
@@ -46,6 +47,7 @@ _HOMES = {
     "serve_async": "banditfleet.devices.serving",
     "simulate": "banditfleet.sweep",
     "verify": "banditfleet.verification",
+    "write_report": "banditfleet.report",
 }
 
 
