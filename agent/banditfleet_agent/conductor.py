@@ -137,6 +137,9 @@ class Conductor:
         names = ", ".join(ids[m] for m in missing[:10]) + (", …" if len(missing) > 10 else "")
         problem = f"No word from {names} in {seconds:g} s (start_timeout_s)."
         if not any(map(self.dispatcher.is_present, playing)):
+            for peer in self.dispatcher.peers:
+                if peer.complaint:
+                    raise RunError(f"{peer.name} cannot take part: {peer.complaint}")
             raise RunError(
                 f"{problem} Start each machine with this broker and fleet name, and check that "
                 "the broker's access list lets it and the agent use its topics."

@@ -80,3 +80,10 @@ def test_a_device_with_a_dead_arm_is_unreachable_and_not_excluded(tmp_path):
     porch = result.summary.machines["porch"]
     assert (porch.commands, porch.excluded_at) == ([1, 0, 0], None)
     assert "the last on arm 1" in next(e.text for e in result.events if e.kind == "unreachable")
+
+
+def test_a_run_whose_devices_all_refuse_fails_with_their_reason(tmp_path):
+    with Broker() as broker, on_a_thread(paho["Machine"](float, 0), broker, "porch"):
+        plan = scenario(["porch"], policy={"name": "kl-ucb"}, start_timeout_s=3)
+        with pytest.raises(banditfleet.RunError, match=r"porch cannot take part: .* only ct-ucb"):
+            banditfleet.run(plan, broker=broker.url, out=tmp_path)
