@@ -29,7 +29,7 @@ def main() -> None:
         "# Results\n\n"
         "`make results` writes this page from the simulator. Every run is seeded, so the figures "
         "do not depend on the computer. "
-        f"It took {(time.monotonic() - start) / 60:.1f} minutes on {usable_cores()} cores "
+        f"It took {cpu_s / 60:.1f} minutes of processor time, shared among {usable_cores()} cores "
         f"({platform.system()}, Python {platform.python_version()}). "
         "Intervals and bands are 95% confidence intervals."
     )

@@ -82,7 +82,8 @@ def _stealth(folder: Path, horizons: list[int], runs: int) -> str:
         axes.legend()
     return f"""
 Theorem 9's `stealth` attack is defective at rate n^(β−1). No rule can notice it for β < ½. This is
-the share caught in {runs} runs; the β that is needed falls towards ½ as n grows.
+the share caught in {runs} runs. The rules catch a rate of about 10/√n, so the β they need falls
+towards ½ as n grows.
 
 {table(["β", *map(str, BETAS)], rows)}
 

@@ -1,5 +1,8 @@
 """`banditfleet simulate`."""
 
+import atexit
+import gc
+import logging
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -51,6 +54,11 @@ def simulate(
 
     Example: banditfleet simulate --runs 100 --vary machines.flaky.noise.rate=0.03,0.1,0.3
     """
+    # Loading Numba makes many lasting objects, and a short sweep spends much time scanning them.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    logging.disable(logging.ERROR)  # Dask logs tracebacks for failures that get a message here
+
     from banditfleet import sweep
     from banditfleet.scenario import parse_setting
 

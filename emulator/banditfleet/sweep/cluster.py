@@ -4,7 +4,7 @@ import pickle
 import re
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import Any
@@ -15,6 +15,7 @@ from banditfleet_core.errors import BanditfleetError, InputError, RunError
 
 _ANSWER_S = 10
 _NO_WORKERS_S = 60
+_LOST = (OSError, CancelledError)
 
 
 class Cluster:
@@ -78,8 +79,9 @@ def connect(address: str) -> Iterator[Cluster]:
     except BanditfleetError:
         raise
     except Exception as error:
+        cause = "the connection was lost" if isinstance(error, _LOST) else f"{error!r:.300}"
         raise RunError(
-            f"The cluster at {address} failed: {type(error).__name__}: {error!s:.300}\n"
+            f"The cluster at {address} failed: {cause}.\n"
             "Check that it is up, and that its scheduler and workers have banditfleet. "
             "With --out, the same command goes on from the finished runs."
         ) from error

@@ -43,9 +43,10 @@ def recorded_seed(folder: Path) -> int | None:
 class Recorder:
     """Writes each run down as it finishes."""
 
-    def __init__(self, sweep: Sweep, folder: Path) -> None:
+    def __init__(self, sweep: Sweep, folder: Path, whole: int) -> None:
         self._sweep = sweep
         self._folder = folder
+        self._whole = whole  # the length of the record's whole lines
 
     def add_runs(self, variant: int, summaries: Sequence[str]) -> None:
         self._append(f'{{"variant":{variant},"summary":{summary}}}' for summary in summaries)
@@ -68,8 +69,10 @@ class Recorder:
 
     def _append(self, lines: Iterable[str]) -> None:
         with _writing(self._folder), (self._folder / RECORD_FILE).open("ab") as file:
+            file.truncate(self._whole)
             file.write("".join(f"{line}\n" for line in lines).encode())
             file.flush()
+            self._whole = file.tell()
             os.fsync(file.fileno())
 
 
@@ -87,14 +90,13 @@ def claim(folder: Path, sweep: Sweep, base: Plan) -> Iterator[Recorder]:
                 fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"{folder} is in use. Wait, or give another --out.") from None
-            _begin(folder, sweep, base)
-        recorder = Recorder(sweep, folder)
+            recorder = _begin(folder, sweep, base)
         recorder.tidy()
         stack.callback(recorder.tidy)
         yield recorder
 
 
-def _begin(folder: Path, sweep: Sweep, base: Plan) -> None:
+def _begin(folder: Path, sweep: Sweep, base: Plan) -> Recorder:
     if (folder / SWEEP_FILE).exists():
         _check_same(folder, sweep.grid)
     else:
@@ -109,8 +111,7 @@ def _begin(folder: Path, sweep: Sweep, base: Plan) -> None:
     if not (folder / SCENARIO_FILE).exists():
         # Some defaults follow from other keys, which --vary may change.
         base.save(folder, as_written=True)
-    with (folder / RECORD_FILE).open("ab") as record:
-        record.truncate(whole)
+    return Recorder(sweep, folder, whole)
 
 
 def _check_same(folder: Path, grid: Grid) -> None:

@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol
 from banditfleet import simulator
 from banditfleet.scenario import CovertPlan, Plan
 from banditfleet.simulator.threads import usable_cores
-from banditfleet_core.errors import BanditfleetError
 
 _CHUNK_S = 0.25
 _MOST_IN_CHUNK = 1_000
@@ -90,7 +89,7 @@ def play_all(
             for future in done:
                 finished(*running[future], future.result().summaries)
                 del running[future]
-    except (KeyboardInterrupt, BanditfleetError):
+    except BaseException:  # whatever stops the sweep, keep the chunks that are done or nearly so
         for future in wait(running, timeout=2 * _CHUNK_S).done:
             if not future.cancelled() and not future.exception():
                 finished(*running[future], future.result().summaries)

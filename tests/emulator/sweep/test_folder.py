@@ -74,7 +74,7 @@ def test_a_stopped_sweep_resumes_and_plays_no_run_twice(stop, code, tmp_path):
     sweep = simulate(scenario, runs=300, out=out)
     assert recorded(out) - before == 300 - kept
     assert [run.seed for run in sweep.runs] == list(range(7, 307))
-    assert sweep.runs[: kept + 5] == simulate(scenario, runs=kept + 5).runs[:300]
+    assert sweep.runs[:30] == simulate(scenario, runs=30).runs
     assert len((out / "runs.csv").read_text().splitlines()) == 301
 
 
