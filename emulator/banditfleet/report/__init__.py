@@ -1,6 +1,7 @@
 """One self-contained HTML page about a run or a sweep. See docs/reports.md."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ def write_report(folder: str | Path) -> Path:
         draft.write_text(page, encoding="utf-8", errors="replace")
         return draft.replace(folder / REPORT_FILE)
     except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
         raise RunError(
             f"Cannot write {folder / REPORT_FILE}: {error.strerror}. "
             "Make room or get permission there, or copy the folder elsewhere."

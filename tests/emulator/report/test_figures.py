@@ -1,0 +1,178 @@
+"""The numbers behind the pictures."""
+
+import math
+import tracemalloc
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import banditfleet
+from banditfleet.record import pulls
+from banditfleet.record.folder import read
+from banditfleet.report import axes, evidence, timeline
+from banditfleet.report.charts import Chart, Curve, Mark
+from banditfleet.report.fleet import fleet_page
+from banditfleet.report.network import network
+from banditfleet.report.scan import Comparison, Scan
+from banditfleet.scenario import load
+from banditfleet_agent.health import Health
+from banditfleet_agent.journal import Event
+from banditfleet_agent.rules import charges
+from tests.support.commands import small
+from tests.support.records import recorded
+
+
+def page(folder):
+    with read(folder) as record:
+        return fleet_page(record.plan, record)
+
+
+def with_noise(noise, **changes):
+    return small(machines=[{"id": "good", "count": 3}, {"id": "evil", "noise": noise}], **changes)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        small(),
+        small(drift=[{"at": 700, "arms": [0.2, 0.6, 0.1]}]),
+        with_noise({"kind": "stuck-reward", "value": 1.0}),
+    ],
+)
+def test_the_regret_curve_passes_through_the_summary_of_a_shorter_run(tmp_path, scenario):
+    def silent(id, round):
+        return id == "good-1" and 300 < round < 500
+
+    [curve] = page(recorded(tmp_path / "whole", scenario, silent=silent))["course"].curves
+    recorded(tmp_path / "half", scenario, until=1_000, silent=silent)
+    regrets = dict(zip(curve.x, curve.y, strict=True))
+    for name, round in ("half", 1_000), ("whole", 2_000):
+        assert regrets[round] == pytest.approx(banditfleet.load(tmp_path / name).summary.regret)
+
+
+def test_the_pictures_of_a_machine_that_turns(tmp_path):
+    content = page(
+        recorded(tmp_path, with_noise({"kind": "corrupted", "attack": "worst-arm", "after": 1_000}))
+    )
+    evil = content["summary"].machines["evil"]
+    at = evil.excluded_at
+    assert content["course"].marks == [
+        (at, "excluded", "evil excluded"),
+        (1_000, "fault", "evil turns"),
+    ]
+    assert content["timeline"][3].stretches == [("active", 0, at), ("excluded", at, 2_000)]
+    assert content["answer"][-1] == "Every faulty machine was excluded, and no honest one."
+
+    [case] = content["cases"]
+    own, fleet = case.gauge.spans
+    assert own.low < own.point < own.high < fleet.low < case.gauge.axis.high
+    others, itself = case.trend.curves
+    assert itself.y[-1] < 0.3 < 0.7 < others.y[-1]
+
+    means, shares = content["heat_maps"]
+    assert shares.rows[3] == ("evil", [round(100 * n / evil.pulls) for n in evil.commands])
+    assert means.rows[0][1] == pytest.approx([90, 50, 10], abs=10)
+
+
+@pytest.mark.parametrize(
+    ("command", "share", "own", "others"),
+    [
+        (None, False, [0.5, 0.25], [1, 0]),
+        (1, False, [0, 0.25], [1, np.nan]),
+        (0, True, [0.5, 0], [0, 1]),
+    ],
+)
+def test_a_comparison_keeps_to_its_rounds_and_its_command(command, share, own, others):
+    rows = [(10, 0, 1, 1), (11, 0, 0, 1), (12, 0, 1, 0), (12, 1, 1, 1), (13, 0, 1, 0.25)]
+    rows += [(14, 2, 0, 0), (15, 0, 1, 1)]
+    compared = Comparison(0, after=10, last=14, bins=2, command=command, share=share)
+    compared.add(pulls.Pulls(*np.array(rows).T, pulled=np.zeros(len(rows))))
+    assert compared.own.middles == [11.5, 13.5]
+    assert compared.own.means == own
+    assert compared.others.means == pytest.approx(others, nan_ok=True)
+
+
+def test_the_answer_tells_when_the_rules_were_wrong(tmp_path):
+    late = with_noise({"kind": "defective", "rate": 0.3, "after": 1_900})
+    paper = page(recorded(tmp_path / "paper", late | {"exclusion": {"rules": "paper"}}))
+    assert paper["answer"][-1] == "Excluded while honest: good-1, good-2, good-3 and evil."
+    assert page(recorded(tmp_path / "late", late))["answer"][-1] == "Faulty and not excluded: evil."
+
+
+@pytest.mark.parametrize(
+    ("rule", "numbers", "texts"),
+    [
+        ("trailing", {"interval": [0.3, 0.7281], "reference": 0.7284}, ["0.7281", "least 0.7284"]),
+        ("outvoted", {"interval": [0.45, 0.9], "reference": 0.4}, ["0.45 to", "at most 0.40"]),
+        ("wasteful", {"index": 0.7, "rival": 1.2}, ["at most 0.700", "at least 1.200"]),
+        ("wasteful", {"index": 0.7, "rival": None}, ["at most 0.700", "infinite"]),
+        ("line-12", {"value": 0.6, "threshold": 0.5}, ["0.600", "0.500"]),
+        ("line-13", {"value": 471, "threshold": 1271.2}, ["471", "1,271"]),
+        ("line-15", {"value": 0.2, "threshold": 5.69}, ["0.200", "5.690"]),
+        ("line-18", {"value": 1, "threshold": 0}, ["0.500", "0.750"]),
+    ],
+)
+def test_every_rule_has_its_picture_and_its_words(rule, numbers, texts):
+    plan = load(small())
+    scan = Scan(plan, 64, has_truth=False)
+    scan.counts[3], scan.sums[3] = [4, 4, 0], [2, 3, 0]
+    found = {"span": [1, 64], "command": 1, "count": 30, "mean": 0.5} | numbers
+    event = Event(64, "excluded", "evil", "why", {"rule": rule, "evidence": found})
+    gauge = evidence.case(plan, event, scan, evidence.comparison(plan, event)).gauge
+    for span, text in zip(gauge.spans, texts, strict=True):
+        assert text in span.text
+        assert gauge.axis.at(span.low) < gauge.axis.at(span.high)
+    assert {rule, *charges.RULES} <= set(evidence.RULES)
+
+
+@given(st.lists(st.sampled_from(["unreachable", "back", "suspect", "fault"]), max_size=400))
+def test_a_timeline_has_no_gap_and_is_bounded_however_a_machine_flaps(kinds):
+    events = [Event(2 * round, kind, "m-0", "") for round, kind in enumerate(kinds)]
+    ids = [f"m-{number}" for number in range(1_000)]
+    row = timeline.rows(ids, events, 1_000, axes.exact("round", 0, 1_000))[0]
+    assert (row.stretches[0].after, row.stretches[-1].last) == (0, 1_000)
+    assert all(one.last == other.after for one, other in pairwise(row.stretches))
+    assert (row.stretches[-1].status == "suspect") == ("suspect" in kinds)
+    assert len(row.stretches) + len(row.faults) <= 10
+
+
+@given(st.lists(st.floats(-1e19, 1e19) | st.just(math.nan), max_size=4))
+def test_an_axis_holds_its_values_with_a_few_distinct_ticks(values):
+    axis = axes.around("", values)
+    slack = 1e-8 * (axis.high - axis.low)
+    assert all(axis.low - slack <= v <= axis.high + slack for v in values if not math.isnan(v))
+    assert 2 <= len(set(axis.ticks.values())) == len(axis.ticks) <= 8
+
+
+def test_a_gap_breaks_a_line_and_crowded_marks_lose_only_their_labels():
+    scale = axes.exact("", 0, 100)
+    marks = [Mark(50 + n / 100, "fault", "kill a machine") for n in range(1_000)]
+    chart = Chart(scale, scale, [], marks)
+    assert chart.line(Curve("", [0, 10, 20, 30], [0, 50, math.nan, 100])) == "M0,100h0L10,50M30,0h0"
+    assert sorted(flag.lane for flag in chart.flags if flag.label) == [1, 2, 3, 4, 5]
+    assert len(chart.flags) == 5 + 11
+
+
+def test_the_network_shows_quantiles_and_the_worst_link_first():
+    good, bad = Health(requests=98), Health(requests=2, resends=5, repeats=1)
+    for health, seconds in [(good, 0.0105)] * 98 + [(bad, 2.1)] * 2:
+        health.add_round_trip(seconds)
+    shown = network({"good": good, "bad": bad, "": Health(dropped=3)})
+    assert [tile.value for tile in shown.tiles] == ["11 ms", "2.2 s", "100", "5", "1", "3"]
+    assert [row[0] for row in shown.table[1:]] == ["(outside the fleet)", "bad", "good"]
+
+
+def test_memory_does_not_grow_with_the_rounds(tmp_path, monkeypatch):
+    monkeypatch.setattr(pulls, "_ROWS_IN_A_PIECE", 2_000)
+    peaks = []
+    for rounds in 3_000, 3_000, 30_000:  # the first only warms up
+        scenario = small(rounds=rounds, exclusion={"check_every": 500})
+        folder = recorded(tmp_path / str(len(peaks)), scenario)
+        tracemalloc.start()
+        page(folder)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.3 * peaks[1]

@@ -1,0 +1,77 @@
+import html
+import re
+import shlex
+
+import pytest
+
+import banditfleet
+from banditfleet.cli import app
+from banditfleet.record.folder import claim
+from banditfleet.scenario import load
+from banditfleet.sweep import read_sweep
+from tests.support import covert
+from tests.support.commands import banditfleet as command
+from tests.support.commands import small
+from tests.support.records import recorded
+
+
+def report(folder):
+    return banditfleet.write_report(folder).read_text(encoding="utf-8")
+
+
+def test_a_folder_that_is_no_run_is_bad_input(tmp_path):
+    done = command("report", "nowhere", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "nowhere is not the folder of a run or a sweep" in done.stderr
+
+
+def test_a_report_that_cannot_be_written_says_so(tmp_path):
+    (recorded(tmp_path, small(rounds=10)) / "report.html").mkdir()
+    with pytest.raises(banditfleet.RunError, match=r"Cannot write .*report\.html: Is a directory"):
+        report(tmp_path)
+    assert not list(tmp_path.glob("*.part"))
+
+
+def test_a_report_depends_on_the_record_alone_and_holds_no_path(tmp_path):
+    first = report(recorded(tmp_path / "run", small()))
+    assert report(tmp_path / "run") == first
+    assert str(tmp_path) not in first
+
+
+@pytest.mark.parametrize("scenario", [small(), covert.scenario()], ids=["fleet", "covert"])
+def test_a_run_that_is_waiting_for_its_first_pull_has_a_report(tmp_path, scenario):
+    with claim(tmp_path, load(scenario)) as record:
+        record.database.begin_recording()
+        assert "<h1>The run is unfinished" in report(tmp_path)
+
+
+def test_one_round_is_enough(tmp_path):
+    assert "in 1 round," in report(recorded(tmp_path, small(rounds=1)))
+
+
+def test_a_fleet_with_a_device_shows_reward_for_regret(tmp_path):
+    machines = [{"id": "good", "count": 2}, {"id": "board", "device": True}]
+    page = report(recorded(tmp_path, small(rounds=300, machines=machines)))
+    assert "<h2>Reward over time</h2>" in page
+    assert "Regret over time" not in page
+    assert "banditfleet export" in page
+
+
+def test_the_command_of_a_sweep_reproduces_it(tmp_path, monkeypatch):
+    noises = [{"kind": "corrupted", "attack": "shift"}, {"kind": "defective", "pmf": [0.5, 0.5, 0]}]
+    vary = {"machines.evil.noise": noises, "exclusion.rules": ["none"], "h": [1, 2]}
+    sweep = banditfleet.simulate(small(rounds=200), runs=2, vary=vary, out=tmp_path)
+    shown = re.search(r'<pre id="command">(.*?)</pre>', report(tmp_path))[1]
+    _, *arguments = shlex.split(html.unescape(re.sub("</?span>", "", shown)))
+    monkeypatch.chdir(tmp_path)
+    app([*arguments, "--out", "again"], standalone_mode=False)
+    assert read_sweep("again").runs == sweep.runs
+
+
+def test_an_unfinished_sweep_says_so(tmp_path):
+    banditfleet.simulate(small(rounds=200), runs=2, vary={"h": [1, 2]}, out=tmp_path)
+    record = tmp_path / "runs.jsonl"
+    record.write_text(record.read_text().splitlines(keepends=True)[0])
+    assert "unfinished, with 1 of its 4 runs" in report(tmp_path)
+    record.write_text("")
+    assert "<h1>No run of this sweep has finished yet.</h1>" in report(tmp_path)
