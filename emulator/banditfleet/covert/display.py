@@ -1,27 +1,24 @@
-"""What the command line prints about covert runs."""
+"""What `simulate` prints about a covert plan."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from banditfleet.covert.summary import Aggregate, CovertSummary
+from banditfleet.covert.summary import Aggregate
+from banditfleet.covert.warden import Watch
 from banditfleet.scenario import CovertPlan
 from banditfleet_agent.covert.settings import Mode
-
-if TYPE_CHECKING:
-    from banditfleet.covert.warden import Watch
 
 _FALSE_ALARMS = (0.01, 0.1, 0.5)
 
 
 def tables(
-    plan: CovertPlan, figures: Aggregate, watches: "Mapping[Mode, Watch] | None" = None
+    plan: CovertPlan, figures: Aggregate, watches: Mapping[Mode, Watch] | None = None
 ) -> RenderableType:
-    """Many runs: what was measured, beside what theory and the scenario ask for."""
+    """What was measured, beside what theory and the scenario ask for."""
     measured = _table("", "measured", "against")
     measured.add_row(
         "wrong answers", f"{figures.wrong:,} of {figures.runs:,}", f"δ = {plan.delta:g}"
@@ -49,24 +46,7 @@ def tables(
     return Group(*parts)
 
 
-def verdict(plan: CovertPlan, summary: CovertSummary) -> RenderableType:
-    """One run."""
-    if summary.best_arm is None:
-        answer = f"No answer ({summary.outcome})"
-    else:
-        answer = f"Arm {summary.best_arm} is the best (δ = {plan.delta:g})"
-    lines = [
-        Text(f"{answer} after {summary.steps:,} steps and {summary.pulls:,} pulls.", "bold"),
-        Text(f"Spent {summary.spent:.3g} nats of η = {plan.eta:g}. {_gamma(summary.gamma)}."),
-    ]
-    if summary.spent > plan.eta:
-        lines.append(_overspent(plan))
-    if summary.outcome == "undecided":
-        lines.append(_undecided(plan))
-    return Group(*lines)
-
-
-def _warden(watches: "Mapping[Mode, Watch]") -> list[RenderableType]:
+def _warden(watches: Mapping[Mode, Watch]) -> list[RenderableType]:
     rates = ", ".join(f"{rate:.0%}" for rate in _FALSE_ALARMS)
     table = _table("warden against", "false alarms + misses", "floor", f"detects at {rates}")
     for mode, watch in watches.items():
@@ -78,8 +58,9 @@ def _warden(watches: "Mapping[Mode, Watch]") -> list[RenderableType]:
             " ".join(f"{rate:4.0%}" for rate in detections),
         )
     note = (
-        "Guessing scores 1. The floor, 1 − √(η/2), holds for an agent that keeps within η. "
-        "The last column is the ROC curve at three false-alarm rates; --json has all of it."
+        "Guessing scores 1, and ± is one standard error.\n"
+        "The floor, 1 − √(η/2), holds for an agent that keeps within η.\n"
+        "The last column is the ROC curve at three false-alarm rates. --json has it all."
     )
     return [table, Text(note, "dim")]
 

@@ -113,6 +113,12 @@ def test_it_holds_before_the_first_pull_past_its_order(calm):
     assert wire.conductor.recorded.spent == calm.journal.written[4].spent
 
 
+def test_a_run_may_end_before_its_first_pull():
+    wire = Wire(settings=settings_of([0.3, 1.0], 0.1, max_steps=1)).run()
+    assert (wire.conductor.strategy.outcome, wire.conductor.recorded.steps) == ("undecided", 1)
+    assert wire.questions == []
+
+
 def test_round_s_gives_every_step_its_time(calm):
     times = [now for now, _ in Wire(round_s=0.01).run().questions]
     assert times == pytest.approx([pull.step * 0.01 for pull in calm.journal.written])

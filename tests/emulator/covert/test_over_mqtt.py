@@ -5,8 +5,6 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import pytest
-
 from banditfleet import load as load_run
 from banditfleet.covert import simulate_seeds
 from banditfleet.record.covert_journal import read_pulls
@@ -36,7 +34,7 @@ def test_run_gives_the_simulators_summary_and_records_every_pull(tmp_path, broke
     done = banditfleet("run", path, "--broker", broker_kind, "--out", "out", "--json", cwd=tmp_path)
     summary = summary_of(done)
     assert (done.returncode, summary) == (0, simulated(scenario("A")))
-    assert "Arm 0 is the best" in done.stderr
+    assert "named arm 0 the best" in done.stderr
     assert load_run(tmp_path / "out").summary.model_dump() == summary
 
     *earlier, last = recorded(tmp_path / "out")
@@ -49,12 +47,11 @@ def test_run_gives_the_simulators_summary_and_records_every_pull(tmp_path, broke
         assert record.database.health()["sensor"].requests == summary["pulls"]
 
 
-@pytest.mark.parametrize("max_steps", [1, 5_000])
-def test_an_undecided_run_exits_with_1(tmp_path, max_steps):
-    keys = scenario("A", arms=[1.0, 1.0], max_steps=max_steps)
+def test_an_undecided_run_exits_with_1(tmp_path):
+    keys = scenario("A", arms=[1.0, 1.0], max_steps=5_000)
     done = banditfleet("run", write(tmp_path, keys), "--json", cwd=tmp_path)
     assert (done.returncode, summary_of(done)) == (1, simulated(keys))
-    assert (summary_of(done)["outcome"], summary_of(done)["steps"]) == ("undecided", max_steps)
+    assert (summary_of(done)["outcome"], summary_of(done)["steps"]) == ("undecided", 5_000)
     assert "The best arms tie" in " ".join(done.stderr.split())
 
 

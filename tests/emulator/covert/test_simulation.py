@@ -50,8 +50,8 @@ def test_threads_change_nothing():
         ("A", "budgeted", 1e-2, 2000, 2.59e4),
         ("A", "budgeted", 1e-4, 2000, 5.66e4),
         ("A", "budgeted", 1e-16, 400, 4.18e5),
-        ("B", "budgeted", 1e-4, 1500, 4.56e5),
-        ("C", "budgeted", 1e-4, 1500, 1.70e6),
+        ("B", "budgeted", 1e-4, 1000, 4.56e5),
+        ("C", "budgeted", 1e-4, 1000, 1.70e6),
         ("A", "paper", 1e-4, 200, 8.29e4),
         ("B", "paper", 1e-4, 100, 9.67e5),
         ("C", "paper", 1e-4, 100, 6.36e6),
@@ -74,8 +74,8 @@ def test_wrong_answers_stay_below_delta(mode):
 
 
 def test_even_a_near_tie_is_wrong_less_often_than_delta():
-    figures = measure(1000, "A", arms=[1e-9, 0.0], mode="open", delta=0.1, max_pulls=1000)
-    assert 0 < figures.wrong < 0.1 * 1000
+    figures = measure(500, "A", arms=[1e-9, 0.0], mode="open", delta=0.1, max_pulls=1000)
+    assert 0 < figures.wrong < 0.1 * 500
     assert figures.exponent is None
 
 

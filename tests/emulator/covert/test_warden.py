@@ -10,6 +10,8 @@ from banditfleet.covert.warden import SideSignal, evidence_table, period_ends
 from banditfleet.scenario import load
 from tests.support.covert import scenario
 
+pytestmark = pytest.mark.xdist_group("warden")
+
 PLAN = load(scenario("A", delta=1e-2))
 
 
