@@ -68,7 +68,8 @@ def timeline(noises: Sequence[tuple[int, Noise]]) -> list[tuple[int, Noise]]:
     """A machine's noises as (first round, noise) in order, with the honest waits spelled out."""
     stretches = [(1, Noise())]
     for at, noise in noises:
-        stretches = [stretch for stretch in stretches if stretch[0] <= at]
+        while stretches and stretches[-1][0] > at:
+            stretches.pop()
         if noise.after > at:
             stretches.append((at + 1, Noise()))
         stretches.append((max(at, noise.after) + 1, noise))
@@ -92,22 +93,26 @@ def pulled_arm(
     history, `key` its noise stream and `pull` the number of pulls that it has made.
     """
     model = fault.model
-    if model == DEFECTIVE:
-        draw = uniform(key, pull)
-        return _slip(law, command, draw) if draw < fault.rate else command
+    if model == DEFECTIVE and strikes(fault.rate, key, pull):
+        return _slip(law, command, uniform(key, pull))
     if model == WORST_ARM:
         return worst
     if model == SHIFT:
         return (command + 1) % len(counts)
     if model == SUPPRESS_BEST and command == best:
         return worst
-    if model == MIMIC and uniform(key, pull) < fault.rate:
+    if model == MIMIC and strikes(fault.rate, key, pull):
         return best
     if model == DEMOTE_LEADER and _leads(command, counts, sums):
         return worst
     if model == STUCK_REWARD:
         return NO_ARM
     return command
+
+
+def strikes(rate: float, key: int, pull: int) -> bool:
+    """Whether a fault that acts at random acts on this pull."""
+    return uniform(key, pull) < rate
 
 
 def _slip(law: Floats, command: int, draw: float) -> int:

@@ -127,11 +127,17 @@ def screen(
     any_contested = False
     for command in range(len(contested)):
         # If every interval holds the pooled mean, that one point can stand for them all.
-        pooled = _pooled_mean(ledger, snapshot, active, command)
-        agreed = True
+        pooled_total, pooled_count = 0.0, 0
         for machine in active:
             total, count = since(ledger, snapshot, machine, command)
-            agreed &= surely_contains(total, count, level, pooled)
+            pooled_total += total
+            pooled_count += count
+        pooled = min(pooled_total / pooled_count, 1.0) if pooled_count > 0 else 1.0
+        agreed = True
+        if pooled_count > level:  # the machines' χ² values add up to this count at most
+            for machine in active:
+                total, count = since(ledger, snapshot, machine, command)
+                agreed &= surely_contains(total, count, level, pooled)
         contested[command] = not agreed
         any_contested |= not agreed
         lo[0, command] = pooled
@@ -175,15 +181,6 @@ def sentence(ledger: Ledger, active: Ints, room: int, ballots: Floats, docket: D
 
 def _is_convicted(docket: Docket, machine: int) -> bool:
     return bool(docket[machine]["rule"] != INNOCENT and not docket[machine]["immune"])
-
-
-def _pooled_mean(ledger: Ledger, snapshot: int, active: Ints, command: int) -> float:
-    pooled_total, pooled_count = 0.0, 0
-    for machine in active:
-        total, count = since(ledger, snapshot, machine, command)
-        pooled_total += total
-        pooled_count += count
-    return pooled_total / pooled_count if pooled_count > 0 else 1.0
 
 
 def _overall_mean(ledger: Ledger, machine: int) -> float:

@@ -35,7 +35,8 @@ def compiled(function: F, *modules: ModuleType, allocates: bool = True) -> F:
     sources = (inspect.getsource(each) for each in [*used, limits, messages, sys.modules[__name__]])
     entry = FunctionType(function.__code__, function.__globals__)
     entry.__qualname__ += "_" + hashlib.sha256("".join(sources).encode()).hexdigest()[:16]
-    dispatcher = numba.njit(entry, nogil=True, _nrt=allocates, **_OPTIONS)
+    options: dict[str, Any] = {**_OPTIONS, "nogil": True, "_nrt": allocates}
+    dispatcher = numba.njit(entry, **options)
     # Numba caches beside the source, or else in the user's cache folder. It raises if neither
     # is writable, and then each process compiles for itself.
     with suppress(RuntimeError):

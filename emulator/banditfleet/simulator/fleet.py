@@ -22,7 +22,7 @@ _STEPS = (indices, intervals, faults, rewards, selection, evidence)
 _RULES = (algorithm2, base, charges, spans, trial, votes)
 _play = compiled(kernel.play, tables, *_STEPS, *_RULES, allocates=False)
 
-_SLICE_CELLS = 20_000_000  # rounds × machines × arms between two looks for Ctrl-C
+_SLICE_CELLS = 5_000_000  # rounds × machines × arms between two looks for Ctrl-C
 
 
 def simulate(plan: FleetPlan, seeds: Sequence[int], threads: int | None) -> list[Summary]:

@@ -15,7 +15,7 @@ from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.indices import index
 from banditfleet_core.messages import NO_ARM
 from banditfleet_core.streams import uniform
-from banditfleet_machines.faults import HONEST, STUCK_COMMAND, pulled_arm
+from banditfleet_machines.faults import DEFECTIVE, HONEST, STUCK_COMMAND, pulled_arm, strikes
 from banditfleet_machines.rewards import bernoulli_reward, replayed_reward
 
 _MARGIN = 1e-9  # far above the error of an index that is solved for
@@ -100,6 +100,8 @@ def _pull(
         total, count = sums[command], counts[command]
         pulled[command] += streak
         obeys = fault.model == HONEST or spent >= fault.budget
+        if fault.model == DEFECTIVE and not obeys:
+            obeys = _strikes_among(fault.rate, noise_key, first, streak) == 0
         if obeys and not replayed and total == int(total):
             total += _wins(means[command], reward_key, first, streak)
             count += streak
@@ -123,6 +125,13 @@ def _pull(
         indices[command] = index(setup.terms.policy, setup.terms.exploration, total, count)
         first += streak
     state["pulls"], state["spent"] = end, spent
+
+
+def _strikes_among(rate: float, key: int, first: int, pulls: int) -> int:
+    struck = 0
+    for pull in range(pulls):
+        struck += strikes(rate, key, first + pull)
+    return struck
 
 
 def _wins(mean: float, key: int, first: int, pulls: int) -> int:
