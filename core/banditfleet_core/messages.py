@@ -28,6 +28,10 @@ Reward = Annotated[float, Field(ge=0, le=1)]
 Memo = Annotated[str, Field(max_length=MAX_MEMO_CHARS)]
 Complaint = Annotated[str, Field(max_length=1_000)]
 
+T = TypeVar("T")
+# Describing every bad entry of a long list would take far longer than accepting a good one.
+Entries = Annotated[list[T], Field(fail_fast=True)]
+
 
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
@@ -88,11 +92,11 @@ class Request(Question):
     """Agent to machine: pull once for each of these rounds. The answer is a reply."""
 
     type: Literal["request"] = "request"
-    rounds: list[Round] = Field(min_length=1, max_length=MAX_BATCH)
-    counts: list[Count] = Field(
+    rounds: Entries[Round] = Field(min_length=1, max_length=MAX_BATCH)
+    counts: Entries[Count] = Field(
         max_length=MAX_ARMS, description="T: the pulls on record, by command."
     )
-    sums: list[Annotated[float, Field(ge=0)]] = Field(
+    sums: Entries[Annotated[float, Field(ge=0)]] = Field(
         max_length=MAX_ARMS, description="S: the rewards on record, by command."
     )
     memo: Memo | None = Field(None, description="The memo of the last accepted reply.")
@@ -108,11 +112,11 @@ class Reply(Answer):
     """Machine to agent: one command and one reward for each requested round."""
 
     type: Literal["reply"] = "reply"
-    commands: list[Arm] = Field(max_length=MAX_BATCH)
-    rewards: list[Reward | None] = Field(
+    commands: Entries[Arm] = Field(max_length=MAX_BATCH)
+    rewards: Entries[Reward | None] = Field(
         max_length=MAX_BATCH, description="A null is a missed pull."
     )
-    pulled: list[Annotated[int, Field(ge=NO_ARM, lt=MAX_ARMS)]] | None = Field(
+    pulled: Entries[Annotated[int, Field(ge=NO_ARM, lt=MAX_ARMS)]] | None = Field(
         None,
         max_length=MAX_BATCH,
         description="Emulated machines only: the arms really pulled, -1 for none.",

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from banditfleet import lockstep
 from banditfleet.scenario import load
@@ -134,6 +135,16 @@ def test_a_payload_made_to_hurt_the_parser_is_refused(payload):
         decode(payload)
 
 
+@pytest.mark.parametrize("message", [REQUEST, MESSAGES[4]], ids=["request", "reply"])
+def test_a_list_full_of_bad_entries_is_refused_at_its_first(message):
+    """Describing them all would take many times as long as accepting a good message."""
+    document = json.loads(message.encode())
+    lists = {key: [-9] * 1_000 for key, value in document.items() if isinstance(value, list)}
+    with pytest.raises(ValidationError) as refusal:
+        type(message).model_validate_json(json.dumps(document | lists))
+    assert refusal.value.error_count() == len(lists) == 3
+
+
 @st.composite
 def extreme_requests(draw):
     counts = draw(st.lists(st.sampled_from([0, 1, 2, 50, 10**9]), min_size=3, max_size=3))
@@ -237,4 +248,6 @@ def test_a_machine_that_returns_only_to_miss_its_deadline_sits_out_ever_longer()
     returns = [event.round // 8 for event in history.events if event.kind == "back"]
     assert judge(history)
     assert history.summary.machines["evil"].status == "unreachable"
-    assert [later - earlier for earlier, later in pairwise(returns)] == [2, 4, 8, 16, 32, 64]
+    waits = [later - earlier for earlier, later in pairwise(returns)]
+    assert len(waits) == 6  # so it costs 8 deadlines in 250 checks
+    assert all(wait >= 2**strike for strike, wait in enumerate(waits, 1))

@@ -64,7 +64,7 @@ class SqliteJournal:
         injected = injected_noise(memo)
         if injected and injected != self._injected.get(machine) and injected[0] >= opening.first:
             noise = injected[1].model_dump(exclude_defaults=True, mode="json")
-            text = f"its noise is now {describe_noise(noise)}"
+            text = f"its noise is now {describe_noise(noise):.200}"
             event = Event(injected[0] - 1, "injected", self._machines[machine], text, noise)
             self.write_events([event])
         self._injected[machine] = injected

@@ -14,7 +14,7 @@ _POLL_S = 0.01
 
 
 async def strike_mid_batch(launch: Launch, plan: FleetPlan, fault: Fault) -> None:
-    """Play one batch, whose replies are all lost to the fault.
+    """Play one batch, with the fault between its requests and their replies.
 
     The machines are held still until the batch is open, and the target from then on. So the moment
     is the same in every run.
