@@ -18,13 +18,11 @@ from banditfleet.scenario.names import suggest
 from banditfleet.scenario.plans import Expect, FleetPlan
 from banditfleet.scenario.trace import Trace, read_trace
 from banditfleet_agent.settings import AgentSettings, Exclusion, Timing
-from banditfleet_core.indices import c1, exploration
+from banditfleet_core.indices import POLICIES, c1, exploration
 from banditfleet_core.messages import Policy
 from banditfleet_machines.noise import CLASS_NAME, Noise
 
 MAX_MACHINE_ARMS = 1_000_000  # machines times arms: the size of the agent's evidence
-
-_POLICIES = ("ct-ucb", "kl-ucb")
 
 
 def plan_fleet(
@@ -91,8 +89,8 @@ def _check_size(h: int, machines: int, arms: int) -> None:
 def _custom_policy(policy: PolicyKeys) -> str | None:
     if CLASS_NAME.fullmatch(policy.name):
         return policy.name
-    if policy.name not in _POLICIES:
-        fix = suggest(policy.name, _POLICIES)
+    if policy.name not in POLICIES:
+        fix = suggest(policy.name, POLICIES)
         raise ScenarioError(
             "policy.name", f'"{policy.name:.100}" is neither built in nor a "module:Class"; {fix}'
         )
@@ -146,7 +144,7 @@ def _agent(
     arms: tuple[str, ...],
 ) -> AgentSettings:
     policy = resolved["policy"]
-    name = policy["name"] if policy["name"] in _POLICIES else "custom"
+    name = policy["name"] if policy["name"] in POLICIES else "custom"
     level = exploration(
         name,
         lambda_=policy["lambda"],

@@ -4,6 +4,7 @@ Runs are independent, but the machines of one run are not. So each interval coun
 """
 
 import math
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from statistics import median as middle
@@ -25,9 +26,10 @@ class Estimate(BaseModel):
 
     def text(self, form: str) -> str:
         """The value, and the interval on a second line. `form` is a format such as ",.0f"."""
-        if self.low is None or self.high is None:
-            return f"{self.value:{form}}"
-        return f"{self.value:{form}}\n{self.low:{form}}–{self.high:{form}}"
+        text = f"{self.value:{form}}"
+        if self.low is not None and self.high is not None:
+            text += f"\n{self.low:{form}}–{self.high:{form}}"
+        return re.sub(r"e\+0?", "e", text)
 
 
 def mean(values: Sequence[float], among: int = 1) -> Estimate:
