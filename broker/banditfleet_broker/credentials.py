@@ -31,20 +31,20 @@ def password(secret: str, username: str) -> str:
 
 
 def read_credential(path: Path) -> str:
-    """The one line of a password or secret file, without the line break that editors add."""
+    """The one line of a password or secret file, without the blank ones that editors add."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CREDENTIAL_BYTES + 1)
-        text = content.decode("utf-8-sig").strip("\r\n")
+        lines = [line for line in content.decode("utf-8-sig").splitlines() if line.strip()]
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if len(content) > MAX_CREDENTIAL_BYTES or len(text.splitlines()) != 1 or "\0" in text:
+    if len(content) > MAX_CREDENTIAL_BYTES or len(lines) != 1 or b"\0" in content:
         raise InputError(
             f"{path} must hold one line of UTF-8 text, of at most {MAX_CREDENTIAL_BYTES:,} bytes"
         )
-    return text
+    return lines[0]
 
 
 def read_secret(path: Path) -> str:

@@ -74,7 +74,7 @@ def test_a_login_from_the_environment_yields_only_to_the_callers_own_broker(monk
     assert endpoint(URL, "agent", SECRET).find_login().username == "agent"
 
 
-@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n", "\ufeff{}\r\n\r\n"])
+@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n", "{}\n  \n", "\ufeff{}\r\n\r\n"])
 def test_files_as_editors_save_them(monkeypatch, tmp_path, form):
     (tmp_path / "password").write_bytes(form.format("pass wörd ").encode())
     (tmp_path / "secret").write_bytes(form.format(SECRET).encode())

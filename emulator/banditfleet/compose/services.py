@@ -32,7 +32,7 @@ def main(service: str, *options: str) -> None:
 
     if service == "agent":
         os.umask(0o002)  # the run folder's group is the user's
-        os.chdir("/")  # so that the folder is printed as the user sees it, runs/<time>
+        # Relative to /, where the container starts, so it is printed as the user sees it.
         options = ("--out", (PRIVATE / "run").read_text().removeprefix("/"), *options)
     sys.argv = [
         "banditfleet",

@@ -17,7 +17,7 @@ from tests.support.brokers import free_port
 from tests.support.commands import banditfleet, recorded_round, small, wait_until, write
 from tests.support.containers import compose_command, docker, project
 
-pytestmark = [pytest.mark.compose, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.compose, pytest.mark.timeout(900), pytest.mark.xdist_group("compose")]
 
 CHECKOUT = Path(__file__).parents[3]
 
@@ -37,9 +37,10 @@ def assert_verified(run):
 
 
 def clone(folder):
-    """The checkout's tracked files as they are now, owned by an ordinary user."""
-    tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=CHECKOUT, text=True)
-    for name in tracked.strip("\0").split("\0"):
+    """The checkout as it would be committed, owned by an ordinary user."""
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.check_output(command, cwd=CHECKOUT, text=True).split("\0")
+    for name in filter(lambda name: (CHECKOUT / name).is_file(), names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(CHECKOUT / name, folder / name)
     if os.geteuid() == 0:

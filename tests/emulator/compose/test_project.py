@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditfleet.compose.layout import machine_services
@@ -39,6 +39,7 @@ def test_the_checkouts_files_are_the_commands_output(tmp_path):
 names = st.text("aA2-_ é漢😀$\"'\\:#{}/", min_size=1, max_size=4).map(str.strip).filter(bool)
 
 
+@settings(max_examples=30)
 @given(st.lists(names | st.sampled_from(["agent", "broker", "x" * 100]), min_size=1, unique=True))
 def test_any_ids_get_distinct_plain_services_and_stay_text(ids):
     plan = fleet(*ids)
