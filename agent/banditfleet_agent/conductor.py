@@ -87,6 +87,8 @@ class Conductor:
             self.dispatcher.forget(self._numbers[id])
         started = {self._numbers[id] for id in order.started}
         self._awaited = sorted(started - self.agent.roster.excluded)
+        for machine in self._awaited:  # a short wait needs its share of hellos too
+            self.dispatcher.forget(machine, self._settings.timing.start_timeout_s)
         self._waiting_since = None
 
     def step(self, now: float) -> float:
@@ -145,6 +147,8 @@ class Conductor:
                 "the broker's access list lets it and the agent use its topics."
             )
         log.warning("%s The run goes on, and takes in each one that shows up.", problem)
+        for machine in missing:
+            self.dispatcher.forget(machine)
         self._absent, self._awaited = missing, []
 
     def _plan(self) -> Opening:

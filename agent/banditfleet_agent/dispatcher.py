@@ -46,6 +46,7 @@ class _Peer:
     sent_at: float = -math.inf
     greeted_at: float = -math.inf
     probe_s: float = _PROBE_S[0]
+    longest_probe_s: float = _PROBE_S[1]
     round_trip_s: float | None = None
     wait_s: float = math.inf
     numbers: deque[int] = field(default_factory=lambda: deque(maxlen=128))
@@ -71,11 +72,12 @@ class Dispatcher:
     def is_present(self, machine: int) -> bool:
         return self.peers[machine].session is not None
 
-    def forget(self, machine: int) -> None:
-        """The machine must say again that it is there."""
+    def forget(self, machine: int, allowance_s: float = math.inf) -> None:
+        """The machine must say again that it is there, maybe within a time of its own."""
         peer = self.peers[machine]
         peer.session = peer.newcomer = None
-        peer.probe_s = _PROBE_S[0]
+        peer.longest_probe_s = min(_PROBE_S[1], allowance_s / RESENDS_PER_DEADLINE)
+        peer.probe_s = min(_PROBE_S[0], peer.longest_probe_s)
         peer.sent_at = self.wake_at = -math.inf
 
     def ask(
@@ -131,7 +133,7 @@ class Dispatcher:
                     if peer.newcomer is not None:
                         peer.session, peer.newcomer = peer.newcomer, None
                 elif peer.session is None:
-                    peer.probe_s = min(2 * peer.probe_s, _PROBE_S[1])
+                    peer.probe_s = min(2 * peer.probe_s, peer.longest_probe_s)
                 self._send(machine, now)
         soonest = min(map(self._due, range(len(self.peers))))
         self.wake_at = max(soonest, now + _SHORTEST_WAIT_S / 4)

@@ -10,6 +10,7 @@ from banditfleet import lockstep
 from banditfleet.scenario import load
 from banditfleet.verification import judge
 from tests.support.chaos import Weather, World
+from tests.support.commands import small
 
 SEEDS = int(os.environ.get("BANDITFLEET_CHAOS_SEEDS", "300"))
 CHUNK = 50
@@ -125,3 +126,16 @@ def test_a_storm_changes_the_summary_only_by_missed_deadlines(first_seed, tmp_pa
         if not any(event.kind in ("unreachable", "injected") for event in history.events):
             clean = lockstep.play(history.plan)
             assert history.summary.model_copy(update={"resumed_at": []}) == clean
+
+
+def test_a_short_start_timeout_has_room_for_twenty_hellos(tmp_path):
+    class Deaf(World):
+        hellos = 0
+
+        def at_machine(self, machine, payload):
+            self.hellos += machine == 0
+            if machine or self.hellos >= 20:
+                super().at_machine(machine, payload)
+
+    plan = load(small(rounds=64, start_timeout_s=5))
+    assert Deaf(plan, Weather(), 0, tmp_path / "run.db").play().summary == lockstep.play(plan)
