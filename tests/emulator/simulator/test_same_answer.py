@@ -127,5 +127,5 @@ def test_a_broker_or_agent_that_comes_back_changes_nothing():
 
 
 def test_a_testbed_trace(traces):
-    plan = load({"rounds": 2_000, "h": 8, "seed": 1, "trace": str(traces / "tutornet.csv")})
+    plan = load({"rounds": 10_000, "h": 8, "seed": 1, "trace": str(traces / "tutornet.csv")})
     assert assert_same(plan).excluded
