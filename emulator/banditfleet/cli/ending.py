@@ -8,6 +8,7 @@ import typer
 
 from banditfleet.result import Result
 from banditfleet.view import View
+from banditfleet.view.terminal import Terminal
 from banditfleet_core.errors import RunError
 
 
@@ -19,7 +20,7 @@ def stop_on_signals(stop: Callable[[], object]) -> None:
 
 def conclude(result: Result, view: View, *, as_json: bool) -> None:
     if as_json:
-        typer.echo(result.summary.model_dump_json(indent=2))
+        Terminal(stderr=False).out(result.summary.model_dump_json(indent=2))
     view.conclude(result)
     if result.problem:
         raise RunError(result.problem)
