@@ -32,7 +32,7 @@ def recorded(folder, scenario, until=math.inf, silent=lambda id, round: False):
                 heard = not silent(plan.machine_ids[number], task.round)
                 if heard and (response := machines[number].receive(message)):
                     dispatcher.receive(number, response, now)
-            now = now if outbox else max(now, wake_at)
+            now = now + 0.2 if outbox else max(now, wake_at)  # time must pass for a probe to go out
         record.database.write_health({peer.name: peer.health for peer in dispatcher.peers})
         record.write_summary(task.summary("interrupted"), final=conductor.finished)
     return folder

@@ -10,7 +10,6 @@ from banditfleet.report.axes import Axis
 
 _MOST_LANES = 5
 _FIRST_CLAIMS = 6
-_LABEL_CHARS = 20
 _CHAR_WIDTH = 2.4  # as a percentage of a plot on a phone
 
 
@@ -85,10 +84,8 @@ class Chart:
 
     def _place(self, mark: Mark, lanes: list[list[tuple[float, float]]]) -> Flag:
         at, label = self.x.at(mark.x), mark.label
-        if len(label) > _LABEL_CHARS:
-            label = label[: _LABEL_CHARS - 1] + "…"
         width = _CHAR_WIDTH * (len(label) + 1)
-        start, end = (at - width, at) if at + width > 100 else (at, at + width)
+        start, end = (at - width, at) if at + width > 100 and at > 50 else (at, at + width)
         for lane, taken in enumerate(lanes, 1):
             if all(end < left or start > right for left, right in taken):
                 taken.append((start, end))

@@ -18,8 +18,9 @@ from banditfleet.scenario import FleetPlan
 from banditfleet.summary import Summary
 from banditfleet_agent.journal import Event
 
-OPEN_ROWS = 30  # further rows are folded away
-OPEN_CASES = 8
+FEW_MACHINES = 30  # a larger fleet shows its gravest, and folds the others away
+OPEN_ROWS = 12
+OPEN_CASES = 6
 MOST_MACHINES = 1_000
 
 
@@ -33,9 +34,11 @@ def fleet_page(plan: FleetPlan, record: Record) -> dict[str, Any]:
     scan = Scan(plan, summary.rounds, has_truth=summary.regret is not None)
     scan.read(read_pulls(record), comparisons)
 
-    few = len(summary.machines) <= OPEN_ROWS
+    few = len(summary.machines) <= FEW_MACHINES
     ids = list(summary.machines) if few else wording.by_concern(summary)[:MOST_MACHINES]
     rounds = axes.exact("round", 0, summary.rounds, whole=True)
+    active = [id for id, machine in summary.machines.items() if machine.status == "active"]
+    pooled = [("all active", active)] if active and not few else []  # to hold the gravest against
     finished = summary.outcome in ("completed", "all-excluded")
     return {
         "plan": plan,
@@ -45,6 +48,7 @@ def fleet_page(plan: FleetPlan, record: Record) -> dict[str, Any]:
         "tiles": _tiles(summary),
         "course": _course(summary, scan, rounds, events),
         "timeline": timeline.rows(ids, events, summary.rounds, rounds),
+        "census": None if few else timeline.census(events, summary.rounds, rounds),
         "machines": _machine_table(summary, ids, _noises(plan, events)),
         "verdicts": len(verdicts),
         "cases": [
@@ -52,11 +56,13 @@ def fleet_page(plan: FleetPlan, record: Record) -> dict[str, Any]:
             for event, compared in zip_longest(verdicts[:MOST_MACHINES], comparisons)
         ],
         "rules": evidence.RULES,
-        "heat_maps": heat_maps(plan, scan, ids),
+        "heat_maps": heat_maps(plan, scan, [*pooled, *((id, [id]) for id in ids)]),
+        "pooled": len(pooled),
         "network": network(record.database.health()),
         "events": events,
         "by_hand": _was_meddled_with(plan, recorded),
-        "open_rows": OPEN_ROWS,
+        "name_chars": max(map(len, [*ids, *dict(pooled)])),
+        "open_rows": len(ids) if few else OPEN_ROWS,
         "open_cases": OPEN_CASES,
     }
 

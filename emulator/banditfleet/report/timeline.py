@@ -4,16 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from banditfleet.record.journal import describe_noise
-from banditfleet.report.axes import Axis
-from banditfleet.report.charts import Mark
+from banditfleet.report.axes import Axis, around
+from banditfleet.report.charts import Chart, Curve, Mark
 from banditfleet.scenario import FleetPlan
-from banditfleet.wording import counted
 from banditfleet_agent.journal import Event
 from banditfleet_agent.roster import Status, status
+from banditfleet_core.arrays import Floats
 
 _MOST_PIECES = 6_000  # in all rows together
 _MOST_PIECES_IN_A_ROW = 300
+_NAME_CHARS = 12
+_STYLES = {"excluded": "bad", "suspect": "c1", "unreachable": "quiet dashed"}
 _FAULTS = ("fault", "injected")
 
 
@@ -42,7 +46,11 @@ def with_turns(plan: FleetPlan, events: Sequence[Event], rounds: int) -> list[Ev
                     text = describe_noise(
                         noise.model_dump(exclude_defaults=True, exclude={"after"})
                     )
-                    added.append(Event(noise.after, "fault", id, f"turns {text}", {"do": "turns"}))
+                    added.append(
+                        Event(
+                            noise.after, "fault", id, f"its noise begins: {text}", {"do": "turned"}
+                        )
+                    )
     drifts = sorted(start - 1 for start in starts if start <= rounds)
     added += [Event(at, "drift", None, "The arms' means change.") for at in drifts]
     return sorted([*events, *added], key=lambda event: event.round)
@@ -59,29 +67,55 @@ def marks(events: Sequence[Event]) -> list[Mark]:
             together["fault", event.round, verb].append(event.machine or "")
     found = []
     for (kind, round, verb), ids in sorted(together.items()):
-        who = ids[0] if len(ids) == 1 else counted(len(ids), "machine")
-        label = f"{who} {verb}" if verb in ("excluded", "turns", "injected") else f"{verb} {who}"
+        who = _shortened(ids[0]) if len(ids) == 1 else f"{len(ids):,}"
+        label = f"{who} {verb}" if verb in ("excluded", "turned", "injected") else f"{verb} {who}"
         found.append(Mark(round, kind, label))
     return found + [Mark(e.round, "quiet", "drift") for e in events if e.kind == "drift"]
 
 
 def rows(ids: Sequence[str], events: Sequence[Event], rounds: int, axis: Axis) -> list[Row]:
     """A machine that flaps faster than the page can show loses its shortest stretches."""
-    by_machine = defaultdict(list)
-    for event in events:
-        by_machine[event.machine].append(event)
+    by_machine = _by_machine(events)
     most = min(max(_MOST_PIECES // len(ids), 5), _MOST_PIECES_IN_A_ROW)
     table = []
     for id in ids:
         faults = {
             int(axis.at(e.round) * most / 200): e for e in by_machine[id] if e.kind in _FAULTS
         }
-        stretches = _coarsened(list(_stretches(by_machine[id], rounds, int(axis.high))), most)
+        stretches = _coarsened(list(_stretches(by_machine[id], rounds)), most)
         table.append(Row(id, stretches, list(faults.values())))
     return table
 
 
-def _stretches(events: Sequence[Event], rounds: int, end: int) -> Iterator[Stretch]:
+def census(events: Sequence[Event], rounds: int, axis: Axis) -> Chart | None:
+    """How many machines were not active, over time. None if all always were."""
+    moments = np.unique(np.linspace(0, rounds, 400).round())
+    counts: dict[str, Floats] = defaultdict(lambda: np.zeros(len(moments)))
+    for own in _by_machine(events).values():
+        for each in _stretches(own, rounds):
+            counts[each.status] += (each.after < moments) & (moments <= each.last)
+    curves = [
+        Curve(name, moments.tolist(), counts[name].tolist(), style)
+        for name, style in _STYLES.items()
+        if name in counts
+    ]
+    y = around("machines", [0, 5, *(max(curve.y) for curve in curves)])
+    return Chart(axis, y, curves) if curves else None
+
+
+def _by_machine(events: Sequence[Event]) -> dict[str | None, list[Event]]:
+    by_machine = defaultdict(list)
+    for event in events:
+        by_machine[event.machine].append(event)
+    return by_machine
+
+
+def _shortened(id: str) -> str:
+    """Names tend to differ at their ends."""
+    return id if len(id) <= _NAME_CHARS else f"{id[:5]}…{id[6 - _NAME_CHARS :]}"
+
+
+def _stretches(events: Sequence[Event], rounds: int) -> Iterator[Stretch]:
     flags = dict.fromkeys(("excluded", "suspect", "unreachable"), False)
     current, since = status(**flags), 0
     for event in events:
@@ -93,7 +127,7 @@ def _stretches(events: Sequence[Event], rounds: int, end: int) -> Iterator[Stret
             if event.round > since:
                 yield Stretch(current, since, event.round)
             current, since = new, event.round
-    yield Stretch(current, since, end if current == "excluded" else rounds)
+    yield Stretch(current, since, rounds)
 
 
 def _coarsened(stretches: list[Stretch], most: int) -> list[Stretch]:

@@ -1,7 +1,9 @@
 """The live board. Its lines are laid out here, since a Rich table costs several times as much."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -52,6 +54,19 @@ def fleet_board(
     return lines + _rows(plan, progress, standings, shown, width)
 
 
+def as_convicted(progress: Progress, evidence: Mapping[int, dict[str, Any]]) -> Progress:
+    """Show these machines as they were convicted: a long clean record would hide a late turn."""
+    if (whole := progress.standings) is None:
+        return progress
+    standings = Standings(
+        whole.commands[:], whole.means[:], whole.lo[:], whole.hi[:], whole.reference
+    )
+    for machine, found in evidence.items():
+        standings.commands[machine], standings.means[machine] = found["command"], found["mean"]
+        standings.lo[machine], standings.hi[machine] = found["interval"]
+    return replace(progress, standings=standings)
+
+
 def covert_board(plan: CovertPlan, progress: CovertProgress, width: int) -> list[Text]:
     meters = [
         ("evidence", progress.evidence, progress.threshold, "to answer"),
@@ -98,9 +113,11 @@ def _rows(
     styles = [STYLES[progress.statuses[machine]] for machine in shown]
     lines = [_row(row, widths, style) for row, style in zip(table, ["", *styles], strict=True)]
     reference = standings.reference
+    key = f"the fleet's reference, {reference or 0:.2f}"
     if (cells := width - lines[0].cell_len) >= _NARROWEST_GAUGE:
         values = [standings.means[machine] for machine in shown if progress.pulls[machine]]
         gauge = _Gauge([*values, reference or 1.0], reference, cells)
+        key = f"{key} ┘".rjust(width - cells + (gauge.reference or 0) + 1)
         lines[0].append(gauge.scale())
         for line, machine, style in zip(lines[1:], shown, styles, strict=True):
             if progress.pulls[machine]:
@@ -108,8 +125,7 @@ def _rows(
                 line.append_text(gauge.draw(*ends, style))
     lines[0].stylize("dim")
     if reference is not None:
-        key = f"│ the fleet's reference, {reference:.2f}"
-        lines.append(Text(key.rjust(width), "dim"))
+        lines.append(Text(key, "dim"))
     return lines
 
 
@@ -140,7 +156,7 @@ class _Gauge:
     def __init__(self, values: Sequence[float], reference: float | None, cells: int) -> None:
         self._low = max(math.floor(10 * min(values) - 1), 0) / 10
         self._cells = cells
-        self._reference = None if reference is None else self._cell(reference)
+        self.reference = None if reference is None else self._cell(reference)
 
     def scale(self) -> str:
         return f"{self._low:g}".ljust(self._cells - 1) + "1"
@@ -148,8 +164,8 @@ class _Gauge:
     def draw(self, lo: float, mean: float, hi: float, style: str) -> Text:
         first, last = self._cell(lo), self._cell(hi)
         marks = ["─" if first <= cell <= last else " " for cell in range(self._cells)]
-        if self._reference is not None:
-            marks[self._reference] = "┼" if first <= self._reference <= last else "│"
+        if self.reference is not None:
+            marks[self.reference] = "┼" if first <= self.reference <= last else "│"
         marks[self._cell(mean)] = "●"
         text = Text("".join(marks))
         text.stylize(style, first, last + 1)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich.live import Live
 from rich.text import Text
@@ -11,7 +12,7 @@ from rich.text import Text
 from banditfleet.news import CovertProgress, News, Notice, Progress
 from banditfleet.result import Result
 from banditfleet.scenario import CovertPlan, FleetPlan, Plan
-from banditfleet.view.board import covert_board, fleet_board, progress_line
+from banditfleet.view.board import as_convicted, covert_board, fleet_board, progress_line
 from banditfleet.view.closing import close
 from banditfleet.view.feed import Feed
 from banditfleet.view.pace import Pace
@@ -25,7 +26,7 @@ _FEED_LINES = 6
 
 
 class View:
-    """A `Watch`. News that comes before `showing` waits for the opening line."""
+    """A `Watch`. Events and progress that come before `showing` wait for the opening line."""
 
     def __init__(self, plan: Plan, *, to_stderr: bool) -> None:
         self._plan = plan
@@ -34,6 +35,7 @@ class View:
         self._early: list[News] | None = []
         self._live: Live | None = None
         self._progress: Progress | CovertProgress | None = None
+        self._convictions: dict[int, dict[str, Any]] = {}
         self._left_s: float | None = None
         self._began_at = self._show_at = time.monotonic()
         self._last_line = ""
@@ -49,10 +51,10 @@ class View:
             yield
 
     def __call__(self, news: News) -> None:
-        if self._early is not None:
-            self._early.append(news)
-        elif isinstance(news, Notice):
+        if isinstance(news, Notice):  # it may explain why `showing` never comes
             self._terminal.line_of(news.text)
+        elif self._early is not None:
+            self._early.append(news)
         elif isinstance(news, Event):
             self._tell(news)
         else:
@@ -83,6 +85,9 @@ class View:
         if event.kind == "all-excluded":
             return  # the closing words say why
         if self._live:
+            if event.kind == "excluded" and "interval" in event.detail.get("evidence", {}):
+                machine = self._plan.machine_ids.index(event.machine)
+                self._convictions[machine] = event.detail["evidence"]
             self._feed.add(event)
             self._show()
         else:
@@ -115,7 +120,8 @@ class View:
         if isinstance(progress, Progress):
             assert isinstance(self._plan, FleetPlan)
             room = height - min(_FEED_LINES, height // 3)
-            lines = fleet_board(self._plan, progress, self._left_s, width, room)
+            shown = as_convicted(progress, self._convictions)
+            lines = fleet_board(self._plan, shown, self._left_s, width, room)
         else:
             assert isinstance(self._plan, CovertPlan)
             lines = covert_board(self._plan, progress, width)

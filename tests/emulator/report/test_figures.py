@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import banditfleet
 from banditfleet.record import pulls
-from banditfleet.record.folder import read
+from banditfleet.record.folder import claim, read
 from banditfleet.report import axes, evidence, timeline
 from banditfleet.report.charts import Chart, Curve, Mark
 from banditfleet.report.fleet import fleet_page
@@ -61,7 +61,7 @@ def test_the_pictures_of_a_machine_that_turns(tmp_path):
     at = evil.excluded_at
     assert content["course"].marks == [
         (at, "excluded", "evil excluded"),
-        (1_000, "fault", "evil turns"),
+        (1_000, "fault", "evil turned"),
     ]
     assert content["timeline"][3].stretches == [("active", 0, at), ("excluded", at, 2_000)]
     assert content["answer"][-1] == "Every faulty machine was excluded, and no honest one."
@@ -93,6 +93,30 @@ def test_a_comparison_keeps_to_its_rounds_and_its_command(command, share, own, o
     assert compared.own.middles == [11.5, 13.5]
     assert compared.own.means == own
     assert compared.others.means == pytest.approx(others, nan_ok=True)
+
+
+def test_a_large_fleets_heat_map_opens_with_the_active_machines_together(tmp_path):
+    machines = [
+        {"id": "good", "count": 40},
+        {"id": "evil", "noise": {"kind": "stuck-command", "arm": 2}},
+    ]
+    content = page(recorded(tmp_path, small(rounds=200, h=20, machines=machines)))
+    (label, means), (gravest, _), *others = content["heat_maps"][0].rows
+    assert (label, gravest, len(others)) == ("all active", "evil", 40)
+    assert means == pytest.approx([90, 50, 10], abs=5)
+
+
+def test_a_fault_by_hand_is_marked_and_counts_as_one(tmp_path):
+    scenario = small(machines=[{"id": "good", "count": 3}])
+    with claim(recorded(tmp_path, scenario, until=500), load(scenario)) as record:
+        noise = {"kind": "defective", "rate": 0.01}
+        record.database.write_events([Event(400, "injected", "good-2", "its noise is now", noise)])
+        record.database.commit()
+    content = page(recorded(tmp_path, scenario))
+    assert content["by_hand"]
+    assert content["course"].marks == [(400, "fault", "good-2 injected")]
+    assert content["machines"][2][-1] == "injected: defective, rate = 0.01"
+    assert content["answer"][-1] == "Faulty and not excluded: good-2."
 
 
 def test_the_answer_tells_when_the_rules_were_wrong(tmp_path):
@@ -137,6 +161,18 @@ def test_a_timeline_has_no_gap_and_is_bounded_however_a_machine_flaps(kinds):
     assert all(one.last == other.after for one, other in pairwise(row.stretches))
     assert (row.stretches[-1].status == "suspect") == ("suspect" in kinds)
     assert len(row.stretches) + len(row.faults) <= 10
+
+
+def test_the_census_counts_the_machines_in_each_kind_of_trouble():
+    happenings = [(1, "unreachable", "a"), (2, "unreachable", "b"), (3, "back", "a")]
+    happenings += [(3, "fault", "broker"), (4, "excluded", "b")]
+    events = [Event(*each, "") for each in happenings]
+    axis = axes.exact("round", 0, 6)
+    assert {curve.label: curve.y for curve in timeline.census(events, 6, axis).curves} == {
+        "unreachable": [0, 0, 1, 2, 1, 0, 0],
+        "excluded": [0, 0, 0, 0, 0, 1, 1],
+    }
+    assert timeline.census([], 6, axis) is None
 
 
 @given(st.lists(st.floats(-1e19, 1e19) | st.just(math.nan), max_size=4))

@@ -79,7 +79,17 @@ def test_the_gauge_puts_a_mean_on_its_side_of_the_reference():
     assert lines[0].plain.rstrip().endswith("50%  90 s left")
     assert heading.split()[-2:] == ["0.2", "1"]
     assert evil.index("●") < doubtful.index("●") < evil.index("│") < good.index("●")
-    assert doubtful.index("┼") == evil.index("│")
+    assert doubtful.index("┼") == evil.index("│") == lines[7].plain.index("┘")
+
+
+def test_an_excluded_machine_shows_the_interval_that_convicted_it():
+    plan = load(small())
+    detail = {"evidence": {"command": 1, "mean": 0.57, "interval": [0.4, 0.73]}}
+    with on_screen(plan) as (view, screen), showing(view, plan):
+        view(Event(1_000, "excluded", "evil", "it turned", detail))
+        view(progress([0.9] * 4, ["active"] * 3 + ["excluded"]))
+        board = wait_until(lambda: screen.showing("it turned"))
+    assert re.search(r"^evil +excluded +500 +1 +0.57 0.40–0.73 +─+●─+ +│$", board, re.M)
 
 
 @given(
@@ -143,7 +153,7 @@ def test_a_covert_run_shows_its_evidence_and_its_budget():
     assert shares == pytest.approx([0.25, 0.5], abs=0.03)
 
 
-def test_early_news_follows_the_opening_line(capsys):
+def test_an_early_event_waits_for_the_opening_line_and_a_notice_does_not(capsys):
     plan = load(small())
     view = View(plan, to_stderr=True)
     view(Event(640, "resumed", None, "The run resumes."))
@@ -152,7 +162,7 @@ def test_early_news_follows_the_opening_line(capsys):
         pass
     out, err = capsys.readouterr()
     assert out == ""
-    assert err.splitlines() == [OPENING, "Round 640  resumed  The run resumes.", "Plug it in."]
+    assert err.splitlines() == ["Plug it in.", OPENING, "Round 640  resumed  The run resumes."]
 
 
 def test_a_log_of_a_long_run_gets_about_a_line_a_minute(capsys, monkeypatch):
