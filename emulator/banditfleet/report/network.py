@@ -27,8 +27,8 @@ def network(health: dict[str, Health]) -> Network:
         Tile(_quantile(total.round_trips, 0.99), "99th percentile"),
         Tile(f"{total.requests:,}", "requests"),
         Tile(f"{total.resends:,}", "resent"),
-        Tile(f"{total.repeats:,}", "repeated or late replies"),
-        Tile(f"{total.dropped:,}", "bad messages dropped"),
+        Tile(f"{total.repeats:,}", "repeated replies"),
+        Tile(f"{total.dropped:,}", "dropped messages"),
     ]
     links = [(id, link) for id, link in health.items() if id or link.dropped]
     links.sort(key=lambda item: (-item[1].dropped, -item[1].resends / max(item[1].requests, 1)))

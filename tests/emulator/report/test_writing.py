@@ -32,6 +32,13 @@ def test_a_report_that_cannot_be_written_says_so(tmp_path):
     assert not list(tmp_path.glob("*.part"))
 
 
+def test_a_scenario_edited_after_its_run_is_bad_input(tmp_path):
+    path = recorded(tmp_path, small(rounds=10)) / "scenario.toml"
+    path.write_text(path.read_text().replace("count = 3", "count = 2"))
+    with pytest.raises(banditfleet.InputError, match=r"scenario\.toml .* Undo the change"):
+        report(tmp_path)
+
+
 def test_a_report_depends_on_the_record_alone_and_holds_no_path(tmp_path):
     first = report(recorded(tmp_path / "run", small()))
     assert report(tmp_path / "run") == first
