@@ -121,7 +121,8 @@ def _truth(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterat
     if plan.trace or plan.agent.devices:
         return
     turns = [(machine.turns_after, id) for id, machine in plan.machines.items()]
-    turns += [(event.round, event.machine or "") for event in _injections(events)]
+    for event in _injections(events):
+        turns.append((max(event.round, event.detail.get("after", 0)), event.machine or ""))
     faulty = {
         id
         for turn, id in turns

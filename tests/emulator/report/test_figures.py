@@ -111,10 +111,12 @@ def test_a_fault_by_hand_is_marked_and_counts_as_one(tmp_path):
     with claim(recorded(tmp_path, scenario, until=500), load(scenario)) as record:
         noise = {"kind": "defective", "rate": 0.01}
         record.database.write_events([Event(400, "injected", "good-2", "its noise is now", noise)])
+        later = Event(400, "injected", "good-3", "its noise is now", noise | {"after": 5_000})
+        record.database.write_events([later])
         record.database.commit()
     content = page(recorded(tmp_path, scenario))
     assert content["by_hand"]
-    assert content["course"].marks == [(400, "fault", "good-2 injected")]
+    assert content["course"].marks == [(400, "fault", "2 injected")]
     assert content["machines"][2][-1] == "injected: defective, rate = 0.01"
     assert content["answer"][-1] == "Faulty and not excluded: good-2."
 
