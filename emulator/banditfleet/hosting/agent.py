@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from banditfleet.hosting.machines import emulated_ids
 from banditfleet.hosting.tasks import AnySummary, open_task
 from banditfleet.news import Notice, Watch
 from banditfleet.record.folder import Record
@@ -83,7 +84,9 @@ class AgentHost:
         return self._end(health)
 
     def _begin(self) -> None:
-        self._database.begin_recording()
+        # Devices outlast a power cut here, and their readings cannot be played again.
+        plan = self._record.plan
+        self._database.begin_recording(durable=emulated_ids(plan) != list(plan.machine_ids))
         if self._database.get("begun"):
             self._database.write_events(
                 [Event(self.task.round, "resumed", None, "The run resumes.")]

@@ -60,10 +60,10 @@ class Database:
         self.commit()
         self.format = FORMAT
 
-    def begin_recording(self) -> None:
-        """With a write-ahead log, a commit survives `kill -9` without waiting for the disk."""
+    def begin_recording(self, *, durable: bool = False) -> None:
+        """A commit survives `kill -9`. A `durable` one waits for the disk, and so a power cut."""
         self.execute("PRAGMA journal_mode = WAL")
-        self.execute("PRAGMA synchronous = NORMAL")
+        self.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
 
     def close(self) -> None:
         """Uncommitted writes are dropped. What is left is one file, which opens read-only too."""
@@ -111,7 +111,10 @@ class Database:
 
     def events(self) -> list[Event]:
         query = "SELECT round, kind, machine, text, detail FROM events ORDER BY round, number"
-        return [Event(*row[:-1], json.loads(row[-1])) for row in self.rows(query)]  # type: ignore[call-arg]
+        return [
+            Event(round, kind, machine, text, json.loads(detail))
+            for round, kind, machine, text, detail in self.rows(query)
+        ]
 
     def write_events(self, events: Sequence[Event]) -> None:
         for event in events:

@@ -4,6 +4,7 @@ import fcntl
 import os
 import secrets
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -72,10 +73,7 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
             if database.format:
                 plan = _check_resumable(folder, plan, database)
             else:  # new, or killed while it was being made
-                with _writing(folder):
-                    plan.save(folder)
-                run = secrets.token_hex(8)
-                database.create({"run": run, "version": version("banditfleet")})
+                _begin(folder, plan, database)
             with _writing(folder):
                 (folder / LOGS).mkdir(exist_ok=True)
             yield Record(folder, plan, database)
@@ -92,7 +90,35 @@ def read(folder: Path) -> Iterator[Record]:
     with closing(Database(folder / DATABASE_FILE, writable=False)) as database:
         if not database.format:
             raise InputError(f"The run in {folder} was stopped before it began. Start it again.")
-        yield Record(folder, load(folder / SCENARIO_FILE), database)
+        yield Record(folder, _recorded_plan(folder, database), database)
+
+
+def _begin(folder: Path, plan: Plan, database: Database) -> None:
+    with _writing(folder):
+        scenario = plan.save(folder).read_text(encoding="utf-8")
+    database.create(
+        {
+            "run": secrets.token_hex(8),
+            "version": version("banditfleet"),
+            "scenario": scenario,
+            "trace": plan.trace.digest if plan.trace else None,
+        }
+    )
+
+
+def _recorded_plan(folder: Path, database: Database) -> Plan:
+    """The record means nothing under another scenario, so one that was edited is refused."""
+    plan = load(folder / SCENARIO_FILE)
+    if plan.written != tomllib.loads(database.get("scenario")):
+        raise InputError(
+            f"{folder / SCENARIO_FILE} was edited after its run began. Undo the change, and make "
+            f"it in a copy. The original is in {DATABASE_FILE}, in the table facts."
+        )
+    if plan.trace and plan.trace.digest != database.get("trace"):
+        raise InputError(
+            f"{folder / TRACE_FILE} was edited after its run began. Put the original back."
+        )
+    return plan
 
 
 def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:
@@ -100,7 +126,7 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:
         raise InputError(
             f"{folder} holds a finished run, which is never overwritten. Give another --out."
         )
-    recorded = load(folder / SCENARIO_FILE)
+    recorded = _recorded_plan(folder, database)
     if not plan.seed_given:
         plan = plan.with_seed(recorded.seed)
     if keys := plan.differences(recorded):
@@ -113,8 +139,7 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:
 
 
 def _refuse_to_overwrite(folder: Path, plan: Plan) -> None:
-    modules = [name.partition(":")[0].replace(".", "/") + ".py" for name in plan.classes]
-    for name in SCENARIO_FILE, TRACE_FILE, SUMMARY_FILE, *modules:
+    for name in SCENARIO_FILE, TRACE_FILE, SUMMARY_FILE, *plan.modules:
         if (folder / name).exists():
             raise InputError(
                 f"{folder} is not a run folder, and a run would overwrite its {name}. "

@@ -15,10 +15,8 @@ from banditfleet.report.heat import heat_maps
 from banditfleet.report.network import network
 from banditfleet.report.scan import Scan
 from banditfleet.scenario import FleetPlan
-from banditfleet.scenario.plans import SCENARIO_FILE
 from banditfleet.summary import Summary
 from banditfleet_agent.journal import Event
-from banditfleet_core.errors import InputError
 
 FEW_MACHINES = 30  # a larger fleet shows its gravest, and folds the others away
 OPEN_ROWS = 12
@@ -29,7 +27,6 @@ MOST_MACHINES = 1_000
 def fleet_page(plan: FleetPlan, record: Record) -> dict[str, Any]:
     summary = recorded_summary(record)
     assert isinstance(summary, Summary)
-    _check_fit(plan, summary, record)
     recorded = record.database.events()
     events = timeline.with_turns(plan, recorded, summary.rounds)
     verdicts = [event for event in events if event.kind in ("excluded", "suspect")]
@@ -68,15 +65,6 @@ def fleet_page(plan: FleetPlan, record: Record) -> dict[str, Any]:
         "open_rows": len(ids) if few else OPEN_ROWS,
         "open_cases": OPEN_CASES,
     }
-
-
-def _check_fit(plan: FleetPlan, summary: Summary, record: Record) -> None:
-    played = [(id, len(machine.commands)) for id, machine in summary.machines.items()]
-    if played != [(id, len(plan.agent.arms)) for id in plan.machine_ids]:
-        raise InputError(
-            f"{record.folder / SCENARIO_FILE} no longer has the machines and arms of this run. "
-            "Undo the change, and make it in a copy."
-        )
 
 
 def _tiles(summary: Summary) -> list[Tile]:

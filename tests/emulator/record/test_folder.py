@@ -72,3 +72,21 @@ def test_a_folder_that_was_killed_half_made_is_made_again(tmp_path):
 
 def test_runs_that_start_in_one_second_get_a_folder_each(tmp_path):
     assert len({new_folder(tmp_path) for _ in range(3)}) == 3
+
+
+def test_a_scenario_that_was_edited_is_refused_and_one_with_a_new_comment_is_not(unfinished):
+    scenario = unfinished / "scenario.toml"
+    scenario.write_text("# my note\n" + scenario.read_text())
+    with read(unfinished) as record:
+        assert record.plan == PLAN
+    scenario.write_text(scenario.read_text().replace("count = 3", "count = 2"))
+    assert_refused(unfinished, load(scenario), "scenario.toml was edited")
+
+
+def test_a_trace_that_was_edited_is_refused(tmp_path):
+    (tmp_path / "links.csv").write_text("machine,arm,reward\na,0,0.5\na,1,0.7\n")
+    plan = load({"trace": str(tmp_path / "links.csv"), "rounds": 9, "h": 1})
+    with claim(tmp_path / "out", plan):
+        (tmp_path / "out/trace.csv").write_text("machine,arm,reward\na,0,0.5\na,1,0.1\n")
+    with pytest.raises(InputError, match=r"trace\.csv was edited"), read(tmp_path / "out"):
+        pass

@@ -116,6 +116,8 @@ def test_no_class_of_the_scenario_is_imported(fleet):
     (fleet / "planted.py").write_text(f"open({str(fleet / 'ran')!r}, 'w')")
     scenario = fleet / "scenario.toml"
     scenario.write_text(scenario.read_text().replace("worst-arm", "planted:Attack"))
+    with closing(sqlite3.connect(fleet / "run.db")) as database, database:
+        database.execute("UPDATE facts SET value = replace(value, 'worst-arm', 'planted:Attack')")
     assert banditfleet.verify(fleet)
     assert not (fleet / "ran").exists()
 
