@@ -139,7 +139,7 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:
 
 
 def _refuse_to_overwrite(folder: Path, plan: Plan) -> None:
-    for name in SCENARIO_FILE, TRACE_FILE, SUMMARY_FILE, *plan.modules:
+    for name in SCENARIO_FILE, TRACE_FILE, SUMMARY_FILE, *map(str, plan.modules):
         if (folder / name).exists():
             raise InputError(
                 f"{folder} is not a run folder, and a run would overwrite its {name}. "
