@@ -48,7 +48,7 @@ def cluster(tmp_path):
 
 def test_a_cluster_gives_the_same_results_though_a_worker_is_killed(cluster, tmp_path):
     workers = cluster.add_workers(2)
-    scenario, options = small(rounds=20_000), {"runs": 60, "vary": {"h": [1, 2]}}
+    scenario, options = small(rounds=400_000), {"runs": 60, "vary": {"h": [1, 2]}}
     expected = simulate(scenario, **options)
     killed_at = []
 

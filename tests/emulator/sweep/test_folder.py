@@ -58,7 +58,7 @@ def test_more_runs_add_to_a_sweep_with_a_fresh_seed_and_a_torn_record(tmp_path):
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_sweep_resumes_and_plays_no_run_twice(stop, code, tmp_path):
-    scenario, out = write(tmp_path, small(rounds=50_000)), tmp_path / "out"
+    scenario, out = write(tmp_path, small(rounds=250_000)), tmp_path / "out"
     with started("simulate", scenario, "--runs", 300, "--out", out, cwd=tmp_path) as process:
         wait_until(lambda: recorded(out) >= 3)
         process.send_signal(stop)
