@@ -45,6 +45,8 @@ def listening_address(host: str) -> str:
 def _bind(address: str, port: int) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if listener.family == socket.AF_INET6:  # or `::` would take IPv4 too, unasked
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
     try:
         if live_secret(address, port):  # a broker that is still starting does not block the bind
             raise OSError(errno.EADDRINUSE, "")

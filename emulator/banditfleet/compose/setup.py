@@ -36,7 +36,7 @@ def set_up(published_host: str | None = None) -> None:
         )
     secret = lasting_secret(PRIVATE / "broker/secret")
     for service, user in users.items():
-        (PRIVATE / service / "password").write_text(password(secret, user))
+        _hand_over(PRIVATE / service / "password", password(secret, user))
     if published_host:
         issue(published_host, PRIVATE / "broker")
         shutil.copyfile(PRIVATE / "broker/ca.crt", CERTIFICATES / "ca.crt")
@@ -60,7 +60,15 @@ def _choose_run_folder(pointer: Path) -> None:
     os.chown(folder, UID, PROJECT_FILE.stat().st_gid)
     folder.chmod(0o2775)
     RUNS.chmod(RUNS.stat().st_mode | 0o001)  # the agent must be able to pass through
-    pointer.write_text(str(folder))
+    _hand_over(pointer, str(folder))
+
+
+def _hand_over(path: Path, text: str) -> None:
+    """In one step, because `docker compose restart` starts the file's reader at the same time."""
+    draft = path.with_suffix(".part")
+    draft.write_text(text)
+    os.chown(draft, UID, UID)
+    draft.replace(path)
 
 
 def _give_to_owner(folder: Path) -> None:

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from banditfleet import verify
+from banditfleet.hosting.tasks import recorded_summary
+from banditfleet.record.folder import read
 from banditfleet.scenario import load
 from banditfleet.simulator import simulate_seeds
 from banditfleet_broker.credentials import password
@@ -31,9 +34,10 @@ def summary_in(run):
     return json.loads((run / "summary.json").read_text())
 
 
-def assert_verified(run):
-    done = banditfleet("verify", run, cwd=run)
-    assert done.returncode == 0, done.stdout + done.stderr
+def unreachable_in(run):
+    with read(run) as record:
+        machines = recorded_summary(record).machines
+    return {id for id, machine in machines.items() if machine.status == "unreachable"}
 
 
 def clone(folder):
@@ -119,13 +123,13 @@ def test_a_run_survives_what_docker_can_do_to_it(tmp_path):
 
         play_on()
         wait_until(lambda: is_healthy("agent") and is_healthy("machine-home"))
+        docker("network", "disconnect", network, box["machine-help"])
         docker("kill", box["machine-kuche-1"])
         docker("pause", box["machine-home"])
-        play_on()
+        wait_until(lambda: unreachable_in(run) == {"--help", "Küche/1", "$HOME"})
         docker("unpause", box["machine-home"])
-        docker("network", "disconnect", network, box["machine-help"])
-        play_on()
         docker("network", "connect", network, box["machine-help"])
+        play_on()
         docker("restart", box["broker"])
         play_on()
         docker("restart", box["agent"])
@@ -134,6 +138,7 @@ def test_a_run_survives_what_docker_can_do_to_it(tmp_path):
         docker("start", "--attach", box["setup"])  # as Compose does before it starts any service
         docker("start", box["agent"])
         play_on()
+        wait_until(lambda: unreachable_in(run) == {"Küche/1"})
         for service in "machine-home", "machine-help", "machine-agent":
             docker("exec", box[service], "touch", "/tmp/hurry")
 
@@ -146,7 +151,7 @@ def test_a_run_survives_what_docker_can_do_to_it(tmp_path):
     assert len(summary["resumed_at"]) == 2
     statuses = {id: machine["status"] for id, machine in summary["machines"].items()}
     assert statuses == dict.fromkeys(ids, "active") | {"Küche/1": "unreachable"}
-    assert_verified(run)
+    assert (verification := verify(run)), verification
 
 
 DEVICE = "import banditfleet, sys; banditfleet.serve(lambda _: 0.9, id='pi', broker=sys.argv[1])"
