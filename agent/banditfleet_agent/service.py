@@ -61,14 +61,14 @@ class AgentService:
         self._own_topic = agent_topic(fleet)
         self._decode: Decoder[Presence | Answer] = Decoder.of(Presence, task.answer)
         self._announcement = Announcement(
-            run=task.dispatcher.run, session=random.randrange(SESSIONS)
+            run=task.dispatcher.run, session=random.randrange(SESSIONS), new=True
         )
         self._interval_s = min(1.0, deadline_s / 5)
         self._clock = BrokerClock(trust_s=2 * self._interval_s)
         self._announce_at = 0.0
         self._joined_at = math.inf
         self._connections = self._unheard = 0
-        self._rival: tuple[int, float] | None = None  # its session, and when it was first heard
+        self._rival: tuple[int, float] | None = None  # its session, and since when it outranks us
         self._stopping = False
         self.link = Link(
             endpoint,
@@ -143,16 +143,16 @@ class AgentService:
 
     def _hear_announcement(self, announcement: Announcement, real: float) -> None:
         if announcement.session == self._announcement.session:
+            self._announcement = self._announcement.model_copy(update={"new": False})
             self._unheard = 0
             self._clock.prove(real)
-            return
-        if announcement.ended:
-            return
+        elif self._rival is None or self._rival[0] != announcement.session:
+            # The broker's order decides who came first. One that has run for a while stays anyway.
+            came_later = announcement.new and not self._announcement.new
+            senior = came_later or real > self._joined_at + _FIRST_ECHO_S
+            self._rival = announcement.session, math.inf if senior else real
         # An agent that has just died may have one announcement on its way, but not a series.
-        if self._rival is None or self._rival[0] != announcement.session:
-            self._rival = announcement.session, real
-        # The rival that was there first stays.
-        elif real - self._rival[1] > 0.5 and self._rival[1] < self._joined_at + 2:
+        elif real > self._rival[1] + 0.5 and not announcement.ended:
             raise RunError(
                 f'Another agent is running the fleet "{self._fleet}" on this broker. Stop it, or '
                 'give this one a name of its own with --set fleet="NAME".'

@@ -148,6 +148,7 @@ class Announcement(Message):
     type: Literal["announcement"] = "announcement"
     run: Token
     session: Session = Field(description="Random each time that the agent starts.")
+    new: bool = Field(False, description="True until the agent has heard one of its own.")
     ended: bool = False
 
 

@@ -81,9 +81,10 @@ def test_two_fleets_share_a_broker(broker_kind, tmp_path):
 def test_a_second_agent_in_one_fleet_is_turned_away(tmp_path):
     with Broker("embedded") as broker:
         arguments = "agent", write(tmp_path, small(start_timeout_s=200)), "--broker", broker.url
-        with started(*arguments, "--out", "first", cwd=tmp_path):
+        with started(*arguments, "--out", "first", cwd=tmp_path) as first:
             log = tmp_path / "first/logs/agent.log"
             wait_until(lambda: log.exists() and "Connected" in log.read_text())
             done = banditfleet(*arguments, cwd=tmp_path)
+            assert first.poll() is None
     assert done.returncode == 1
     assert 'Another agent is running the fleet "default"' in done.stderr
