@@ -18,6 +18,7 @@ from banditfleet_agent.covert.conductor import machine_seed
 from banditfleet_agent.covert.divergence import overlaps
 from banditfleet_agent.covert.strategy import Strategy
 from banditfleet_machines.gaussian import gaussian_reward, reward_key
+from benchmarks.targets import at_least, at_most
 
 INSTANCE_B = {
     "task": "covert",
@@ -87,11 +88,6 @@ def seconds_per_plan(solve, arms):
     return timed(lambda: [solve(*problem) for problem in problems])[0] / len(problems)
 
 
-def report(measure, target, met):
-    print(f"{measure}\n    target: {target}: {'met' if met else 'MISSED'}")
-    return met
-
-
 def main():
     plan = load(INSTANCE_B)
     simulate_seeds(plan, [0])
@@ -100,22 +96,15 @@ def main():
         lambda: [baseline_pulls(plan.with_seed(seed)) for seed in range(BASELINE_RUNS)]
     )
     ours_ms, theirs_ms = 1e3 * ours_s / RUNS, 1e3 * theirs_s / BASELINE_RUNS
-    met = report(
-        f"a run of instance B: {ours_ms:.2f} ms ({np.mean([run.pulls for run in runs]):.0f} pulls) "
-        f"against {theirs_ms:.0f} ms ({np.mean(pulls):.0f} pulls) in plain Python with SLSQP: "
-        f"{theirs_ms / ours_ms:.0f}× faster",
-        "at least 10×",
-        theirs_ms >= 10 * ours_ms,
+    detail = (
+        f"{ours_ms:.2f} ms for {np.mean([run.pulls for run in runs]):.0f} pulls, "
+        f"against {theirs_ms:.0f} ms for {np.mean(pulls):.0f}"
     )
+    at_least("Runs/s of instance B against Python with SLSQP", theirs_ms / ours_ms, 10, detail)
     for name, solve in ("compiled", compiled(one_plan, planner)), ("uncompiled", planner.plan):
         few_ms, many_ms = (1e3 * seconds_per_plan(solve, arms) for arms in (5, 50))
-        met &= report(
-            f"a plan, {name}: {few_ms:.3g} ms for 5 arms, {many_ms:.3g} ms for 50: "
-            f"{many_ms / few_ms:.0f}× the cost",
-            "at most 1,000×",
-            many_ms <= 1_000 * few_ms,
-        )
-    raise SystemExit(not met)
+        detail = f"{many_ms:.3g} and {few_ms:.3g} ms"
+        at_most(f"A plan for 50 arms against 5, {name}", many_ms / few_ms, 1_000, detail)
 
 
 if __name__ == "__main__":
