@@ -1,6 +1,8 @@
 """The `banditfleet` command. Each subcommand has a module, and imports what it needs when run."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -21,6 +23,12 @@ from banditfleet_core.errors import BanditfleetError, InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+
+def _help(command: Callable[..., None]) -> str:
+    """Its docstring. The backspace keeps the example from being wrapped, so it can be copied."""
+    return (inspect.getdoc(command) or "").replace("Example: ", "\b\nExample:\n")
+
+
 for command in (
     run,
     simulate,
@@ -37,7 +45,7 @@ for command in (
     export,
     verify,
 ):
-    app.command()(command)
+    app.command(help=_help(command))(command)
 
 
 def _print_version(wanted: bool) -> None:

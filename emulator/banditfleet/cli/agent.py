@@ -13,7 +13,7 @@ def agent(
 ) -> None:
     """Run the agent alone. Its broker and machines may start before it or after.
 
-    Example: banditfleet agent fleet.toml --broker mqtt://localhost:1883 --out runs/first
+    Example: banditfleet agent fleet.toml --broker mqtt://localhost --out runs/first
     """
     import asyncio
     import logging

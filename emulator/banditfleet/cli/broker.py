@@ -59,9 +59,10 @@ def password(
         typer.Option("--broker", metavar="URL", help="A broker that `run` has started here."),
     ] = None,
 ) -> None:
-    """Print one machine's password, and its username on standard error.
+    """Print one machine's password.
 
-    It holds for `banditfleet broker` and for the files of `banditfleet credentials`.
+    Its username goes to standard error. The password holds for `banditfleet broker`, for a `run`
+    with devices, and for the files of `banditfleet credentials`.
 
     Example: banditfleet password greenhouse-1
     """
@@ -83,7 +84,9 @@ def credentials(
     scenario: Scenario,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Write the files here.")],
 ) -> None:
-    """Write the password, ACL and settings files with which your own Mosquitto serves a scenario.
+    """Write the files that your own Mosquitto needs.
+
+    They hold the passwords, the access list and the settings for one scenario.
 
     Example: banditfleet credentials fleet.toml --out mosquitto
     """

@@ -26,7 +26,7 @@ def check_device(
 ) -> None:
     """Test a real device before it joins a fleet. It takes K + 11 readings.
 
-    Example: banditfleet check-device porch --broker mqtt://localhost:1883 --arms 3
+    Example: banditfleet check-device porch --broker mqtt://localhost --arms 3
     """
     import asyncio
 

@@ -22,7 +22,9 @@ def compose(
     seed: Seed = None,
     settings: Settings = None,
 ) -> None:
-    """Write a Docker Compose project: Mosquitto, the agent and a container for each machine.
+    """Write a Docker Compose project.
+
+    Mosquitto, the agent and each machine get a container.
 
     Example: banditfleet compose fleet.toml --out fleet-in-docker
     """

@@ -12,7 +12,9 @@ def export(
     folder: RunFolder,
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Write the table here.")],
 ) -> None:
-    """Write every pull of a run as CSV, for pandas, a spreadsheet or a scenario's `trace`.
+    """Write every pull of a run as CSV.
+
+    pandas, a spreadsheet and a scenario's `trace` can read it.
 
     Example: banditfleet export runs/field --out field.csv
     """

@@ -15,7 +15,9 @@ SCHEMA_FILE = "banditfleet.schema.json"
 def init(
     scenario: Annotated[Path, typer.Argument(help="The file to write.")] = Path("scenario.toml"),
 ) -> None:
-    """Write a commented scenario to start from, and a schema for your editor beside it.
+    """Write a commented scenario to start from.
+
+    A schema for your editor goes beside it.
 
     Example: banditfleet init fleet.toml
     """

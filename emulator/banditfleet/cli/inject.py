@@ -19,8 +19,8 @@ def inject(
 ) -> None:
     """Change a running machine's noise, from its next pull on.
 
-    Example: banditfleet inject good-1 --noise '{kind="defective", rate=0.3}' --broker
-    mqtt://localhost:1883
+    Example: banditfleet inject good-1 --broker mqtt://localhost \\
+        --noise '{kind="defective", rate=0.3}'
     """
     import asyncio
 

@@ -16,9 +16,11 @@ def machine(
     broker: BrokerUrl,
     settings: Settings = None,
 ) -> None:
-    """Run emulated machines alone, until the agent ends the run. The seed comes from the agent.
+    """Run emulated machines alone.
 
-    Example: banditfleet machine fleet.toml --id good-1 --id flaky --broker mqtt://localhost:1883
+    They get their seeds from the agent, and exit when it ends the run.
+
+    Example: banditfleet machine fleet.toml --id good-1 --id evil --broker mqtt://localhost
     """
     import asyncio
     import logging

@@ -6,7 +6,9 @@ from banditfleet.cli.options import RunFolder
 
 
 def report(folder: RunFolder) -> None:
-    """Write report.html, one page that needs no network, in the folder of a run or a sweep.
+    """Write an HTML report of a run or a sweep.
+
+    It is one page that needs no network, report.html in that folder.
 
     Example: banditfleet report runs/first
     """

@@ -32,7 +32,9 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Start a broker, the agent and one process for each machine, and play a scenario.
+    """Play a scenario over MQTT.
+
+    It starts a broker, the agent and one process for each machine.
 
     Example: banditfleet run fleet.toml --set rounds=20_000 --broker mosquitto
     """

@@ -52,7 +52,7 @@ def simulate(
 ) -> None:
     """Play a scenario many times with no network. Each seed gives what `run` would.
 
-    Example: banditfleet simulate --runs 100 --vary machines.flaky.noise.rate=0.03,0.1,0.3
+    Example: banditfleet simulate --runs 100 --vary machines.flaky.noise.rate=0.1,0.3
     """
     # Loading Numba makes many lasting objects, and a short sweep spends much time scanning them.
     gc.set_threshold(100_000)

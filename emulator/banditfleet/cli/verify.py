@@ -6,7 +6,9 @@ from banditfleet.cli.options import Json, RunFolder
 
 
 def verify(folder: RunFolder, as_json: Json = False) -> None:
-    """Check a run's record: every pull, selection and exclusion, and the summary.
+    """Check a run's record.
+
+    It goes through every pull, selection and exclusion, and the summary.
 
     Example: banditfleet verify runs/first
     """
