@@ -5,7 +5,6 @@ import shlex
 import pytest
 
 import banditfleet
-from banditfleet.cli import app
 from banditfleet.record.folder import claim
 from banditfleet.scenario import load
 from banditfleet.sweep import read_sweep
@@ -64,15 +63,14 @@ def test_a_fleet_with_a_device_shows_reward_for_regret(tmp_path):
     assert "banditfleet export" in page
 
 
-def test_the_command_of_a_sweep_reproduces_it(tmp_path, monkeypatch):
+def test_the_command_of_a_sweep_reproduces_it(tmp_path):
     noises = [{"kind": "corrupted", "attack": "shift"}, {"kind": "defective", "pmf": [0.5, 0.5, 0]}]
     vary = {"machines.evil.noise": noises, "exclusion.rules": ["none"], "h": [1, 2]}
     sweep = banditfleet.simulate(small(rounds=200), runs=2, vary=vary, out=tmp_path)
     shown = re.search(r'<pre id="command">(.*?)</pre>', report(tmp_path))[1]
     _, *arguments = shlex.split(html.unescape(re.sub("</?span>", "", shown)))
-    monkeypatch.chdir(tmp_path)
-    app([*arguments, "--out", "again"], standalone_mode=False)
-    assert read_sweep("again").runs == sweep.runs
+    assert command(*arguments, "--out", "again", cwd=tmp_path).returncode == 0
+    assert read_sweep(tmp_path / "again").runs == sweep.runs
 
 
 def test_an_unfinished_sweep_says_so(tmp_path):
