@@ -10,7 +10,7 @@ from typing import Any
 
 MAX_HUNG_READS = 8
 
-Read = Callable[[int], Any]
+Read = Callable[[int], float | Awaitable[float]]
 
 
 class ReadError(Exception):

@@ -6,7 +6,6 @@ import logging
 import math
 import signal
 import threading
-from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 
 from banditfleet.devices.naming import checked_name
@@ -15,11 +14,9 @@ from banditfleet.hosting.logs import log_to
 from banditfleet_core.errors import InputError
 from banditfleet_core.topics import DEFAULT_FLEET, machine_user
 from banditfleet_machines.player import BanditPlayer
-from banditfleet_machines.reader import Reader
+from banditfleet_machines.reader import Read, Reader
 from banditfleet_machines.sensor import SensorBandit
 from banditfleet_machines.service import MachineService
-
-Read = Callable[[int], float | Awaitable[float]]
 
 
 def serve(
@@ -63,7 +60,7 @@ async def serve_async(
     """`serve`, until it is cancelled. An async `read` runs on the caller's event loop."""
     id, fleet = checked_name("id", id), checked_name("fleet", fleet)
     _check_read(read)
-    _check_range(reward_range)
+    reward_range = _as_floats(reward_range)
     way_in = endpoint(broker, machine_user(id))
     if not logging.getLogger("banditfleet").hasHandlers():
         log_to(logging.StreamHandler())
@@ -88,11 +85,12 @@ def _check_read(read: Read) -> None:
         ) from None
 
 
-def _check_range(reward_range: tuple[float, float]) -> None:
-    with suppress(TypeError, ValueError):
+def _as_floats(reward_range: tuple[float, float]) -> tuple[float, float]:
+    """The ends may be of the sensor's own type, such as a `Decimal` or NumPy's `int8`."""
+    with suppress(TypeError, ValueError, OverflowError):
         lo, hi = reward_range
-        if 0 < hi - lo < math.inf:
-            return
+        if 0 < float(hi) - float(lo) < math.inf:
+            return float(lo), float(hi)
     raise InputError(
         f"reward_range: {reward_range!r:.80} is not (lo, hi) with finite lo < hi. "
         "If a lower reading is better, return it negated."

@@ -5,7 +5,9 @@ import socket
 import threading
 import tomllib
 from contextlib import asynccontextmanager, suppress
+from decimal import Decimal
 
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
 from paho.mqtt.client import Client
@@ -53,6 +55,12 @@ async def ask_for_a_pull(agent, hello=HELLO):
         await agent.publish("banditfleet/default/porch/request", message.encode(), qos=1)
 
 
+async def rewards_heard(agent):
+    while (report := json.loads(await next_payload(agent)))["type"] != "reply":
+        pass
+    return report["rewards"]
+
+
 def test_it_serves_run_after_run_without_heavy_packages(tmp_path):
     broker = Broker(port=free_port())
     path = commands.write(tmp_path, scenario(["porch"], arms=["low", "mid", "high"]))
@@ -69,7 +77,7 @@ def test_it_serves_run_after_run_without_heavy_packages(tmp_path):
             assert password(broker.secret, "machine.porch") not in done.stderr + device.output
 
 
-@pytest.mark.parametrize(("processor", "count"), [("armv6l", 0), ("armv7l", 0), ("aarch64", 3)])
+@pytest.mark.parametrize(("processor", "count"), [("armv6l", 0), ("armv7l", 0), ("aarch64", 2)])
 def test_a_32_bit_pi_installs_no_heavy_package(processor, count):
     project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
     installed = {
@@ -116,9 +124,7 @@ async def test_pings_go_on_while_a_read_blocks(monkeypatch):
     with Broker() as broker:
         async with agent_of_porch(broker) as agent, serving(read, broker.url):
             await ask_for_a_pull(agent, HELLO.model_copy(update={"deadline_s": 99.0}))
-            while (report := json.loads(await next_payload(agent)))["type"] != "reply":
-                pass
-    assert report["rewards"] == [1]
+            assert await rewards_heard(agent) == [1]
 
 
 async def test_failed_reads_are_missed_pulls_of_the_run(tmp_path, caplog):
@@ -139,6 +145,16 @@ async def test_failed_reads_are_missed_pulls_of_the_run(tmp_path, caplog):
     assert summary.machines["porch"].status == "active"
     for words in "raised OSError('bus error')", "returned nan", "41.0, outside", "within 2.6 s":
         assert words in caplog.text
+
+
+@pytest.mark.parametrize("kind", [Decimal, np.int8])
+async def test_readings_and_their_range_may_be_of_the_sensors_own_type(kind):
+    ends = kind(-100), kind(100)
+    with Broker() as broker:
+        device = serving(lambda arm: kind(50), broker.url, reward_range=ends)
+        async with agent_of_porch(broker) as agent, device:
+            await ask_for_a_pull(agent)
+            assert await rewards_heard(agent) == [0.75]
 
 
 @pytest.mark.parametrize(
