@@ -15,7 +15,7 @@ check: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-results: .venv/installed
+results: .venv/installed-dev
 	$(BIN)/python -m benchmarks.results
 
 $(BIN)/pip:
