@@ -31,14 +31,24 @@ def unmet(plan: FleetPlan, summary: Summary, events: Iterable[Event] = ()) -> li
     return [*accounts, *_caught_late(plan, summary, events)]
 
 
+def injected_noises(events: Iterable[Event]) -> Iterator[Event]:
+    """An injected noise is recorded without its defaults, so an honest one has no kind."""
+    return (event for event in events if event.kind == "injected" and "kind" in event.detail)
+
+
+def turns(plan: FleetPlan, events: Iterable[Event]) -> dict[str, int]:
+    """The last honest round of each machine that gets a noise, by the scenario or by hand."""
+    found = {id: at for id, each in plan.machines.items() if (at := each.turns_after) is not None}
+    for event in injected_noises(events):
+        id, at = event.machine or "", max(event.round, event.detail.get("after", 0))
+        found[id] = min(at, found.get(id, at))
+    return found
+
+
 def _caught_late(plan: FleetPlan, summary: Summary, events: Iterable[Event]) -> Iterator[str]:
-    # An injected noise is recorded without its defaults, so an honest one has no kind.
-    injections = [event for event in events if event.kind == "injected" and "kind" in event.detail]
+    turned_after = turns(plan, events)
     for id, within in (plan.expect.caught_within or {}).items():
-        turns = [max(e.round, e.detail.get("after", 0)) for e in injections if e.machine == id]
-        if (scheduled := plan.machines[id].turns_after) is not None:
-            turns.append(scheduled)
-        turned, caught = min(turns, default=0), summary.machines[id].excluded_at
+        turned, caught = turned_after.get(id, 0), summary.machines[id].excluded_at
         expected = (
             f"caught_within: expected {id} to be excluded within {within:,} rounds "
             f"of turning after round {turned:,}"

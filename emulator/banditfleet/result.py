@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from html import escape
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from banditfleet import expectations, wording
+from banditfleet import expectations, notebook, wording
 from banditfleet.hosting.tasks import AnySummary, recorded_summary
 from banditfleet.record import covert_journal
 from banditfleet.record.folder import read
@@ -18,8 +17,6 @@ from banditfleet.scenario import FleetPlan, Plan
 from banditfleet.summary import Summary
 from banditfleet_agent.covert.strategy import Pull
 from banditfleet_agent.journal import Event
-
-_MOST_ROWS = 30
 
 
 @dataclass(frozen=True)
@@ -87,21 +84,13 @@ class Result:
         return succeeded and not self.problem and not self.unmet
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: list[str]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
         if isinstance(self.summary, Summary):
-            (headings, *rows), others = wording.machine_table(self.summary, _MOST_ROWS)
+            table, others = wording.machine_table(self.summary)
         else:
-            headings, others = ["arm", "pulls"], ""
             rows = [[str(arm), f"{count:,}"] for arm, count in enumerate(self.summary.counts)]
+            table, others = [["arm", "pulls"], *rows], ""
         unmet = [f"Unmet expectation, {each}" for each in self.unmet if self.finished]
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'  # a notebook would typeset $x_1$
-            f"<p>{escape(' '.join([*self.answer, *unmet]))}</p>"
-            f"<table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"
-            f"<p>{others}</p></div>"
-        )
+        return notebook.table(" ".join([*self.answer, *unmet]), table, others)
 
 
 def load(folder: str | Path) -> Result:

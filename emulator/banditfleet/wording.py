@@ -13,6 +13,7 @@ from banditfleet_agent.roster import Status
 STATUSES: tuple[Status, ...] = ("excluded", "suspect", "unreachable", "active")  # gravest first
 
 _MOST_NAMED = 6
+_MOST_ROWS = 30
 
 
 def answer(plan: Plan, summary: AnySummary, events: Iterable[Event]) -> list[str]:
@@ -25,7 +26,7 @@ def answer(plan: Plan, summary: AnySummary, events: Iterable[Event]) -> list[str
     return [_verdict(plan, summary), *why, *_doubts(plan, summary), *_earnings(plan, summary)]
 
 
-def machine_table(summary: Summary, most: int) -> tuple[list[list[str]], str]:
+def machine_table(summary: Summary, most: int = _MOST_ROWS) -> tuple[list[list[str]], str]:
     """The headings and a row for each of at most `most` machines, and a note on the others."""
     ids = list(summary.machines) if len(summary.machines) <= most else by_concern(summary)
     rows = [["machine", "status", "excluded at", "rule", "pulls", "mean reward"]]

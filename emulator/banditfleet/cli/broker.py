@@ -66,15 +66,12 @@ def password(
 
     Example: banditfleet password greenhouse-1
     """
+    from banditfleet.devices.naming import checked_name
     from banditfleet.endpoints import account_secret, local_secret
-    from banditfleet.scenario.names import check_name
     from banditfleet_broker import credentials
     from banditfleet_core.topics import machine_user
 
-    try:
-        username = machine_user(check_name(id))
-    except ValueError as error:
-        raise InputError(f"ID: {error}") from None
+    username = machine_user(checked_name("ID", id))
     secret = local_secret(url) if url else account_secret()[0]
     typer.echo(f"The password of the user {username}:", err=True)
     typer.echo(credentials.password(secret, username))

@@ -5,6 +5,7 @@ import statistics
 from pydantic_core import to_json
 
 from banditfleet.devices.probe import EXPLORATION, Fields, Probe, SilenceError
+from banditfleet_agent.rules.charges import ROUNDING_SLACK
 from banditfleet_core.indices import CT_UCB, index
 from banditfleet_core.messages import SESSIONS
 from banditfleet_core.topics import machine_topic, machine_user
@@ -13,7 +14,6 @@ APPEAR_S = 5.0  # a device that has lost its broker is back within 2 s
 
 _MOST_PULLS = 8  # in one request
 _USUAL_BATCH = 64
-_INDEX_SLACK = 0.01  # what the `wasteful` rule allows for a device's rounding
 
 
 class FlawError(Exception):
@@ -110,7 +110,7 @@ async def policy(probe: Probe) -> str:
         pulls = 1 if any(last_counts) else min(2, probe.max_batch or 2)
         for arm, reward in _pulls(probe, await probe.ask(probe.request(counts, sums, pulls))):
             indices = [index(CT_UCB, EXPLORATION, s, t) for s, t in zip(sums, counts, strict=True)]
-            if indices[arm] + _INDEX_SLACK < max(indices):
+            if indices[arm] + ROUNDING_SLACK < max(indices):
                 raise FlawError(
                     f"with {name} on record, it commanded arm {arm} and not "
                     f"{indices.index(max(indices))}",

@@ -1,14 +1,14 @@
 """A run's pulls as a CSV table, which `trace` reads back."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 
 from banditfleet.cells import to_cell
+from banditfleet.files import replacing
 from banditfleet.record import covert_journal
 from banditfleet.record.folder import Record
 from banditfleet.record.pulls import UNKNOWN, read_pulls
@@ -80,15 +80,9 @@ def _refuse_to_destroy(out: Path, folder: Path) -> None:
 @contextmanager
 def _writing(out: Path) -> Iterator[TextIO]:
     """A file appears whole or not at all. A pipe, such as /dev/stdout, is written as it goes."""
-    if out.exists() and not out.is_file():
-        with out.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        return
-    out = out.resolve()
-    draft = out.with_name(f".banditfleet-{os.getpid()}.part")
-    try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
+    is_pipe = out.exists() and not out.is_file()
+    with (
+        nullcontext(out) if is_pipe else replacing(out.resolve()) as path,
+        path.open("w", encoding="utf-8", newline="") as file,
+    ):
+        yield file

@@ -1,13 +1,13 @@
 """One self-contained HTML page about a run or a sweep. See docs/reports.md."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from banditfleet import wording
+from banditfleet.files import replacing
 from banditfleet.record.folder import DATABASE_FILE, read
 from banditfleet.report.covert import covert_page
 from banditfleet.report.fleet import fleet_page
@@ -39,17 +39,15 @@ def write_report(folder: str | Path) -> Path:
             f"{folder} is not the folder of a run or a sweep, since it has no {DATABASE_FILE} or "
             f"{SWEEP_FILE}. Name the one that `run` printed, or that `simulate` had as --out."
         )
-    draft = folder / f"{REPORT_FILE}.part"
     try:
-        draft.write_text(page, encoding="utf-8", errors="replace")
-        return draft.replace(folder / REPORT_FILE)
+        with replacing(folder / REPORT_FILE) as draft:
+            draft.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         raise RunError(
             f"Cannot write {folder / REPORT_FILE}: {error.strerror}. "
             "Make room or get permission there, or copy the folder elsewhere."
         ) from None
+    return folder / REPORT_FILE
 
 
 def _render(template: str, folder: Path, content: dict[str, Any]) -> str:

@@ -99,7 +99,7 @@ def _noises(plan: FleetPlan, events: Sequence[Event]) -> dict[str, str]:
         for id, machine in plan.machines.items()
         if machine.bandit and machine.faulty
     }
-    for event in _injections(events):
+    for event in expectations.injected_noises(events):
         noises[event.machine or ""] = f"injected: {describe_noise(event.detail)}"
     return noises
 
@@ -108,13 +108,10 @@ def _truth(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterat
     """The verdicts beside what the scenario did. A real link can be bad with no noise at all."""
     if plan.trace or plan.agent.devices:
         return
-    turns = [(machine.turns_after, id) for id, machine in plan.machines.items()]
-    for event in _injections(events):
-        turns.append((max(event.round, event.detail.get("after", 0)), event.machine or ""))
     faulty = {
         id
-        for turn, id in turns
-        if turn is not None and turn < (summary.machines[id].excluded_at or summary.rounds)
+        for id, turn in expectations.turns(plan, events).items()
+        if turn < (summary.machines[id].excluded_at or summary.rounds)
     }
     if wronged := [id for id in summary.excluded if id not in faulty]:
         yield f"Excluded while honest: {wording.named(wronged)}."
@@ -124,11 +121,6 @@ def _truth(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterat
             yield f"Faulty and not excluded: {wording.named(spared)}."
         elif faulty and not wronged:
             yield "Every faulty machine was excluded, and no honest one."
-
-
-def _injections(events: Sequence[Event]) -> Iterator[Event]:
-    """Those of a noise. An injection can also make a machine honest again."""
-    return (event for event in events if event.kind == "injected" and event.detail.get("kind"))
 
 
 def _machine_table(summary: Summary, ids: Sequence[str], noises: dict[str, str]) -> list[list[str]]:

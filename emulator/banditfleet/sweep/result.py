@@ -1,6 +1,5 @@
 """What a sweep gives back."""
 
-import html
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
+from banditfleet import notebook
 from banditfleet.sweep.grid import Grid
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class Sweep:
             }
             for cell in cells
         ]
-        headings = list(rows[0]) if rows else []
+        headings = list(dict.fromkeys(heading for row in rows for heading in row))
         return [headings, *([row.get(heading, "-") for heading in headings] for row in rows)]
 
     @property
@@ -126,16 +126,7 @@ class Sweep:
         return f"<Sweep of {self.done:,} runs in {len(self._cell_starts()):,} cells>"
 
     def _repr_html_(self) -> str:
-        def line(tag: str, entries: list[str]) -> str:
-            texts = (html.escape(entry).replace("\n", "<br>") for entry in entries)
-            return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
-
-        headings, *rows = self.table()
-        return (
-            '<table class="tex2jax_ignore mathjax_ignore">'  # a notebook would typeset $x_1$
-            f"<caption>{self.caption}</caption>"
-            f"{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"
-        )
+        return notebook.table(self.caption, self.table())
 
     def _cell_starts(self) -> list[int]:
         return [n for n, variant in enumerate(self.grid.variants) if variant.placement == 0]

@@ -11,8 +11,6 @@ from banditfleet.summary import Summary
 from banditfleet.view.terminal import STYLES, Terminal
 from banditfleet.wording import machine_table
 
-_MOST_ROWS = 30
-
 
 def close(terminal: Terminal, result: Result) -> None:
     terminal.line()
@@ -34,7 +32,7 @@ def close(terminal: Terminal, result: Result) -> None:
 
 
 def _print_table(terminal: Terminal, summary: Summary) -> None:
-    (headings, *rows), others = machine_table(summary, _MOST_ROWS)
+    (headings, *rows), others = machine_table(summary)
     columns = [
         Column(heading, justify="right" if place in (2, 4, 5) else "left", no_wrap=place > 0)
         for place, heading in enumerate(headings)
