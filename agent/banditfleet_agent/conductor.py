@@ -13,6 +13,8 @@ from banditfleet_core.errors import RunError
 from banditfleet_core.messages import Answer, Hello, MessageError, Reply, Request
 from banditfleet_core.streams import derive
 
+_REMIND_S = 10.0
+
 
 @dataclass(frozen=True)
 class Order:
@@ -68,6 +70,7 @@ class Conductor:
         self._awaited: list[int] = []
         self._absent: list[int] = []
         self._waiting_since: float | None = None
+        self._remind_at = math.inf
         self._next_round_at = -math.inf
 
     @property
@@ -119,8 +122,12 @@ class Conductor:
             self._waiting_since = None
             return self._next_round_at
         if self._waiting_since is None:
-            self._waiting_since = now
+            self._waiting_since, self._remind_at = now, now + _REMIND_S
         if now < (limit := self._waiting_since + timing.start_timeout_s):
+            if now >= self._remind_at:
+                self._remind_at = math.inf
+                names = self._names(self._missing())
+                log.warning("Still waiting for %s. %s", names, self._advice())
             return limit
         self._give_up_waiting()
         return self._wait(now)
@@ -132,20 +139,35 @@ class Conductor:
             return False
         return not any(map(self.dispatcher.is_present, roster.unreachable - roster.excluded))
 
+    def _playing(self) -> list[int]:
+        return [m for m in self._numbers.values() if m not in self.agent.roster.excluded]
+
+    def _missing(self) -> list[int]:
+        return [m for m in self._awaited or self._playing() if not self.dispatcher.is_present(m)]
+
+    def _names(self, machines: list[int]) -> str:
+        names = ", ".join(self._settings.machines[m] for m in machines[:10])
+        return names + (", …" if len(machines) > 10 else "")
+
+    def _advice(self) -> str:
+        if self._awaited:
+            return (
+                "Start each machine with this broker and fleet name, and check that the broker's "
+                "access list lets it and the agent use its request and report topics."
+            )
+        return (
+            "Every machine has stopped answering. Check that they still run and reach the broker, "
+            "and that no policy or attack class of your own hangs."
+        )
+
     def _give_up_waiting(self) -> None:
-        ids, seconds = self._settings.machines, self._settings.timing.start_timeout_s
-        playing = set(range(len(ids))) - self.agent.roster.excluded
-        missing = [m for m in self._awaited or sorted(playing) if not self.dispatcher.is_present(m)]
-        names = ", ".join(ids[m] for m in missing[:10]) + (", …" if len(missing) > 10 else "")
-        problem = f"No word from {names} in {seconds:g} s (start_timeout_s)."
-        if not any(map(self.dispatcher.is_present, playing)):
+        missing, seconds = self._missing(), self._settings.timing.start_timeout_s
+        problem = f"No word from {self._names(missing)} in {seconds:g} s (start_timeout_s)."
+        if not any(map(self.dispatcher.is_present, self._playing())):
             for peer in self.dispatcher.peers:
                 if peer.complaint:
                     raise RunError(f"{peer.name} cannot take part: {peer.complaint}")
-            raise RunError(
-                f"{problem} Start each machine with this broker and fleet name, and check that "
-                "the broker's access list lets it and the agent use its topics."
-            )
+            raise RunError(f"{problem} {self._advice()}")
         log.warning("%s The run goes on, and takes in each one that shows up.", problem)
         for machine in missing:
             self.dispatcher.forget(machine)

@@ -20,6 +20,8 @@ from banditfleet_core.limits import MAX_PAYLOAD_BYTES
 MAX_BACKOFF_S = 2.0
 _FIRST_BACKOFF_S = 0.05
 _REFUSALS = 5  # a few, since a broker that is just starting may not have its credentials out yet
+_STEADY_S = 5.0
+_FLAPS = 30  # connections in a row that a broker took at once, and ended before they were steady
 
 Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
 
@@ -29,6 +31,7 @@ class Link:
 
     It promises no delivery: what is posted while it is down is dropped, as are the oldest of more
     than `backlog` unread messages. After `patience_s` with no broker, `receive` raises `RunError`.
+    With any finite patience, so it does within seconds if the broker will not have this client.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Link:
         self._healed = asyncio.Event()
         self._healed.set()
         self._connection: Connection | None = None
+        self._flaps = 0
         self._closing = False
 
     async def __aenter__(self) -> Self:
@@ -109,6 +113,7 @@ class Link:
     def cut(self) -> None:
         """Break the connection, and make no new one until `heal`."""
         self._healed.clear()
+        self._flaps = 0
         if self._connection:
             self._connection.abort()
             self._connection = None
@@ -119,6 +124,7 @@ class Link:
     async def _keep_connected(self) -> None:
         while not self._closing:
             connection = await self._connect()
+            steady_at = time.monotonic() + _STEADY_S
             try:
                 if self._healed.is_set() and not self._closing:
                     self._connection = connection
@@ -127,10 +133,24 @@ class Link:
                     self.wake()
                     await connection.lost()
                     self._log.info("Lost the broker.")
-                    await asyncio.sleep(_FIRST_BACKOFF_S)
             finally:
                 self._connection = None
                 await _disconnect(connection)
+            self._flaps = self._flaps + 1 if time.monotonic() < steady_at else 0
+            await self._back_off()
+
+    async def _back_off(self) -> None:
+        """Many brokers answer a message that they will not take by closing the connection."""
+        if self._flaps == _FLAPS:
+            problem = (
+                f"The broker at {self.endpoint.url} keeps closing the connection. Its log should "
+                "say why. Allow this login's topics in its access list, and raise its limit on a "
+                "packet's size or lower batch in the scenario."
+            )
+            if self._patience_s < math.inf:
+                raise RunError(problem)
+            self._log.warning("%s", problem)
+        await asyncio.sleep(_FIRST_BACKOFF_S if self._flaps < _FLAPS else MAX_BACKOFF_S)
 
     async def _connect(self) -> Connection:
         await self._healed.wait()
@@ -144,7 +164,7 @@ class Link:
             except aiomqtt.MqttError as error:
                 user = connection.login.username if connection.login else None
                 problem, refused = explain(error, self.endpoint, user)
-            refusals = refusals + 1 if refused else 0
+            refusals, self._flaps = refusals + 1 if refused else 0, 0
             hopeless = refusals >= _REFUSALS and not self.connections
             if time.monotonic() >= give_up_at or (hopeless and self._patience_s < math.inf):
                 raise RunError(problem)

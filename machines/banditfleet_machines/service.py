@@ -137,11 +137,12 @@ class MachineService:
             response = await asyncio.to_thread(self._machine.receive, message)
         else:
             response = self._machine.receive(message)
+        if response is None:
+            raise MessageError("it is stale: a later request or run has overtaken it")
         self._heard_at = time.monotonic()
         if isinstance(response, Answer):
             self._echo.settle()  # the agent knows this session, so it hears this machine
-        if response:
-            self._report(response)
+        self._report(response)
         if isinstance(response, Presence) and response.error:
             raise MessageError(f"cannot join run {message.run}: {response.error}")
         if self._machine.run != run:

@@ -4,6 +4,7 @@ import logging
 import pytest
 
 from banditfleet.endpoints import endpoint
+from banditfleet_broker.settings import MAX_PACKET_BYTES
 from banditfleet_core.errors import RunError
 from banditfleet_core.link import Link
 from banditfleet_core.topics import AGENT_USER, agent_topic
@@ -48,6 +49,15 @@ async def test_it_gives_up_on_an_absent_broker_and_says_where_it_looked():
     async with Link(endpoint(url, AGENT_USER), [TOPIC], log=log, patience_s=0.2) as link:
         with pytest.raises(RunError, match=f"{url} cannot be reached .Connection refused"):
             await echo(link, b"anyone?")
+
+
+async def test_it_gives_up_on_a_broker_that_hangs_up_at_each_message(monkeypatch):
+    monkeypatch.setattr("banditfleet_core.link._FLAPS", 3)
+    with Broker("embedded") as broker:
+        async with Link(broker.endpoint(AGENT_USER), [TOPIC], log=log, patience_s=3_600) as link:
+            with pytest.raises(RunError, match="keeps closing the connection"):
+                await echo(link, b" " * MAX_PACKET_BYTES)
+            assert link.connections >= 3
 
 
 async def test_only_the_newest_of_too_many_unread_messages_are_kept():

@@ -72,6 +72,8 @@ def bad_requests(presence):
             ({"rounds": []}, "rounds: List should have at least 1"),
             ({"rounds": [1]}, "between the number and the run's end"),
             ({"number": 10**6, "rounds": [10**6]}, "between the number and the run's end"),
+            ({"number": 1, "rounds": [1]}, "it is stale"),
+            ({"type": "end", "run": "another"}, "it is stale"),
             ({"memo": json.dumps(code)}, "the memo was not written by an emulated machine"),
             ({"v": 2}, "v: Input should be 1"),
         ],
