@@ -51,6 +51,10 @@ class Database:
                 f"{FORMAT}. Upgrade banditfleet to open it."
             )
 
+    @property
+    def is_empty(self) -> bool:
+        return not list(self.rows("SELECT 1 FROM sqlite_master"))
+
     def create(self, facts: dict[str, Any]) -> None:
         self.execute("BEGIN")
         for statement in (*_SCHEMA, f"PRAGMA user_version = {FORMAT}"):
@@ -150,7 +154,10 @@ class Database:
             raise self._explain(error) from None
 
     def _explain(self, error: sqlite3.DatabaseError) -> Exception:
-        if self._writable and error.sqlite_errorcode & 0xFF in _FULL_OR_FAILING:
+        code = error.sqlite_errorcode & 0xFF
+        if code == sqlite3.SQLITE_BUSY:
+            return RunError(f"Another program has locked {self.path}. Close it, and try again.")
+        if self._writable and code in _FULL_OR_FAILING:
             return RunError(
                 f"Cannot write to {self.path} ({error}). The disk may be full. What was recorded "
                 "is safe: make room, and resume with the same --out."

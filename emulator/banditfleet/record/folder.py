@@ -36,7 +36,7 @@ class Record:
 
     def write_summary(self, summary: BaseModel, *, final: bool) -> None:
         """A final summary closes the run for good."""
-        with _writing(self.folder):
+        with writing(self.folder):
             draft = self.folder / f"{SUMMARY_FILE}.part"
             draft.write_text(summary.model_dump_json(indent=2) + "\n", encoding="utf-8")
             draft.replace(self.folder / SUMMARY_FILE)
@@ -48,7 +48,7 @@ class Record:
 def new_folder(parent: Path = Path("runs")) -> Path:
     """A folder named for this moment, which no other run has."""
     name = time.strftime("%Y-%m-%d-%H%M%S")
-    with _writing(parent):
+    with writing(parent):
         parent.mkdir(parents=True, exist_ok=True)
         for copy in count(1):
             with suppress(FileExistsError):
@@ -63,7 +63,7 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
     """Open a folder for recording: a new one, or one with this plan's unfinished run."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --out a folder.")
-    with _writing(folder):
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         path = folder / DATABASE_FILE
@@ -72,9 +72,12 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
         with closing(Database(path, writable=True)) as database:
             if database.format:
                 plan = _check_resumable(folder, plan, database)
-            else:  # new, or killed while it was being made
+                _check_writable(folder)
+            elif database.is_empty:  # new, or killed while it was being made
                 _begin(folder, plan, database)
-            with _writing(folder):
+            else:
+                raise InputError(f"{path} is another program's database. Give --out a new folder.")
+            with writing(folder):
                 (folder / LOGS).mkdir(exist_ok=True)
             yield Record(folder, plan, database)
 
@@ -83,9 +86,10 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
 def read(folder: Path) -> Iterator[Record]:
     """Open a run for reading, be it finished, stopped or going on."""
     if not (folder / DATABASE_FILE).is_file():
+        runs = sorted(folder.glob(f"*/{DATABASE_FILE}"))
         raise InputError(
-            f"{folder} is not a run folder, since it has no {DATABASE_FILE}. "
-            "Name the folder that `run` or `agent` printed, such as runs/<time>."
+            f"{folder} is not a run folder, since it has no {DATABASE_FILE}. Name the folder that "
+            f"`run` or `agent` printed, such as {runs[-1].parent if runs else 'runs/<time>'}."
         )
     with closing(Database(folder / DATABASE_FILE, writable=False)) as database:
         if not database.format:
@@ -94,7 +98,7 @@ def read(folder: Path) -> Iterator[Record]:
 
 
 def _begin(folder: Path, plan: Plan, database: Database) -> None:
-    with _writing(folder):
+    with writing(folder):
         scenario = plan.save(folder).read_text(encoding="utf-8")
     database.create(
         {
@@ -129,13 +133,32 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:
     recorded = _recorded_plan(folder, database)
     if not plan.seed_given:
         plan = plan.with_seed(recorded.seed)
-    if keys := plan.differences(recorded):
+    if keys := plan.differences(recorded) + _edited_modules(plan, recorded):
         raise InputError(
             f"{folder} holds an unfinished run of a different scenario; it differs in "
             f"{', '.join(keys[:5])}. Resume it with {folder / SCENARIO_FILE}, "
             "or give another --out."
         )
     return plan
+
+
+def _edited_modules(plan: Plan, recorded: Plan) -> list[str]:
+    """The user's modules that are no longer as they were copied into the folder."""
+    return [
+        str(module)
+        for module in plan.modules
+        if module in recorded.modules
+        and (plan.folder / module).read_bytes() != (recorded.folder / module).read_bytes()
+    ]
+
+
+def _check_writable(folder: Path) -> None:
+    for path in folder, folder / DATABASE_FILE, *folder.glob(LOGS), *folder.glob(f"{LOGS}/*.log"):
+        if not os.access(path, os.W_OK):
+            raise InputError(
+                f"{path} is read-only, so its run cannot go on there. Get permission to write "
+                "it, or copy the folder and resume the copy."
+            )
 
 
 def _refuse_to_overwrite(folder: Path, plan: Plan) -> None:
@@ -150,7 +173,7 @@ def _refuse_to_overwrite(folder: Path, plan: Plan) -> None:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """The lock dies with its process, so `kill -9` leaves none behind."""
-    with _writing(folder):
+    with writing(folder):
         handle = os.open(folder, os.O_RDONLY)
     try:
         give_up_at = time.monotonic() + _LOCK_WAIT_S
@@ -169,11 +192,11 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise RunError(
-            f"Cannot write to {folder}: {error.strerror}. What was recorded is safe. "
-            "Make room or get permission there, or give another --out."
+            f"Cannot write to {folder}: {error.strerror}. Anything recorded is safe. "
+            "Make room or get permission there and repeat the command, or give another --out."
         ) from None

@@ -13,12 +13,13 @@ from typing import Any, TextIO
 from pydantic_core import to_json
 
 from banditfleet.cells import to_cell
+from banditfleet.record.folder import writing
 from banditfleet.scenario import Plan
 from banditfleet.scenario.names import listing
 from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE
 from banditfleet.sweep.grid import Grid
 from banditfleet.sweep.result import Sweep, value_text
-from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.errors import InputError
 
 FORMAT = 1
 SWEEP_FILE = "sweep.json"
@@ -52,7 +53,7 @@ class Recorder:
         self._append(f'{{"variant":{variant},"summary":{summary}}}' for summary in summaries)
         rows = (self._sweep.row(variant, self._sweep.parse(summary)) for summary in summaries)
         with (
-            _writing(self._folder),
+            writing(self._folder),
             (self._folder / ROWS_FILE).open("a", encoding="utf-8", newline="") as file,
         ):
             _write_rows(file, rows)
@@ -68,7 +69,7 @@ class Recorder:
             file.write(to_json(self._sweep.overview(), indent=2).decode() + "\n")
 
     def _append(self, lines: Iterable[str]) -> None:
-        with _writing(self._folder), (self._folder / RECORD_FILE).open("ab") as file:
+        with writing(self._folder), (self._folder / RECORD_FILE).open("ab") as file:
             file.truncate(self._whole)
             file.write("".join(f"{line}\n" for line in lines).encode())
             file.flush()
@@ -82,7 +83,7 @@ def claim(folder: Path, sweep: Sweep, base: Plan) -> Iterator[Recorder]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --out a folder.")
     with ExitStack() as stack:
-        with _writing(folder):
+        with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             handle = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, handle)
@@ -184,18 +185,7 @@ def _cell(value: object) -> object:
 @contextmanager
 def _replacing(path: Path) -> Iterator[TextIO]:
     draft = path.with_name(f"{path.name}.part")
-    with _writing(path.parent):
+    with writing(path.parent):
         with draft.open("w", encoding="utf-8", newline="") as file:
             yield file
         draft.replace(path)
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Cannot write to {folder}: {error.strerror}. The recorded runs are safe. "
-            "Make room or get permission there, and repeat the command to go on."
-        ) from None

@@ -1,3 +1,4 @@
+import os
 import sqlite3
 from contextlib import closing
 
@@ -6,8 +7,8 @@ import pytest
 from banditfleet import lockstep
 from banditfleet.record.folder import claim, new_folder, read
 from banditfleet.scenario import load
-from banditfleet_core.errors import InputError
-from tests.support.commands import small
+from banditfleet_core.errors import InputError, RunError
+from tests.support.commands import small, write
 
 PLAN = load(small(rounds=64))
 
@@ -55,6 +56,46 @@ def test_a_second_agent_is_refused(tmp_path):
 def test_a_file_that_is_no_database_is_refused(tmp_path):
     (tmp_path / "run.db").write_text("my notes " * 100)
     assert_refused(tmp_path, PLAN, "cannot be used as a run's database")
+
+
+def test_another_programs_database_is_left_alone(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "run.db")) as database:
+        database.execute("CREATE TABLE mine (note TEXT)")
+    assert_refused(tmp_path, PLAN, "another program's database")
+
+
+@pytest.mark.parametrize("name", [".", "run.db", "logs", "logs/agent.log"])
+def test_a_run_with_a_read_only_part_is_refused(unfinished, name, monkeypatch):
+    (unfinished / "logs/agent.log").touch()
+    (unfinished / name).chmod(0o555)
+    if os.geteuid() == 0:  # root may write anywhere
+        monkeypatch.setattr(os, "access", lambda path, _: path.stat().st_mode & 0o200)
+    assert_refused(unfinished, PLAN, f"{unfinished / name} is read-only")
+
+
+def test_a_database_that_another_program_has_locked_is_named_as_such(unfinished):
+    with claim(unfinished, PLAN) as record, read(unfinished):
+        record.database.execute("PRAGMA busy_timeout = 0")
+        with pytest.raises(RunError, match="Another program has locked"):
+            record.database.begin_recording()
+
+
+def test_a_module_that_was_edited_is_refused_and_the_folders_copy_is_not(tmp_path):
+    (tmp_path / "mine.py").write_text("class Mine: ...")
+    plan = load(write(tmp_path, small(policy={"name": "mine:Mine"})))
+    with claim(tmp_path / "out", plan):
+        (tmp_path / "mine.py").write_text("class Mine: greedy = True")
+    assert_refused(tmp_path / "out", plan, r"differs in mine\.py")
+    with claim(tmp_path / "out", load(tmp_path / "out/scenario.toml")) as record:
+        assert record.plan.folder == tmp_path / "out"
+
+
+def test_the_folder_above_the_runs_is_answered_with_the_latest(tmp_path):
+    for name in "1", "2":
+        with claim(tmp_path / name, PLAN):
+            pass
+    with pytest.raises(InputError, match=f"such as {tmp_path / '2'}"), read(tmp_path):
+        pass
 
 
 def test_the_users_own_scenario_file_is_not_overwritten(tmp_path):

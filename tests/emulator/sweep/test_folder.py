@@ -85,7 +85,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
         cwd=tmp_path,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5_000, 5_000)),
     )
-    assert (done.returncode, "The recorded runs are safe" in done.stderr) == (1, True)
+    assert (done.returncode, "Anything recorded is safe" in done.stderr) == (1, True)
     assert 1 < read_sweep(tmp_path / "out").done < 40
     assert simulate(small(), runs=40, out=tmp_path / "out").runs == simulate(small(), runs=40).runs
 
