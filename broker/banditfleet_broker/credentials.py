@@ -10,7 +10,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import IO
@@ -108,19 +108,19 @@ def live_secret(host: str, port: int) -> str | None:
 
 
 @contextmanager
-def _draft(path: Path, secret: str) -> Iterator[IO[str]]:
+def _draft(path: Path, secret: str) -> Iterator[IO[bytes]]:
     """A complete file beside `path` that only this account can read, so none is seen half made."""
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False)  # noqa: SIM115
-    except OSError as error:
-        raise RunError(
-            f"cannot keep the broker's secret in {path.parent}: {error.strerror}; "
-            "set XDG_STATE_HOME to a folder that you can write to"
-        ) from None
-    try:
-        with draft:
-            print(secret, file=draft, flush=True)
-            yield draft
-    finally:
-        Path(draft.name).unlink(missing_ok=True)
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = stack.enter_context(
+                tempfile.NamedTemporaryFile(buffering=0, dir=path.parent, delete=False)
+            )
+            stack.callback(Path(draft.name).unlink, missing_ok=True)
+            draft.write(f"{secret}\n".encode())
+        except OSError as error:
+            raise RunError(
+                f"cannot keep the broker's secret in {path.parent}: {error.strerror}; "
+                "set XDG_STATE_HOME to a folder that you can write to"
+            ) from None
+        yield draft

@@ -49,7 +49,7 @@ def write_files(folder: Path, secret: str, machines: tuple[str, ...]) -> Path:
 async def serve(
     settings: BrokerSettings, address: str, port: int, ready: Callable[[], None]
 ) -> None:
-    program = _program()
+    program = find_program()
     # Mosquitto reads its files once, so they go as soon as it runs and a kill leaves none behind.
     with tempfile.TemporaryDirectory(prefix="banditfleet-") as folder:
         config = _write_config(Path(folder), settings, address, port)
@@ -78,7 +78,7 @@ async def serve(
     raise RunError(f"Mosquitto stopped. Its last words: {' | '.join(last_words)}")
 
 
-def _program() -> str:
+def find_program() -> str:
     # Debian and Homebrew put it in an sbin, which is not on an ordinary user's PATH.
     folders = [*os.get_exec_path(), "/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin"]
     if program := shutil.which("mosquitto", path=os.pathsep.join(folders)):

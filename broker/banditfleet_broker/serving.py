@@ -12,7 +12,7 @@ from banditfleet_broker.settings import BrokerSettings
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.limits import MAX_MACHINES
 
-__all__ = ["BrokerSettings", "listening_address", "serve"]
+__all__ = ["BrokerSettings", "check", "listening_address", "serve"]
 
 
 async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
@@ -30,6 +30,18 @@ async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
                 from banditfleet_broker import embedded  # amqtt is slow to import
 
                 await embedded.serve(settings.secret, listener, lambda: ready(port))
+
+
+def check(settings: BrokerSettings) -> None:
+    """Raise now what would keep `serve` from starting, as far as that can be known."""
+    if settings.kind == "mosquitto":
+        mosquitto.find_program()
+    address = listening_address(settings.host)
+    with (
+        _bind(address, settings.port) as listener,
+        shared_secret(address, listener.getsockname()[1], settings.secret),
+    ):
+        pass
 
 
 def listening_address(host: str) -> str:

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import subprocess
 import sys
 
@@ -7,9 +8,11 @@ import pytest
 
 import banditfleet
 from banditfleet import lockstep
-from banditfleet.news import Progress
+from banditfleet.launcher.crew import Crew, RunOverError
+from banditfleet.news import Progress, ignore
 from banditfleet.scenario import load
-from tests.support.commands import is_alive, small
+from tests.support.brokers import free_port
+from tests.support.commands import is_alive, small, write
 
 
 def test_a_plain_script_needs_no_main_guard_and_its_files_shadow_nothing(tmp_path):
@@ -45,6 +48,34 @@ async def test_a_cancelled_run_leaves_a_summary_and_no_process(tmp_path):
     assert family
     assert not any(map(is_alive, family))
     assert banditfleet.load(tmp_path).summary.outcome == "interrupted"
+
+
+def test_an_error_in_watch_stops_the_run_and_reaches_the_caller(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        banditfleet.run(small(rounds=100_000_000), out=tmp_path, watch=lambda news: 1 / 0)
+    assert (tmp_path / "summary.json").exists()
+
+
+def test_a_run_fails_at_once_when_every_machine_has_died(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\nclass Fatal:\n    __init__ = lambda _: os._exit(1)"
+    )
+    scenario = write(tmp_path, small(policy={"name": "mine:Fatal"}, start_timeout_s=3_600))
+    with pytest.raises(banditfleet.RunError, match=r"machines\.log\. No machine is left"):
+        banditfleet.run(scenario, out=tmp_path / "out")
+
+
+async def test_a_fault_on_a_machine_that_hangs_is_not_waited_for_for_ever(tmp_path):
+    plan = load(small(start_timeout_s=0.2))
+    (tmp_path / "logs").mkdir()
+    crew = Crew(plan, tmp_path, "lab", ignore)
+    crew.url = f"mqtt://127.0.0.1:{free_port()}"
+    async with crew.nursery:
+        await crew.start_machines(["evil"])
+        await crew.signal(crew.hosts["evil"], signal.SIGSTOP)
+        with pytest.raises(RunOverError):
+            await crew.partition("evil", cut=True)
+    assert "evil has hung for 0.2 s" in crew.problem
 
 
 def test_bad_input_is_an_input_error(tmp_path):

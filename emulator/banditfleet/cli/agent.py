@@ -18,7 +18,7 @@ def agent(
     import asyncio
     import logging
 
-    from banditfleet.cli.ending import conclude, stop_on_signals
+    from banditfleet.cli.ending import conclude, stop_on_signals, treat_kill_as_ctrl_c
     from banditfleet.devices.directions import directions
     from banditfleet.endpoints import endpoint
     from banditfleet.hosting.agent import AgentHost, Ending, refuse_outages
@@ -29,6 +29,7 @@ def agent(
     from banditfleet.view import View
     from banditfleet_core.topics import AGENT_USER, DEFAULT_FLEET
 
+    treat_kill_as_ctrl_c()
     plan = load_plan(scenario, seed, settings)
     refuse_outages(plan)
     way_in = endpoint(broker, AGENT_USER)
@@ -39,7 +40,7 @@ def agent(
         host.play_to_the_end()
         return await host.run()
 
-    with claim(out or new_folder(), plan) as record:
+    with claim(out.expanduser() if out else new_folder(), plan) as record:
         log_to(logging.FileHandler(record.folder / LOGS / "agent.log", encoding="utf-8"))
         fleet, patience_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
         host = AgentHost(record, way_in, fleet, view, patience_s=patience_s)

@@ -40,20 +40,23 @@ def run(
     """
     import asyncio
 
-    from banditfleet.cli.ending import conclude, stop_on_signals
+    from banditfleet.cli.ending import conclude, stop_on_signals, treat_kill_as_ctrl_c
     from banditfleet.devices.directions import directions
     from banditfleet.launcher.launch import Launch
     from banditfleet.news import Notice
     from banditfleet.result import Result
     from banditfleet.view import View
 
+    treat_kill_as_ctrl_c()
     plan = load_plan(scenario, seed, settings)
     view = View(plan, to_stderr=as_json)
     launch = Launch(plan, broker=broker, out=out, processes=processes, listen=listen, watch=view)
+    launch.on_crew = lambda crew: stop_on_signals(crew.stop)
 
     async def play() -> Result:
         async with launch:
-            stop_on_signals(launch.crew.stop)
+            if not launch.crew.url:  # it was stopped before it had a broker
+                return await launch.finish()
             with view.showing(launch.plan, launch.folder, launch.crew.url):
                 for line in directions(launch.plan, launch.crew.url, launch.listening_on):
                     view(Notice(line))

@@ -1,7 +1,9 @@
 """A run's processes: starting them, hearing from them, and doing them harm."""
 
 import asyncio
+import math
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +24,8 @@ from banditfleet_broker.serving import BrokerSettings
 from banditfleet_core.errors import BanditfleetError
 from banditfleet_core.topics import AGENT_USER
 
+_BROKER_START_S = 60.0
+
 
 class RunOverError(Exception):
     """What was being waited for will not come, since the run has ended or is being stopped."""
@@ -39,8 +43,10 @@ class Crew:
         self.ending: Ending | None = None
         self.stopping = False
         self.problem: str | None = None
+        self.watch_error: Exception | None = None
         self._plan, self._folder, self._fleet, self._watch = plan, folder, fleet, watch
         self._expected_to_go: set[Child] = set()
+        self._dead: set[Child] = set()  # those that went unasked
         self._replies: list[object] = []
         self._news = asyncio.Event()
 
@@ -66,7 +72,8 @@ class Crew:
     async def start_broker(self, settings: BrokerSettings) -> BrokerSettings:
         """Returns the settings that bring the same broker back, on the same port."""
         self.broker = await self._start("the broker", "broker", partial(jobs.broker, settings))
-        settings = replace(settings, port=(await self._reply()).port)
+        listening = await self._reply(self.broker, _BROKER_START_S)
+        settings = replace(settings, port=listening.port)
         self.url, self.secret = local_url(settings), settings.secret
         return settings
 
@@ -84,8 +91,11 @@ class Crew:
     async def start_machines(self, ids: Sequence[str]) -> None:
         specs = [machine_spec(self._plan, id, self.url, self.secret) for id in ids]
         name = ids[0] if len(ids) == 1 else f"{ids[0]} and {len(ids) - 1} more"
-        child = await self._start(name, "machines", partial(jobs.machines, specs, self._fleet))
-        self.hosts.update(dict.fromkeys(ids, child))
+        # The launcher decides when a run is over, so they wait as long as they must. But a user's
+        # broker may refuse their logins or topics, which only a finite patience reports.
+        patience_s = math.inf if self.secret else sys.float_info.max
+        work = partial(jobs.machines, specs, self._fleet, patience_s)
+        self.hosts.update(dict.fromkeys(ids, await self._start(name, "machines", work)))
 
     async def kill(self, child: Child) -> None:
         self._expected_to_go.add(child)
@@ -99,8 +109,7 @@ class Crew:
     async def partition(self, machine: str, *, cut: bool) -> None:
         host = self.hosts[machine]
         host.send(jobs.Partition(machine, cut))
-        await self.until(lambda: self._replies or host.gone)
-        self._replies.clear()
+        await self._reply(host, self._plan.timing.start_timeout_s)
 
     async def stop_agent(self, within_s: float) -> None:
         """Have it write down the summary so far, if it is there to do so."""
@@ -112,9 +121,34 @@ class Crew:
     async def _start(self, name: str, log: str, work: Callable[..., Any]) -> Child:
         return await self.nursery.start(name, Job(work, self._folder / LOGS / f"{log}.log"))
 
-    async def _reply(self) -> Any:
-        await self.until(lambda: self._replies)
-        return self._replies.pop()
+    async def _reply(self, child: Child, within_s: float) -> Any:
+        """None from a machine's process that has died, since the run goes on without it."""
+        problem = (
+            f"The process of {child.name} has hung for {within_s:g} s; its log is {child.log}."
+        )
+        alarm = asyncio.get_running_loop().call_later(within_s, self.stop, problem)
+        try:
+            await self.until(lambda: self._replies or (child.gone and not self.stopping))
+        finally:
+            alarm.cancel()
+        return self._replies.pop() if self._replies else None
+
+    def _tell(self, news: News) -> None:
+        try:
+            self._watch(news)
+        except Exception as error:
+            self.watch_error = self.watch_error or error
+            self.stop()
+
+    def _mourn(self, child: Child) -> None:
+        self._dead.add(child)
+        text = f"The process of {child.name} has died; its log is {child.log}."
+        if child in (self.agent, self.broker):
+            self.stop(text)
+        elif all(self.hosts.get(id) in self._dead for id in self._plan.machine_ids):
+            self.stop(f"{text} No machine is left.")
+        else:
+            self._tell(Notice(text))
 
     def _hear(self, child: Child, message: object) -> None:
         match message:
@@ -129,11 +163,7 @@ class Crew:
                 elif isinstance(result, BanditfleetError):
                     self.stop(str(result))
             case None if child not in self._expected_to_go and not self.ending:
-                text = f"The process of {child.name} has died; its log is {child.log}."
-                if child in (self.agent, self.broker):
-                    self.stop(f"{text} Resume the run with --out {self._folder}.")
-                else:
-                    self._watch(Notice(text))
+                self._mourn(child)
             case _ if isinstance(message, News):
-                self._watch(message)
+                self._tell(message)
         self._news.set()

@@ -1,6 +1,5 @@
 """What each kind of child process does, and what it and the launcher say to each other."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,9 +58,10 @@ async def broker(settings: BrokerSettings, parent: Parent) -> None:
     await serve(settings, lambda port: parent.channel.send(Listening(port)))
 
 
-async def machines(specs: Sequence[MachineSpec], fleet: str, parent: Parent) -> None:
-    # They wait as long as they must, since the launcher decides when a run is over.
-    hosted = services(specs, fleet, patience_s=math.inf)
+async def machines(
+    specs: Sequence[MachineSpec], fleet: str, patience_s: float, parent: Parent
+) -> None:
+    hosted = services(specs, fleet, patience_s)
 
     def partition(command: Partition) -> None:
         link = hosted[command.machine].link

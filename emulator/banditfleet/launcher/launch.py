@@ -3,6 +3,7 @@
 import math
 import signal
 from collections import deque
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -19,7 +20,8 @@ from banditfleet.result import Result, stopped_result
 from banditfleet.scenario import Fault, FleetPlan, Plan, check_classes
 from banditfleet.scenario.faults import SERVICES, UNDO
 from banditfleet_agent.conductor import Order
-from banditfleet_core.errors import InputError, RunError
+from banditfleet_broker import serving
+from banditfleet_core.errors import BanditfleetError, InputError, RunError
 
 _LAST_WORDS_S = 10.0
 
@@ -45,6 +47,7 @@ class Launch:
             raise InputError(f"processes is {processes}. Give 1 or more.")
         check_classes(plan)
         self.plan = plan
+        self.on_crew: Callable[[Crew], None] = lambda crew: None  # before any process starts
         self.down: dict[str, str] = {}  # the verb that took each machine down
         self._broker, self._out, self._processes, self._watch = broker, out, processes, watch
         self._own_broker = brokers.own_broker(plan, broker, listen)
@@ -56,12 +59,16 @@ class Launch:
 
     async def __aenter__(self) -> Self:
         allow_open_files(len(self.plan.machine_ids))
-        if self._own_broker is None:
+        # A run that cannot have its broker leaves no folder behind.
+        if self._own_broker:
+            serving.check(self._own_broker)
+        else:
             await brokers.knock(self._broker, self.fleet)
-        self.folder = self._out or new_folder()
+        self.folder = self._out.expanduser() if self._out else new_folder()
         with claim(self.folder, self.plan) as record:
             self.plan = record.plan
         self.crew = Crew(self.plan, self.folder, self.fleet, self._watch)
+        self.on_crew(self.crew)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.crew.nursery)
             with suppress(RunOverError):
@@ -105,9 +112,14 @@ class Launch:
             await self.advance()
         await self.crew.stop_agent(_LAST_WORDS_S)
         await self._stack.aclose()
+        if self.crew.watch_error:
+            raise self.crew.watch_error
         if ending := self.crew.ending:
             return Result(self.folder, self.plan, ending.summary, ending.problem)
-        return stopped_result(self.folder, self.crew.problem)
+        result = stopped_result(self.folder, self.crew.problem)
+        with suppress(BanditfleetError), claim(self.folder, self.plan) as record:
+            record.write_summary(result.summary, final=result.finished)
+        return result
 
     async def _start(self) -> None:
         if self._own_broker:
@@ -116,6 +128,8 @@ class Launch:
             self.crew.url = self._broker
         await self.crew.start_agent()
         for ids in self._groups():
+            if self.crew.stopping:
+                raise RunOverError
             await self.crew.start_machines(ids)
         await self.crew.until(lambda: self.crew.held_at is not None)
         # A resumed run has had its earlier faults. Only the outages that still last are redone.

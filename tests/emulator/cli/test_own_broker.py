@@ -11,10 +11,13 @@ from types import SimpleNamespace
 import pytest
 
 from banditfleet.compose.certificates import issue
+from banditfleet_broker.credentials import password
 from tests.support.brokers import free_port, is_open
 from tests.support.commands import banditfleet, small, started, summary_of, wait_until, write
 
 pytestmark = [pytest.mark.mosquitto, pytest.mark.xdist_group("own-broker")]
+
+SECRET = "the secret of this site"
 
 # In these fleets the access list has a gap: one user, and the topic that it may not write.
 GAPS = {"mute-agent": "agent", "mute-machine": "evil/report"}
@@ -25,7 +28,7 @@ def site(tmp_path_factory):
     """Three ports: plain, TLS, and TLS that wants a client certificate."""
     folder = tmp_path_factory.mktemp("site")
     write(folder, small(rounds=200))
-    (folder / "secret").write_text("the secret of this site\n")
+    (folder / "secret").write_text(f"{SECRET}\n")
     login = {"BANDITFLEET_SECRET_FILE": str(folder / "secret")}
     made = banditfleet(
         "credentials", "fleet.toml", "--out=conf.d", cwd=folder, env=os.environ | login
@@ -95,6 +98,12 @@ WRONG_PASSWORD = {"SECRET_FILE": "", "PASSWORD": "hunter2"}
 MISTAKES = {
     "agent's password": (AGENT, "mqtt://127.0.0.1:{plain}", WRONG_PASSWORD, "password for agent"),
     "machine's password": (MACHINE, "mqtt://127.0.0.1:{plain}", WRONG_PASSWORD, "for machine.evil"),
+    "machines' password under run": (
+        ("run", "fleet.toml"),
+        "mqtt://127.0.0.1:{plain}",
+        {"SECRET_FILE": "", "PASSWORD": password(SECRET, "agent")},
+        "for machine.",
+    ),
     "no password": (AGENT, "mqtt://127.0.0.1:{plain}", {"SECRET_FILE": ""}, "with no password"),
     "unknown authority": (AGENT, "mqtts://127.0.0.1:{tls}", {}, "cannot be trusted"),
     "wrong host": (MACHINE, "mqtts://localhost:{tls}", TRUST, "Hostname mismatch"),

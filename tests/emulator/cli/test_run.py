@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import socket
 
@@ -84,6 +85,17 @@ def test_a_taken_port_is_named(broker_kind, tmp_path):
         done = banditfleet("run", "--broker", broker_kind, "--listen", port, cwd=tmp_path)
     assert done.returncode == 1
     assert f"port {port} on 127.0.0.1 is taken" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_secret_that_cannot_be_written_is_named(tmp_path):
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    done = banditfleet("run", cwd=tmp_path, preexec_fn=fill_the_disk)
+    assert done.returncode == 1
+    assert "set XDG_STATE_HOME" in done.stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_users_class_that_raises_fails_the_run_with_its_error(tmp_path):
@@ -111,6 +123,18 @@ def test_ctrl_c_prints_the_summary_so_far(tmp_path):
     assert summary["rounds"] == recorded_round(tmp_path / "out")
     assert summary["pulls"] == 2 * summary["rounds"]
     assert "Traceback" not in errors
+    assert not any(map(is_alive, family))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_that_is_stopped_while_it_starts_ends_in_order(number, tmp_path):
+    with started("run", write(tmp_path, ENDLESS), "--json", "--out", "out", cwd=tmp_path) as run:
+        family = wait_until(psutil.Process(run.pid).children)
+        run.send_signal(number)
+        output, errors = run.communicate(timeout=60)
+    assert (run.returncode, json.loads(output)["outcome"]) == (130, "interrupted")
+    assert json.loads((tmp_path / "out/summary.json").read_text()) == json.loads(output)
+    assert "To resume" in errors
     assert not any(map(is_alive, family))
 
 
