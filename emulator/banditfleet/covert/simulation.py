@@ -18,10 +18,13 @@ from banditfleet_machines.gaussian import reward_key
 
 
 def simulate_seeds(
-    plan: CovertPlan, seeds: Sequence[int], threads: int | None = None
+    plan: CovertPlan,
+    seeds: Sequence[int],
+    threads: int | None = None,
+    abandoned: Event | None = None,
 ) -> list[CovertSummary]:
     """For each seed, the summary that `run` would give."""
-    runs = _play(plan, seeds, np.array([plan.max_steps]), threads)
+    runs = _play(plan, seeds, np.array([plan.max_steps]), threads, abandoned)
     return [
         summarize(
             plan.with_seed(seed),
@@ -42,7 +45,11 @@ def timetables(
 
 
 def _play(
-    plan: CovertPlan, seeds: Sequence[int], ends: Ints, threads: int | None
+    plan: CovertPlan,
+    seeds: Sequence[int],
+    ends: Ints,
+    threads: int | None,
+    abandoned: Event | None = None,
 ) -> list[tuple[int, Ledger, Ints]]:
     from banditfleet.covert.kernel import UNFINISHED, play  # late, as it loads Numba
 
@@ -57,4 +64,4 @@ def _play(
             best, ledger = play(task, keys, record, ledger, means, rewards, ends, timetable)
         return best, ledger, timetable
 
-    return map_seeds(play_one, seeds, threads)
+    return map_seeds(play_one, seeds, threads, abandoned)

@@ -1,6 +1,7 @@
 """The fleet without a network, at compiled speed. Each seed's summary equals that of a real run."""
 
 from collections.abc import Sequence
+from threading import Event
 
 from banditfleet.scenario import FleetPlan
 from banditfleet.scenario.faults import SERVICES
@@ -8,14 +9,20 @@ from banditfleet.summary import Summary
 
 
 def simulate_seeds(
-    plan: FleetPlan, seeds: Sequence[int], threads: int | None = None
+    plan: FleetPlan,
+    seeds: Sequence[int],
+    threads: int | None = None,
+    abandoned: Event | None = None,
 ) -> list[Summary]:
-    """One summary for each seed. A compiled plan uses `threads` cores, or else all of them."""
+    """One summary for each seed.
+
+    A compiled plan uses `threads` cores, or else all of them, and gives up once `abandoned` is set.
+    """
     # Each path is imported only when taken: the first loads Numba, the second the whole agent.
     if is_compilable(plan):
         from banditfleet.simulator import fleet
 
-        return fleet.simulate(plan, seeds, threads)
+        return fleet.simulate(plan, seeds, threads, abandoned)
     from banditfleet import lockstep
 
     return [lockstep.play(plan.with_seed(seed)) for seed in seeds]

@@ -25,12 +25,14 @@ _play = compiled(kernel.play, tables, *_STEPS, *_RULES, allocates=False)
 _SLICE_CELLS = 5_000_000  # rounds × machines × arms between two looks for Ctrl-C
 
 
-def simulate(plan: FleetPlan, seeds: Sequence[int], threads: int | None) -> list[Summary]:
+def simulate(
+    plan: FleetPlan, seeds: Sequence[int], threads: int | None, abandoned: Event | None
+) -> list[Summary]:
     bandits = [machine.bandit for machine in plan.machines.values() if machine.bandit]
     laid_out = Tables(plan.agent, bandits)
     # Playing no round loads or compiles the kernel in this thread, where Ctrl-C can stop it.
     _play(laid_out.setup, laid_out.world, laid_out.open_fleet(0), laid_out.open_court(), 0, 0, 0)
-    return map_seeds(partial(_run, plan, laid_out), seeds, threads)
+    return map_seeds(partial(_run, plan, laid_out), seeds, threads, abandoned)
 
 
 def _run(plan: FleetPlan, laid_out: Tables, seed: int, abandoned: Event) -> Summary:

@@ -17,20 +17,25 @@ def usable_cores() -> int:
 
 
 def map_seeds(
-    job: Callable[[int, Event], T], seeds: Sequence[int], threads: int | None = None
+    job: Callable[[int, Event], T],
+    seeds: Sequence[int],
+    threads: int | None,
+    abandoned: Event | None = None,
 ) -> list[T]:
     """`job(seed, abandoned)` for each seed, in order.
 
     Compiled code cannot see Ctrl-C. So a job works in short slices, and gives up between two once
-    `abandoned` is set. What it returns then is thrown away.
+    `abandoned` is set, here or by the caller. What it returns then must be thrown away.
     """
-    abandoned = Event()
+    abandoned = abandoned or Event()
     workers = min(threads or usable_cores(), len(seeds))
     if workers <= 1:
         return [job(seed, abandoned) for seed in seeds]
     pool = ThreadPoolExecutor(workers)
     try:
         return list(pool.map(job, seeds, repeat(abandoned)))
-    finally:
+    except BaseException:
         abandoned.set()
+        raise
+    finally:
         pool.shutdown(cancel_futures=True)

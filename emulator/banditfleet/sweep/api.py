@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from banditfleet.scenario import CovertPlan, Plan, Source, load
+from banditfleet.sweep.cores import Cores
 from banditfleet.sweep.folder import Recorder, claim, recorded_seed
 from banditfleet.sweep.grid import check_vary, lay_out
 from banditfleet.sweep.result import Sweep
-from banditfleet.sweep.workers import Threads, Workers, play_all
+from banditfleet.sweep.workers import Workers, play_all
 from banditfleet_core.errors import InputError
 
 
@@ -44,8 +45,9 @@ def simulate(
     grid, plans = lay_out(base, runs, values, universal=universal)
     sweep = Sweep(grid, folder)
     with ExitStack() as stack:
-        workers: Workers = Threads()
-        if scheduler is not None:
+        if scheduler is None:
+            workers: Workers = stack.enter_context(Cores())
+        else:
             from banditfleet.sweep.cluster import connect
 
             workers = stack.enter_context(connect(scheduler))

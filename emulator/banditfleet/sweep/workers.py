@@ -1,16 +1,17 @@
 """Runs are dealt out in chunks, each small enough that an interruption loses next to nothing."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import islice
+from threading import Event
 from typing import NamedTuple, Protocol
+
+from pydantic import BaseModel
 
 from banditfleet import simulator
 from banditfleet.scenario import CovertPlan, Plan
-from banditfleet.simulator.threads import usable_cores
 
 _CHUNK_S = 0.25
 _MOST_IN_CHUNK = 1_000
@@ -22,16 +23,16 @@ class Played(NamedTuple):
     seconds: float
 
 
-def play(plan: Plan, seeds: Sequence[int]) -> Played:
+def play(plan: Plan, seeds: Sequence[int], abandoned: Event | None = None) -> Played:
     """One chunk, on one core."""
     start = time.perf_counter()
     if isinstance(plan, CovertPlan):
         from banditfleet import covert
 
-        texts = [run.model_dump_json() for run in covert.simulate_seeds(plan, seeds, threads=1)]
+        runs: Sequence[BaseModel] = covert.simulate_seeds(plan, seeds, 1, abandoned)
     else:
-        texts = [run.model_dump_json() for run in simulator.simulate_seeds(plan, seeds, threads=1)]
-    return Played(texts, time.perf_counter() - start)
+        runs = simulator.simulate_seeds(plan, seeds, 1, abandoned)
+    return Played([run.model_dump_json() for run in runs], time.perf_counter() - start)
 
 
 class Workers(Protocol):
@@ -39,26 +40,6 @@ class Workers(Protocol):
         """How many chunks to have under way. It is asked at least once a second."""
 
     def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]: ...
-
-
-class Threads:
-    """This computer's cores. The compiled simulators release the interpreter's lock."""
-
-    def capacity(self) -> int:
-        return usable_cores()
-
-    def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
-        future: Future[Played] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(play(plan, seeds))
-            except BaseException as error:
-                future.set_exception(error)
-
-        # Not an executor's thread: that is joined at exit, so Ctrl-C would wait out a long run.
-        threading.Thread(target=work, daemon=True).start()
-        return future
 
 
 def play_all(
