@@ -68,6 +68,12 @@ class Noise(BaseModel):
         return self.kind == "honest"
 
     @property
+    def harmless(self) -> bool:
+        """Honest, or set so low that it never changes a pull."""
+        never_slips = self.pmf is not None and not any(self.pmf[1:])
+        return self.honest or never_slips or 0 in (self.rate, self.commands, self.budget)
+
+    @property
     def is_custom(self) -> bool:
         return self.attack is not None and self.attack not in ATTACKS
 

@@ -20,12 +20,14 @@ class CovertFigures(Aggregate):
 
     def columns(self) -> dict[str, tuple[Estimate | None, str]]:
         """The table's headings, each with its figure and format."""
+        undecided = share(self.undecided, self.runs), ".1%"
         return {
             "mean steps": (self.steps, ".3g"),
             "spent": (self.spent, ".3g"),
             "wrong": (self.error_rate, ".1%"),
             "exponent": (self.measured_exponent, ".3g"),
             "γ*": (None if self.gamma is None else Estimate(value=self.gamma), ".3g"),
+            **({"undecided": undecided} if self.undecided else {}),
         }
 
 
@@ -43,11 +45,11 @@ def figures(grid: Grid, placed: Sequence[tuple[Variant, Iterable[CovertSummary]]
     ((variant, summaries),) = placed
     runs = list(summaries)
     totals = aggregate(plan_of(grid, variant.settings), runs)
-    steps = mean([run.steps for run in runs])
+    steps = mean([run.steps for run in runs], least=0)
     return CovertFigures(
         **dict(totals),
         steps=steps,
-        spent=mean([run.spent for run in runs]),
+        spent=mean([run.spent for run in runs], least=0),
         error_rate=share(totals.wrong, len(runs)),
         measured_exponent=None if totals.exponent is None else _exponent(totals.exponent, steps),
     )

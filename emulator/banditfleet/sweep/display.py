@@ -26,7 +26,7 @@ def show(sweep: Sweep) -> Iterator[RenderableType]:
 
 def _fleet(sweep: Sweep, cells: list[Cell]) -> Iterator[RenderableType]:
     figures = [cell.figures for cell in cells if isinstance(cell.figures, FleetFigures)]
-    notes = ["A run wrongs a machine if it convicts it while it is honest."]
+    notes = ["Wronging is convicting an honest machine, or excluding one before it turns."]
     if any(variant.replayed for variant in sweep.grid.variants):
         notes.append("A trace's machines count as honest, weak ones too, unless given noise.")
     if sweep.grid.universal:
@@ -52,6 +52,8 @@ def _covert(sweep: Sweep, cells: list[Cell]) -> Iterator[RenderableType]:
     from banditfleet.covert.display import tables
     from banditfleet.sweep.covert import plan_of
 
+    if any(isinstance(cell.figures, Aggregate) and cell.figures.undecided for cell in cells):
+        yield Text("An undecided run counts only its steps up to max_steps or max_pulls.", "dim")
     for cell in cells:
         if isinstance(cell.figures, Aggregate) and (cell.warden or len(cells) == 1):
             watches: dict[Any, Watch] = {

@@ -26,14 +26,27 @@ class Estimate(BaseModel):
 
     def text(self, form: str) -> str:
         """The value, and the interval on a second line. `form` is a format such as ",.0f"."""
-        text = f"{self.value:{form}}"
+        if form == ",.0f" and abs(self.value) < 10 and not self.value.is_integer():
+            form = ".2f"
+        text = _number(self.value, form)
         if self.low is not None and self.high is not None:
-            text += f"\n{self.low:{form}}–{self.high:{form}}"
+            text += f"\n{_number(self.low, form)}–{_number(self.high, form)}"
         return re.sub(r"e\+0?", "e", text)
 
 
-def mean(values: Sequence[float], among: int = 1) -> Estimate:
-    """Student's interval, widened by Bonferroni's rule to hold for `among` means at once."""
+def _number(value: float, form: str) -> str:
+    """A share gets the decimals that it needs, so that only none is 0% and only all is 100%."""
+    if form.endswith("%") and 0 < value < 1:
+        margin = 100 * min(value, 1 - value)
+        form = f".{next((n for n in range(1, 6) if round(margin, n + 1) >= 10**-n), 6)}%"
+    return f"{value:z{form}}"
+
+
+def mean(values: Sequence[float], among: int = 1, least: float = -math.inf) -> Estimate:
+    """Student's interval, widened by Bonferroni's rule to hold for `among` means at once.
+
+    It stops at `least`, below which no value can lie.
+    """
     runs, value = len(values), fmean(values)
     if runs < 2:
         return Estimate(value=value)
@@ -41,7 +54,7 @@ def mean(values: Sequence[float], among: int = 1) -> Estimate:
 
     error = np.std(values, ddof=1) / math.sqrt(runs)
     margin = stdtrit(runs - 1, 1 - _TAIL / among) * error
-    return Estimate(value=value, low=value - margin, high=value + margin)
+    return Estimate(value=value, low=max(value - margin, least), high=value + margin)
 
 
 def largest_mean(samples: Sequence[Sequence[float]]) -> Estimate:

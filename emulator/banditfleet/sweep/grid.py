@@ -132,7 +132,11 @@ def _digest(plan: Plan) -> str:
 def _variant(plan: Plan, settings: dict[str, Any], placement: int, digest: str) -> Variant:
     if isinstance(plan, CovertPlan):
         return Variant(settings=settings, placement=placement, seed=plan.seed, digest=digest)
-    turns = {id: machine.turns_after for id, machine in plan.machines.items()}
+    turns = {
+        id: machine.turns_after
+        for id, machine in plan.machines.items()
+        if machine.bandit and not all(noise.harmless for _, noise in machine.bandit.noises)
+    }
     return Variant(
         settings=settings,
         placement=placement,

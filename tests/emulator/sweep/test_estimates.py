@@ -33,6 +33,22 @@ def test_too_few_runs_give_no_interval():
     assert median([[], []]) is None
 
 
+@pytest.mark.parametrize(
+    ("estimate", "form", "expected"),
+    [
+        (share(0, 10_000), ".1%", "0.0%\n0.0%–0.04%"),
+        (share(1, 10_000), ".1%", "0.01%\n0.0003%–0.06%"),
+        (share(9_999, 10_000), ".1%", "99.99%\n99.94%–99.9997%"),
+        (share(5, 10), ".1%", "50.0%\n18.7%–81.3%"),
+        (mean([0.2, 0.3, 0.4]), ",.0f", "0.30\n0.05–0.55"),
+        (mean([1e5, 9e5], least=0), ".3g", "5e5\n0–5.58e6"),
+        (Estimate(value=-1e-12), ",.0f", "0.00"),
+    ],
+)
+def test_rounding_hides_nothing(estimate, form, expected):
+    assert estimate.text(form) == expected
+
+
 def test_the_interval_of_the_largest_mean_covers_a_tie():
     draws = np.random.default_rng(1).normal(size=(300, 20, 5))
     found = [largest_mean(samples) for samples in draws]

@@ -64,6 +64,17 @@ def test_a_machine_excluded_before_it_turns_is_wronged_and_not_caught():
     assert sweep.cells[0].figures.wronged.value == 1
 
 
+def test_a_noise_that_never_acts_is_no_fault():
+    idle = [
+        {"kind": "defective", "rate": 0},
+        {"kind": "defective", "pmf": [1, 0, 0]},
+        {"kind": "corrupted", "attack": "poison", "commands": 0},
+        {**WORST, "budget": 0},
+    ]
+    sweep = simulate(small(), vary={"machines.evil.noise": [*idle, {**WORST, "budget": 1}]})
+    assert [row["faulty"] for row in sweep.rows()] == [0, 0, 0, 0, 1]
+
+
 def test_every_placement_comes_once():
     machines = [{"id": "good", "count": 2}, {"id": "evil", "count": 2, "noise": WORST}]
     stuck = {"id": "stuck", "noise": {"kind": "stuck-reward", "value": 1}}
@@ -101,6 +112,11 @@ def test_a_covert_sweep():
     assert hidden.max_spent <= 0.1 < seen.spent.low
     assert hidden.steps.value == fmean(run.steps for run in sweep.runs[:20]) > seen.steps.high
     assert hidden.measured_exponent.low < hidden.exponent < hidden.measured_exponent.high
+
+
+def test_the_table_owns_up_to_runs_that_were_cut_short():
+    headings, *rows = simulate(COVERT, runs=2, vary={"max_pulls": [10**6, 3]}).table()
+    assert (headings[-1], [row[-1][:6] for row in rows]) == ("undecided", ["-", "100.0%"])
 
 
 def test_a_notebook_shows_a_table_in_which_names_stay_text():
