@@ -1,6 +1,7 @@
 """The names of machines, arms and fleets."""
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -21,6 +22,18 @@ def check_name(name: str) -> str:
     if any(unicodedata.category(character) in _UNPRINTABLE for character in name):
         raise ValueError(f"{name!r} holds a line break or a control character; remove it")
     return unicodedata.normalize("NFC", name)
+
+
+def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
+    """Two names that differ only in case, in spaces, or as 11 does from 11.0."""
+    seen: dict[str, str] = {}
+    for name in names:
+        spaced = " ".join(name.casefold().split())
+        # A space between two digits tells "1 11" from "11 1".
+        bare = re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"^(\d+)[.,]0+$", r"\1", spaced))
+        if seen.setdefault(bare, name) != name:
+            return seen[bare], name
+    return None
 
 
 def members(id: str, count: int | None) -> list[str]:

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ import numpy as np
 from banditfleet.cells import from_cell
 from banditfleet.scenario.documents import unreadable
 from banditfleet.scenario.mistakes import ScenarioError
-from banditfleet.scenario.names import check_name, listing, suggest
+from banditfleet.scenario.names import check_name, listing, lookalikes, suggest
 from banditfleet_core.errors import InputError
 from banditfleet_core.limits import MAX_ARMS, MAX_MACHINES
 from banditfleet_machines.rewards import Replay
@@ -175,20 +176,28 @@ def _reward(cell: str, machine: str) -> float:
         # Moving the point gives exactly the float that 0.84 is; dividing by 100 may not.
         reward = float(f"{text[:-1].strip()}e-2" if text[-1] == "%" else text)
     except ValueError:
-        raise ValueError(
-            f"the reward {cell[:40]!r} of {machine} is not a number; "
-            "write it like 0.84 or 84%, or leave it empty"
-        ) from None
-    if not 0 <= reward <= 1:
+        reward = math.nan
+    if 0 <= reward <= 1:
+        return reward
+    if math.isfinite(reward):
         raise ValueError(
             f"the reward {text:.40} of {machine} is outside [0, 1]; "
             "scale the column, or write percentages like 84%"
         )
-    return reward
+    raise ValueError(
+        f"the reward {cell[:40]!r} of {machine} is not a number; "
+        "write it like 0.84 or 84%, or leave it empty"
+    )
 
 
 def _assemble(rows: _Rows, path: Path, omitted: tuple[str, ...]) -> Trace:
     arms = sorted({arm for by_arm in rows.values() for arm in by_arm}, key=_natural)
+    for column, names in (("machines", rows), ("arms", arms)):
+        if pair := lookalikes(names):
+            raise InputError(
+                f"{path}: the {column} {pair[0]!r} and {pair[1]!r} may be one and the same; "
+                "spell them alike, or give them names that clearly differ"
+            )
     lacking = [id for id, by_arm in rows.items() if not all(map(by_arm.get, arms))]
     if lacking:
         absent = listing(arm for arm in arms if not rows[lacking[0]].get(arm))

@@ -71,13 +71,16 @@ def test_every_way_of_saving_reads_the_same(write, form):
             "title\n" + CLEAN.replace("0.07", "7"),
             "line 4: the reward 7 of Café/2 is outside [0, 1]",
         ),
-        (CLEAN.replace("0.07", "nan"), "line 3: the reward nan"),
+        (CLEAN.replace("0.07", "nan"), "line 3: the reward 'nan' of Café/2 is not a number"),
         (CLEAN.replace("0.07", "n/a"), "line 3: the reward 'n/a' of Café/2 is not a number"),
         (CLEAN.replace("0.07", "0,07"), "line 3: more cells than the header"),
         (CLEAN.replace(",0.07", ""), "line 3: too few cells"),
         (CLEAN.replace("0.07", '"0.07'), "line 3: unexpected end of data; check its quotation"),
         (CLEAN + ",9,0.5", "line 7: the machine is empty"),
         (CLEAN + "new,9,0.5", 'machine "new" has no reward for arm 11'),
+        (CLEAN + "N#1+,9,1\nN#1+,11,1", "machines 'n#1+' and 'N#1+' may be one and the same"),
+        (CLEAN + "n\xa0#1+,9,1", r"machines 'n#1+' and 'n\xa0#1+' may be one"),
+        (CLEAN + "n#1+,9.0,1\nCafé/2,9.0,1", "arms '9' and '9.0' may be one"),
         (CLEAN + "x" * 100_001, "a line is longer than 100,000"),
         (HEADER + "".join(f"m,{arm},1\n" for arm in range(1001)), "line 1002: a trace has at most"),
     ],
@@ -88,9 +91,15 @@ def test_a_bad_trace_is_named_with_its_line(write, text, expected):
         read_trace(write(text))
 
 
+def test_names_that_are_merely_close_stay_apart(write):
+    names = {"1 11", "11 1", "111", "n1", "n01", "1.10", "1.1", "v1", "v1.0", "é", "e"}
+    assert set(read_trace(write(HEADER + "".join(f"{n},9,1\n" for n in names))).rewards) == names
+
+
 def test_another_encoding_or_a_huge_file_is_refused(write, monkeypatch):
-    with pytest.raises(InputError, match='save it again as "CSV UTF-8"'):
-        read_trace(write(HEADER + "a,9,1\n" * 5000 + LINES[0], encoding="cp1252"))
+    for encoding in "cp1252", "utf-16":
+        with pytest.raises(InputError, match='save it again as "CSV UTF-8"'):
+            read_trace(write(HEADER + "a,9,1\n" * 5000 + LINES[0], encoding=encoding))
     monkeypatch.setattr(trace, "MAX_TRACE_BYTES", 10)
     with pytest.raises(InputError, match="larger than 10 bytes"):
         read_trace(write(CLEAN))
