@@ -128,9 +128,8 @@ def _covert_answer(plan: CovertPlan, summary: CovertSummary) -> list[str]:
         state = "failed" if summary.outcome == "failed" else "is unfinished"
         return [f"The run {state}, with no answer after {effort}.", f"{spent}."]
     limit = "max_pulls" if summary.pulls >= plan.max_pulls else "max_steps"
-    tied = plan.arms.count(max(plan.arms)) > 1
     return [
         f"The agent is undecided after {effort}.",
         f"{spent}.",
-        "The best arms tie, so no limit is enough." if tied else f"Raise {limit}, η or δ.",
+        "The best arms tie, so no limit is enough." if plan.tied else f"Raise {limit}, η or δ.",
     ]

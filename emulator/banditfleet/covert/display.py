@@ -48,11 +48,14 @@ def tables(
 
 def _warden(watches: Mapping[Mode, Watch]) -> list[RenderableType]:
     rates = ", ".join(f"{rate:.0%}" for rate in _FALSE_ALARMS)
-    table = _table("warden against", "false alarms + misses", "floor", f"detects at {rates}")
+    table = _table(
+        "warden against", "runs", "false alarms + misses", "floor", f"detects at {rates}"
+    )
     for mode, watch in watches.items():
         detections = np.interp(_FALSE_ALARMS, *np.transpose(watch.roc))
         table.add_row(
             mode,
+            f"{watch.trials:,}",
             f"{watch.error:.3f} ± {watch.standard_error:.3f}",
             f"{watch.floor:.3f}",
             " ".join(f"{rate:4.0%}" for rate in detections),
@@ -83,8 +86,8 @@ def _overspent(plan: CovertPlan) -> Text:
 
 
 def _undecided(plan: CovertPlan) -> Text:
-    tied = plan.arms.count(max(plan.arms)) > 1
+    fix = "The best arms tie, so no limit is enough." if plan.tied else "Raise the limit, η or δ."
     return Text(
         f"A run is undecided at max_steps = {plan.max_steps:,} or max_pulls = {plan.max_pulls:,}. "
-        + ("The best arms tie, so no limit is enough." if tied else "Raise the limit, or η or δ.")
+        + fix
     )

@@ -15,6 +15,7 @@ period fell in each cell. Those counts are drawn directly, from their exact dist
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -26,8 +27,8 @@ from banditfleet_agent.covert.settings import MODES, Mode, check_mode
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.streams import derive
 
-TRIALS = 2_000
-
+_MOST_TRIALS, _FEWEST_TRIALS = 2_000, 20
+_TRAINING_PULLS = 20_000_000  # long runs get fewer trials: 2,000 with tied arms would take hours
 _PERIODS = 60
 _CELL = 0.25  # rounding to this loses 0.5% of the signal's information
 _TAIL = 5.0  # standard deviations; the outermost cells take all that lies beyond
@@ -68,8 +69,7 @@ class SideSignal:
     def draw(self, timetable: Ints, random: np.random.Generator) -> Ints:
         """The signal under `timetable`, the pulls by period and arm. Every other step is null."""
         readings = random.multinomial(self.lengths - timetable.sum(axis=1), self._null)
-        for period, arm in zip(*timetable.nonzero(), strict=True):
-            readings[period] += random.multinomial(timetable[period, arm], self._pulled[arm])
+        readings += random.multinomial(timetable, self._pulled).sum(axis=1)
         return readings
 
     def _chances(self, mean: float) -> Floats:
@@ -87,8 +87,12 @@ def evidence_table(signal: SideSignal, mean_timetable: Floats) -> Floats:
     return table
 
 
-def watch(plan: CovertPlan, trials: int = TRIALS, threads: int | None = None) -> Watch:
-    """Train a warden on `trials` runs of `plan`, and test it on as many others."""
+def watch(plan: CovertPlan, trials: int | None = None, threads: int | None = None) -> Watch:
+    """Train a warden on `trials` runs of `plan`, and test it on as many others.
+
+    By default that is 2,000, or fewer if a run takes more than 10,000 pulls.
+    """
+    trials = trials or _affordable_trials(plan, threads)
     training, testing = (
         [derive(plan.seed, "warden", purpose, str(trial)) for trial in range(trials)]
         for purpose in ("training", "testing")
@@ -123,7 +127,7 @@ def watch(plan: CovertPlan, trials: int = TRIALS, threads: int | None = None) ->
 
 
 def watch_modes(
-    plan: CovertPlan, trials: int = TRIALS, threads: int | None = None
+    plan: CovertPlan, trials: int | None = None, threads: int | None = None
 ) -> dict[Mode, Watch]:
     """`watch` for each mode that can run on this instance, whichever mode `plan` names."""
     watches = {}
@@ -140,6 +144,12 @@ def period_ends(horizon: int) -> Ints:
     """The last step of each period. They grow geometrically, as π changes fastest at first."""
     ends = {min(round(horizon ** (period / _PERIODS)), horizon) for period in range(1, _PERIODS)}
     return np.array(sorted({*ends, horizon}))
+
+
+def _affordable_trials(plan: CovertPlan, threads: int | None) -> int:
+    seeds = [derive(plan.seed, "warden", "pilot", str(trial)) for trial in range(4)]
+    pulls = fmean(run.pulls for run in simulate_seeds(plan, seeds, threads))
+    return min(max(int(_TRAINING_PULLS / max(pulls, 1)), _FEWEST_TRIALS), _MOST_TRIALS)
 
 
 def _best_threshold(quiet: Floats, active: Floats) -> float:

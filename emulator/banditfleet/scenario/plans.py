@@ -136,6 +136,10 @@ class CovertPlan(_Plan):
     def machine_ids(self) -> tuple[str, ...]:
         return ("sensor",)
 
+    @property
+    def tied(self) -> bool:
+        return self.arms.count(max(self.arms)) > 1
+
 
 Plan = FleetPlan | CovertPlan
 

@@ -44,6 +44,11 @@ class View:
     def showing(self, plan: Plan, folder: Path, url: str) -> Iterator[None]:
         """`plan` is the one being played: a resumed run keeps the seed that it began with."""
         self._terminal.line_of(f"Seed {plan.seed}, broker {url}, recording to {folder}")
+        if isinstance(plan, CovertPlan) and plan.tied:
+            self._terminal.line_of(
+                f"The best arms tie, so expect up to {plan.max_pulls:,} pulls and no answer. "
+                "To wait less, lower max_pulls or use simulate."
+            )
         early, self._early = self._early or [], None
         with self._board():
             for news in early:

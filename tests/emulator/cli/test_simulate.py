@@ -51,7 +51,7 @@ def test_a_covert_task_is_shown_beside_its_bound_and_its_warden(tmp_path):
     assert "γ* = 0.0798024" in done.stdout
     error = read_sweep(tmp_path / "out").cells[0].warden["open"]["error"]
     assert error < 0.2
-    assert re.search(rf"open +{error:.3f}", done.stdout)
+    assert re.search(rf"open +2,000 +{error:.3f}", done.stdout)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def test_an_undecided_run_exits_with_1(tmp_path):
     done = banditfleet("run", write(tmp_path, keys), "--json", cwd=tmp_path)
     assert (done.returncode, summary_of(done)) == (1, simulated(keys))
     assert (summary_of(done)["outcome"], summary_of(done)["steps"]) == ("undecided", 5_000)
-    assert "The best arms tie" in " ".join(done.stderr.split())
+    assert "expect up to 1,000,000 pulls and no answer" in " ".join(done.stderr.split())
+    assert "The best arms tie, so no limit is enough" in " ".join(done.stderr.split())
 
 
 def test_a_run_survives_ctrl_c_and_kill_9_of_both_ends(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 from rich.console import Console
 from scipy.stats import ks_2samp
 
-from banditfleet.covert import aggregate, simulate_seeds, watch, watch_modes
+from banditfleet.covert import aggregate, simulate_seeds, warden, watch, watch_modes
 from banditfleet.covert.display import tables
 from banditfleet.covert.simulation import timetables
 from banditfleet.covert.warden import SideSignal, evidence_table, period_ends
@@ -17,7 +17,8 @@ PLAN = load(scenario("A", delta=1e-2))
 
 @pytest.fixture(scope="module")
 def watches():
-    return watch_modes(PLAN, trials=1000)
+    # Only `budgeted` is close enough to guessing to need many trials, and its runs are short.
+    return watch_modes(PLAN, trials=250) | {"budgeted": watch(PLAN, trials=1000)}
 
 
 def test_the_warden_catches_open_and_stays_above_its_floor_against_budgeted(watches):
@@ -74,6 +75,13 @@ def test_periods_cover_the_horizon(horizon):
 def test_a_warden_who_sees_nothing_can_only_guess():
     blind = watch_modes(load(scenario("A", warden=[0.0, 0.0])), trials=50)
     assert {mode: found.error for mode, found in blind.items()} == {"budgeted": 1, "open": 1}
+
+
+def test_long_runs_get_fewer_trials(monkeypatch):
+    monkeypatch.setattr(warden, "_TRAINING_PULLS", 30_000)
+    tied = scenario("A", arms=[1.0, 1.0], mode="open")
+    trials = [watch(load(tied | {"max_pulls": pulls})).trials for pulls in (500, 3_000)]
+    assert trials == [60, 20]
 
 
 def test_a_watch_repeats_with_its_seed():
