@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,16 @@ def _own_account(tmp_path_factory):
             if name.startswith("BANDITFLEET_") and name.endswith(("USERNAME", "PASSWORD", "_FILE")):
                 patch.delenv(name)
         yield
+
+
+def pytest_sessionstart(session):
+    """Fill Numba's cache before the workers start, or each would compile the same two kernels."""
+    if session.config.getoption("numprocesses", None):  # it is None in a worker
+        covert = Path(__file__).parents[1] / "examples" / "covert.toml"
+        command = sys.executable, "-m", "banditfleet", "simulate"
+        quiet = {"stdout": subprocess.DEVNULL}
+        with subprocess.Popen(command, **quiet), subprocess.Popen([*command, covert], **quiet):
+            pass
 
 
 def pytest_runtest_setup(item):
