@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from rich.cells import cell_len, set_cell_size
+
 from banditfleet.covert import CovertSummary
 from banditfleet.hosting.tasks import AnySummary
 from banditfleet.scenario import CovertPlan, FleetPlan, Plan
@@ -70,6 +72,14 @@ def named(ids: Sequence[str]) -> str:
     if len(ids) > _MOST_NAMED:
         return counted(len(ids), "machine")
     return " and ".join(filter(None, [", ".join(ids[:-1]), *ids[-1:]])) or "nobody"
+
+
+def shortened(name: str, width: int) -> str:
+    """It loses its middle, since the names of a group differ only at their ends."""
+    if cell_len(name) <= width:
+        return name
+    end = set_cell_size(name[::-1], width // 2).rstrip()[::-1]
+    return f"{set_cell_size(name, width - 1 - cell_len(end)).rstrip()}…{end}"
 
 
 def amount(value: float) -> str:

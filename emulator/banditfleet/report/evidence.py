@@ -12,7 +12,7 @@ from banditfleet_agent.journal import Event
 
 RULES = {
     "trailing": "Even the machine's best command earns less than the fleet's best.",
-    "outvoted": "It differs on what a command earns from enough others to include an honest one.",
+    "outvoted": "So many machines dispute what its command earns that one of them must be honest.",
     "wasteful": "The machine gave a command that its own policy cannot have picked.",
     "line-12": "The machine's best mean is η or more below the fleet's best mean.",
     "line-13": "The machine gave its leading command fewer than t/√ln t times in t rounds.",

@@ -10,6 +10,7 @@ from banditfleet.record.journal import describe_noise
 from banditfleet.report.axes import Axis, around
 from banditfleet.report.charts import Chart, Curve, Mark
 from banditfleet.scenario import FleetPlan
+from banditfleet.wording import shortened
 from banditfleet_agent.journal import Event
 from banditfleet_agent.roster import Status, status
 from banditfleet_core.arrays import Floats
@@ -67,7 +68,7 @@ def marks(events: Sequence[Event]) -> list[Mark]:
             together["fault", event.round, verb].append(event.machine or "")
     found = []
     for (kind, round, verb), ids in sorted(together.items()):
-        who = _shortened(ids[0]) if len(ids) == 1 else f"{len(ids):,}"
+        who = shortened(ids[0], _NAME_CHARS) if len(ids) == 1 else f"{len(ids):,}"
         label = f"{who} {verb}" if verb in ("excluded", "turned", "injected") else f"{verb} {who}"
         found.append(Mark(round, kind, label))
     return found + [Mark(e.round, "quiet", "drift") for e in events if e.kind == "drift"]
@@ -108,11 +109,6 @@ def _by_machine(events: Sequence[Event]) -> dict[str | None, list[Event]]:
     for event in events:
         by_machine[event.machine].append(event)
     return by_machine
-
-
-def _shortened(id: str) -> str:
-    """Names tend to differ at their ends."""
-    return id if len(id) <= _NAME_CHARS else f"{id[:5]}…{id[6 - _NAME_CHARS :]}"
 
 
 def _stretches(events: Sequence[Event], rounds: int) -> Iterator[Stretch]:

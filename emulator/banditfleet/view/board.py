@@ -12,7 +12,7 @@ from banditfleet.news import CovertProgress, Progress
 from banditfleet.scenario import CovertPlan, FleetPlan
 from banditfleet.view.pace import duration
 from banditfleet.view.terminal import STYLES
-from banditfleet.wording import STATUSES, census, counted
+from banditfleet.wording import STATUSES, census, counted, shortened
 from banditfleet_agent.rules import Standings
 
 _HEADINGS = ("machine", "status", "pulls", "command", "mean", "interval")
@@ -143,8 +143,7 @@ def _cells(
 def _row(cells: Sequence[str], widths: Sequence[int], status_style: str) -> Text:
     line = Text()
     for column, (cell, width) in enumerate(zip(cells, widths, strict=True)):
-        text = Text(cell, status_style if column == 1 else "")
-        text.truncate(width, overflow="ellipsis")
+        text = Text(shortened(cell, width), status_style if column == 1 else "")
         text.align("right" if column in _RIGHT_ALIGNED else "left", width)
         line.append_text(text).append(" " if column in (1, 4) else "  ")
     return line

@@ -20,6 +20,7 @@ pytestmark = [
 WORST_ARM = {"kind": "corrupted", "attack": "worst-arm"}
 LABELS = "svg text, .scale span"
 BOX = "e.checkVisibility() && e.getBoundingClientRect().toJSON()"
+CLIPPED = "e.scrollWidth > e.clientWidth"
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,7 @@ def show(browser):
             assert browser.evaluate("performance.getEntriesByType('resource').length") == 0
             assert browser.each("script, img, a, iframe") == []
             assert browser.complaints() == []
+            assert not any(browser.each(".name, tr > :first-child", CLIPPED))
             check_labels([box for box in browser.each(LABELS, BOX) if box], width)
         return browser
 
@@ -82,6 +84,8 @@ def test_a_fleet_with_faults(tmp_path, show):
     assert page.each(".case h3 bdi") == ["evil", "good-3"]
     assert len(page.each(".case .gauge")) == len(page.each(".case .chart")) == 2
     assert page.each("#command") == ["banditfleet run scenario.toml"]
+    page.open(tmp_path / "report.html", 390)
+    assert not any(page.each(".scroll", CLIPPED))
 
 
 def test_names_stay_text(tmp_path, show):
@@ -123,7 +127,8 @@ def test_a_sweep_has_a_curve_and_a_band_for_each_policy(tmp_path, show):
 
 
 @pytest.mark.parametrize(
-    ("vary", "picture"), [({"exclusion.rules": ["none", "paper"]}, ".gauge"), ({}, "#spread .area")]
+    ("vary", "picture"),
+    [({"machines.evil.noise.attack": ["shift", "worst-arm"]}, ".gauge"), ({}, "#spread .area")],
 )
 def test_a_sweep_with_no_number_to_follow(tmp_path, show, vary, picture):
     banditfleet.simulate(small(rounds=300), runs=8, vary=vary, out=tmp_path)

@@ -57,6 +57,14 @@ def progress(means, statuses=None, round=1_000):
     return Progress(round, 2_000, statuses, [500] * len(means), standings)
 
 
+@pytest.mark.parametrize("group", ["greenhouse-thermometer", "温室の温度計と湿度計"])
+def test_long_names_of_one_group_stay_apart(group):
+    plan = load(small(machines=[{"id": group, "count": 3}]))
+    rows = fleet_board(plan, progress([0.9] * 3), None, 80, 20)[3:6]
+    assert [row.plain.split()[0][-2:] for row in rows] == ["-1", "-2", "-3"]
+    assert {row.cell_len for row in rows} == {80}
+
+
 def test_a_thousand_machines_show_as_counts_and_the_most_suspicious():
     plan = load(small(machines=[{"id": "m", "count": 1_000}]))
     means, statuses = [0.9] * 1_000, ["active"] * 1_000
