@@ -68,10 +68,17 @@ def _banditfleet(
     """
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     """Exits with 1 if the job failed, 2 if the input was bad, and 130 on Ctrl-C."""
     try:
-        app(prog_name="banditfleet")
+        app(arguments, prog_name="banditfleet")
     except BanditfleetError as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in ("numba", "scipy"):
+            raise
+        sys.exit(
+            f"Error: This needs {package}, which a 32-bit Raspberry Pi and the containers do "
+            "without. Install it, or use another computer."
+        )

@@ -1,7 +1,10 @@
 import asyncio
 import json
+import re
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import tomllib
 from contextlib import asynccontextmanager, suppress
@@ -86,6 +89,13 @@ def test_a_32_bit_pi_installs_no_heavy_package(processor, count):
         if not need.marker or need.marker.evaluate({"platform_machine": processor})
     }
     assert len(installed & {"numba", "scipy", "matplotlib"}) == count
+
+
+def test_a_command_that_needs_a_heavy_package_names_it():
+    program = f"{WITHOUT_HEAVY_PACKAGES}\nfrom banditfleet.cli import main\nmain()"
+    done = subprocess.run([sys.executable, "-c", program, "simulate"], capture_output=True)
+    assert done.returncode == 1
+    assert re.fullmatch(rb"Error: This needs (numba|scipy), .*\n", done.stderr)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
