@@ -153,9 +153,11 @@ def _affordable_trials(plan: CovertPlan, threads: int | None) -> int:
 
 
 def _best_threshold(quiet: Floats, active: Floats) -> float:
-    candidates = np.concatenate([quiet, active])
+    """Halfway between two scores: one that hugs the quiet ones would be passed by chance."""
+    candidates = np.unique(np.concatenate([quiet, active]))
     passed, missed = (np.searchsorted(scores, candidates, "right") for scores in (quiet, active))
-    return float(candidates[np.argmin(missed - passed)])
+    best = np.argmin(missed - passed)
+    return float(candidates[best : best + 2].mean())
 
 
 def _above(scores: Floats, threshold: float) -> float:

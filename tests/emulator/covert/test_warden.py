@@ -77,6 +77,11 @@ def test_a_warden_who_sees_nothing_can_only_guess():
     assert {mode: found.error for mode, found in blind.items()} == {"budgeted": 1, "open": 1}
 
 
+def test_a_warden_who_sees_every_pull_never_errs_however_few_its_trials():
+    plain = load(scenario("A", warden=[10.0, -10.0], mode="open"))
+    assert [watch(plain.with_seed(seed), 5).error for seed in range(5)] == [0] * 5
+
+
 def test_long_runs_get_fewer_trials(monkeypatch):
     monkeypatch.setattr(warden, "_TRAINING_PULLS", 30_000)
     tied = scenario("A", arms=[1.0, 1.0], mode="open")
