@@ -46,7 +46,8 @@ def load(
             override(document, key, value)
         return _plan(document, folder, earlier)
     except ScenarioError as error:
-        blamed = any(f"{key}.".startswith(f"{error.key}.") for key in overrides)
+        at = f"{error.key}."
+        blamed = any(f"{key}.".startswith(at) or at.startswith(f"{key}.") for key in overrides)
         raise InputError(f"{origin}{', as overridden' if blamed else ''}: {error}") from None
 
 
@@ -98,4 +99,7 @@ def parse_noise(text: str) -> Noise:
 def check_classes(plan: Plan) -> None:
     """Import the user's policy and attacks, so that a wrong name is found before any run starts."""
     for name in plan.classes:
-        load_class(name, plan.folder)
+        is_policy = name == plan.resolved["policy"]["name"]
+        method, arguments = ("command", "history") if is_policy else ("pull", "command, history")
+        if not hasattr(load_class(name, plan.folder), method):
+            raise InputError(f"{name} lacks a method; add def {method}(self, {arguments})")

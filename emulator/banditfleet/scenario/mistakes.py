@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from banditfleet.scenario import keys
 from banditfleet.scenario.names import nearest, suggest
 from banditfleet_core.impairment import Impairment
-from banditfleet_machines.noise import Noise
+from banditfleet_machines.noise import ATTACKS, Noise
 
 _TABLES: dict[str, tuple[type[BaseModel], str]] = {
     "policy": (keys.PolicyKeys, "under [policy]"),
@@ -76,6 +76,8 @@ def _problem(finding: Mapping[str, Any], path: list[int | str], top: type[BaseMo
         return f"is missing; add it. {field.description if field else ''}".strip()
     if kind == "value_error":
         return str(context["error"])
+    if kind == "literal_error" and table is Noise and str(given) in ATTACKS:
+        return f'"{given}" is an attack; write kind = "corrupted", attack = "{given}"'
     if kind == "literal_error":
         choices = re.findall("'(.*?)'", context["expected"])
         return f"{_shown(given)} is unknown; {suggest(str(given), choices)}"

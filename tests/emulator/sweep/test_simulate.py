@@ -153,6 +153,12 @@ def test_users_classes_are_played_and_their_errors_named(tmp_path, monkeypatch):
         ({"vary": {"rounds": range(1, 201), "seed": range(200)}}, "makes 40,000 combinations"),
         ({"overrides": {"machines.good.device": True}}, "A real device cannot be simulated"),
         ({"overrides": {"policy.name": "absent:Policy"}}, "there is no module absent"),
+        ({"overrides": {"policy.name": "random:Random"}}, "add def command(self, history)"),
+        ({"overrides": {"machines.evil.noise.attack": "random:Random"}}, "add def pull(self, com"),
+        (
+            {"overrides": {"machines.evil.noise": {"kind": "shift"}}},
+            'as overridden: machines.evil.noise.kind: "shift" is an attack; write kind = "corr',
+        ),
         ({"overrides": {"machines.good.count": 1_000}, "universal": True}, "at most 1,000 place"),
         ({"warden": True}, 'is for a scenario with task = "covert"'),
         ({"scenario": COVERT, "universal": True}, "--universal is for fleets"),
