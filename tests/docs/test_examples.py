@@ -54,7 +54,9 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text(encoding="utf-8")):
+    text = page.read_text(encoding="utf-8")
+    inline, listed = r"\]\((?!https?:)([^)]+)\)", r"(?m)^\[.+\]: (?!https?:)(\S+)$"
+    for link in re.findall(inline, text) + re.findall(listed, text):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists(), link
