@@ -28,7 +28,7 @@ def main() -> None:
     opening = (
         "# Results\n\n"
         "`make results` writes this page from the simulator. Every run is seeded, so the figures "
-        "do not depend on the computer. "
+        "repeat. "
         f"It took {cpu_s / 60:.1f} minutes of processor time, shared among {usable_cores()} cores "
         f"({platform.system()}, Python {platform.python_version()}). "
         "Intervals and bands are 95% confidence intervals."

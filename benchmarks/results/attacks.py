@@ -1,5 +1,6 @@
 """What each fault costs under each rule set."""
 
+import math
 from pathlib import Path
 
 from banditfleet import simulate
@@ -49,7 +50,8 @@ def section(folder: Path, quick: bool) -> str:
         [fault, *(f"{each.regret.value:,.0f}" for each in cells), _caught(cells[2])]
         for fault, *cells in zip(FAULTS, *found.values(), strict=True)
     ]
-    widest = max(each.regret.high / each.regret.value - 1 for a in AGENTS for each in found[a])
+    margins = [each.regret.high / each.regret.value - 1 for a in AGENTS for each in found[a]]
+    widest = math.ceil(100 * max(margins))
     calibrated = found["calibrated"] + found["calibrated, kl-ucb"]
     wronging = round(sum(each.wronged.value for each in calibrated) * runs)
     return f"""
@@ -57,14 +59,15 @@ def section(folder: Path, quick: bool) -> str:
 
 Three honest machines and two with the fault share the arms {", ".join(map(str, ARMS))}, with h = 3
 and n = {rounds:,}. Each figure is the mean regret of {runs} runs, with an interval of at most
-±{widest:.0%}. Earning nothing costs {3 * rounds * ARMS[0]:,.0f}. An agent that is told which
+±{widest}%. Earning nothing costs {3 * rounds * ARMS[0]:,.0f}. An agent that is told which
 machines are honest pays {told_ct:,.0f} with `ct-ucb` and {told_kl:,.0f} with `kl-ucb`.
 
 {table(header, rows)}
 
 ![Regret by fault and rule set](results/attacks.svg)
 
-The `paper` rules exclude every machine, honest ones too; [the rules](rules.md) says why.
+The `paper` rules exclude every machine, honest ones too, and
+[this is why](rules.md#why-they-exclude-everyone).
 In {len(calibrated) * runs:,} runs, the `calibrated` rules convicted an honest machine
 in {wronging}.
 """

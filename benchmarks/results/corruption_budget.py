@@ -51,9 +51,10 @@ Means of {runs} runs:
 
 ![Bad commands against the horizon](results/corruption-budget.svg)
 
-Plain UCB gives the best arm up for good, so its bad commands grow linearly. CT-UCB's grow as
-n^α·ln n: on the right they are divided by that and by the constant c₁·Σ1/Δ², and they stay
-below 1. At short horizons the budget is much of the run, and n itself is the limit.
+Plain UCB gives the best arm up for good, so its bad commands grow linearly. CT-UCB's stay
+below the bound c₁·Σ1/Δ²·n^α·ln n, by which the plot on the right divides them. They start far below
+it, since at small n it can exceed n itself, and so over these horizons they grow faster than it
+does. The ratio levels off for α = 0, and is still rising for α = 0.5.
 """
 
 

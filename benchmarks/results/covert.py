@@ -71,8 +71,9 @@ def _errors(folder, runs):
     rows.append(["the guarantee", *(f"{delta * runs:.0f}" for delta in LOOSE_DELTAS)])
     return f"""### Wrong answers against δ
 
-Wrong answers in {runs:,} `budgeted` runs. The near tie is the hardest case for the stopping rule:
-instance A with a gap of 10⁻⁹, cut off after {NEAR_TIE["max_pulls"]:,} pulls.
+Wrong answers in {runs:,} `budgeted` runs. The near tie is instance A with a gap of 10⁻⁹,
+where half of all answers are wrong. Most of its runs give none, and are cut off
+after {NEAR_TIE["max_pulls"]:,} pulls.
 
 {table(["Arms", *(f"δ = {delta}" for delta in LOOSE_DELTAS)], rows)}
 

@@ -54,7 +54,7 @@ def _most_harmful(folder: Path, runs: dict[int, int]) -> str:
     return f"""
 ## Theorems 8 and 9: the worst fault costs about √n
 
-The same fleet, under the `calibrated` rules, with two defective machines. A high rate is caught
+Three honest machines and two defective ones, under the `calibrated` rules. A high rate is caught
 soon and a low one does little harm, so the most harmful lies between. It is the worst of
 {len(SCALED_RATES)} rates from {SCALED_RATES[0]}/√n to {SCALED_RATES[-1]}/√n, measured again on
 fresh seeds.
@@ -81,9 +81,9 @@ def _stealth(folder: Path, horizons: list[int], runs: int) -> str:
         axes.set(xlabel="β", ylabel="share of stealthy machines caught")
         axes.legend()
     return f"""
-Theorem 9's `stealth` attack is defective at rate n^(β−1). No rule can notice it for β < ½. This is
-the share caught in {runs} runs. The rules catch a rate of about 10/√n, so the β they need falls
-towards ½ as n grows.
+Theorem 9's `stealth` attack is defective at rate n^(β−1). The theorem says that, as n grows, no
+rule notices it for β < ½. This is the share caught in {runs} runs.
+The rules catch a rate of about 10/√n, so the β they need falls towards ½ as n grows.
 
 {table(["β", *map(str, BETAS)], rows)}
 
