@@ -28,6 +28,7 @@ MAX_LINE_CHARS = 100_000
 MAX_TITLE_LINES = 50
 
 _COLUMNS = ("machine", "arm", "reward")
+_EXPORTED = ["round", *_COLUMNS, "pulled"]
 _SEPARATORS = ",;\t|"
 
 _Rows = dict[str, dict[str, "array[float]"]]  # by machine, then by arm
@@ -57,7 +58,8 @@ def read_trace(path: Path, omit: Iterable[str] = ()) -> Trace:
             raise InputError(f"{path}: larger than {MAX_TRACE_BYTES:,} bytes; use a sample of it")
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = _lines(file, path)
-            rows = _read_rows(lines, _find_header(lines, path), path)
+            header = _find_header(lines, path)
+            rows = _read_rows(lines, header, path)
     except UnicodeDecodeError:
         raise InputError(f'{path}: not UTF-8 text; save it again as "CSV UTF-8"') from None
     except OSError as error:
@@ -70,6 +72,8 @@ def read_trace(path: Path, omit: Iterable[str] = ()) -> Trace:
         del rows[machine]
     if not rows:
         raise ScenarioError("omit", "leaves no machine of the trace; omit fewer")
+    if header.cells != _EXPORTED:  # nobody typed those names
+        _refuse_lookalikes(rows, path)
     return _assemble(rows, path, omitted)
 
 
@@ -190,14 +194,18 @@ def _reward(cell: str, machine: str) -> float:
     )
 
 
-def _assemble(rows: _Rows, path: Path, omitted: tuple[str, ...]) -> Trace:
-    arms = sorted({arm for by_arm in rows.values() for arm in by_arm}, key=_natural)
+def _refuse_lookalikes(rows: _Rows, path: Path) -> None:
+    arms = dict.fromkeys(arm for by_arm in rows.values() for arm in by_arm)
     for column, names in (("machines", rows), ("arms", arms)):
         if pair := lookalikes(names):
             raise InputError(
                 f"{path}: the {column} {pair[0]!r} and {pair[1]!r} may be one and the same; "
                 "spell them alike, or give them names that clearly differ"
             )
+
+
+def _assemble(rows: _Rows, path: Path, omitted: tuple[str, ...]) -> Trace:
+    arms = sorted({arm for by_arm in rows.values() for arm in by_arm}, key=_natural)
     lacking = [id for id, by_arm in rows.items() if not all(map(by_arm.get, arms))]
     if lacking:
         absent = listing(arm for arm in arms if not rows[lacking[0]].get(arm))

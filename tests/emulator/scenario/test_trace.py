@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from banditfleet.cells import to_cell
+from banditfleet.record import export
 from banditfleet.scenario import load, trace
 from banditfleet.scenario.trace import read_trace
 from banditfleet_core.errors import InputError
@@ -94,6 +95,11 @@ def test_a_bad_trace_is_named_with_its_line(write, text, expected):
 def test_names_that_are_merely_close_stay_apart(write):
     names = {"1 11", "11 1", "111", "n1", "n01", "1.10", "1.1", "v1", "v1.0", "é", "e"}
     assert set(read_trace(write(HEADER + "".join(f"{n},9,1\n" for n in names))).rewards) == names
+
+
+def test_an_export_keeps_names_that_look_alike(write):
+    path = write(export.HEADER + "1,a,0,1,0\n1,A,0,1,0\n")
+    assert set(read_trace(path).rewards) == {"a", "A"}
 
 
 def test_another_encoding_or_a_huge_file_is_refused(write, monkeypatch):
