@@ -19,6 +19,7 @@ log = logging.getLogger("banditfleet.agent")
 RESENDS_PER_DEADLINE = 20
 _SHORTEST_WAIT_S = 0.02
 _LONGEST_LULL_S = 0.25
+_IN_LINE_S = 0.002  # what one exchange may cost a busy broker
 _PROBE_S = (0.25, 2.0)
 _TWIN_SIGHTINGS = 3
 
@@ -136,6 +137,8 @@ class Dispatcher:
                     peer.probe_s = min(2 * peer.probe_s, peer.longest_probe_s)
                 self._send(machine, now)
         soonest = min(map(self._due, range(len(self.peers))))
+        if self._errands:  # answers shorten the line, and so bring the resends forward
+            soonest = min(soonest, now + _LONGEST_LULL_S)
         self.wake_at = max(soonest, now + _SHORTEST_WAIT_S / 4)
 
     def _due(self, machine: int) -> float:
@@ -144,7 +147,9 @@ class Dispatcher:
             return peer.sent_at + (peer.probe_s if peer.session is None else HEARTBEAT_S)
         wait_s = min(peer.wait_s, errand.longest_wait_s)
         # While a large fleet's answers still stream in, the missing ones are probably in line.
-        lull_at = self._answered_at + min(wait_s, _LONGEST_LULL_S)
+        # Copies would lengthen that line, and a broker that falls behind never catches up.
+        lull_s = max(min(wait_s, _LONGEST_LULL_S), len(self._errands) * _IN_LINE_S)
+        lull_at = max(self._answered_at, errand.asked_at) + lull_s
         halfway = (errand.asked_at + errand.deadline) / 2
         return min(max(peer.sent_at + wait_s, min(lull_at, halfway)), errand.deadline)
 
@@ -193,6 +198,7 @@ class Dispatcher:
             if answer.number not in peer.numbers:
                 raise MessageError(f"number: request {answer.number} is stale or was never sent")
             peer.health.repeats += 1
+            self._answered_at = now
             return
         errand.check(answer)
         del self._errands[machine]

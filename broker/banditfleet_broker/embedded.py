@@ -95,10 +95,17 @@ class _Handler(BrokerProtocolHandler):
         self.writer.write(PublishPacket.build(topic, data, number, False, qos, retain).to_bytes())
 
 
+class _Subscriptions(dict[str, list[tuple[Session, int]]]):
+    def __repr__(self) -> str:
+        """amqtt takes this at each SUBSCRIBE, logging or not. In full it would stall a fleet."""
+        return f"<{len(self)} filters>"
+
+
 class FleetBroker(Broker):
     def __init__(self, secret: str) -> None:
         listeners = {"default": ListenerConfig(type=ListenerType.EXTERNAL)}
         super().__init__(BrokerConfig(listeners=listeners, plugins={}))
+        self._subscriptions = _Subscriptions()
         self._secret = secret
         self._numbers = count()
         self._clients: dict[Connection, asyncio.Task[None]] = {}

@@ -42,6 +42,7 @@ class Connection(aiomqtt.Client):
         will: tuple[str, bytes] | None,
     ) -> None:
         self.login = endpoint.find_login()
+        self.subscribing = False  # until the broker has acknowledged the last `listen`
         self._deliver = deliver
         super().__init__(
             endpoint.host,
@@ -66,6 +67,7 @@ class Connection(aiomqtt.Client):
 
     def listen(self, topic: str, *, wanted: bool) -> None:
         if wanted:
+            self.subscribing = True
             self._client.subscribe(topic, qos=1)
         else:
             self._client.unsubscribe(topic)
@@ -83,6 +85,10 @@ class Connection(aiomqtt.Client):
     def _on_message(self, client: Any, userdata: Any, message: MQTTMessage) -> None:
         if not message.retain:  # nothing in the protocol is retained, so it is a leftover
             self._deliver(message.topic, bytes(message.payload))
+
+    def _on_subscribe(self, *args: Any, **kwargs: Any) -> None:
+        self.subscribing = False
+        super()._on_subscribe(*args, **kwargs)
 
     def _on_disconnect(self, *args: Any, **kwargs: Any) -> None:
         if self._connected.done():

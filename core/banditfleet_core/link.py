@@ -72,6 +72,11 @@ class Link:
     def up(self) -> bool:
         return self._connection is not None
 
+    @property
+    def caught_up(self) -> bool:
+        """Whether the broker has dealt with the last `subscribe`, and so with all before it."""
+        return self._connection is not None and not self._connection.subscribing
+
     def post(self, topic: str, payload: bytes) -> None:
         if self._connection:
             self._connection.post(topic, payload)

@@ -53,6 +53,24 @@ def test_resends_follow_the_measured_round_trip(dispatcher):
     assert [question.number for question in sent(dispatcher)] == [2]
 
 
+def test_a_large_fleet_behind_a_slow_broker_is_not_drowned_in_copies():
+    """Every 0.6 s the broker carries 500 exchanges, in the order that they were sent."""
+    dispatcher = Dispatcher("a", dict.fromkeys(map(str, range(1_000)), HELLO))
+    for machine in range(1_000):
+        dispatcher.receive(machine, Presence(run="a", session=5), 0.0)
+    now = 0.0
+    for number in 1, 2, 3:
+        for machine in range(1_000):
+            dispatcher.ask(machine, Question(run="a", session=0, number=number), accept, 10.0, now)
+        while dispatcher.busy:
+            dispatcher.tick(now := now + 0.6)
+            for machine, question in dispatcher.outbox[:500]:
+                dispatcher.receive(machine, answer(question.number), now)
+            del dispatcher.outbox[:500]
+        assert len(dispatcher.answers) == 1_000
+    assert not any(peer.health.resends for peer in dispatcher.peers)
+
+
 def test_a_second_copy_of_an_answer_is_a_repeat_and_not_a_fault(dispatcher):
     ask(dispatcher)
     dispatcher.receive(0, answer(), 0.1)

@@ -36,6 +36,15 @@ async def test_a_client_that_never_logs_in_is_dropped(broker, monkeypatch):
     await asyncio.to_thread(wait_for_hang_up, wire)
 
 
+async def test_a_subscription_does_no_work_for_each_earlier_one(broker, monkeypatch):
+    described = []
+    monkeypatch.setattr(embedded.Session, "__repr__", lambda _: described.append(1) or "")
+    async with client(broker, "agent") as agent:
+        for id in "abc":
+            await agent.subscribe(machine_topic("f", id, "report"), 1)
+    assert not described
+
+
 async def test_a_client_that_does_not_read_is_dropped(broker, monkeypatch):
     monkeypatch.setattr(connection, "MAX_BACKLOG_BYTES", 1_000_000)
     requests = machine_topic("f", "a", "request")
