@@ -8,10 +8,13 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from banditfleet.compose.layout import PORT, PRIVATE, TLS_PORT, scenario_file
 from banditfleet.endpoints import endpoint
+from banditfleet.record.folder import DATABASE_FILE
 from banditfleet.scenario import load
+from banditfleet.scenario.plans import SCENARIO_FILE
 from banditfleet_broker.credentials import read_secret
 from banditfleet_broker.serving import BrokerSettings, serve
 from banditfleet_broker.settings import TlsListener
@@ -31,17 +34,16 @@ def main(service: str, *options: str) -> None:
     from banditfleet import cli
 
     if service == "agent":
-        os.umask(0o002)  # the run folder's group is the user's
         # Relative to /, where the container starts, so it is printed as the user sees it.
-        options = ("--out", (PRIVATE / "run").read_text().removeprefix("/"), *options)
-    sys.argv = [
-        "banditfleet",
-        service,
-        str(scenario_file()),
-        f"--broker=mqtt://broker:{PORT}",
-        *options,
-    ]
-    cli.main()
+        folder = Path((PRIVATE / "run").read_text().removeprefix("/"))
+        options = (f"--out={folder}", *options)
+        # A stopped run prints its command line as the way to resume it. The next `up` begins a
+        # new run, so that must be one which works outside the containers, as the folder's group.
+        sys.argv[1:] = "run", str(folder / SCENARIO_FILE), f"--out={folder}"
+        os.umask(0o002)
+        with suppress(OSError):  # SQLite would make it writable by its owner alone
+            (folder / DATABASE_FILE).touch()
+    cli.main([service, str(scenario_file()), f"--broker=mqtt://broker:{PORT}", *options])
 
 
 async def _serve_one_run(*, tls: bool) -> None:

@@ -143,7 +143,10 @@ def test_a_run_survives_what_docker_can_do_to_it(tmp_path):
             docker("exec", box[service], "touch", "/tmp/hurry")
 
         assert fleet.exit_codes() == dict.fromkeys(box, 0) | {"machine-kuche-1": 137}
+        said = docker("logs", box["agent"])
 
+    assert f"To resume: banditfleet run runs/{run.name}/scenario.toml --out=runs/{run.name}" in said
+    assert (run / "run.db").stat().st_mode & stat.S_IWGRP
     assert fleet.runs() == [run]
     summary = summary_in(run)
     assert (summary["outcome"], summary["pulls"] + summary["missed"]) == ("completed", 12_000)
