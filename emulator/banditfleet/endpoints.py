@@ -7,6 +7,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from banditfleet.files import expanded
 from banditfleet_broker import credentials
 from banditfleet_core.endpoint import Endpoint, Login, Tls
 from banditfleet_core.errors import InputError
@@ -152,7 +153,7 @@ def _variable(name: str) -> str:
 def _path(name: str) -> Path | None:
     if not (text := _variable(name)):
         return None
-    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
+    path = expanded(text).absolute()
     if not path.exists():
         raise InputError(f"BANDITFLEET_{name}: there is no file {path}")
     return path

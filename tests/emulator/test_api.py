@@ -58,7 +58,7 @@ def test_an_error_in_watch_stops_the_run_and_reaches_the_caller(tmp_path):
 
 def test_a_run_fails_at_once_when_every_machine_has_died(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import os\nclass Fatal:\n    __init__ = lambda _: os._exit(1)"
+        "import os\nclass Fatal:\n    command = lambda *_: os._exit(1)"
     )
     scenario = write(tmp_path, small(policy={"name": "mine:Fatal"}, start_timeout_s=3_600))
     with pytest.raises(banditfleet.RunError, match=r"machines\.log\. No machine is left"):

@@ -1,5 +1,7 @@
 """`banditfleet agent`."""
 
+import signal
+
 from banditfleet.cli.options import BrokerUrl, Json, Out, Scenario, Seed, Settings, load_plan
 
 
@@ -15,12 +17,15 @@ def agent(
 
     Example: banditfleet agent fleet.toml --broker mqtt://localhost --out runs/first
     """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, from the first moment
+
     import asyncio
     import logging
 
-    from banditfleet.cli.ending import conclude, stop_on_signals, treat_kill_as_ctrl_c
+    from banditfleet.cli.ending import conclude, stop_on_signals
     from banditfleet.devices.directions import directions
     from banditfleet.endpoints import endpoint
+    from banditfleet.files import expanded
     from banditfleet.hosting.agent import AgentHost, Ending, refuse_outages
     from banditfleet.hosting.logs import log_to
     from banditfleet.news import Notice
@@ -29,7 +34,6 @@ def agent(
     from banditfleet.view import View
     from banditfleet_core.topics import AGENT_USER, DEFAULT_FLEET
 
-    treat_kill_as_ctrl_c()
     plan = load_plan(scenario, seed, settings)
     refuse_outages(plan)
     way_in = endpoint(broker, AGENT_USER)
@@ -40,7 +44,7 @@ def agent(
         host.play_to_the_end()
         return await host.run()
 
-    with claim(out.expanduser() if out else new_folder(), plan) as record:
+    with claim(expanded(out) if out else new_folder(), plan) as record:
         log_to(logging.FileHandler(record.folder / LOGS / "agent.log", encoding="utf-8"))
         fleet, patience_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
         host = AgentHost(record, way_in, fleet, view, patience_s=patience_s)

@@ -12,11 +12,6 @@ from banditfleet.view.terminal import Terminal
 from banditfleet_core.errors import RunError
 
 
-def treat_kill_as_ctrl_c() -> None:
-    """For the moments before `stop_on_signals`, when there is no run to sum up yet."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-
 def stop_on_signals(stop: Callable[[], object]) -> None:
     """Ctrl-C and `kill` end the run in order, with the summary so far."""
     for number in signal.SIGINT, signal.SIGTERM:

@@ -1,5 +1,6 @@
 """`banditfleet run`."""
 
+import signal
 from typing import Annotated
 
 import typer
@@ -38,16 +39,17 @@ def run(
 
     Example: banditfleet run fleet.toml --set rounds=20_000 --broker mosquitto
     """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, from the first moment
+
     import asyncio
 
-    from banditfleet.cli.ending import conclude, stop_on_signals, treat_kill_as_ctrl_c
+    from banditfleet.cli.ending import conclude, stop_on_signals
     from banditfleet.devices.directions import directions
     from banditfleet.launcher.launch import Launch
     from banditfleet.news import Notice
     from banditfleet.result import Result
     from banditfleet.view import View
 
-    treat_kill_as_ctrl_c()
     plan = load_plan(scenario, seed, settings)
     view = View(plan, to_stderr=as_json)
     launch = Launch(plan, broker=broker, out=out, processes=processes, listen=listen, watch=view)

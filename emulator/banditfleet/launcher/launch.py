@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+from banditfleet.files import expanded
 from banditfleet.hosting.fleet_task import fault_event
 from banditfleet.hosting.machines import emulated_ids
 from banditfleet.hosting.open_files import allow_open_files
@@ -64,7 +65,7 @@ class Launch:
             serving.check(self._own_broker)
         else:
             await brokers.knock(self._broker, self.fleet)
-        self.folder = self._out.expanduser() if self._out else new_folder()
+        self.folder = expanded(self._out) if self._out else new_folder()
         with claim(self.folder, self.plan) as record:
             self.plan = record.plan
         self.crew = Crew(self.plan, self.folder, self.fleet, self._watch)

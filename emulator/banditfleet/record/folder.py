@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from banditfleet.files import expanded, replacing
 from banditfleet.record.database import Database
 from banditfleet.scenario import Plan, load
 from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE
@@ -36,10 +37,8 @@ class Record:
 
     def write_summary(self, summary: BaseModel, *, final: bool) -> None:
         """A final summary closes the run for good."""
-        with writing(self.folder):
-            draft = self.folder / f"{SUMMARY_FILE}.part"
+        with writing(self.folder), replacing(self.folder / SUMMARY_FILE) as draft:
             draft.write_text(summary.model_dump_json(indent=2) + "\n", encoding="utf-8")
-            draft.replace(self.folder / SUMMARY_FILE)
         if final:
             self.database.set("summary", summary.model_dump(mode="json"))
         self.database.commit()
@@ -61,9 +60,9 @@ def new_folder(parent: Path = Path("runs")) -> Path:
 @contextmanager
 def claim(folder: Path, plan: Plan) -> Iterator[Record]:
     """Open a folder for recording: a new one, or one with this plan's unfinished run."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --out a folder.")
     with writing(folder):
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file. Give --out a folder.")
         folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         path = folder / DATABASE_FILE
@@ -85,7 +84,12 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
 @contextmanager
 def read(folder: Path) -> Iterator[Record]:
     """Open a run for reading, be it finished, stopped or going on."""
-    if not (folder / DATABASE_FILE).is_file():
+    folder = expanded(folder)
+    try:
+        found = (folder / DATABASE_FILE).is_file()
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
+    if not found:
         runs = sorted(folder.glob(f"*/{DATABASE_FILE}"))
         raise InputError(
             f"{folder} is not a run folder, since it has no {DATABASE_FILE}. Name the folder that "

@@ -1,5 +1,6 @@
 """From a run's folder to the history in it."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from banditfleet.covert.summary import CovertSummary
+from banditfleet.files import expanded
 from banditfleet.record.covert_journal import read_pulls
 from banditfleet.record.folder import DATABASE_FILE, SUMMARY_FILE, Record, read
 from banditfleet.record.journal import SqliteJournal
@@ -28,8 +30,8 @@ def verify(folder: str | Path) -> Verification:
     It changes nothing and imports none of the user's classes. Raises `InputError` if the folder
     holds no run.
     """
-    folder = Path(folder).expanduser()
-    if (folder / SWEEP_FILE).is_file():
+    folder = expanded(folder)
+    if os.path.isfile(folder / SWEEP_FILE):  # noqa: PTH113 (`read` explains a denied folder)
         raise InputError(
             f"{folder} holds simulated runs, which keep summaries and no pulls to verify. "
             "Name a folder that `run` or `agent` wrote."

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+import banditfleet
 from banditfleet import lockstep
 from banditfleet.record.folder import claim, new_folder, read
 from banditfleet.scenario import load
@@ -96,6 +97,22 @@ def test_the_folder_above_the_runs_is_answered_with_the_latest(tmp_path):
             pass
     with pytest.raises(InputError, match=f"such as {tmp_path / '2'}"), read(tmp_path):
         pass
+
+
+def test_a_folder_that_cannot_even_be_looked_at_is_named(tmp_path):
+    folder = tmp_path / ("x" * 300)
+    with pytest.raises(RunError, match="name too long"), claim(folder, PLAN):
+        pass
+    for open_it in banditfleet.load, banditfleet.verify:
+        with pytest.raises(InputError, match="name too long"):
+            open_it(folder)
+
+
+def test_a_tilde_is_the_home_folder(unfinished, monkeypatch):
+    monkeypatch.setenv("HOME", str(unfinished))
+    assert banditfleet.load("~").folder == unfinished
+    with pytest.raises(InputError, match="not a run folder"):
+        banditfleet.verify("~nobody-at-all")
 
 
 def test_the_users_own_scenario_file_is_not_overwritten(tmp_path):
