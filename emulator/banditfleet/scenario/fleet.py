@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 
+from banditfleet.files import expanded
 from banditfleet.scenario.documents import Document
 from banditfleet.scenario.faults import schedule
 from banditfleet.scenario.keys import ExpectKeys, FleetKeys, PolicyKeys
@@ -68,7 +69,7 @@ def _trace(keys: FleetKeys, folder: Path, earlier: Trace | None) -> Trace | None
         raise ScenarioError("arms", "a trace brings its own arms; remove either arms or trace")
     if not keys.trace or not keys.trace.isprintable():
         raise ScenarioError("trace", f"{keys.trace!r} is not a path; write / between folders")
-    path = folder / Path(keys.trace).expanduser()
+    path = folder / expanded(keys.trace)
     if earlier and (earlier.path, earlier.omitted) == (path.resolve(), tuple(keys.omit)):
         return earlier
     return read_trace(path, keys.omit)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from banditfleet.files import expanded
 from banditfleet.scenario.covert import plan_covert
 from banditfleet.scenario.documents import Document, plain, read_document
 from banditfleet.scenario.fleet import plan_fleet
@@ -59,7 +60,7 @@ def _open(source: Source) -> tuple[str, Mapping[str, Any], Path]:
         return "the scenario", source.written, source.folder
     if isinstance(source, Mapping):
         return "the scenario", source, Path()
-    path = Path(source).expanduser()
+    path = expanded(source)
     return str(path), read_document(path), path.parent
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import tomli_w
 
+from banditfleet.files import replacing
 from banditfleet.scenario.documents import Document
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.trace import Trace
@@ -69,9 +70,6 @@ class _Plan:
     def with_seed(self, seed: int) -> Self:
         return replace(self, seed=seed, written={**self.written, "seed": seed})
 
-    def to_toml(self) -> str:
-        return tomli_w.dumps({"seed": self.seed, **self.resolved})
-
     @property
     def modules(self) -> list[Path]:
         """The files in `folder` that hold the user's classes, relative to it."""
@@ -87,9 +85,9 @@ class _Plan:
             _copy(self.trace.path, folder / TRACE_FILE)
         for module in self.modules:
             _copy(self.folder / module, folder / module)
-        draft = folder / f"{SCENARIO_FILE}.part"
-        draft.write_text(tomli_w.dumps(document), encoding="utf-8")
-        return draft.replace(folder / SCENARIO_FILE)
+        with replacing(folder / SCENARIO_FILE) as draft:
+            draft.write_text(tomli_w.dumps(document), encoding="utf-8")
+        return folder / SCENARIO_FILE
 
     def differences(self, other: "_Plan") -> list[str]:
         """The keys whose values differ. A trace counts by what it holds, not by where it is."""

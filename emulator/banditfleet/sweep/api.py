@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from banditfleet.files import expanded
 from banditfleet.scenario import CovertPlan, Plan, Source, load
 from banditfleet.sweep.cores import Cores
 from banditfleet.sweep.folder import Recorder, claim, recorded_seed
@@ -35,7 +36,7 @@ def simulate(
     every other placement of the faulty machines, and `warden` has a warden watch a covert task.
     `progress` is called with the sweep at the start, and whenever it has grown.
     """
-    folder = None if out is None else Path(out)
+    folder = None if out is None else expanded(out)
     values = check_vary(vary or {})
     base = _base(scenario, seed, overrides or {}, values)
     if folder and not base.seed_given and (begun_with := recorded_seed(folder)) is not None:

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 from pydantic_core import to_json
 
 from banditfleet.cells import to_cell
+from banditfleet.files import expanded, replacing
 from banditfleet.record.folder import writing
 from banditfleet.scenario import Plan
 from banditfleet.scenario.names import listing
@@ -30,7 +31,7 @@ SUMMARY_FILE = "summary.json"
 
 def read_sweep(folder: str | Path) -> Sweep:
     """Open the folder of a sweep, be it finished, stopped or going on."""
-    folder = Path(folder)
+    folder = expanded(folder)
     grid, _ = _read_grid(folder)
     sweep = Sweep(grid, folder)
     _read_record(sweep, folder)
@@ -184,8 +185,9 @@ def _cell(value: object) -> object:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[TextIO]:
-    draft = path.with_name(f"{path.name}.part")
-    with writing(path.parent):
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        draft.replace(path)
+    with (
+        writing(path.parent),
+        replacing(path) as draft,
+        draft.open("w", encoding="utf-8", newline="") as file,
+    ):
+        yield file

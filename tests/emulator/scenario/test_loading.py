@@ -101,7 +101,7 @@ def test_values_as_python_users_give_them():
 
 def test_a_file_from_windows(tmp_path):
     path = tmp_path / "s.toml"
-    path.write_text(load().to_toml(), encoding="utf-8-sig", newline="\r\n")
+    path.write_text(load().save(tmp_path).read_text(), encoding="utf-8-sig", newline="\r\n")
     assert load(path) == load()
 
 

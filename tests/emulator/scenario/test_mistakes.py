@@ -5,6 +5,7 @@ import copy
 import re
 
 import pytest
+import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -178,5 +179,5 @@ VALUES = st.recursive(
 def test_any_value_anywhere_loads_or_is_refused(overrides):
     before = copy.deepcopy(FULL)
     with contextlib.suppress(InputError):
-        assert load(FULL, overrides=overrides).to_toml().startswith("seed = ")
+        tomli_w.dumps(load(FULL, overrides=overrides).resolved)  # a plan can always be saved
     assert before == FULL

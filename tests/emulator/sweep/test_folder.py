@@ -35,6 +35,15 @@ def test_the_rows_are_tidy_and_stay_text(tmp_path):
     assert json.loads((tmp_path / "summary.json").read_text()) == sweep.overview()
 
 
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~old.csv").write_text("machine,arm,reward\na,0,1\n")
+    write(tmp_path, {"rounds": 1, "h": 1, "trace": "~old.csv"}, "~old.toml")
+    simulate("~old.toml", out="~/out")
+    assert read_sweep("~/out").done == recorded(tmp_path / "out") == 1
+
+
 def test_the_saved_scenario_repeats_the_sweep(tmp_path):
     sweep = simulate(small(seed=None), vary=VARY, out=tmp_path)
     assert simulate(tmp_path / "scenario.toml", vary=VARY).runs == sweep.runs
