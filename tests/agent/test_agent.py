@@ -1,6 +1,6 @@
 import random
 
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.scenario import load
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.journal import Batch, Opening, Share
@@ -19,7 +19,7 @@ def play_with_truth(monkeypatch, change):
 
     with monkeypatch.context() as patch:
         patch.setattr(EmulatedBandit, "play", play)
-        return lockstep.play(load(small(machines=[*small()["machines"], FLAKY])))
+        return socketless.play(load(small(machines=[*small()["machines"], FLAKY])))
 
 
 def test_the_ground_truth_changes_no_decision(monkeypatch):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import banditfleet
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.launcher.crew import Crew, RunOverError
 from banditfleet.news import Progress, ignore
 from banditfleet.scenario import load
@@ -27,7 +27,7 @@ def test_a_plain_script_needs_no_main_guard_and_its_files_shadow_nothing(tmp_pat
 
 async def test_the_plain_form_works_inside_an_event_loop_as_in_a_notebook(tmp_path):
     result = banditfleet.run(small(), seed=3, overrides={"h": 3}, out=tmp_path)
-    assert result.summary == lockstep.play(load(small(seed=3, h=3)))
+    assert result.summary == socketless.play(load(small(seed=3, h=3)))
     assert banditfleet.load(tmp_path).summary == result.summary
 
 

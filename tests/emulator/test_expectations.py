@@ -1,6 +1,6 @@
 import pytest
 
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.expectations import unmet
 from banditfleet.scenario import load
 from banditfleet_agent.journal import Event
@@ -13,7 +13,7 @@ TURNS = [{"id": "good", "count": 3}, {"id": "evil", "noise": WORST | {"after": 1
 @pytest.fixture(scope="module")
 def summary():
     """With round figures, so that each limit can be tried on both of its sides."""
-    played = lockstep.play(load(small(machines=TURNS)))
+    played = socketless.play(load(small(machines=TURNS)))
     evil = played.machines["evil"].model_copy(update={"status": "excluded", "excluded_at": 1_300})
     figures = {"regret": 500.0, "missed": 10, "machines": played.machines | {"evil": evil}}
     return played.model_copy(update=figures)

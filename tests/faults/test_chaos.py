@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.scenario import load
 from banditfleet.verification import judge
 from tests.support.chaos import Weather, World
@@ -117,14 +117,16 @@ def live_through(climate, first_seed, folder):
 @pytest.mark.parametrize("first_seed", range(0, SEEDS, 2 * CHUNK))
 def test_rough_weather_leaves_the_summary_unchanged(first_seed, tmp_path):
     for history in live_through(rough, first_seed, tmp_path):
-        assert history.summary.model_copy(update={"resumed_at": []}) == lockstep.play(history.plan)
+        assert history.summary.model_copy(update={"resumed_at": []}) == socketless.play(
+            history.plan
+        )
 
 
 @pytest.mark.parametrize("first_seed", range(CHUNK, SEEDS, 2 * CHUNK))
 def test_a_storm_changes_the_summary_only_by_missed_deadlines(first_seed, tmp_path):
     for history in live_through(stormy, first_seed, tmp_path):
         if not any(event.kind in ("unreachable", "injected") for event in history.events):
-            clean = lockstep.play(history.plan)
+            clean = socketless.play(history.plan)
             assert history.summary.model_copy(update={"resumed_at": []}) == clean
 
 
@@ -138,4 +140,4 @@ def test_a_short_start_timeout_has_room_for_twenty_hellos(tmp_path):
                 super().at_machine(machine, payload)
 
     plan = load(small(rounds=64, start_timeout_s=5))
-    assert Deaf(plan, Weather(), 0, tmp_path / "run.db").play().summary == lockstep.play(plan)
+    assert Deaf(plan, Weather(), 0, tmp_path / "run.db").play().summary == socketless.play(plan)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.scenario import load
 from banditfleet.verification import judge
 from banditfleet_agent.conductor import hello
@@ -216,7 +216,7 @@ def test_broken_messages_between_true_ones_change_nothing(data):
                 return [message.encode(), broken]  # a lie that fits the request, if it came first
         return [broken, message.encode()]
 
-    assert play_tampered(PLAN, tamper).summary == lockstep.play(PLAN)
+    assert play_tampered(PLAN, tamper).summary == socketless.play(PLAN)
 
 
 @settings(max_examples=40)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import banditfleet
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.scenario import load
 from tests.support.commands import small
 from tests.support.fleets import finish_as_if_nothing_happened, happenings, health, log
@@ -49,7 +49,7 @@ async def test_loss_and_duplicates_on_every_link_change_nothing(start_fleet, bro
     machines = [machine | {"link": link} for machine in small()["machines"]]
     fleet = await start_fleet(small(machines=machines, rounds=640, batch=16), broker=broker_kind)
     summary = await finish_as_if_nothing_happened(fleet)
-    assert summary == lockstep.play(load(small(rounds=640)))
+    assert summary == socketless.play(load(small(rounds=640)))
     total = sum(health(fleet).values(), start=health(fleet)[""])
     assert total.resends >= 5  # of about 130 requests, 19% need one
     assert total.repeats >= 1
@@ -110,12 +110,12 @@ async def test_simulate_gives_the_summary_of_a_run_with_scheduled_faults(start_f
 @pytest.mark.parametrize("every", [1, 10, 64])
 def test_restarting_often_shields_nobody(every):
     faults = [f for at in range(1, 600, every) for f in outage("evil", "kill", "restart", at, at)]
-    summary = lockstep.play(load(small(rounds=600, faults=faults)))
-    assert summary == lockstep.play(load(small(rounds=600)))
+    summary = socketless.play(load(small(rounds=600, faults=faults)))
+    assert summary == socketless.play(load(small(rounds=600)))
     assert summary.excluded == ["evil"]
 
 
 def test_being_down_half_the_time_shields_nobody():
     spans = [(at, at + 100) for at in range(50, 3_900, 200)]
     faults = [f for since, until in spans for f in outage("evil", "kill", "restart", since, until)]
-    assert lockstep.play(load(small(rounds=4_000, faults=faults))).excluded == ["evil"]
+    assert socketless.play(load(small(rounds=4_000, faults=faults))).excluded == ["evil"]

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 import banditfleet
-from banditfleet import RunError, lockstep
+from banditfleet import RunError, socketless
 from banditfleet.hosting.open_files import allow_open_files
 from banditfleet.scenario import load
 from banditfleet_agent.conductor import Conductor
@@ -146,7 +146,7 @@ async def test_a_slow_subscriber_and_a_backlog_of_repeats_cost_no_pull(start_fle
 async def test_a_denied_publish_is_found_out_at_the_start(broker_kind):
     """The agent is given a login that may not use its topics, which Mosquitto never admits."""
     plan = load(small())
-    conductor = Conductor(plan.agent, "run", lockstep._NoJournal(), print)
+    conductor = Conductor(plan.agent, "run", socketless._NoJournal(), print)
     with Broker(broker_kind) as broker:
         way_in = broker.endpoint(OPERATOR_USER)
         service = AgentService(conductor, way_in, "default", deadline_s=10, patience_s=600)

@@ -23,9 +23,9 @@ def simulate_seeds(
         from banditfleet.simulator import fleet
 
         return fleet.simulate(plan, seeds, threads, abandoned)
-    from banditfleet import lockstep
+    from banditfleet import socketless
 
-    return [lockstep.play(plan.with_seed(seed)) for seed in seeds]
+    return [socketless.play(plan.with_seed(seed)) for seed in seeds]
 
 
 def is_compilable(plan: FleetPlan) -> bool:

@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.scenario import load
 from tests.support.brokers import free_port
 from tests.support.commands import (
@@ -30,7 +30,7 @@ def test_the_default_scenario_excludes_the_two_faulty_machines(broker_kind, tmp_
     statuses = {id: machine["status"] for id, machine in summary["machines"].items()}
     assert done.returncode == 0
     assert [id for id in statuses if statuses[id] != "active"] == ["flaky", "evil"]
-    assert summary == lockstep.play(load()).model_dump()
+    assert summary == socketless.play(load()).model_dump()
     assert "the fleet's earns at least" in done.stderr
     [folder] = (tmp_path / "runs").iterdir()
     assert json.loads((folder / "summary.json").read_text()) == summary
@@ -44,7 +44,7 @@ def test_batches_and_hosting_change_nothing(options, tmp_path):
     summary = summary_of(
         banditfleet("run", write(tmp_path, scenario), "--json", *options, cwd=tmp_path)
     )
-    assert summary == lockstep.play(load(scenario)).model_dump()
+    assert summary == socketless.play(load(scenario)).model_dump()
     assert summary["machines"]["evil"]["status"] == "excluded"
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.scenario import load
 from tests.support.brokers import Broker, free_port
 from tests.support.commands import banditfleet, small, started, summary_of, wait_until, write
@@ -30,7 +30,7 @@ def test_the_services_can_start_before_their_broker_and_all_end_by_themselves(tm
         stack.enter_context(started("broker", "--port", port, cwd=tmp_path))
         output, _ = agent.communicate(timeout=120)
         assert [process.wait(60) for process in (agent, *hosts)] == [0, 0, 0]
-    assert json.loads(output) == lockstep.play(load(small())).model_dump()
+    assert json.loads(output) == socketless.play(load(small())).model_dump()
 
 
 def test_a_machine_that_never_shows_up_is_named_and_the_others_go_on(tmp_path):
@@ -74,7 +74,7 @@ def test_two_fleets_share_a_broker(broker_kind, tmp_path):
             seed: stack.enter_context(started(*arguments, seed, cwd=tmp_path)) for seed in (1, 2)
         }
         for seed, run in runs.items():
-            expected = lockstep.play(load(scenario, seed=seed)).model_dump()
+            expected = socketless.play(load(scenario, seed=seed)).model_dump()
             assert json.loads(run.communicate(timeout=120)[0]) == expected
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 import banditfleet
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.record.folder import claim, new_folder, read
 from banditfleet.scenario import load
 from banditfleet_core.errors import InputError, RunError
@@ -33,7 +33,7 @@ def unfinished(tmp_path):
 
 def test_a_finished_run_is_never_overwritten(tmp_path):
     with claim(tmp_path, PLAN) as record:
-        record.write_summary(lockstep.play(PLAN), final=True)
+        record.write_summary(socketless.play(PLAN), final=True)
     assert_refused(tmp_path, PLAN, "holds a finished run")
 
 

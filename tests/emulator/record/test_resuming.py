@@ -1,7 +1,7 @@
 import json
 import resource
 
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.scenario import load
 from tests.support.brokers import Broker
 from tests.support.commands import (
@@ -30,7 +30,7 @@ NOISES = [
 
 
 def unbroken(scenario, resumed_at):
-    return lockstep.play(load(scenario)).model_dump() | {"resumed_at": resumed_at}
+    return socketless.play(load(scenario)).model_dump() | {"resumed_at": resumed_at}
 
 
 def kill_past(round, *arguments, cwd):

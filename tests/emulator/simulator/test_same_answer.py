@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditfleet import lockstep
+from banditfleet import socketless
 from banditfleet.scenario import load
 from banditfleet.simulator import fleet, is_compilable, simulate_seeds
 from banditfleet_agent.rules import RULE_SETS
@@ -17,7 +17,7 @@ shares = st.sampled_from([0.0, 0.1, 0.5, 0.9, 1.0]) | st.floats(0, 1)
 def assert_same(plan):
     assert is_compilable(plan)
     (summary,) = simulate_seeds(plan, [plan.seed])
-    assert summary.model_dump() == lockstep.play(plan).model_dump()
+    assert summary.model_dump() == socketless.play(plan).model_dump()
     return summary
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import banditfleet
-from banditfleet import InputError, RunError, covert, lockstep, simulate
+from banditfleet import InputError, RunError, covert, simulate, socketless
 from banditfleet.scenario import load
 from banditfleet.sweep.placements import placements
 from tests.support.commands import small
@@ -29,7 +29,7 @@ def test_each_combination_is_played_on_the_same_seeds():
     settings = [{"exclusion.rules": r, "rounds": n} for r in ("none", "paper") for n in (300, 400)]
     assert [cell.settings for cell in sweep.cells] == settings
     assert sweep.runs == [
-        lockstep.play(load(small(h=1), seed=seed, overrides=each))
+        socketless.play(load(small(h=1), seed=seed, overrides=each))
         for each in settings
         for seed in (7, 8)
     ]
