@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from banditfleet import wording
-from banditfleet.files import replacing
+from banditfleet.files import expanded, replacing
 from banditfleet.record.folder import DATABASE_FILE, read
 from banditfleet.report.covert import covert_page
 from banditfleet.report.fleet import fleet_page
@@ -22,7 +22,7 @@ REPORT_FILE = "report.html"
 
 def write_report(folder: str | Path) -> Path:
     """Write report.html in the folder of a run or a sweep, finished or not. Returns its path."""
-    folder = Path(folder)
+    folder = expanded(folder)
     if (folder / SWEEP_FILE).is_file():
         content = sweep_page(read_sweep(folder))
         content["version"] = json.loads((folder / SWEEP_FILE).read_bytes())["version"]

@@ -80,3 +80,9 @@ def test_an_unfinished_sweep_says_so(tmp_path):
     assert "unfinished, with 1 of its 4 runs" in report(tmp_path)
     record.write_text("")
     assert "<h1>No run of this sweep has finished yet.</h1>" in report(tmp_path)
+
+
+def test_a_folder_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = recorded(tmp_path / "run", small(rounds=10))
+    assert banditfleet.write_report("~/run") == folder / "report.html"
