@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,10 @@ class Database:
 
     def begin_recording(self, *, durable: bool = False) -> None:
         """A commit survives `kill -9`. A `durable` one waits for the disk, and so a power cut."""
+        # A reader on another account could otherwise make these first, and lock the writer out.
+        for suffix in "-wal", "-shm":
+            with suppress(OSError):  # SQLite says what is wrong
+                Path(f"{self.path}{suffix}").touch()
         self.execute("PRAGMA journal_mode = WAL")
         self.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
 

@@ -115,6 +115,16 @@ def test_a_tilde_is_the_home_folder(unfinished, monkeypatch):
         banditfleet.verify("~nobody-at-all")
 
 
+def test_no_reader_gets_to_make_the_databases_side_files(tmp_path):
+    """They would belong to its account, which in a container is not the agent's."""
+    with claim(tmp_path, PLAN) as record:
+        record.database.begin_recording()
+        assert {path.name for path in tmp_path.glob("run.db-*")} == {"run.db-shm", "run.db-wal"}
+        record.database.set("begun", 1)
+        record.database.commit()
+    assert not list(tmp_path.glob("run.db-*"))
+
+
 def test_the_users_own_scenario_file_is_not_overwritten(tmp_path):
     (tmp_path / "scenario.toml").write_text("# mine")
     assert_refused(tmp_path, PLAN, "would overwrite its scenario.toml")
