@@ -14,7 +14,7 @@ class Pace:
         self._start: int | None = None
 
     def seconds_left(self, now: float, round: int, rounds: int) -> float | None:
-        """Take note of the round. None until the rounds have moved for a while."""
+        """Take note of the round. None until the rounds have moved for a while, and at the end."""
         if self._start is None:
             self._start = round
         if round == self._start:
@@ -22,7 +22,7 @@ class Pace:
         samples = self._samples
         if not samples or (now - samples[-1][0] >= _SAMPLE_EVERY_S and round > samples[-1][1]):
             samples.append((now, round))
-        if len(samples) < 2:
+        if len(samples) < 2 or round == rounds:
             return None
         then, round_then = samples[0]
         return (rounds - round) * (now - then) / (round - round_then)

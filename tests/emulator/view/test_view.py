@@ -198,6 +198,7 @@ def test_the_pace_ignores_the_wait_for_machines_and_the_rounds_before_a_resume()
     assert [pace.seconds_left(now, 500, 1_000) for now in (0, 50)] == [None, None]
     assert pace.seconds_left(60, 510, 1_000) is None
     assert pace.seconds_left(62, 530, 1_000) == 47
+    assert pace.seconds_left(99, 1_000, 1_000) is None
     assert [duration(s) for s in (0, 119, 600, 9e3, 1e6)] == [
         *("1 s", "119 s", "10 min", "2 h", "12 days")
     ]
