@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,11 @@ def _own_account(tmp_path_factory):
             if name.startswith("BANDITFLEET_") and name.endswith(("USERNAME", "PASSWORD", "_FILE")):
                 patch.delenv(name)
         yield
+
+
+def pytest_configure():
+    """A shell's `&` starts a job with SIGINT ignored, which the tests' children would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart(session):

@@ -101,8 +101,7 @@ def test_a_command_that_needs_a_heavy_package_names_it():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 async def test_a_signal_stops_it_cleanly_during_a_hung_read(number, tmp_path):
     sensor = """
-import signal, time
-signal.signal(signal.SIGINT, signal.default_int_handler)  # as in a terminal
+import time
 def read(arm):
     print("reading", flush=True)
     time.sleep(999)

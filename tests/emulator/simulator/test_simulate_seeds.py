@@ -48,10 +48,6 @@ def test_ctrl_c_stops_runs_that_are_under_way(threads, monkeypatch):
         return reached[-1]
 
     monkeypatch.setattr(fleet, "_play", interrupted_play)
-    former_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            simulate_seeds(load(overrides={"rounds": 10**9}), range(100), threads)
-    finally:
-        signal.signal(signal.SIGINT, former_handler)
+    with pytest.raises(KeyboardInterrupt):
+        simulate_seeds(load(overrides={"rounds": 10**9}), range(100), threads)
     assert max(reached) < 10**9
