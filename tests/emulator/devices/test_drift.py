@@ -1,4 +1,4 @@
-"""Drift that all machines share is no fault, under the defaults of a fleet with devices."""
+"""Which shared drift the defaults of a fleet with devices take for no fault."""
 
 import math
 
@@ -62,6 +62,8 @@ def test_deeper_nights_need_a_wider_tolerance():
     assert any(convicted(long_nights(0.4)))
     assert not any(convicted(long_nights(0.4), tolerance=0.1))
     assert not any(convicted(long_nights(0.2), tolerance=0.1))
+    assert any(convicted(long_nights(0), tolerance=0.1))
+    assert not any(convicted(long_nights(0), tolerance=0.2))
 
 
 @pytest.mark.parametrize(("tolerance", "caught"), [(0.05, []), (0, ["crossed"])])
@@ -77,6 +79,9 @@ def test_a_fault_is_still_caught_by_night():
 
 
 if __name__ == "__main__":  # the table in docs/devices.md
-    for factor, tolerance in (0.5, 0.05), (0.4, 0.05), (0.2, 0.05), (0.4, 0.1), (0.2, 0.1):
-        runs = convicted(long_nights(factor), seeds=range(300), tolerance=tolerance)
-        print(f"| {factor} | {tolerance} | {sum(map(bool, runs))} |")
+    for factor in 0.5, 0.4, 0.2, 0:
+        wronged = [
+            sum(map(bool, convicted(long_nights(factor), seeds=range(300), tolerance=tolerance)))
+            for tolerance in (0.05, 0.1, 0.2)
+        ]
+        print("", factor, *wronged, "", sep=" | ")
