@@ -12,6 +12,7 @@ class Exclusion:
     delta: float
     check_every: int
     tolerance: float
+    allow_drift: bool
     c1: float  # (2 + √λ)², which Algorithm 2 needs for its threshold ζ
 
 

@@ -14,7 +14,7 @@ UCB = Policy(name="ct-ucb", exploration=2.0)
 
 
 def agent_settings(machines, arms, h, *, rounds=100_000, policy=CUSTOM, **exclusion):
-    defaults = {"rules": "calibrated", "delta": 0.01, "check_every": 64, "tolerance": 0.0, "c1": 4}
+    defaults = {"rules": "calibrated", "delta": 0.01, "check_every": 64, "tolerance": 0.0}
     return AgentSettings(
         seed=1,
         rounds=rounds,
@@ -23,7 +23,7 @@ def agent_settings(machines, arms, h, *, rounds=100_000, policy=CUSTOM, **exclus
         devices=frozenset(),
         arms=tuple(map(str, range(arms))),
         policy=policy,
-        exclusion=Exclusion(**defaults | exclusion),
+        exclusion=Exclusion(**defaults | {"allow_drift": False, "c1": 4} | exclusion),
         batch=64,
         timing=Timing(),
     )

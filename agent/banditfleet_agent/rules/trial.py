@@ -10,9 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from banditfleet_agent.evidence import mean_reward
-from banditfleet_agent.rules import charges
+from banditfleet_agent.rules import charges, drift
 from banditfleet_agent.rules.charges import INNOCENT, UNSTAMPED, Docket
-from banditfleet_agent.rules.spans import START, WINDOW, Ledger, levels_due, since, snapshot_at
+from banditfleet_agent.rules.spans import (
+    START,
+    WINDOW,
+    Ledger,
+    levels_due,
+    pooled_since,
+    since,
+    snapshot_at,
+)
 from banditfleet_agent.rules.votes import smallest
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Flags, Floats, Ints
@@ -25,6 +33,7 @@ NO_POLICY = -1  # a user's own, which `wasteful` cannot judge
 class Terms(NamedTuple):
     h: int
     tolerance: float
+    drift: bool
     policy: int
     exploration: float
 
@@ -41,8 +50,8 @@ class Bench(NamedTuple):
 
 def terms_of(settings: AgentSettings) -> Terms:
     policy = POLICIES.get(settings.policy.name, NO_POLICY)
-    tolerance = float(settings.exclusion.tolerance)
-    return Terms(settings.h, tolerance, policy, float(settings.policy.exploration))
+    tolerance, exploration = float(settings.exclusion.tolerance), float(settings.policy.exploration)
+    return Terms(settings.h, tolerance, settings.exclusion.allow_drift, policy, exploration)
 
 
 def open_bench(machines: int, arms: int) -> Bench:
@@ -62,18 +71,20 @@ def try_fleet(
     docket: Docket,
 ) -> int:
     """File the charges of check number `check`, and return the number of machines convicted."""
+    last_check = snapshot_at(check - 1, 0)
+    if terms.drift:
+        drift.enter_pars(ledger, last_check, active)
     for span in range(1 + levels_due(check, len(levels) - 1)):
         if span > 0 and check <= WINDOW << (span - 1):
             break
         snapshot = snapshot_at(check, span - 1) if span > 0 else START
         if screen(terms, levels[span], ledger, snapshot, active, bench, docket):
             solve(levels[span], ledger, snapshot, active, bench)
-            hear(terms, active, bench, docket)
+            hear(terms, ledger, snapshot, active, bench, docket)
             for machine in active:
                 if docket[machine]["span"] == UNSTAMPED:
                     docket[machine]["span"] = span
 
-    last_check = snapshot_at(check - 1, 0)
     convicted = 0
     for machine in active:
         if terms.policy != NO_POLICY:
@@ -93,9 +104,13 @@ def try_fleet(
     return convicted
 
 
-def hear(terms: Terms, active: Ints, bench: Bench, docket: Docket) -> None:
+def hear(
+    terms: Terms, ledger: Ledger, snapshot: int, active: Ints, bench: Bench, docket: Docket
+) -> None:
     """Apply the two rules that vote to the intervals on the bench."""
     lo, hi, contested, ballots, _ = bench
+    if terms.drift:
+        drift.widen(ledger, snapshot, active, lo, hi)
     reference = charges.fleet_reference(lo, active, ballots, terms.h, terms.tolerance)
     charges.trailing(hi, active, reference, docket)
     if terms.tolerance == 0.0:
@@ -127,11 +142,7 @@ def screen(
     any_contested = False
     for command in range(len(contested)):
         # If every interval holds the pooled mean, that one point can stand for them all.
-        pooled_total, pooled_count = 0.0, 0
-        for machine in active:
-            total, count = since(ledger, snapshot, machine, command)
-            pooled_total += total
-            pooled_count += count
+        pooled_total, pooled_count = pooled_since(ledger, snapshot, active, command)
         pooled = min(pooled_total / pooled_count, 1.0) if pooled_count > 0 else 1.0
         agreed = True
         if pooled_count > level:  # the machines' χ² values add up to this count at most
@@ -153,7 +164,7 @@ def screen(
             lo[place, command], hi[place, command] = ends
     for machine in active:
         draft[machine]["rule"], draft[machine]["immune"] = INNOCENT, docket[machine]["immune"]
-    hear(terms, active, bench, draft)
+    hear(terms, ledger, snapshot, active, bench, draft)
     charged = False
     for machine in active:
         charged |= _is_convicted(draft, machine)

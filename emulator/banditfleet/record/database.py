@@ -13,7 +13,7 @@ from banditfleet_agent.health import Health
 from banditfleet_agent.journal import Event
 from banditfleet_core.errors import InputError, RunError
 
-FORMAT = 1
+FORMAT = 2
 
 _SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",

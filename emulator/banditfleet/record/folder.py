@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from banditfleet.files import expanded, replacing
 from banditfleet.record.database import Database
-from banditfleet.scenario import Plan, load
+from banditfleet.scenario import FleetPlan, Plan, load
 from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE
 from banditfleet_core.errors import InputError, RunError
 
@@ -126,6 +126,13 @@ def _recorded_plan(folder: Path, database: Database) -> Plan:
         raise InputError(
             f"{folder / TRACE_FILE} was edited after its run began. Put the original back."
         )
+    return _as_judged(plan, database)
+
+
+def _as_judged(plan: Plan, database: Database) -> Plan:
+    """A run in format 1 has no `exclusion.allow_drift`, and its rules made no allowance for any."""
+    if database.format == 1 and isinstance(plan, FleetPlan):
+        return load(plan, overrides={"exclusion.allow_drift": False})
     return plan
 
 
@@ -134,7 +141,7 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:
         raise InputError(
             f"{folder} holds a finished run, which is never overwritten. Give another --out."
         )
-    recorded = _recorded_plan(folder, database)
+    plan, recorded = _as_judged(plan, database), _recorded_plan(folder, database)
     if not plan.seed_given:
         plan = plan.with_seed(recorded.seed)
     if keys := plan.differences(recorded) + _edited_modules(plan, recorded):

@@ -39,7 +39,7 @@ def plan_fleet(
     faults = schedule(keys, named, devices)
     own_policy = _custom_policy(keys.policy)
     attacks = _check_noises(keys, len(arms))
-    resolved = _resolve(keys, real=bool(trace or devices), devices=bool(devices))
+    resolved = _resolve(keys, devices=bool(devices))
     agent = _agent(resolved, seed, tuple(entries), devices, arms)
     folder = folder.resolve()
     return FleetPlan(
@@ -113,9 +113,10 @@ def _check_noises(keys: FleetKeys, arms: int) -> list[str | None]:
     return [noise.attack for noise in noises.values() if noise and noise.is_custom]
 
 
-def _resolve(keys: FleetKeys, *, real: bool, devices: bool) -> Document:
+def _resolve(keys: FleetKeys, *, devices: bool) -> Document:
     """The scenario with every default spelled out, those that depend on other keys too."""
     paper = keys.exclusion.rules == "paper"
+    drift = devices or bool(keys.drift)
     given = keys.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"seed"})
     return {
         **given,
@@ -131,7 +132,8 @@ def _resolve(keys: FleetKeys, *, real: bool, devices: bool) -> Document:
             **given.get("policy", {}),
         },
         "exclusion": {
-            "tolerance": 0.05 if real else 0.0,
+            "tolerance": 0.05 if drift or keys.trace else 0.0,
+            "allow_drift": drift,
             **keys.exclusion.model_dump(exclude_none=True),
         },
     }

@@ -96,7 +96,13 @@ class ExclusionKeys(Table):
         None,
         ge=0,
         le=1,
-        description="How far honest machines' means may differ. 0; 0.05 with a trace or a device.",
+        description="How far honest machines' means may differ. "
+        "0; 0.05 with a trace, [[drift]] or a device.",
+    )
+    allow_drift: bool | None = Field(
+        None,
+        description="Allow for means that change alike on all machines. "
+        "false; true with [[drift]] or a device.",
     )
 
 

@@ -107,6 +107,8 @@ def _unknown_key(key: str, table: type[BaseModel], top: type[BaseModel]) -> str:
         homes = [home for model, home in _TABLES.values() if key in _keys_of(model)]
         if homes and not nearest(key, _keys_of(table)):
             return f"is in the wrong place; it belongs {homes[0]}"
+        if homes:
+            return f"unknown key; {suggest(key, _keys_of(table))} As spelled, it belongs {homes[0]}"
     elif top is keys.CovertKeys and key in _keys_of(keys.FleetKeys):
         return 'does not apply when task = "covert"; remove it'
     return f"unknown key; {suggest(key, _keys_of(table))}"

@@ -118,7 +118,8 @@ class Tables:
 
     def open_court(self) -> Court:
         size, arms = self._shape
-        ledger = spans.open_ledger(Evidence(size, arms), len(self._levels) - 1)
+        windows = len(self._levels) - 1
+        ledger = spans.open_ledger(Evidence(size, arms), windows, drift=self.setup.terms.drift)
         bench, docket = trial.open_bench(size, arms), charges.open_docket(size)
         return Court(ledger, self._levels, bench, docket, *np.zeros((3, size), np.int64))
 

@@ -26,8 +26,14 @@ def fleets(draw):
     own = (shared + rng.choice([0, 0, 0.05, -0.1, -0.6], (machines, arms))).clip(0, 1)
     turned = np.arange(CHECKS)[:, None, None] >= rng.integers(0, CHECKS, (machines, 1))
     counts = rng.poisson(rng.choice([0.1, 5, 60, 900], arms), (CHECKS, machines, arms))
-    sums = rng.binomial(counts, np.where(turned, own, shared)) * rng.choice([1.0, 0.97])
-    fleet = agent_settings(machines, arms, h, rounds=64 * CHECKS, tolerance=tolerance)
+    means = np.where(turned, own, shared)
+    if drift := draw(st.booleans()):
+        means *= rng.choice([1, 0.2], (CHECKS, 1, 1))
+        counts *= rng.integers(0, 2, counts.shape)
+    sums = rng.binomial(counts, means) * rng.choice([1.0, 0.97])
+    fleet = agent_settings(
+        machines, arms, h, rounds=64 * CHECKS, tolerance=tolerance, allow_drift=drift
+    )
     return fleet, counts.cumsum(axis=0), sums.cumsum(axis=0)
 
 
@@ -41,24 +47,35 @@ def verdicts_of(fleet, counts, sums):
     return verdicts
 
 
-def stated_spans(check, counts, sums):
-    cells, levels = 2 * counts[0].size / 0.01, math.floor(math.log2(max(CHECKS / 8, 1))) + 1
-    yield counts[check - 1], sums[check - 1], math.log(cells)
+def stated_spans(check, cells):
+    """The checks in each span, counted from 0, and its level."""
+    cells, levels = 2 * cells / 0.01, math.floor(math.log2(max(CHECKS / 8, 1))) + 1
+    yield slice(0, check), math.log(cells)
     for j in range(levels):
         if check % 2**j == 0 and check > 8 * 2**j:
-            now, then = check - 1, check - 1 - 8 * 2**j
-            level = math.log(cells * levels * (CHECKS // 2**j))
-            yield counts[now] - counts[then], sums[now] - sums[then], level
+            yield slice(check - 8 * 2**j, check), math.log(cells * levels * (CHECKS // 2**j))
+
+
+def stated_handicaps(count, par):
+    return 2 * (par.sum(0) / count.sum(0).clip(1) - par / count.clip(1))
 
 
 def stated_verdicts(fleet, counts, sums):
     h, tolerance = fleet.h, fleet.exclusion.tolerance
     active, verdicts = np.arange(counts.shape[1]), {}
+    pulls, rewards = np.diff(counts, axis=0, prepend=0), np.diff(sums, axis=0, prepend=0)
+    pars = np.zeros_like(rewards)
     for check in range(1, CHECKS + 1):
+        pooled = rewards[check - 1, active].sum(0) / pulls[check - 1, active].sum(0).clip(1)
+        pars[check - 1] = pulls[check - 1] * pooled
         v = max(len(active) - h + 1, math.ceil(len(active) / 2))
         trailing, outvoted = set(), set()
-        for count, total, level in stated_spans(check, counts, sums):
-            lo, hi = np.vectorize(interval)(total[active], count[active], level)
+        for span, level in stated_spans(check, counts[0].size):
+            count, total, par = (each[span, active].sum(0) for each in (pulls, rewards, pars))
+            lo, hi = np.vectorize(interval)(total, count, level)
+            if fleet.exclusion.allow_drift:
+                handicaps = stated_handicaps(count, par)
+                lo, hi = (lo + handicaps.clip(max=0)).clip(0), (hi + handicaps.clip(0)).clip(max=1)
             trailing.update(active[hi.max(1) < np.sort(lo.max(1))[-min(v, h)] - tolerance])
             apart = (hi < np.sort(lo, axis=0)[-v]) | (lo > np.sort(hi, axis=0)[v - 1])
             outvoted.update(active[apart.any(1) & (tolerance == 0)])
@@ -71,14 +88,14 @@ def stated_verdicts(fleet, counts, sums):
     return verdicts
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(fleets())
 def test_the_verdicts_are_those_of_the_rules_as_stated(fleet):
     found = {v.machine: (v.evidence["span"][1], v.rule, v.excluded) for v in verdicts_of(*fleet)}
     assert found == stated_verdicts(*fleet)
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(fleets())
 def test_screening_changes_no_verdict_nor_its_evidence(fleet):
     screened = verdicts_of(*fleet)

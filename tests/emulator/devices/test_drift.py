@@ -1,8 +1,11 @@
-"""Which shared drift the defaults of a fleet with devices take for no fault."""
+"""Under the defaults of a fleet with devices, shared drift is no fault and hides no gross one."""
 
 import math
+import statistics
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from banditfleet.scenario import load
 from banditfleet.simulator import simulate_seeds
@@ -18,70 +21,146 @@ def scaled(factor):
 
 
 def every(rounds, arms_at):
-    return {at: arms_at(at) for at in range(rounds, ROUNDS, rounds)}
+    """The means after every so many rounds, from round 0 on."""
+    return {at: arms_at(at) for at in range(0, ROUNDS, rounds)}
 
 
-def long_nights(factor):
-    return every(5_000, lambda at: scaled(factor if at % 10_000 else 1))
+def in_turn(*arms, rounds=5_000):
+    return every(rounds, lambda at: arms[at // rounds % len(arms)])
 
 
+STEADY = {0: DAY}
+DARK = in_turn(DAY, scaled(0))
 DRIFTS = {
-    "day and night": long_nights(0.5),
-    "short days": every(100, lambda at: scaled(0.4 if at % 200 else 1)),
-    "seasons": every(250, lambda at: scaled(0.7 + 0.3 * math.cos(at / 3_000))),
-    "a slow decline": every(500, lambda at: scaled(1 - 0.8 * at / ROUNDS)),
-    "a slow rise": every(500, lambda at: [m + (1 - m) * at / ROUNDS for m in DAY]),
-    "an outage": {20_000: scaled(0), 22_000: DAY},
-    "a new best arm": {25_000: [0.7, 0.7, 0.95, 0.3, 0.1]},
-    "the best arm fails": {25_000: [0.1, *DAY[1:]]},
+    "Nights at half the day's means": in_turn(DAY, scaled(0.5)),
+    "Nights at a fifth": in_turn(DAY, scaled(0.2)),
+    "Dark nights": DARK,
+    "Dark nights, starting with one": in_turn(scaled(0), DAY),
+    "Dark nights of 100 rounds": in_turn(DAY, scaled(0), rounds=100),
+    "The arms' order reversed by night": in_turn(DAY, DAY[::-1]),
+    "A sun that rises and sets": every(100, lambda at: scaled(max(math.sin(at / 1_600), 0))),
+    "Seasons": every(250, lambda at: scaled(0.7 + 0.3 * math.cos(at / 3_000))),
+    "A slow decline": every(500, lambda at: scaled(1 - 0.8 * at / ROUNDS)),
+    "A slow rise": every(500, lambda at: [m + (1 - m) * at / ROUNDS for m in DAY]),
+    "An outage": {0: DAY, 20_000: scaled(0), 22_000: DAY},
+    "A new best arm": {0: DAY, 25_000: [0.7, 0.7, 0.95, 0.3, 0.1]},
+    "The best arm fails": {0: DAY, 25_000: [0.1, *DAY[1:]]},
 }
 
 
-def convicted(drift, *faulty, seeds=SEEDS, **exclusion):
+def attack(name, **settings):
+    return {"kind": "corrupted", "attack": name, **settings}
+
+
+FAULTS = {
+    "`worst-arm` after round 5,500": attack("worst-arm", after=5_500),
+    "`suppress-best`": attack("suppress-best"),
+    "`defective`, 0.5": {"kind": "defective", "rate": 0.5},
+    "`stuck-reward`, 0": {"kind": "stuck-reward", "value": 0},
+}
+SLIGHT_FAULTS = {
+    "`defective`, 0.2": {"kind": "defective", "rate": 0.2},
+    "`suppress-best` after round 22,000": attack("suppress-best", after=22_000),
+}
+
+
+def simulate(means, *noises, size=5, h=3, seeds=SEEDS, **exclusion):
     defaults = load(scenario(["porch"])).resolved
+    faulty = [{"id": f"bad-{n}", "noise": noise} for n, noise in enumerate(noises, 1)]
     fleet = {
         "rounds": ROUNDS,
-        "h": 3,
-        "arms": DAY,
+        "h": h,
+        "arms": means[0],
         "policy": defaults["policy"],
         "exclusion": defaults["exclusion"] | exclusion,
-        "drift": [{"at": at, "arms": arms} for at, arms in drift.items()],
-        "machines": [{"id": "good", "count": 5}, *faulty],
+        "drift": [{"at": at, "arms": arms} for at, arms in means.items() if at],
+        "machines": [{"id": "good", "count": size - len(faulty)}, *faulty],
     }
-    summaries = simulate_seeds(load(fleet), seeds)
+    return simulate_seeds(load(fleet), seeds)
+
+
+def convicted(*fleet, **keys):
+    summaries = simulate(*fleet, **keys)
     return [[id for id, m in s.machines.items() if m.status != "active"] for s in summaries]
 
 
+@pytest.mark.parametrize("tolerance", [{}, {"tolerance": 0}], ids=["default", "no tolerance"])
 @pytest.mark.parametrize("kind", DRIFTS)
-def test_shared_drift_excludes_nobody(kind):
-    assert convicted(DRIFTS[kind]) == [[]] * len(SEEDS)
+def test_shared_drift_excludes_nobody(kind, tolerance):
+    assert convicted(DRIFTS[kind], **tolerance) == [[]] * len(SEEDS)
 
 
-def test_deeper_nights_need_a_wider_tolerance():
-    """A machine that tries its second-best arm at dawn can stay on it, and then truly trails."""
-    assert any(convicted(long_nights(0.4)))
-    assert not any(convicted(long_nights(0.4), tolerance=0.1))
-    assert not any(convicted(long_nights(0.2), tolerance=0.1))
-    assert any(convicted(long_nights(0), tolerance=0.1))
-    assert not any(convicted(long_nights(0), tolerance=0.2))
+def test_without_the_allowance_dark_nights_do_exclude():
+    assert any(convicted(DARK, allow_drift=False))
 
 
-@pytest.mark.parametrize(("tolerance", "caught"), [(0.05, []), (0, ["crossed"])])
-def test_crossed_wires_are_caught_only_with_no_tolerance(tolerance, caught):
-    crossed = {"id": "crossed", "noise": {"kind": "corrupted", "attack": "shift"}}
-    assert convicted({}, crossed, tolerance=tolerance) == [caught] * len(SEEDS)
+@settings(max_examples=40)
+@given(st.data())
+def test_any_shared_drift_in_any_fleet_excludes_nobody(data):
+    size, arms = data.draw(st.integers(2, 8)), data.draw(st.integers(2, 6))
+    means = st.lists(st.sampled_from([0.0, 0.1, 0.3, 0.6, 0.9, 1.0]), min_size=arms, max_size=arms)
+    phases = data.draw(st.lists(means | st.just([0.0] * arms), min_size=2, max_size=4))
+    drift = in_turn(*phases, rounds=data.draw(st.integers(100, 12_000)))
+    h = data.draw(st.integers(1, size))
+    assert convicted(drift, size=size, h=h, seeds=range(4)) == [[]] * 4
 
 
-def test_a_fault_is_still_caught_by_night():
-    noise = {"kind": "corrupted", "attack": "worst-arm", "after": 5_500}
-    caught = convicted(DRIFTS["day and night"], {"id": "evil", "noise": noise})
-    assert caught == [["evil"]] * len(SEEDS)
+@pytest.mark.parametrize("means", [STEADY, DARK], ids=["steady", "dark nights"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_faulty_machines_are_still_caught_and_no_others(fault, means):
+    assert convicted(means, FAULTS[fault], FAULTS[fault]) == [["bad-1", "bad-2"]] * len(SEEDS)
 
 
-if __name__ == "__main__":  # the table in docs/devices.md
-    for factor in 0.5, 0.4, 0.2, 0:
-        wronged = [
-            sum(map(bool, convicted(long_nights(factor), seeds=range(300), tolerance=tolerance)))
-            for tolerance in (0.05, 0.1, 0.2)
-        ]
-        print("", factor, *wronged, "", sep=" | ")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_majority_does_not_pass_for_drift(fault):
+    caught = convicted(STEADY, *[FAULTS[fault]] * 6, size=8, h=2)
+    assert caught == [[f"bad-{n}" for n in range(1, 7)]] * len(SEEDS)
+
+
+@pytest.mark.parametrize("means", [STEADY, DARK], ids=["steady", "dark nights"])
+@pytest.mark.parametrize(("tolerance", "caught"), [(0.05, []), (0, ["bad-1"])])
+def test_crossed_wires_are_caught_only_with_no_tolerance(tolerance, caught, means):
+    assert convicted(means, attack("shift"), tolerance=tolerance) == [caught] * len(SEEDS)
+
+
+def test_crossed_wires_hide_no_other_fault():
+    caught = convicted(STEADY, attack("shift"), attack("suppress-best"))
+    assert caught == [["bad-2"]] * len(SEEDS)
+
+
+def print_tables(seeds=range(1_000, 2_000)):
+    """Those of docs/drift.md."""
+
+    def wronged(*fleet, **keys):
+        runs = convicted(*fleet, seeds=seeds, **keys)
+        return sum(any(id.startswith("good") for id in run) for run in runs)
+
+    def caught(*fleet, **keys):
+        runs = simulate(*fleet, seeds=seeds, **keys)
+        rounds = [at for run in runs if (at := run.machines["bad-1"].excluded_at)]
+        share = f"{len(rounds) / len(runs):.0%}"
+        return f"{share}, {statistics.median_low(rounds):,}" if rounds else "never"
+
+    def row(*cells):
+        print("|", " | ".join(map(str, cells)), "|")
+
+    stuck = {"kind": "stuck-reward", "value": 1, "after": 5_500}
+    for name, fleet, keys in [
+        *((kind, [means], {}) for kind, means in DRIFTS.items()),
+        (
+            "Dark nights, two turn to `worst-arm`",
+            [DARK, *[attack("worst-arm", after=5_500)] * 2],
+            {},
+        ),
+        ("Dark nights, one sticks at 1", [DARK, stuck], {}),
+        ("Dark nights, two stick at 1", [DARK, stuck, stuck], {}),
+        ("Dark nights, `check_every` = 1,024", [DARK], {"check_every": 1_024}),
+    ]:
+        both = [(tolerance, drift) for tolerance in (0.05, 0) for drift in (True, False)]
+        row(name, *(wronged(*fleet, tolerance=t, allow_drift=d, **keys) for t, d in both))
+    for name, noise in (FAULTS | SLIGHT_FAULTS).items():
+        row(name, *(caught(m, noise, allow_drift=d) for m in (STEADY, DARK) for d in (True, False)))
+
+
+if __name__ == "__main__":
+    print_tables()

@@ -43,9 +43,9 @@ def test_a_different_scenario_is_refused_by_the_keys_that_differ(unfinished):
 
 def test_a_newer_format_is_refused(unfinished):
     with closing(sqlite3.connect(unfinished / "run.db")) as database:
-        database.execute("PRAGMA user_version = 2")
-    assert_refused(unfinished, PLAN, "format 2.*Upgrade banditfleet")
-    with pytest.raises(InputError, match="format 2"), read(unfinished):
+        database.execute("PRAGMA user_version = 3")
+    assert_refused(unfinished, PLAN, "format 3.*Upgrade banditfleet")
+    with pytest.raises(InputError, match="format 3"), read(unfinished):
         pass
 
 

@@ -8,12 +8,14 @@ import pytest
 
 import banditfleet
 
-FORMAT_1 = Path(__file__).with_name("format_1")
+
+def copy_of(name, tmp_path):
+    return Path(shutil.copytree(Path(__file__).parent / name, tmp_path / "stored"))
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return Path(shutil.copytree(FORMAT_1, tmp_path / "stored"))
+    return copy_of("format_1", tmp_path)
 
 
 def summary_in(folder):
@@ -38,6 +40,18 @@ def test_an_unfinished_run_resumes_to_the_same_end(stored):
     result = banditfleet.run(stored / "unfinished/scenario.toml", out=stored / "unfinished")
     expected = summary_in(stored / "finished") | {"resumed_at": [300, 350]}
     assert result.summary.model_dump() == expected
+
+
+@pytest.mark.parametrize(("name", "caught_at"), [("format_1", 960), ("format_2", 1_088)])
+def test_a_drifting_run_keeps_the_rules_that_it_began_with(tmp_path, name, caught_at):
+    """Each round is that of an unbroken run under the release that wrote the folder."""
+    folder = copy_of(f"{name}/drifting", tmp_path)
+    assert (verification := banditfleet.verify(folder)), verification
+    summary = banditfleet.run(folder / "scenario.toml", out=folder).summary
+    assert (summary.resumed_at, summary.excluded) == ([700], ["early", "late"])
+    assert summary.machines["late"].excluded_at == caught_at
+    assert (verification := banditfleet.verify(folder)), verification
+    assert banditfleet.write_report(folder).is_file()
 
 
 def test_a_sweep_opens(stored):

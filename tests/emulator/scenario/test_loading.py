@@ -48,6 +48,23 @@ def test_an_all_device_fleet(arms, names):
     assert (plan.timing.start_timeout_s, plan.agent.batch) == (600, 1)
 
 
+@pytest.mark.parametrize(
+    ("keys", "allowed"),
+    [
+        ({}, False),
+        ({"drift": [{"at": 10, "arms": [0.2, 0.8]}]}, True),
+        ({"machines": [{"id": "d", "count": 2, "device": True}]}, True),
+    ],
+)
+def test_the_rules_allow_for_drift_where_there_can_be_any(keys, allowed):
+    exclusion = fleet(**keys).agent.exclusion
+    assert (exclusion.allow_drift, exclusion.tolerance) == (allowed, 0.05 if allowed else 0)
+    assert (
+        fleet(**keys, exclusion={"allow_drift": not allowed}).agent.exclusion.allow_drift
+        is not allowed
+    )
+
+
 def test_drift_starts_after_its_round():
     rewards = fleet(drift=[{"at": 10, "arms": [0.2, 0.8]}]).machines["m-1"].bandit.rewards
     assert (rewards.starts, rewards.means.tolist()) == ((1, 11), [[0.9, 0.1], [0.2, 0.8]])

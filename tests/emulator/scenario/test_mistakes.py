@@ -55,6 +55,7 @@ def message(tmp_path, text):
         ("h = 2", "h = 4", "h: is 4, above the number of machines, 3"),
         ("h = 2", "h = ", "line 2"),
         ("h = 2", "h = 2\nlambda = 1", "belongs under [policy]"),
+        ("h = 2", "h = 2\nallow_drift = true", '"drift"? As spelled, it belongs under [exclusion]'),
         ("h = 2", "h = 2\nwarden = [1]", 'add task = "covert"'),
         ("h = 2", 'h = 2\ntask = "covret"', 'did you mean "covert"?'),
         ("h = 2", 'h = 2\ntrace = "t.csv"', "remove either arms or trace"),

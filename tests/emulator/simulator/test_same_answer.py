@@ -52,6 +52,7 @@ def scenarios(draw, trace):
             "delta": draw(st.sampled_from([0.4, 0.01])),
             "check_every": draw(st.sampled_from([7, 16, 64, 100])),
             "tolerance": draw(st.sampled_from([0.0, 0.0, 0.05])),
+            "allow_drift": draw(st.booleans()),
         },
         "machines": [
             {"id": name} | draw(st.fixed_dictionaries({}, optional={"noise": any_noise}))
