@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from banditfleet_agent.evidence import Evidence, leading_command, mean_reward
-from banditfleet_agent.rules.drift import widened
 from banditfleet_agent.settings import AgentSettings
-from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.arrays import Ints
 from banditfleet_core.intervals import history_level, interval
 
 
@@ -66,26 +65,17 @@ class Rules:
         commands = [leading_command(evidence.counts, evidence.sums, each) for each in machines]
         sums = evidence.sums[machines, commands].tolist()
         counts = evidence.counts[machines, commands].tolist()
+        ends = [interval(*cell, self._level) for cell in zip(sums, counts, strict=True)]
         active = self._active(excluded)
-        handicaps = self._handicaps(active)
-        cells = zip(sums, counts, handicaps[machines, commands].tolist(), strict=True)
-        ends = [self._interval(*cell) for cell in cells]
         return Standings(
             commands,
             list(map(mean_reward, sums, counts)),
             [lo for lo, _ in ends],
             [hi for _, hi in ends],
-            self._reference(evidence, active, handicaps) if len(active) else None,
+            self._reference(evidence, active) if len(active) else None,
         )
 
-    def _interval(self, total: float, count: int, handicap: float) -> tuple[float, float]:
-        return widened(*interval(total, count, self._level), handicap)
-
-    def _handicaps(self, active: Ints) -> Floats:
-        """What the rules allow each machine's each command for drift, over its whole history."""
-        return np.zeros((len(self._settings.machines), len(self._settings.arms)))
-
-    def _reference(self, evidence: Evidence, active: Ints, handicaps: Floats) -> float | None:
+    def _reference(self, evidence: Evidence, active: Ints) -> float | None:
         return None
 
     def _active(self, excluded: Set[int]) -> Ints:

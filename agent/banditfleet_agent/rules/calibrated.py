@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from banditfleet_agent.evidence import Evidence, mean_reward
-from banditfleet_agent.rules import charges, drift, spans, trial
+from banditfleet_agent.rules import charges, juries, spans, trial
 from banditfleet_agent.rules.base import Rules, Verdict
 from banditfleet_agent.settings import AgentSettings
-from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.arrays import Ints
 from banditfleet_core.intervals import interval
 
 
@@ -21,8 +21,8 @@ class CalibratedRules(Rules):
         self._terms = trial.terms_of(settings)
         self._levels = spans.span_levels(settings)
         self._windows = len(self._levels) - 1
-        self._ledger = spans.open_ledger(Evidence(*shape), self._windows, drift=self._terms.drift)
-        self._last_check = spans.START  # its snapshot
+        self._ledger = spans.open_ledger(Evidence(*shape), self._windows)
+        self._juries = juries.open_juries(settings)
         self._bench = trial.open_bench(*shape)
         self._convicted: set[int] = set()
 
@@ -31,51 +31,38 @@ class CalibratedRules(Rules):
     ) -> list[Verdict]:
         check = round // self._settings.exclusion.check_every
         ledger = self._ledger = self._ledger._replace(counts=evidence.counts, sums=evidence.sums)
-        before = ledger.past_counts[self._last_check]
+        before = ledger.past_counts[spans.snapshot_at(check - 1, 0)]
         silent = {each for each in unreachable if (evidence.counts[each] == before[each]).all()}
         docket = charges.open_docket(len(evidence.counts))
         docket["immune"][list(self._convicted | silent)] = True
 
         active = self._active(excluded)
-        trial.try_fleet(check, self._terms, self._levels, ledger, active, self._bench, docket)
+        trial.try_fleet(
+            check, self._terms, self._levels, ledger, self._juries, active, self._bench, docket
+        )
         convicted = np.flatnonzero(docket["rule"] != charges.INNOCENT).tolist()
-        verdicts = [self._verdict(machine, docket[machine], check, active) for machine in convicted]
+        verdicts = [self._verdict(machine, docket[machine], check) for machine in convicted]
         self._convicted.update(convicted)
         spans.take_snapshots(ledger, check, self._windows)
-        self._last_check = spans.snapshot_at(check, 0)
         return verdicts
 
-    def _handicaps(self, active: Ints) -> Floats:
-        handicaps = super()._handicaps(active)
-        if self._terms.drift:
-            ledger = self._ledger._replace(  # later pulls have no pars yet
-                counts=self._ledger.past_counts[self._last_check],
-                sums=self._ledger.past_sums[self._last_check],
-            )
-            for command in range(handicaps.shape[1]):
-                fleet = drift.fleet_par(ledger, spans.START, active, command)
-                handicaps[active, command] = [
-                    drift.handicap(ledger, spans.START, each, command, fleet) for each in active
-                ]
-        return handicaps
-
-    def _reference(self, evidence: Evidence, active: Ints, handicaps: Floats) -> float:
+    def _reference(self, evidence: Evidence, active: Ints) -> float:
         highest = np.zeros((len(active), 1))
         for place, machine in enumerate(active):
-            rows = (
-                table[machine].tolist() for table in (evidence.sums, evidence.counts, handicaps)
+            cells = zip(
+                evidence.sums[machine].tolist(), evidence.counts[machine].tolist(), strict=True
             )
-            for total, count, handicap in sorted(zip(*rows, strict=True), reverse=True):
+            for total, count in sorted(cells, reverse=True):
                 if mean_reward(total, count) > highest[place, 0]:  # or its lower end cannot be
-                    lo, _ = self._interval(total, count, handicap)
+                    lo, _ = interval(total, count, self._level)
                     highest[place, 0] = max(highest[place, 0], lo)
         h, tolerance, *_ = self._terms
         return charges.fleet_reference(highest, active, np.zeros(len(active)), h, tolerance)
 
-    def _verdict(self, machine: int, charge: Any, check: int, active: Ints) -> Verdict:
+    def _verdict(self, machine: int, charge: Any, check: int) -> Verdict:
         rule, command, bound, reference, span, _, excluded = charge.item()
         if rule == charges.WASTEFUL:
-            checks, snapshot, level = 1, self._last_check, self._level
+            checks, snapshot, level = 1, spans.snapshot_at(check - 1, 0), self._level
         elif span == 0:
             checks, snapshot, level = check, spans.START, self._level
         else:
@@ -98,10 +85,6 @@ class CalibratedRules(Rules):
             numbers |= {"index": bound, "rival": reference if math.isfinite(reference) else None}
         else:
             ends = interval(total, count, float(level))
-            if self._terms.drift:
-                fleet = drift.fleet_par(self._ledger, snapshot, active, command)
-                handicap = drift.handicap(self._ledger, snapshot, machine, command, fleet)
-                ends = drift.widened(*ends, handicap)
             numbers |= {"interval": list(ends), "reference": reference}
         return Verdict(machine, charges.RULES[rule], excluded, reason, numbers)
 

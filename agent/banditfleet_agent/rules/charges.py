@@ -100,7 +100,7 @@ def wasteful(
     index(S, T − 1) is the most that the command's index was when last given, and index(S′, T) the
     least that any index has been since the last check.
     """
-    counts, sums, past_counts, past_sums, _, _ = ledger
+    counts, sums, past_counts, past_sums = ledger
     rival = -math.inf
     for command in range(counts.shape[1]):
         total = past_sums[last_check, machine, command]

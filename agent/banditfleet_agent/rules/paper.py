@@ -8,7 +8,7 @@ from banditfleet_agent.evidence import Evidence, leading_command, mean_reward
 from banditfleet_agent.rules import algorithm2
 from banditfleet_agent.rules.base import Rules, Verdict
 from banditfleet_agent.settings import AgentSettings
-from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.arrays import Ints
 
 
 def rule_name(line: int) -> str:
@@ -52,7 +52,7 @@ class PaperRules(Rules):
             "horizon that can be run."
         )
 
-    def _reference(self, evidence: Evidence, active: Ints, handicaps: Floats) -> float:
+    def _reference(self, evidence: Evidence, active: Ints) -> float:
         counts, sums = evidence.counts, evidence.sums
         leaders = np.array([leading_command(counts, sums, each) for each in range(len(counts))])
         return float(algorithm2.fleet_best(counts, sums, active, leaders))

@@ -20,14 +20,12 @@ START = 0
 
 
 class Ledger(NamedTuple):
-    """T, S and the sum of `drift`'s pars by machine and command, now and at each snapshot."""
+    """T and S by machine and command, now and at each snapshot."""
 
     counts: Ints
     sums: Floats
     past_counts: Ints
     past_sums: Floats
-    pars: Floats  # empty unless the means may drift
-    past_pars: Floats
 
 
 def span_levels(settings: AgentSettings) -> Floats:
@@ -39,12 +37,9 @@ def span_levels(settings: AgentSettings) -> Floats:
     return np.array([whole, *(whole + math.log(windows * (checks >> j)) for j in range(windows))])
 
 
-def open_ledger(evidence: Evidence, windows: int, *, drift: bool) -> Ledger:
+def open_ledger(evidence: Evidence, windows: int) -> Ledger:
     shape = (1 + WINDOW * windows, *evidence.counts.shape)
-    past_counts, past_sums = np.zeros(shape, np.int64), np.zeros(shape)
-    past_pars = np.zeros(shape if drift else (1, 0, 0))
-    pars = past_pars[START].copy()
-    return Ledger(evidence.counts, evidence.sums, past_counts, past_sums, pars, past_pars)
+    return Ledger(evidence.counts, evidence.sums, np.zeros(shape, np.int64), np.zeros(shape))
 
 
 def levels_due(check: int, windows: int) -> int:
@@ -68,16 +63,6 @@ def since(ledger: Ledger, snapshot: int, machine: int, command: int) -> tuple[fl
     )
 
 
-def pooled_since(ledger: Ledger, snapshot: int, active: Ints, command: int) -> tuple[float, int]:
-    """S and T since a snapshot, of all the active machines together."""
-    pooled_total, pooled_count = 0.0, 0
-    for machine in active:
-        total, count = since(ledger, snapshot, machine, command)
-        pooled_total += total
-        pooled_count += count
-    return pooled_total, pooled_count
-
-
 def take_snapshots(ledger: Ledger, check: int, windows: int) -> None:
     machines, arms = ledger.counts.shape
     for level in range(levels_due(check, windows)):
@@ -86,6 +71,3 @@ def take_snapshots(ledger: Ledger, check: int, windows: int) -> None:
             for command in range(arms):
                 ledger.past_counts[snapshot, machine, command] = ledger.counts[machine, command]
                 ledger.past_sums[snapshot, machine, command] = ledger.sums[machine, command]
-        for machine in range(len(ledger.pars)):
-            for command in range(arms):
-                ledger.past_pars[snapshot, machine, command] = ledger.pars[machine, command]

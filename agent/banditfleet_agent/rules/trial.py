@@ -10,22 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from banditfleet_agent.evidence import mean_reward
-from banditfleet_agent.rules import charges, drift
+from banditfleet_agent.rules import charges, juries
 from banditfleet_agent.rules.charges import INNOCENT, UNSTAMPED, Docket
-from banditfleet_agent.rules.spans import (
-    START,
-    WINDOW,
-    Ledger,
-    levels_due,
-    pooled_since,
-    since,
-    snapshot_at,
-)
+from banditfleet_agent.rules.juries import Juries
+from banditfleet_agent.rules.spans import START, WINDOW, Ledger, levels_due, since, snapshot_at
 from banditfleet_agent.rules.votes import smallest
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.indices import POLICIES
-from banditfleet_core.intervals import inner_interval, interval, surely_contains
+from banditfleet_core.intervals import history_level, inner_interval, interval, surely_contains
 
 NO_POLICY = -1  # a user's own, which `wasteful` cannot judge
 
@@ -33,9 +26,10 @@ NO_POLICY = -1  # a user's own, which `wasteful` cannot judge
 class Terms(NamedTuple):
     h: int
     tolerance: float
-    drift: bool
     policy: int
     exploration: float
+    allow_drift: bool
+    level: float  # ℓ for the whole history
 
 
 class Bench(NamedTuple):
@@ -50,8 +44,10 @@ class Bench(NamedTuple):
 
 def terms_of(settings: AgentSettings) -> Terms:
     policy = POLICIES.get(settings.policy.name, NO_POLICY)
-    tolerance, exploration = float(settings.exclusion.tolerance), float(settings.policy.exploration)
-    return Terms(settings.h, tolerance, settings.exclusion.allow_drift, policy, exploration)
+    exclusion, exploration = settings.exclusion, float(settings.policy.exploration)
+    level = history_level(len(settings.machines), len(settings.arms), exclusion.delta)
+    tolerance = float(exclusion.tolerance)
+    return Terms(settings.h, tolerance, policy, exploration, exclusion.allow_drift, level)
 
 
 def open_bench(machines: int, arms: int) -> Bench:
@@ -66,25 +62,26 @@ def try_fleet(
     terms: Terms,
     levels: Floats,
     ledger: Ledger,
+    panel: Juries,
     active: Ints,
     bench: Bench,
     docket: Docket,
 ) -> int:
     """File the charges of check number `check`, and return the number of machines convicted."""
-    last_check = snapshot_at(check - 1, 0)
-    if terms.drift:
-        drift.enter_pars(ledger, last_check, active)
+    if terms.allow_drift:
+        juries.sit(panel, check, ledger, active, terms.tolerance)
     for span in range(1 + levels_due(check, len(levels) - 1)):
         if span > 0 and check <= WINDOW << (span - 1):
             break
         snapshot = snapshot_at(check, span - 1) if span > 0 else START
-        if screen(terms, levels[span], ledger, snapshot, active, bench, docket):
+        if screen(terms, levels[span], ledger, snapshot, panel, active, bench, docket):
             solve(levels[span], ledger, snapshot, active, bench)
-            hear(terms, ledger, snapshot, active, bench, docket)
+            hear(terms, panel, active, bench, docket)
             for machine in active:
                 if docket[machine]["span"] == UNSTAMPED:
                     docket[machine]["span"] = span
 
+    last_check = snapshot_at(check - 1, 0)
     convicted = 0
     for machine in active:
         if terms.policy != NO_POLICY:
@@ -104,19 +101,21 @@ def try_fleet(
     return convicted
 
 
-def hear(
-    terms: Terms, ledger: Ledger, snapshot: int, active: Ints, bench: Bench, docket: Docket
-) -> None:
-    """Apply the two rules that vote to the intervals on the bench."""
+def hear(terms: Terms, panel: Juries, active: Ints, bench: Bench, docket: Docket) -> None:
+    """Apply the two rules that vote to the intervals on the bench, and drop what drift explains."""
     lo, hi, contested, ballots, _ = bench
-    if terms.drift:
-        drift.widen(ledger, snapshot, active, lo, hi)
     reference = charges.fleet_reference(lo, active, ballots, terms.h, terms.tolerance)
     charges.trailing(hi, active, reference, docket)
     if terms.tolerance == 0.0:
         for command in range(len(contested)):
             if contested[command]:
                 charges.outvoted(lo, hi, command, active, ballots, terms.h, docket)
+    if terms.allow_drift:
+        for machine in active:
+            if _is_convicted(docket, machine) and not juries.uphold(
+                panel, machine, len(active), terms.h, terms.level
+            ):
+                docket[machine]["rule"] = INNOCENT
 
 
 def solve(level: float, ledger: Ledger, snapshot: int, active: Ints, bench: Bench) -> None:
@@ -133,6 +132,7 @@ def screen(
     level: float,
     ledger: Ledger,
     snapshot: int,
+    panel: Juries,
     active: Ints,
     bench: Bench,
     docket: Docket,
@@ -142,7 +142,11 @@ def screen(
     any_contested = False
     for command in range(len(contested)):
         # If every interval holds the pooled mean, that one point can stand for them all.
-        pooled_total, pooled_count = pooled_since(ledger, snapshot, active, command)
+        pooled_total, pooled_count = 0.0, 0
+        for machine in active:
+            total, count = since(ledger, snapshot, machine, command)
+            pooled_total += total
+            pooled_count += count
         pooled = min(pooled_total / pooled_count, 1.0) if pooled_count > 0 else 1.0
         agreed = True
         if pooled_count > level:  # the machines' χ² values add up to this count at most
@@ -164,7 +168,7 @@ def screen(
             lo[place, command], hi[place, command] = ends
     for machine in active:
         draft[machine]["rule"], draft[machine]["immune"] = INNOCENT, docket[machine]["immune"]
-    hear(terms, ledger, snapshot, active, bench, draft)
+    hear(terms, panel, active, bench, draft)
     charged = False
     for machine in active:
         charged |= _is_convicted(draft, machine)

@@ -130,10 +130,12 @@ def _recorded_plan(folder: Path, database: Database) -> Plan:
 
 
 def _as_judged(plan: Plan, database: Database) -> Plan:
-    """A run in format 1 has no `exclusion.allow_drift`, and its rules made no allowance for any."""
-    if database.format == 1 and isinstance(plan, FleetPlan):
-        return load(plan, overrides={"exclusion.allow_drift": False})
-    return plan
+    """The plan under the defaults that its record was made with. Format 1's ignored drift."""
+    if database.format > 1 or not isinstance(plan, FleetPlan):
+        return plan
+    tolerance = 0.05 if plan.trace or plan.agent.devices else 0.0
+    exclusion = {"allow_drift": False, "tolerance": tolerance} | plan.written.get("exclusion", {})
+    return load(plan, overrides={"exclusion": exclusion})
 
 
 def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:

@@ -170,7 +170,9 @@ def _check(setup: Setup, fleet: Fleet, court: Court, active: Ints, round: int) -
     if setup.rules == CALIBRATED:
         check = round // setup.check_every
         levels = court.levels
-        convicted = trial.try_fleet(check, setup.terms, levels, ledger, active, court.bench, docket)
+        convicted = trial.try_fleet(
+            check, setup.terms, levels, ledger, court.juries, active, court.bench, docket
+        )
         spans.take_snapshots(ledger, check, len(levels) - 1)
     elif setup.rules == PAPER:
         convicted = algorithm2.judge_round(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditfleet_agent.evidence import Evidence
-from banditfleet_agent.rules import algorithm2, charges, spans, trial
+from banditfleet_agent.rules import algorithm2, charges, juries, spans, trial
 from banditfleet_agent.selection import BLOCK
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats, Ints
@@ -77,6 +77,7 @@ class Court(NamedTuple):
     """What the rules know and keep in one run."""
 
     ledger: spans.Ledger
+    juries: juries.Juries
     levels: Floats
     bench: trial.Bench
     docket: charges.Docket
@@ -118,10 +119,10 @@ class Tables:
 
     def open_court(self) -> Court:
         size, arms = self._shape
-        windows = len(self._levels) - 1
-        ledger = spans.open_ledger(Evidence(size, arms), windows, drift=self.setup.terms.drift)
+        ledger = spans.open_ledger(Evidence(size, arms), len(self._levels) - 1)
         bench, docket = trial.open_bench(size, arms), charges.open_docket(size)
-        return Court(ledger, self._levels, bench, docket, *np.zeros((3, size), np.int64))
+        panel = juries.open_juries(self._agent)
+        return Court(ledger, panel, self._levels, bench, docket, *np.zeros((3, size), np.int64))
 
     def _lay_out_noises(self, bandits: Sequence[BanditSettings]) -> tuple[Records, Floats]:
         stretches: list[tuple[float, ...]] = []

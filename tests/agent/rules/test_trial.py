@@ -26,14 +26,12 @@ def fleets(draw):
     own = (shared + rng.choice([0, 0, 0.05, -0.1, -0.6], (machines, arms))).clip(0, 1)
     turned = np.arange(CHECKS)[:, None, None] >= rng.integers(0, CHECKS, (machines, 1))
     counts = rng.poisson(rng.choice([0.1, 5, 60, 900], arms), (CHECKS, machines, arms))
-    means = np.where(turned, own, shared)
-    if drift := draw(st.booleans()):
-        means *= rng.choice([1, 0.2], (CHECKS, 1, 1))
-        counts *= rng.integers(0, 2, counts.shape)
-    sums = rng.binomial(counts, means) * rng.choice([1.0, 0.97])
-    fleet = agent_settings(
-        machines, arms, h, rounds=64 * CHECKS, tolerance=tolerance, allow_drift=drift
-    )
+    sums = rng.binomial(counts, np.where(turned, own, shared)) * rng.choice([1.0, 0.97])
+    if allow_drift := draw(st.booleans()):
+        playing, by_day = rng.integers(0, 2, counts.shape), rng.integers(0, 2, (CHECKS, 1, 1))
+        counts, sums = counts * playing, sums * playing * by_day
+    keys = {"tolerance": tolerance, "allow_drift": allow_drift}
+    fleet = agent_settings(machines, arms, h, rounds=64 * CHECKS, **keys)
     return fleet, counts.cumsum(axis=0), sums.cumsum(axis=0)
 
 
@@ -47,40 +45,46 @@ def verdicts_of(fleet, counts, sums):
     return verdicts
 
 
-def stated_spans(check, cells):
-    """The checks in each span, counted from 0, and its level."""
-    cells, levels = 2 * cells / 0.01, math.floor(math.log2(max(CHECKS / 8, 1))) + 1
-    yield slice(0, check), math.log(cells)
+def stated_spans(check, counts, sums):
+    cells, levels = 2 * counts[0].size / 0.01, math.floor(math.log2(max(CHECKS / 8, 1))) + 1
+    yield counts[check - 1], sums[check - 1], math.log(cells)
     for j in range(levels):
         if check % 2**j == 0 and check > 8 * 2**j:
-            yield slice(check - 8 * 2**j, check), math.log(cells * levels * (CHECKS // 2**j))
+            now, then = check - 1, check - 1 - 8 * 2**j
+            level = math.log(cells * levels * (CHECKS // 2**j))
+            yield counts[now] - counts[then], sums[now] - sums[then], level
 
 
-def stated_handicaps(count, par):
-    return 2 * (par.sum(0) / count.sum(0).clip(1) - par / count.clip(1))
+def stated_testimony(counts, sums, tolerance):
+    """At each check, whether machine j testifies against machine m, at [m, j]."""
+    level = math.log(2 * counts[0].size / 0.01)
+    sides = np.array([1] if tolerance else [1, -1])[:, None, None, None]
+    lead = variance = 0
+    for count, total in zip(*np.diff([counts, sums], axis=1, prepend=0), strict=True):
+        both, mean = (count[:, None] + count).clip(2), total / count.clip(1)
+        weight, pooled = count[:, None] * count / both, (total[:, None] + total) / both
+        lead = lead + weight * (sides * (mean - mean[:, None]) - tolerance)
+        variance = variance + weight * pooled * (1 - pooled) * both / (both - 1)
+        lead, variance = lead.clip(-32), np.where(lead < -32, 0, variance)
+        yield ((lead > 0) & (lead**2 > variance * (2 * level + np.log1p(variance)))).any((0, 3))
 
 
 def stated_verdicts(fleet, counts, sums):
     h, tolerance = fleet.h, fleet.exclusion.tolerance
     active, verdicts = np.arange(counts.shape[1]), {}
-    pulls, rewards = np.diff(counts, axis=0, prepend=0), np.diff(sums, axis=0, prepend=0)
-    pars = np.zeros_like(rewards)
-    for check in range(1, CHECKS + 1):
-        pooled = rewards[check - 1, active].sum(0) / pulls[check - 1, active].sum(0).clip(1)
-        pars[check - 1] = pulls[check - 1] * pooled
+    for check, testimony in enumerate(stated_testimony(counts, sums, tolerance), 1):
         v = max(len(active) - h + 1, math.ceil(len(active) / 2))
         trailing, outvoted = set(), set()
-        for span, level in stated_spans(check, counts[0].size):
-            count, total, par = (each[span, active].sum(0) for each in (pulls, rewards, pars))
-            lo, hi = np.vectorize(interval)(total, count, level)
-            if fleet.exclusion.allow_drift:
-                handicaps = stated_handicaps(count, par)
-                lo, hi = (lo + handicaps.clip(max=0)).clip(0), (hi + handicaps.clip(0)).clip(max=1)
+        for count, total, level in stated_spans(check, counts, sums):
+            lo, hi = np.vectorize(interval)(total[active], count[active], level)
             trailing.update(active[hi.max(1) < np.sort(lo.max(1))[-min(v, h)] - tolerance])
             apart = (hi < np.sort(lo, axis=0)[-v]) | (lo > np.sort(hi, axis=0)[v - 1])
             outvoted.update(active[apart.any(1) & (tolerance == 0)])
         means = sums[check - 1].sum(1) / counts[check - 1].sum(1).clip(1)
-        for machine in sorted((trailing | outvoted) - set(verdicts), key=lambda m: (means[m], m)):
+        charged = (trailing | outvoted) - set(verdicts)
+        if fleet.exclusion.allow_drift:
+            charged = {m for m in charged if testimony[m, active].sum() >= min(v, h)}
+        for machine in sorted(charged, key=lambda m: (means[m], m)):
             rule = "trailing" if machine in trailing else "outvoted"
             verdicts[machine] = 64 * check, rule, len(active) > h
             if len(active) > h:

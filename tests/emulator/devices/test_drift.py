@@ -1,4 +1,4 @@
-"""Under the defaults of a fleet with devices, shared drift is no fault and hides no gross one."""
+"""Under the defaults of a device fleet, shared drift is no fault, and faults are caught."""
 
 import math
 import statistics
@@ -31,6 +31,7 @@ def in_turn(*arms, rounds=5_000):
 
 STEADY = {0: DAY}
 DARK = in_turn(DAY, scaled(0))
+BRIEF = in_turn(DAY, scaled(0), rounds=500)
 DRIFTS = {
     "Nights at half the day's means": in_turn(DAY, scaled(0.5)),
     "Nights at a fifth": in_turn(DAY, scaled(0.2)),
@@ -58,20 +59,22 @@ FAULTS = {
     "`defective`, 0.5": {"kind": "defective", "rate": 0.5},
     "`stuck-reward`, 0": {"kind": "stuck-reward", "value": 0},
 }
-SLIGHT_FAULTS = {
+STUCK_HIGH = {"kind": "stuck-reward", "value": 1, "after": 5_500}
+LATE_OR_SLIGHT_FAULTS = {
+    "`stuck-reward`, 0, after round 22,000": {"kind": "stuck-reward", "value": 0, "after": 22_000},
     "`defective`, 0.2": {"kind": "defective", "rate": 0.2},
     "`suppress-best` after round 22,000": attack("suppress-best", after=22_000),
 }
 
 
-def simulate(means, *noises, size=5, h=3, seeds=SEEDS, **exclusion):
+def simulate(means, *noises, size=5, h=3, seeds=SEEDS, policy="ct-ucb", **exclusion):
     defaults = load(scenario(["porch"])).resolved
     faulty = [{"id": f"bad-{n}", "noise": noise} for n, noise in enumerate(noises, 1)]
     fleet = {
         "rounds": ROUNDS,
         "h": h,
         "arms": means[0],
-        "policy": defaults["policy"],
+        "policy": defaults["policy"] | {"name": policy},
         "exclusion": defaults["exclusion"] | exclusion,
         "drift": [{"at": at, "arms": arms} for at, arms in means.items() if at],
         "machines": [{"id": "good", "count": size - len(faulty)}, *faulty],
@@ -111,10 +114,28 @@ def test_faulty_machines_are_still_caught_and_no_others(fault, means):
     assert convicted(means, FAULTS[fault], FAULTS[fault]) == [["bad-1", "bad-2"]] * len(SEEDS)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_faulty_majority_does_not_pass_for_drift(fault):
-    caught = convicted(STEADY, *[FAULTS[fault]] * 6, size=8, h=2)
-    assert caught == [[f"bad-{n}" for n in range(1, 7)]] * len(SEEDS)
+@pytest.mark.parametrize(
+    ("means", "policy"),
+    [
+        pytest.param(STEADY, "ct-ucb", id="steady"),
+        pytest.param(DARK, "ct-ucb", id="dark nights"),
+        pytest.param(BRIEF, "ct-ucb", id="brief nights"),
+        pytest.param(STEADY, "kl-ucb", id="steady, kl-ucb"),
+        pytest.param(DARK, "kl-ucb", id="dark nights, kl-ucb"),  # brief ones are a stated limit
+    ],
+)
+@pytest.mark.parametrize(("faulty", "size", "h"), [(1, 5, 3), (6, 8, 2)], ids=["one", "most"])
+def test_the_allowance_frees_few_faulty_machines(faulty, size, h, means, policy):
+    def caught(noise, **keys):
+        runs = convicted(means, *[noise] * faulty, size=size, h=h, policy=policy, **keys)
+        return sum(id.startswith("bad") for run in runs for id in run)
+
+    for noise in *FAULTS.values(), {"kind": "stuck-reward", "value": 0, "after": 22_000}:
+        assert caught(noise) >= 0.9 * caught(noise, allow_drift=False), noise
+
+
+def test_sensors_stuck_high_get_nobody_excluded_by_night():
+    assert convicted(DARK, STUCK_HIGH, STUCK_HIGH) == [[]] * len(SEEDS)
 
 
 @pytest.mark.parametrize("means", [STEADY, DARK], ids=["steady", "dark nights"])
@@ -144,22 +165,24 @@ def print_tables(seeds=range(1_000, 2_000)):
     def row(*cells):
         print("|", " | ".join(map(str, cells)), "|")
 
-    stuck = {"kind": "stuck-reward", "value": 1, "after": 5_500}
+    turning = attack("worst-arm", after=5_500)
     for name, fleet, keys in [
         *((kind, [means], {}) for kind, means in DRIFTS.items()),
-        (
-            "Dark nights, two turn to `worst-arm`",
-            [DARK, *[attack("worst-arm", after=5_500)] * 2],
-            {},
-        ),
-        ("Dark nights, one sticks at 1", [DARK, stuck], {}),
-        ("Dark nights, two stick at 1", [DARK, stuck, stuck], {}),
+        ("Dark nights, two turn to `worst-arm`", [DARK, turning, turning], {}),
+        ("Dark nights, two stick at 1", [DARK, STUCK_HIGH, STUCK_HIGH], {}),
+        ("Dark nights, 20 machines, `h` = 15", [DARK], {"size": 20, "h": 15}),
         ("Dark nights, `check_every` = 1,024", [DARK], {"check_every": 1_024}),
+        ("Dark nights, `kl-ucb`", [DARK], {"policy": "kl-ucb"}),
+        ("The order reversed by night, `kl-ucb`", [in_turn(DAY, DAY[::-1])], {"policy": "kl-ucb"}),
     ]:
-        both = [(tolerance, drift) for tolerance in (0.05, 0) for drift in (True, False)]
-        row(name, *(wronged(*fleet, tolerance=t, allow_drift=d, **keys) for t, d in both))
-    for name, noise in (FAULTS | SLIGHT_FAULTS).items():
-        row(name, *(caught(m, noise, allow_drift=d) for m in (STEADY, DARK) for d in (True, False)))
+        both = [(tolerance, allow) for tolerance in (0.05, 0) for allow in (True, False)]
+        row(name, *(wronged(*fleet, tolerance=t, allow_drift=a, **keys) for t, a in both))
+    for name, noise, keys in [
+        *((name, noise, {}) for name, noise in (FAULTS | LATE_OR_SLIGHT_FAULTS).items()),
+        ("`suppress-best`, `kl-ucb`", attack("suppress-best"), {"policy": "kl-ucb"}),
+    ]:
+        both = [(means, allow) for means in (STEADY, DARK, BRIEF) for allow in (True, False)]
+        row(name, *(caught(means, noise, allow_drift=a, **keys) for means, a in both))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -42,16 +43,26 @@ def test_an_unfinished_run_resumes_to_the_same_end(stored):
     assert result.summary.model_dump() == expected
 
 
-@pytest.mark.parametrize(("name", "caught_at"), [("format_1", 960), ("format_2", 1_088)])
-def test_a_drifting_run_keeps_the_rules_that_it_began_with(tmp_path, name, caught_at):
-    """Each round is that of an unbroken run under the release that wrote the folder."""
+@pytest.mark.parametrize(
+    ("name", "excluded"), [("format_1", ["good-3", "evil"]), ("format_2", ["evil"])]
+)
+def test_a_drifting_run_keeps_the_rules_that_it_began_with(tmp_path, name, excluded):
+    """The verdicts are those of an unbroken run under the release that wrote the folder."""
     folder = copy_of(f"{name}/drifting", tmp_path)
     assert (verification := banditfleet.verify(folder)), verification
     summary = banditfleet.run(folder / "scenario.toml", out=folder).summary
-    assert (summary.resumed_at, summary.excluded) == ([700], ["early", "late"])
-    assert summary.machines["late"].excluded_at == caught_at
+    assert (summary.resumed_at, summary.excluded) == ([700], excluded)
     assert (verification := banditfleet.verify(folder)), verification
     assert banditfleet.write_report(folder).is_file()
+
+
+def test_a_format_1_run_resumes_under_the_defaults_that_it_had(stored):
+    folder = stored / "drifting"
+    scenario = tomllib.loads((folder / "scenario.toml").read_text())
+    del scenario["exclusion"]
+    with pytest.raises(banditfleet.InputError, match=r"differs in exclusion\.allow_drift\."):
+        banditfleet.run(scenario | {"exclusion": {"allow_drift": True}}, out=folder)
+    assert banditfleet.run(scenario, out=folder).summary.excluded == ["good-3", "evil"]
 
 
 def test_a_sweep_opens(stored):

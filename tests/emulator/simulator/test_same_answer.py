@@ -114,6 +114,13 @@ def test_algorithm_2_round_by_round():
     assert (summary.excluded, summary.machines["bad"].rule) == (["bad"], "line-12")
 
 
+def test_juries_of_several_machines_by_day_and_night():
+    machines = [{"id": "good", "count": 10}, {"id": "bad", "noise": NOISES["worst-arm"]}]
+    drift = [{"at": 100, "arms": [0, 0, 0]}, {"at": 700, "arms": [0.5, 0.9, 0.1]}]
+    plan = three_and_one({}, machines=machines, h=8, drift=drift)
+    assert assert_same(plan).excluded == ["bad"]
+
+
 def test_a_suspect_stays():
     summary = assert_same(three_and_one(NOISES["worst-arm"], h=4))
     assert (summary.machines["bad"].status, summary.machines["bad"].pulls) == ("suspect", 2_500)
