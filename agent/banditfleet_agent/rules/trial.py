@@ -74,9 +74,14 @@ def try_fleet(
         if span > 0 and check <= WINDOW << (span - 1):
             break
         snapshot = snapshot_at(check, span - 1) if span > 0 else START
-        if screen(terms, levels[span], ledger, snapshot, panel, active, bench, docket):
+        charged = screen(terms, levels[span], ledger, snapshot, active, bench, docket)
+        if charged and terms.allow_drift:
+            charged = corroborate(terms, panel, active, bench.draft)
+        if charged:
             solve(levels[span], ledger, snapshot, active, bench)
-            hear(terms, panel, active, bench, docket)
+            hear(terms, active, bench, docket)
+            if terms.allow_drift:
+                corroborate(terms, panel, active, docket)
             for machine in active:
                 if docket[machine]["span"] == UNSTAMPED:
                     docket[machine]["span"] = span
@@ -101,8 +106,8 @@ def try_fleet(
     return convicted
 
 
-def hear(terms: Terms, panel: Juries, active: Ints, bench: Bench, docket: Docket) -> None:
-    """Apply the two rules that vote to the intervals on the bench, and drop what drift explains."""
+def hear(terms: Terms, active: Ints, bench: Bench, docket: Docket) -> None:
+    """Apply the two rules that vote to the intervals on the bench."""
     lo, hi, contested, ballots, _ = bench
     reference = charges.fleet_reference(lo, active, ballots, terms.h, terms.tolerance)
     charges.trailing(hi, active, reference, docket)
@@ -110,12 +115,18 @@ def hear(terms: Terms, panel: Juries, active: Ints, bench: Bench, docket: Docket
         for command in range(len(contested)):
             if contested[command]:
                 charges.outvoted(lo, hi, command, active, ballots, terms.h, docket)
-    if terms.allow_drift:
-        for machine in active:
-            if _is_convicted(docket, machine) and not juries.uphold(
-                panel, machine, len(active), terms.h, terms.level
-            ):
+
+
+def corroborate(terms: Terms, panel: Juries, active: Ints, docket: Docket) -> bool:
+    """Drop the charges that drift could explain. True if any is left."""
+    left = False
+    for machine in active:
+        if _is_convicted(docket, machine):
+            if juries.uphold(panel, machine, len(active), terms.h, terms.level):
+                left = True
+            else:
                 docket[machine]["rule"] = INNOCENT
+    return left
 
 
 def solve(level: float, ledger: Ledger, snapshot: int, active: Ints, bench: Bench) -> None:
@@ -132,7 +143,6 @@ def screen(
     level: float,
     ledger: Ledger,
     snapshot: int,
-    panel: Juries,
     active: Ints,
     bench: Bench,
     docket: Docket,
@@ -168,7 +178,7 @@ def screen(
             lo[place, command], hi[place, command] = ends
     for machine in active:
         draft[machine]["rule"], draft[machine]["immune"] = INNOCENT, docket[machine]["immune"]
-    hear(terms, panel, active, bench, draft)
+    hear(terms, active, bench, draft)
     charged = False
     for machine in active:
         charged |= _is_convicted(draft, machine)

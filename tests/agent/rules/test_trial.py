@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from banditfleet_agent.evidence import Evidence
 from banditfleet_agent.rules import make_rules, trial
+from banditfleet_agent.rules.charges import TRAILING
 from banditfleet_agent.rules.votes import largest, smallest
 from banditfleet_core.intervals import interval
 from tests.support.numerics import agent_settings
@@ -102,9 +103,13 @@ def test_the_verdicts_are_those_of_the_rules_as_stated(fleet):
 @settings(max_examples=100)
 @given(fleets())
 def test_screening_changes_no_verdict_nor_its_evidence(fleet):
+    def charge_all(terms, level, ledger, snapshot, active, bench, docket):
+        bench.draft["rule"] = TRAILING
+        return True
+
     screened = verdicts_of(*fleet)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trial, "screen", lambda *arguments: True)
+        patch.setattr(trial, "screen", charge_all)
         assert verdicts_of(*fleet) == screened
 
 
