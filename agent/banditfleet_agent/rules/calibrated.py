@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from banditfleet_agent.evidence import Evidence, mean_reward
-from banditfleet_agent.rules import charges, juries, spans, trial
+from banditfleet_agent.rules import charges, spans, trial, witnesses
 from banditfleet_agent.rules.base import Rules, Verdict
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Ints
@@ -22,7 +22,7 @@ class CalibratedRules(Rules):
         self._levels = spans.span_levels(settings)
         self._windows = len(self._levels) - 1
         self._ledger = spans.open_ledger(Evidence(*shape), self._windows)
-        self._juries = juries.open_juries(settings)
+        self._panel = witnesses.open_panel(settings)
         self._bench = trial.open_bench(*shape)
         self._convicted: set[int] = set()
 
@@ -35,10 +35,12 @@ class CalibratedRules(Rules):
         silent = {each for each in unreachable if (evidence.counts[each] == before[each]).all()}
         docket = charges.open_docket(len(evidence.counts))
         docket["immune"][list(self._convicted | silent)] = True
+        self._panel.unreachable[:] = False
+        self._panel.unreachable[list(unreachable)] = True
 
         active = self._active(excluded)
         trial.try_fleet(
-            check, self._terms, self._levels, ledger, self._juries, active, self._bench, docket
+            check, self._terms, self._levels, ledger, self._panel, active, self._bench, docket
         )
         convicted = np.flatnonzero(docket["rule"] != charges.INNOCENT).tolist()
         verdicts = [self._verdict(machine, docket[machine], check) for machine in convicted]

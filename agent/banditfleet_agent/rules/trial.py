@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from banditfleet_agent.evidence import mean_reward
-from banditfleet_agent.rules import charges, juries
+from banditfleet_agent.rules import charges, witnesses
 from banditfleet_agent.rules.charges import INNOCENT, UNSTAMPED, Docket
-from banditfleet_agent.rules.juries import Juries
 from banditfleet_agent.rules.spans import START, WINDOW, Ledger, levels_due, since, snapshot_at
 from banditfleet_agent.rules.votes import smallest
+from banditfleet_agent.rules.witnesses import Panel
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.indices import POLICIES
-from banditfleet_core.intervals import history_level, inner_interval, interval, surely_contains
+from banditfleet_core.intervals import inner_interval, interval, surely_contains
 
 NO_POLICY = -1  # a user's own, which `wasteful` cannot judge
 
@@ -29,7 +29,6 @@ class Terms(NamedTuple):
     policy: int
     exploration: float
     allow_drift: bool
-    level: float  # ℓ for the whole history
 
 
 class Bench(NamedTuple):
@@ -45,9 +44,8 @@ class Bench(NamedTuple):
 def terms_of(settings: AgentSettings) -> Terms:
     policy = POLICIES.get(settings.policy.name, NO_POLICY)
     exclusion, exploration = settings.exclusion, float(settings.policy.exploration)
-    level = history_level(len(settings.machines), len(settings.arms), exclusion.delta)
     tolerance = float(exclusion.tolerance)
-    return Terms(settings.h, tolerance, policy, exploration, exclusion.allow_drift, level)
+    return Terms(settings.h, tolerance, policy, exploration, exclusion.allow_drift)
 
 
 def open_bench(machines: int, arms: int) -> Bench:
@@ -62,14 +60,14 @@ def try_fleet(
     terms: Terms,
     levels: Floats,
     ledger: Ledger,
-    panel: Juries,
+    panel: Panel,
     active: Ints,
     bench: Bench,
     docket: Docket,
 ) -> int:
     """File the charges of check number `check`, and return the number of machines convicted."""
     if terms.allow_drift:
-        juries.sit(panel, check, ledger, active, terms.tolerance)
+        witnesses.sit(panel, check, ledger, active)
     for span in range(1 + levels_due(check, len(levels) - 1)):
         if span > 0 and check <= WINDOW << (span - 1):
             break
@@ -117,12 +115,12 @@ def hear(terms: Terms, active: Ints, bench: Bench, docket: Docket) -> None:
                 charges.outvoted(lo, hi, command, active, ballots, terms.h, docket)
 
 
-def corroborate(terms: Terms, panel: Juries, active: Ints, docket: Docket) -> bool:
+def corroborate(terms: Terms, panel: Panel, active: Ints, docket: Docket) -> bool:
     """Drop the charges that drift could explain. True if any is left."""
-    left = False
+    needed, left = witnesses.votes_needed(panel, active, terms.h), False
     for machine in active:
         if _is_convicted(docket, machine):
-            if juries.uphold(panel, machine, len(active), terms.h, terms.level):
+            if witnesses.uphold(panel, machine, len(active) - 1, needed):
                 left = True
             else:
                 docket[machine]["rule"] = INNOCENT

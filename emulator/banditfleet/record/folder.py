@@ -130,7 +130,7 @@ def _recorded_plan(folder: Path, database: Database) -> Plan:
 
 
 def _as_judged(plan: Plan, database: Database) -> Plan:
-    """The plan under the defaults that its record was made with. Format 1's ignored drift."""
+    """The plan under the defaults that made its record. Those of format 1 ignored drift."""
     if database.format > 1 or not isinstance(plan, FleetPlan):
         return plan
     tolerance = 0.05 if plan.trace or plan.agent.devices else 0.0

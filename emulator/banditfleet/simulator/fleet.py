@@ -13,13 +13,13 @@ from banditfleet.simulator.tables import Court, Fleet, Tables
 from banditfleet.simulator.threads import map_seeds
 from banditfleet.summary import Summary
 from banditfleet_agent import evidence, selection
-from banditfleet_agent.rules import algorithm2, base, charges, juries, paper, spans, trial, votes
+from banditfleet_agent.rules import algorithm2, base, charges, paper, spans, trial, votes, witnesses
 from banditfleet_core import indices, intervals
 from banditfleet_core.streams import derive
 from banditfleet_machines import faults, rewards
 
 _STEPS = (indices, intervals, faults, rewards, selection, evidence)
-_RULES = (algorithm2, base, charges, juries, spans, trial, votes)
+_RULES = (algorithm2, base, charges, spans, trial, votes, witnesses)
 _play = compiled(kernel.play, tables, *_STEPS, *_RULES, allocates=False)
 
 _SLICE_CELLS = 5_000_000  # rounds × machines × arms between two looks for Ctrl-C

@@ -171,7 +171,7 @@ def _check(setup: Setup, fleet: Fleet, court: Court, active: Ints, round: int) -
         check = round // setup.check_every
         levels = court.levels
         convicted = trial.try_fleet(
-            check, setup.terms, levels, ledger, court.juries, active, court.bench, docket
+            check, setup.terms, levels, ledger, court.panel, active, court.bench, docket
         )
         spans.take_snapshots(ledger, check, len(levels) - 1)
     elif setup.rules == PAPER:

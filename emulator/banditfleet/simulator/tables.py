@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditfleet_agent.evidence import Evidence
-from banditfleet_agent.rules import algorithm2, charges, juries, spans, trial
+from banditfleet_agent.rules import algorithm2, charges, spans, trial, witnesses
 from banditfleet_agent.selection import BLOCK
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats, Ints
@@ -77,7 +77,7 @@ class Court(NamedTuple):
     """What the rules know and keep in one run."""
 
     ledger: spans.Ledger
-    juries: juries.Juries
+    panel: witnesses.Panel
     levels: Floats
     bench: trial.Bench
     docket: charges.Docket
@@ -121,7 +121,7 @@ class Tables:
         size, arms = self._shape
         ledger = spans.open_ledger(Evidence(size, arms), len(self._levels) - 1)
         bench, docket = trial.open_bench(size, arms), charges.open_docket(size)
-        panel = juries.open_juries(self._agent)
+        panel = witnesses.open_panel(self._agent)
         return Court(ledger, panel, self._levels, bench, docket, *np.zeros((3, size), np.int64))
 
     def _lay_out_noises(self, bandits: Sequence[BanditSettings]) -> tuple[Records, Floats]:

@@ -64,7 +64,7 @@ def stated_testimony(counts, sums, tolerance):
     for count, total in zip(*np.diff([counts, sums], axis=1, prepend=0), strict=True):
         both, mean = (count[:, None] + count).clip(2), total / count.clip(1)
         weight, pooled = count[:, None] * count / both, (total[:, None] + total) / both
-        lead = lead + weight * (sides * (mean - mean[:, None]) - tolerance)
+        lead = lead + weight * (sides * (mean - mean[:, None]) - max(tolerance, 0.01))
         variance = variance + weight * pooled * (1 - pooled) * both / (both - 1)
         lead, variance = lead.clip(-32), np.where(lead < -32, 0, variance)
         yield ((lead > 0) & (lead**2 > variance * (2 * level + np.log1p(variance)))).any((0, 3))

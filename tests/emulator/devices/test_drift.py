@@ -134,8 +134,20 @@ def test_the_allowance_frees_few_faulty_machines(faulty, size, h, means, policy)
         assert caught(noise) >= 0.9 * caught(noise, allow_drift=False), noise
 
 
-def test_sensors_stuck_high_get_nobody_excluded_by_night():
-    assert convicted(DARK, STUCK_HIGH, STUCK_HIGH) == [[]] * len(SEEDS)
+@pytest.mark.parametrize(("stuck", "size", "h"), [(2, 5, 3), (1, 9, 2), (3, 20, 4)])
+def test_sensors_stuck_high_get_nobody_excluded_by_night(stuck, size, h):
+    assert convicted(DARK, *[STUCK_HIGH] * stuck, size=size, h=h) == [[]] * len(SEEDS)
+
+
+def test_half_a_fleet_with_a_slight_fault_is_caught():
+    slight = [{"kind": "defective", "rate": 0.3}] * 10
+    caught = convicted(STEADY, *slight, size=20, h=10, seeds=range(4))
+    assert caught == [[f"bad-{n}" for n in range(1, 11)]] * 4
+
+
+def test_with_no_tolerance_a_dawn_between_two_checks_is_no_fault():
+    """An arm that always pays by day leaves no variance to put a lead down to."""
+    assert not any(convicted(in_turn([1, 0.8, 0], [0, 0, 0]), tolerance=0, seeds=range(60)))
 
 
 @pytest.mark.parametrize("means", [STEADY, DARK], ids=["steady", "dark nights"])
@@ -159,8 +171,7 @@ def print_tables(seeds=range(1_000, 2_000)):
     def caught(*fleet, **keys):
         runs = simulate(*fleet, seeds=seeds, **keys)
         rounds = [at for run in runs if (at := run.machines["bad-1"].excluded_at)]
-        share = f"{len(rounds) / len(runs):.0%}"
-        return f"{share}, {statistics.median_low(rounds):,}" if rounds else "never"
+        return f"{len(rounds):,} ({statistics.median_low(rounds):,})" if rounds else "0"
 
     def row(*cells):
         print("|", " | ".join(map(str, cells)), "|")
@@ -179,6 +190,11 @@ def print_tables(seeds=range(1_000, 2_000)):
         row(name, *(wronged(*fleet, tolerance=t, allow_drift=a, **keys) for t, a in both))
     for name, noise, keys in [
         *((name, noise, {}) for name, noise in (FAULTS | LATE_OR_SLIGHT_FAULTS).items()),
+        (
+            "`shift` after round 22,000, `tolerance` = 0",
+            attack("shift", after=22_000),
+            {"tolerance": 0},
+        ),
         ("`suppress-best`, `kl-ucb`", attack("suppress-best"), {"policy": "kl-ucb"}),
     ]:
         both = [(means, allow) for means in (STEADY, DARK, BRIEF) for allow in (True, False)]

@@ -114,10 +114,10 @@ def test_algorithm_2_round_by_round():
     assert (summary.excluded, summary.machines["bad"].rule) == (["bad"], "line-12")
 
 
-def test_juries_of_several_machines_by_day_and_night():
-    machines = [{"id": "good", "count": 10}, {"id": "bad", "noise": NOISES["worst-arm"]}]
+def test_a_sample_of_witnesses_by_day_and_night():
+    machines = [{"id": "good", "count": 69}, {"id": "bad", "noise": NOISES["worst-arm"]}]
     drift = [{"at": 100, "arms": [0, 0, 0]}, {"at": 700, "arms": [0.5, 0.9, 0.1]}]
-    plan = three_and_one({}, machines=machines, h=8, drift=drift)
+    plan = three_and_one({}, machines=machines, h=50, rounds=1_300, drift=drift)
     assert assert_same(plan).excluded == ["bad"]
 
 

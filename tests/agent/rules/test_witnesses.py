@@ -9,10 +9,10 @@ from tests.support.numerics import agent_settings, evidence_of
 GOOD, DEAD, IDLE = (64, 64), (0, 64), (0, 0)
 
 
-def convicted(*checks, h=2, allow_drift=True, tolerance=0.05, check_every=64, excluded=()):
+def convicted(*checks, h=2, excluded=(), down=(), **keys):
     """The check that convicts each machine. A check lists the (S, T) that each machine added."""
     size = len(checks[0])
-    keys = {"allow_drift": allow_drift, "tolerance": tolerance, "check_every": check_every}
+    keys = {"allow_drift": True, "tolerance": 0.05, "check_every": 64} | keys
     rules, evidence = make_rules(agent_settings(size, 1, h, **keys)), Evidence(size, 1)
     found = {}
     for number, cells in enumerate(checks, 1):
@@ -20,7 +20,7 @@ def convicted(*checks, h=2, allow_drift=True, tolerance=0.05, check_every=64, ex
         evidence.counts += added.counts
         evidence.sums += added.sums
         gone = {*found, *(excluded if number > 1 else ())}
-        for verdict in rules.check(check_every * number, evidence, gone, set()):
+        for verdict in rules.check(keys["check_every"] * number, evidence, gone, set(down)):
             found[verdict.machine] = number
     return found
 
@@ -84,6 +84,26 @@ def test_machines_meet_even_if_each_check_sees_only_one():
     assert list(convicted(*turns, h=1, check_every=1)) == [1]
 
 
-def test_in_a_large_fleet_a_jury_is_every_eighth_machine():
-    assert convicted([GOOD] * 19 + [DEAD], h=15) == {19: 1}
-    assert convicted([GOOD] * 19 + [IDLE], [(0, 1)] * 19 + [DEAD], h=15) == {}
+def test_the_fleet_needs_fewer_witnesses_while_honest_machines_are_down():
+    clean, turned = [[GOOD] * 5] * 3, [[IDLE, IDLE, GOOD, GOOD, DEAD]] * 3
+    assert convicted(*clean, *turned, h=3) == {}
+    assert list(convicted(*clean, *turned, h=3, down={0, 1})) == [4]
+
+
+def test_but_no_fewer_while_plenty_answer():
+    day, night = [GOOD] * 7 + [IDLE], [IDLE, IDLE, GOOD, *[(0, 1)] * 4, DEAD]
+    assert list(convicted(day, night, h=3, down={0, 1}, allow_drift=False)) == [7]
+    assert convicted(day, night, h=3, down={0, 1}) == {}
+
+
+@pytest.mark.parametrize(("h", "needed"), [(1, 1), (3, 2), (40, 20)])
+def test_in_a_large_fleet_a_share_of_the_witnesses_must_testify(h, needed):
+    """Of 128 machines, the even ones are witnesses."""
+
+    def with_awake(machines):
+        night = [GOOD if machine in machines else IDLE for machine in range(127)]
+        return convicted([GOOD] * 127 + [IDLE], [*night, DEAD], h=h)
+
+    assert with_awake(range(0, 2 * needed, 2)) == {127: 2}
+    assert with_awake(range(2, 2 * needed, 2)) == {}
+    assert with_awake(range(1, 127, 2)) == {}
