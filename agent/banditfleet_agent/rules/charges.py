@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditfleet_agent.rules.spans import Ledger
-from banditfleet_agent.rules.votes import largest, quorum, smallest
+from banditfleet_agent.rules.votes import largest, quorum, reference_rank, smallest
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.indices import index
 
@@ -54,7 +54,7 @@ def fleet_reference(lo: Floats, active: Ints, ballots: Floats, h: int, tolerance
     size = len(active)
     for place in range(size):
         ballots[place] = lo[place, _highest(lo, place)]
-    return largest(ballots, size, min(quorum(size, h), h)) - tolerance
+    return largest(ballots, size, reference_rank(size, h)) - tolerance
 
 
 def trailing(hi: Floats, active: Ints, reference: float, docket: Docket) -> None:

@@ -8,6 +8,11 @@ def quorum(active: int, h: int) -> int:
     return max(active - h + 1, (active + 1) // 2)
 
 
+def reference_rank(active: int, h: int) -> int:
+    """min(v, h): the honest machines alone can cast this many votes."""
+    return min(quorum(active, h), h)
+
+
 def largest(ballots: Floats, size: int, rank: int) -> float:
     """The `rank`-th largest of the first `size` ballots, which it reorders."""
     return smallest(ballots, size, size + 1 - rank)

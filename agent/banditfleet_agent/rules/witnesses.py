@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from banditfleet_agent.rules.spans import Ledger
-from banditfleet_agent.rules.votes import quorum
+from banditfleet_agent.rules.votes import reference_rank
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.intervals import history_level
@@ -22,7 +22,7 @@ LEAST_MARGIN = 0.01  # with none, a clean record would earn no credit
 
 
 class Panel(NamedTuple):
-    """The witnesses, and what each holds against each machine. Empty unless means may drift."""
+    """The witnesses, and what each holds against each machine. No seats unless means may drift."""
 
     checks_in_a_bout: int
     most_credit: float
@@ -118,7 +118,7 @@ def votes_needed(panel: Panel, active: Ints, h: int) -> int:
     for machine in active:
         down += panel.unreachable[machine]
     within_reach = max(h - down, (len(active) - down) // 2, 1)
-    return int(min(quorum(len(active), h), h, within_reach))
+    return int(min(reference_rank(len(active), h), within_reach))
 
 
 def uphold(panel: Panel, machine: int, others: int, needed: int) -> bool:
