@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from banditfleet.scenario import load
 from banditfleet.simulator import simulate_seeds
+from banditfleet_core.indices import POLICIES
 from tests.support.devices import scenario
 
 ROUNDS = 50_000
@@ -60,8 +61,9 @@ FAULTS = {
     "`stuck-reward`, 0": {"kind": "stuck-reward", "value": 0},
 }
 STUCK_HIGH = {"kind": "stuck-reward", "value": 1, "after": 5_500}
+DIES_LATE = {"kind": "stuck-reward", "value": 0, "after": 22_000}
 LATE_OR_SLIGHT_FAULTS = {
-    "`stuck-reward`, 0, after round 22,000": {"kind": "stuck-reward", "value": 0, "after": 22_000},
+    "`stuck-reward`, 0, after round 22,000": DIES_LATE,
     "`defective`, 0.2": {"kind": "defective", "rate": 0.2},
     "`suppress-best` after round 22,000": attack("suppress-best", after=22_000),
 }
@@ -114,24 +116,18 @@ def test_faulty_machines_are_still_caught_and_no_others(fault, means):
     assert convicted(means, FAULTS[fault], FAULTS[fault]) == [["bad-1", "bad-2"]] * len(SEEDS)
 
 
-@pytest.mark.parametrize(
-    ("means", "policy"),
-    [
-        pytest.param(STEADY, "ct-ucb", id="steady"),
-        pytest.param(DARK, "ct-ucb", id="dark nights"),
-        pytest.param(BRIEF, "ct-ucb", id="brief nights"),
-        pytest.param(STEADY, "kl-ucb", id="steady, kl-ucb"),
-        pytest.param(DARK, "kl-ucb", id="dark nights, kl-ucb"),  # brief ones are a stated limit
-    ],
-)
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("means", [STEADY, DARK, BRIEF], ids=["steady", "dark", "brief nights"])
 @pytest.mark.parametrize(("faulty", "size", "h"), [(1, 5, 3), (6, 8, 2)], ids=["one", "most"])
 def test_the_allowance_frees_few_faulty_machines(faulty, size, h, means, policy):
     def caught(noise, **keys):
         runs = convicted(means, *[noise] * faulty, size=size, h=h, policy=policy, **keys)
         return sum(id.startswith("bad") for run in runs for id in run)
 
-    for noise in *FAULTS.values(), {"kind": "stuck-reward", "value": 0, "after": 22_000}:
-        assert caught(noise) >= 0.9 * caught(noise, allow_drift=False), noise
+    for noise in *FAULTS.values(), DIES_LATE:
+        stated_limit = (means, policy, noise) == (BRIEF, "kl-ucb", attack("suppress-best"))
+        frees_few = caught(noise) >= 0.9 * caught(noise, allow_drift=False)
+        assert frees_few != stated_limit, noise
 
 
 @pytest.mark.parametrize(("stuck", "size", "h"), [(2, 5, 3), (1, 9, 2), (3, 20, 4)])
