@@ -5,7 +5,7 @@ FROM ${BASE_IMAGE} AS system
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates mosquitto openssl python3 python3-packaging python3-venv \
+        ca-certificates mosquitto python3 python3-packaging python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --create-home banditfleet \
     && python3 -m venv /opt/venv

@@ -4,6 +4,7 @@
 #   docker compose run --rm agent   does the same, and its exit code is the run's
 #
 # The run is recorded under runs/, and all containers stop by themselves when it ends.
+# A mount's `z` lets the containers use it under SELinux, and does nothing elsewhere.
 
 x-service: &service
   image: banditfleet:${COMPOSE_PROJECT_NAME:-latest}
@@ -18,6 +19,7 @@ x-client: &client
   <<: *service
   environment:
     BANDITFLEET_PASSWORD_FILE: /private/password
+    BANDITFLEET_NO_TLS: "1" # the fleet's network does not leave this computer
   healthcheck: # it has a connection to the broker's port, which is written in hexadecimal
     test: [CMD, grep, -q, ":075B 01", /proc/net/tcp]
     interval: 5s
@@ -32,12 +34,12 @@ services:
     image: banditfleet:${COMPOSE_PROJECT_NAME:-latest}
     build: .
     pull_policy: build
-    command: [python, -m, banditfleet.compose.setup]
+    command: [banditfleet, container, setup]
     user: root
     network_mode: none
     volumes:
-      - ./runs:/runs
-      - ./Dockerfile:/project-file:ro
+      - ./runs:/runs:z
+      - ./Dockerfile:/project-file:ro,z
       - broker:/private/broker
       - agent:/private/agent
       - machine-good-1:/private/machine-good-1
@@ -48,7 +50,7 @@ services:
 
   broker:
     <<: *service
-    command: [python, -m, banditfleet.compose.services, broker]
+    command: [banditfleet, container, broker]
     environment:
       BANDITFLEET_SECRET_FILE: /private/secret
     volumes: ["broker:/private:ro"]
@@ -61,8 +63,8 @@ services:
 
   agent:
     <<: *client
-    command: [python, -m, banditfleet.compose.services, agent]
-    volumes: ["agent:/private:ro", "./runs:/runs"]
+    command: [banditfleet, container, agent]
+    volumes: ["agent:/private:ro", "./runs:/runs:z"]
     depends_on:
       broker: { condition: service_healthy }
       machine-good-1: { condition: service_started }
@@ -73,27 +75,27 @@ services:
 
   machine-good-1:
     <<: *client
-    command: [python, -m, banditfleet.compose.services, machine, "--id=good-1"]
+    command: [banditfleet, container, machine, "--id=good-1"]
     volumes: ["machine-good-1:/private:ro"]
 
   machine-good-2:
     <<: *client
-    command: [python, -m, banditfleet.compose.services, machine, "--id=good-2"]
+    command: [banditfleet, container, machine, "--id=good-2"]
     volumes: ["machine-good-2:/private:ro"]
 
   machine-good-3:
     <<: *client
-    command: [python, -m, banditfleet.compose.services, machine, "--id=good-3"]
+    command: [banditfleet, container, machine, "--id=good-3"]
     volumes: ["machine-good-3:/private:ro"]
 
   machine-flaky:
     <<: *client
-    command: [python, -m, banditfleet.compose.services, machine, "--id=flaky"]
+    command: [banditfleet, container, machine, "--id=flaky"]
     volumes: ["machine-flaky:/private:ro"]
 
   machine-evil:
     <<: *client
-    command: [python, -m, banditfleet.compose.services, machine, "--id=evil"]
+    command: [banditfleet, container, machine, "--id=evil"]
     volumes: ["machine-evil:/private:ro"]
 
 networks:

@@ -7,7 +7,6 @@ import random
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -51,17 +50,15 @@ def spawned(port: int, passwords: dict[str, str]) -> Iterator[None]:
             echo.communicate()
 
 
-async def rounds_per_s(port: int, password: str, ids: list[str], h: int, rounds: int) -> float:
+async def play(port: int, password: str, ids: list[str], h: int, rounds: int) -> None:
     """Each round sends to h of the machines at once, and waits for their echoes."""
     async with client(port, "agent", password) as agent:
         await agent.subscribe("banditfleet/echo/+/report", qos=1)
-        began = time.perf_counter()
         for _ in range(rounds):
             topics = [f"banditfleet/echo/{id}/request" for id in random.sample(ids, h)]
             await asyncio.gather(*(agent.publish(topic, PAYLOAD, qos=1) for topic in topics))
             for _ in topics:
                 await anext(agent.messages)
-        return rounds / (time.perf_counter() - began)
 
 
 async def _echo(port: int, id: str) -> None:

@@ -9,15 +9,15 @@ from unittest.mock import patch
 import numpy as np
 from scipy.optimize import minimize
 
-from banditfleet.covert import simulate_seeds
-from banditfleet.covert.summary import settings_of
-from banditfleet.scenario import load
-from banditfleet.simulator.compiling import compiled
-from banditfleet_agent.covert import budgeted, planner
-from banditfleet_agent.covert.conductor import machine_seed
-from banditfleet_agent.covert.divergence import overlaps
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.covert.simulation import simulate_seeds
+from banditfleet.tasks.covert.summary import settings_of
+from banditfleet_agent.compiling import compiled
+from banditfleet_agent.covert import modes, planner
+from banditfleet_agent.covert.ledger import overlaps
 from banditfleet_agent.covert.strategy import Strategy
-from banditfleet_machines.gaussian import gaussian_reward, reward_key
+from banditfleet_core.streams import machine_seed
+from banditfleet_machines.covert import gaussian_reward, reward_key
 from benchmarks.targets import at_least, at_most
 
 INSTANCE_B = {
@@ -61,7 +61,7 @@ def slsqp_plan(overlap, price, counts, leader, bounds):
 
 def baseline_pulls(plan):
     strategy, key = Strategy(settings_of(plan)), reward_key(machine_seed(plan.seed, "sensor"))
-    with patch.object(budgeted, "plan", slsqp_plan):
+    with patch.object(modes, "plan", slsqp_plan):
         while strategy.outcome is None:
             strategy.observe(gaussian_reward(plan.arms[strategy.arm], key, strategy.ledger.pulls))
     return strategy.ledger.pulls
@@ -101,7 +101,7 @@ def main():
         f"against {theirs_ms:.0f} ms for {np.mean(pulls):.0f}"
     )
     at_least("Runs/s of instance B against Python with SLSQP", theirs_ms / ours_ms, 10, detail)
-    for name, solve in ("compiled", compiled(one_plan, planner)), ("uncompiled", planner.plan):
+    for name, solve in ("compiled", compiled(one_plan)), ("uncompiled", planner.plan):
         few_ms, many_ms = (1e3 * seconds_per_plan(solve, arms) for arms in (5, 50))
         detail = f"{many_ms:.3g} and {few_ms:.3g} ms"
         at_most(f"A plan for 50 arms against 5, {name}", many_ms / few_ms, 1_000, detail)

@@ -6,11 +6,11 @@ import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from banditfleet.display.report import REPORT_FILE
 from banditfleet.record.folder import claim
-from banditfleet.record.journal import SqliteJournal
-from banditfleet.report import REPORT_FILE
-from banditfleet.scenario import load
-from banditfleet_agent.journal import Batch, Opening, Share
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet.hosting import SqliteJournal
+from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
 from benchmarks.targets import at_most
 from tests.support.commands import COMMAND
 from tests.support.records import recorded
@@ -38,8 +38,8 @@ def long_run(folder: Path, rounds: int) -> Path:
         for first in range(1, rounds, BATCH):
             arms = draw.choices([0, 1], [9, 1], k=BATCH)
             rewards = [float(draw.random() < scenario["arms"][arm]) for arm in arms]
-            share = Share(0, list(range(first, first + BATCH)), arms, rewards, arms)
-            journal.write_batch(Batch(Opening(first, first + BATCH - 1), [share]), {})
+            entry = MachineBatch(0, list(range(first, first + BATCH)), arms, rewards, arms)
+            journal.write_batch(Batch(BatchHeader(first, first + BATCH - 1), [entry]), {})
         journal.commit()
     return folder
 

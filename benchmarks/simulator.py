@@ -13,25 +13,30 @@ import time
 import venv
 from pathlib import Path
 
-from banditfleet.scenario import load
-from banditfleet.simulator import simulate_seeds
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet.planning import MAX_MACHINE_ARMS
+from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet_agent.comparison.state import new_state
+from banditfleet_agent.evidence import new_evidence
+from banditfleet_agent.roster import new_roster
+from banditfleet_core.protocol import MAX_ARMS, MAX_MACHINES
 from benchmarks.targets import at_least, at_most
 
+ARMS = [0.9, 0.7, 0.5, 0.3, 0.1]
 RIVALS = Path(__file__).with_name("ucb_rivals.py")
 REQUIREMENTS = {"smpybandits": ["SMPyBandits==0.9.7", "scipy==1.13.1"], "river": ["river"]}
 SPEED_TARGETS = [
     ("smpybandits", "SMPyBandits' UCB", 700),
     ("river", "river's bandit.UCB", 230),
     ("plain", "a plain-Python loop", 15),
-    ("limit", "a bare Numba loop", 0.3),
+    ("limit", "a bare Numba loop", 0.25),
 ]
 
 
 def reference_fleet(rounds=10**6, scale=1):
     flaky = {"id": "flaky", "count": 2 * scale, "noise": {"kind": "defective", "rate": 0.01}}
     machines = [{"id": "good", "count": 3 * scale}, flaky]
-    arms = [0.9, 0.7, 0.5, 0.3, 0.1]
-    return load({"rounds": rounds, "h": 3 * scale, "seed": 1, "arms": arms, "machines": machines})
+    return load({"rounds": rounds, "h": 3 * scale, "seed": 1, "arms": ARMS, "machines": machines})
 
 
 def best_time_s(job, clock=time.process_time, repeats=5):
@@ -43,8 +48,8 @@ def best_time_s(job, clock=time.process_time, repeats=5):
     return min(times_s)
 
 
-def run_time_s(plan, runs):
-    return best_time_s(lambda: simulate_seeds(plan, range(runs), threads=1)) / runs
+def run_time_s(plan, runs, repeats=5):
+    return best_time_s(lambda: simulate_seeds(plan, range(runs), threads=1), repeats=repeats) / runs
 
 
 def python_for(rival):
@@ -61,8 +66,8 @@ def python_for(rival):
     return python
 
 
-def pulls_per_s(rival):
-    printed = subprocess.check_output([python_for(rival), RIVALS, rival], text=True)
+def pulls_per_s(rival, loop=None):
+    printed = subprocess.check_output([python_for(rival), RIVALS, loop or rival], text=True)
     return float(printed.splitlines()[-1])
 
 
@@ -74,6 +79,17 @@ def peak_memory_mb(rounds):
         "print(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])"
     )
     return int(subprocess.check_output([sys.executable, "-c", script])) / 1024
+
+
+def largest_scores_gb():
+    """Over the shapes of fleet that reach the limit on machines times arms. None is filled."""
+    sizes = []
+    for machines in 64, MAX_MACHINE_ARMS // MAX_ARMS, MAX_MACHINES:
+        arms = [0.5] * min(MAX_MACHINE_ARMS // machines, MAX_ARMS)
+        fleet = [{"id": "m", "count": machines}]
+        agent = load({"rounds": 10**9, "h": 1, "arms": arms, "machines": fleet}).agent
+        sizes.append(new_state(agent, new_evidence(agent), new_roster(machines)).scores.nbytes)
+    return max(sizes) / 1e9
 
 
 def command_time_s(*arguments):
@@ -100,9 +116,10 @@ def main():
 
     base_s = run_time_s(plan, runs=10)
     at_most("Time for ten times the rounds", run_time_s(reference_fleet(10**7), 1) / base_s, 12)
-    at_most(
-        "Time for ten times the machines", run_time_s(reference_fleet(scale=10), 1) / base_s, 12
-    )
+    for scale in 10, 200:  # with every machine a peer, and with a panel
+        large_s = run_time_s(reference_fleet(scale=scale), runs=1, repeats=1) / scale
+        at_most(f"Time per pull at {5 * scale:,} machines against 5", large_s / base_s, 4)
+    at_most("Gigabytes of scores at the limits", largest_scores_gb(), 4)
 
     short_mb, long_mb = peak_memory_mb(10**6), peak_memory_mb(10**8)
     at_most("Peak memory at 10^8 rounds against 10^6", long_mb / short_mb, 1.2, f"{long_mb:.0f} MB")

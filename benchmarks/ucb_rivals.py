@@ -12,17 +12,21 @@ MEANS = (0.9, 0.7, 0.5, 0.3, 0.1)
 EXPLORATION = 6.25 * math.log(10**6)  # that of the fleet that they are compared with
 
 
-def smpybandits():
-    from SMPyBandits.Policies import UCB
+def smpybandits(name="UCB"):
+    from SMPyBandits import Policies
 
     def play(pulls):
-        policy = UCB(len(MEANS))
+        policy = getattr(Policies, name)(len(MEANS))
         policy.startGame()
         for _ in range(pulls):
             arm = policy.choice()
             policy.getReward(arm, float(random.random() < MEANS[arm]))
 
     return play, 30_000
+
+
+def thompson():
+    return smpybandits("Thompson")
 
 
 def river():
@@ -82,10 +86,10 @@ def limit():
     return play, 30_000_000
 
 
+RIVALS = {each.__name__: each for each in (smpybandits, thompson, river, plain, limit)}
+
 if __name__ == "__main__":
-    play, pulls = {"smpybandits": smpybandits, "river": river, "plain": plain, "limit": limit}[
-        sys.argv[1]
-    ]()
+    play, pulls = RIVALS[sys.argv[1]]()
     play(100)
     times_s = []
     for _ in range(5):

@@ -9,12 +9,13 @@ from tempfile import TemporaryDirectory
 from threading import Thread
 from timeit import timeit
 
-from banditfleet.hosting.tasks import open_task
-from banditfleet.launcher.launch import Launch
-from banditfleet.news import News, Progress
+from banditfleet.display.view import View
 from banditfleet.record.folder import read
-from banditfleet.scenario import Plan, load
-from banditfleet.view import View
+from banditfleet.runtime.launch import Launch
+from banditfleet.scenario.loading import load
+from banditfleet.scenario.plans import Plan
+from banditfleet.tasks.fleet.hosting import FleetProgress, open_run
+from banditfleet.tasks.protocol import Update
 from benchmarks.targets import at_most
 
 LARGE = {
@@ -33,20 +34,20 @@ async def watch(plan: Plan, folder: Path, processes: int | None) -> tuple[float,
     """The seconds of the rounds, and the CPU seconds that went into showing them."""
     view, drawing_s, updates = View(plan, to_stderr=False), 0.0, 0
 
-    def timed(news: News) -> None:
+    def timed(news: Update) -> None:
         nonlocal drawing_s, updates
         before = time.thread_time()
         view(news)
         drawing_s += time.thread_time() - before
-        updates += isinstance(news, Progress)
+        updates += isinstance(news, FleetProgress)
 
     async with Launch(plan, out=folder, processes=processes, watch=timed) as launch:
         began = time.perf_counter()
-        with view.showing(plan, folder, launch.crew.url):
+        with view.showing(plan, folder, launch.supervisor.url):
             await launch.finish()
         run_s = time.perf_counter() - began
     with read(folder) as record:  # the agent's share is working out the standings
-        standings_s = timeit(open_task(record).progress, timer=time.thread_time, number=10) / 10
+        standings_s = timeit(open_run(record).progress, timer=time.thread_time, number=10) / 10
     return run_s, drawing_s + updates * standings_s
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+CONNECTION_SETTINGS = ("USERNAME", "PASSWORD", "_FILE", "NO_TLS", "CLIENT_ID", "KEEPALIVE_S")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
@@ -22,7 +24,7 @@ def _own_account(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         for name in list(os.environ):
-            if name.startswith("BANDITFLEET_") and name.endswith(("USERNAME", "PASSWORD", "_FILE")):
+            if name.startswith("BANDITFLEET_") and name.endswith(CONNECTION_SETTINGS):
                 patch.delenv(name)
         yield
 

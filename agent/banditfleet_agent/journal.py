@@ -1,20 +1,25 @@
 """What the agent writes down, and what it needs from whatever keeps it."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 
-class Opening(NamedTuple):
+class BatchHeader(NamedTuple):
     """All that timing decides about a batch. The rest follows from the seed and the replies."""
 
     first: int
     last: int
     absent: tuple[int, ...] = ()  # machines that never showed up
     returned: tuple[int, ...] = ()  # machines that are selectable again
+    readmitted: tuple[int, ...] = ()  # machines whose verdicts were lifted on request
+    asleep: tuple[int, ...] = ()  # devices that are left out of this batch, since they sleep
+    busy: tuple[int, ...] = ()  # or since their reply to an earlier one is still awaited
+    woken: tuple[int, ...] = ()  # devices that get its first round without a draw, and no other
 
 
-class Share(NamedTuple):
+class MachineBatch(NamedTuple):
     """One machine's part of a batch. It has no commands or rewards if the machine was silent."""
 
     machine: int
@@ -25,8 +30,29 @@ class Share(NamedTuple):
 
 
 class Batch(NamedTuple):
-    opening: Opening
-    shares: list[Share]
+    header: BatchHeader
+    entries: list[MachineBatch]
+    excused: tuple[int, ...] = ()  # silent but not lost: still within a deadline, or gone to sleep
+    late: tuple[MachineBatch, ...] = ()  # what came of excused entries of earlier batches
+
+
+def settled(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The batches in order, with each late entry moved to the batch that asked for it."""
+    held = deque[Batch]()
+    awaited: dict[int, tuple[Batch, int]] = {}  # by machine: the place of its entry
+    for batch in batches:
+        for entry in batch.late:
+            if entry.machine in awaited:
+                asking, place = awaited.pop(entry.machine)
+                asking.entries[place] = entry
+        awaited = {m: place for m, place in awaited.items() if m in batch.header.busy}
+        held.append(copy := Batch(batch.header, list(batch.entries)))
+        for place, entry in enumerate(batch.entries if batch.excused else ()):
+            if entry.machine in batch.excused:
+                awaited[entry.machine] = copy, place
+        while held and not any(asking is held[0] for asking, _ in awaited.values()):
+            yield held.popleft()
+    yield from held
 
 
 @dataclass(frozen=True)
@@ -39,18 +65,20 @@ class Event:
     text: str
     detail: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_verdict(self) -> bool:
+        return self.kind in ("excluded", "suspect")
+
 
 class Journal(Protocol):
     """What was written before a `commit` survives a crash. What came after it leaves no trace."""
 
-    def batches(self) -> Iterator[Batch]: ...
-
     def memos(self) -> dict[int, str | None]: ...
 
-    def unfinished(self) -> Opening | None:
+    def unfinished(self) -> BatchHeader | None:
         """The batch that was opened and not recorded, if there is one."""
 
-    def write_opening(self, opening: Opening) -> None: ...
+    def write_header(self, header: BatchHeader) -> None: ...
 
     def write_batch(self, batch: Batch, memos: dict[int, str | None]) -> None:
         """`memos` holds those that have changed."""

@@ -2,17 +2,18 @@
 
 import math
 import random
+import re
 import time
 from collections.abc import Callable
 from typing import Protocol
 
-from banditfleet_agent.clock import BrokerClock
 from banditfleet_agent.dispatcher import Dispatcher, log
-from banditfleet_core.endpoint import Endpoint
+from banditfleet_agent.pace import Throttle
 from banditfleet_core.errors import RunError
-from banditfleet_core.limits import MAX_MACHINES
-from banditfleet_core.link import MAX_BACKOFF_S, Link
-from banditfleet_core.messages import (
+from banditfleet_core.mqtt.endpoint import Endpoint
+from banditfleet_core.mqtt.link import MAX_BACKOFF_S, Link
+from banditfleet_core.protocol import MAX_BATCH, MAX_MACHINES, MAX_PAYLOAD_BYTES
+from banditfleet_core.protocol.messages import (
     SESSIONS,
     Announcement,
     Answer,
@@ -20,17 +21,46 @@ from banditfleet_core.messages import (
     End,
     MessageError,
     Presence,
+    Refusal,
 )
-from banditfleet_core.topics import agent_topic, machine_of, machine_topic
+from banditfleet_core.protocol.quota import BURST_BYTES, Quota
+from banditfleet_core.protocol.topics import agent_topic, machine_of, machine_topic
 
 STRANGER = "a sender outside the fleet"
 
 _FIRST_ECHO_S = 5.0
-_FAREWELL_S = 2.0
+_SIGN_OFF_S = 2.0
 _decode_announcement: Decoder[Announcement] = Decoder.of(Announcement)
+_REWARDS = re.compile(rb'"rewards"\s*:\s*\[([^][]+)\]')
 
 
-class Task(Protocol):
+class BrokerClock:
+    """It runs only while the broker has lately been seen to carry a message.
+
+    So when the broker dies or freezes, or the agent itself does, no machine takes the blame.
+    """
+
+    def __init__(self, trust_s: float) -> None:
+        self.proven_at: float | None = None
+        self._trust_s = trust_s
+        self._now = 0.0
+        self._read_at = 0.0
+
+    def prove(self, real: float) -> None:
+        self.read(real)
+        self.proven_at = real
+
+    def is_running(self, real: float) -> bool:
+        return self.proven_at is not None and real < self.proven_at + self._trust_s
+
+    def read(self, real: float) -> float:
+        if self.proven_at is not None:
+            self._now += max(min(real, self.proven_at + self._trust_s) - self._read_at, 0)
+        self._read_at = real
+        return self._now
+
+
+class AnyCoordinator(Protocol):
     """A state machine that puts questions to the machines through its dispatcher."""
 
     @property
@@ -51,17 +81,24 @@ class AgentService:
     """The agent hears its own announcements, which proves that the broker carries messages."""
 
     def __init__(
-        self, task: Task, endpoint: Endpoint, fleet: str, *, deadline_s: float, patience_s: float
+        self,
+        coordinator: AnyCoordinator,
+        endpoint: Endpoint,
+        fleet: str,
+        *,
+        deadline_s: float,
+        timeout_s: float,
     ) -> None:
-        self._task, self._dispatcher, self._fleet = task, task.dispatcher, fleet
-        self._patience_s = patience_s
-        ids = [peer.name for peer in task.dispatcher.peers]
+        self._coordinator, self._fleet = coordinator, fleet
+        self._dispatcher = coordinator.dispatcher
+        self._timeout_s = timeout_s
+        ids = [peer.name for peer in coordinator.dispatcher.peers]
         self._request_topics = [machine_topic(fleet, id, "request") for id in ids]
         self._senders = {machine_topic(fleet, id, "report"): m for m, id in enumerate(ids)}
         self._own_topic = agent_topic(fleet)
-        self._decode: Decoder[Presence | Answer] = Decoder.of(Presence, task.answer)
+        self._decode: Decoder[Presence | Answer] = Decoder.of(Presence, coordinator.answer)
         self._announcement = Announcement(
-            run=task.dispatcher.run, session=random.randrange(SESSIONS), new=True
+            run=coordinator.dispatcher.run, session=random.randrange(SESSIONS), new=True
         )
         self._interval_s = min(1.0, deadline_s / 5)
         self._clock = BrokerClock(trust_s=2 * self._interval_s)
@@ -70,11 +107,19 @@ class AgentService:
         self._connections = self._unheard = 0
         self._rival: tuple[int, float] | None = None  # its session, and since when it outranks us
         self._stopping = False
+        self._quotas = [Quota() for _ in ids]
+        self._strangers_quota = Quota()
+        self.heard_at: list[float | None] = [None] * len(ids)  # Unix times
+        self._muted: set[int] = set()
+        self._throttle = Throttle()
+        self._dropped = 0  # by the broker
+        self._held: dict[tuple[int, type], bytes] = {}  # a machine's latest of each kind, in line
+        self._stepped_at = 0.0
         self.link = Link(
             endpoint,
             [machine_topic(fleet, None, "report"), self._own_topic],
             log=log,
-            patience_s=patience_s,
+            timeout_s=timeout_s,
             backlog=5 * MAX_MACHINES,
         )
 
@@ -83,30 +128,68 @@ class AgentService:
         self._stopping = True
         self.link.wake()
 
+    def announce_premise(self, injections: int, premise: str | None) -> None:
+        """Pass on, for whoever injects faults, what the host knows of the guarantee's premise."""
+        update = {"injections": injections, "premise": premise}
+        self._announcement, self._announce_at = self._announcement.model_copy(update=update), 0.0
+        self.link.wake()
+
     async def run(self, after_step: Callable[[], None]) -> None:
         async with self.link:
-            timeout_s = 0.0
-            while not (self._task.finished or self._stopping):
-                messages = await self.link.receive(timeout_s)
+            wait_s = 0.0
+            while not (self._coordinator.finished or self._stopping):
+                messages = await self.link.receive(wait_s)
                 real = time.monotonic()
                 for topic, payload in messages:
                     self._hear(topic, payload, real)
                 self._announce(real)
-                timeout_s = self._announce_at - real
+                wait_s = self._announce_at - real
                 if self._clock.proven_at is not None:
-                    timeout_s = min(timeout_s, self._step(real))
+                    wait_s = min(wait_s, self._step(real))
                 after_step()
-            if self._task.finished:
-                await self._say_farewell()
+            if self._coordinator.finished:
+                await self._announce_end()
 
     def _step(self, real: float) -> float:
         now = self._clock.read(real)
+        for machine in {machine for machine, _ in self._held}:
+            self._dispatcher.postpone(machine, now - self._stepped_at)
+        self._stepped_at = now
         self._dispatcher.tick(now)
-        wake_at = min(self._task.step(now), self._dispatcher.wake_at)
+        wake_at = min(self._coordinator.step(now), self._dispatcher.wake_at)
+        if self._dispatcher.aside.keys() != self._muted:
+            self._mute()
+        if self._dispatcher.outbox or self._held:
+            self._send(real)
+        wait_s = wake_at - now if self._clock.is_running(real) else math.inf
+        return min(wait_s, self._throttle.wait_s(real)) if self._held else wait_s
+
+    def _send(self, real: float) -> None:
+        if self._dropped != self.link.dropped:
+            if not self._dropped:
+                log.warning(
+                    "The broker at %s drops messages, probably above some rate. The run slows "
+                    "down to its pace.",
+                    self.link.endpoint.url,
+                )
+            self._dropped = self.link.dropped
+            self._throttle.slow_down(real)
         for machine, message in self._dispatcher.outbox:
-            self.link.post(self._request_topics[machine], message.encode())
+            self._held[machine, type(message)] = message.encode()
         self._dispatcher.outbox.clear()
-        return wake_at - now if self._clock.is_running(real) else math.inf
+        leaving = []
+        for machine, kind in list(self._held):
+            if not self._throttle.take(real):
+                break
+            self._quotas[machine].ask(len(payload := self._held.pop((machine, kind))))
+            leaving.append((self._request_topics[machine], payload))
+        self.link.post_all(leaving)
+
+    def _mute(self) -> None:
+        """Listen to each machine by name, but for those set aside. This works on any broker."""
+        self._muted = set(self._dispatcher.aside)
+        heard = [topic for topic, machine in self._senders.items() if machine not in self._muted]
+        self.link.resubscribe([self._own_topic, *heard])
 
     def _announce(self, real: float) -> None:
         if self._connections != self.link.connections:
@@ -118,7 +201,7 @@ class AgentService:
         self._announce_at = real + self._interval_s
         self._unheard += self.link.up
         self.link.post(self._own_topic, self._announcement.encode())
-        limit_s = _FIRST_ECHO_S if self._clock.proven_at is None else self._patience_s
+        limit_s = _FIRST_ECHO_S if self._clock.proven_at is None else self._timeout_s
         if self._unheard * self._interval_s > max(limit_s, _FIRST_ECHO_S):
             raise RunError(
                 f"The broker at {self.link.endpoint.url} accepts messages on {self._own_topic} "
@@ -130,16 +213,47 @@ class AgentService:
         machine = self._senders.get(topic)
         try:
             if machine is not None:
-                self._dispatcher.receive(machine, self._decode(payload), self._clock.read(real))
+                self._hear_machine(machine, payload, real)
             elif topic == self._own_topic:
                 self._hear_announcement(_decode_announcement(payload), real)
             else:
+                if self._strangers_quota.spend(_size(payload), real):
+                    self._strangers_quota = Quota()
+                    log.warning("%.120r floods the fleet's topics.", machine_of(topic))
+                    self._mute()
+                else:
+                    self._turn_away(topic, payload, real)
                 raise MessageError(f"the scenario has no machine {machine_of(topic)!r:.120}")
         except MessageError as error:
             if machine is None:
                 self._dispatcher.drops.add(STRANGER, error)
             else:
                 self._dispatcher.drop(machine, error)
+
+    def _turn_away(self, topic: str, payload: bytes, real: float) -> None:
+        if self._is_presence(payload, online=True) and self._throttle.take(real):
+            requests = f"{topic.removesuffix('report')}request"
+            self.link.post(requests, Refusal(run=self._dispatcher.run).encode())
+
+    def _hear_machine(self, machine: int, payload: bytes, real: float) -> None:
+        if machine in self._dispatcher.aside:
+            return
+        now = self._clock.read(real)
+        if self._quotas[machine].spend(_size(payload), real):
+            reason = "it sends more than the protocol's rate limit allows"
+            self._dispatcher.set_aside(machine, "flooding", reason, now)
+            self._mute()  # at once, since a flood can keep the agent from ever taking a step
+            return
+        try:
+            message = self._decode(payload)
+        except MessageError:
+            if len(payload) > MAX_PAYLOAD_BYTES:
+                raise
+            message = self._decode(_REWARDS.sub(_null_bad_rewards, payload, count=1))
+            self._dispatcher.report_failed_read(machine, "a reward is not a number from 0 to 1")
+        if not isinstance(message, Presence) or message.online:  # a will is the broker's word
+            self.heard_at[machine] = time.time()
+        self._dispatcher.receive(machine, message, now)
 
     def _hear_announcement(self, announcement: Announcement, real: float) -> None:
         if announcement.session == self._announcement.session:
@@ -158,27 +272,43 @@ class AgentService:
                 'give this one a name of its own with --set fleet="NAME".'
             )
 
-    async def _say_farewell(self) -> None:
+    async def _announce_end(self) -> None:
         """Tell the machines, again and again, until those that were there have signed off."""
         end = End(run=self._dispatcher.run).encode()
         last_word = self._announcement.model_copy(update={"ended": True}).encode()
         staying = set(self._senders.values())
         # After a resume that found the run over, nobody has been heard yet, so all are awaited.
         awaited = set(filter(self._dispatcher.is_present, staying)) or set(staying)
-        give_up_at, send_at = time.monotonic() + _FAREWELL_S, 0.0
+        give_up_at, send_at = time.monotonic() + _SIGN_OFF_S, 0.0
         while awaited & staying and (real := time.monotonic()) < give_up_at:
             if real >= send_at:
-                send_at = real + _FAREWELL_S / 10
-                for machine in staying:
-                    self.link.post(self._request_topics[machine], end)
+                send_at = real + _SIGN_OFF_S / 10
+                self.link.post_all([(self._request_topics[machine], end) for machine in staying])
             for topic, payload in await self.link.receive(send_at - real):
-                if topic in self._senders and self._is_sign_off(payload):
+                if topic in self._senders and self._is_presence(payload, online=False):
                     staying.discard(self._senders[topic])
         self.link.post(self._own_topic, last_word)
 
-    def _is_sign_off(self, payload: bytes) -> bool:
+    def _is_presence(self, payload: bytes, *, online: bool) -> bool:
         try:
             message = self._decode(payload)
         except MessageError:
             return False
-        return isinstance(message, Presence) and not message.online
+        return isinstance(message, Presence) and message.online == online
+
+
+def _size(payload: bytes) -> int:
+    """The link cuts an oversized message short, so it may have been of any size."""
+    return len(payload) if len(payload) <= MAX_PAYLOAD_BYTES else BURST_BYTES // 2
+
+
+def _null_bad_rewards(rewards: re.Match[bytes]) -> bytes:
+    """One bad reward is one failed read. It is mended as text, since C's `nan` is not JSON."""
+
+    def mended(reward: bytes) -> bytes:
+        try:
+            return reward if 0 <= float(reward) <= 1 else b"null"
+        except ValueError:
+            return b"null"
+
+    return b'"rewards":[%b]' % b",".join(map(mended, rewards[1].split(b",", MAX_BATCH)))

@@ -1,1 +1,4 @@
-"""Regenerates docs/results.md. Each module's `section(folder, quick)` gives one part of it."""
+"""Regenerates docs/results.md, and the end of docs/drift.md.
+
+Each module's `section(folder, quick)` gives one part of the results page.
+"""

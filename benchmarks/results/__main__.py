@@ -2,25 +2,35 @@
 
 import argparse
 import os
-import platform
 import time
 from importlib import import_module
 from pathlib import Path
 
-from banditfleet.simulator.threads import usable_cores
+from benchmarks.results import drift
 
-SECTIONS = ("attacks", "corruption_budget", "hidden_faults", "wrong_exclusions", "covert")
+DOCS = Path(__file__).parents[2] / "docs"
+SECTIONS = (
+    "attacks",
+    "algorithm2",
+    "verdicts",
+    "corruption_budget",
+    "hidden_faults",
+    "wrong_exclusions",
+    "covert",
+)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Regenerate the results page and its plots.")
-    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[2] / "docs")
+    parser = argparse.ArgumentParser(description="Regenerate the docs' measured results.")
+    parser.add_argument("--docs", type=Path, default=DOCS)
     parser.add_argument("--quick", action="store_true", help="few, short runs, to try the code")
     options = parser.parse_args()
     folder = options.docs / "results"
     folder.mkdir(parents=True, exist_ok=True)
 
     start, sections = time.monotonic(), []
+    prose = (DOCS / "drift.md").read_text(encoding="utf-8").partition(drift.HEADING)[0]
+    (options.docs / "drift.md").write_text(prose + drift.measured(options.quick), encoding="utf-8")
     for name in SECTIONS:
         sections.append(import_module(f"{__package__}.{name}").section(folder, options.quick))
         cpu_s = sum(os.times()[:2])
@@ -28,10 +38,7 @@ def main() -> None:
     opening = (
         "# Results\n\n"
         "`make results` writes this page from the simulator. Every run is seeded, so the figures "
-        "repeat. "
-        f"It took {cpu_s / 60:.1f} minutes of processor time, shared among {usable_cores()} cores "
-        f"({platform.system()}, Python {platform.python_version()}). "
-        "Intervals and bands are 95% confidence intervals."
+        "repeat on any hardware. Intervals and bands are 95% confidence intervals."
     )
     page = "\n\n".join(part.strip() for part in (opening, *sections))
     (options.docs / "results.md").write_text(page + "\n", encoding="utf-8")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from banditfleet import simulate
 from benchmarks.results.figures import figure, table
-from benchmarks.results.fleets import ARMS, corrupted, defective, fleet
+from benchmarks.results.fleets import ARMS, corrupted, defective, fleet, stuck
 
 FAULTS = {
     "no fault": {},
@@ -16,7 +16,7 @@ FAULTS = {
     "suppress-best": corrupted("suppress-best"),
     "mimic 0.9": corrupted("mimic", rate=0.9),
     "poison 200": corrupted("poison", commands=200),
-    "stuck-reward 1": {"kind": "stuck-reward", "value": 1},
+    "stuck-reward 1": stuck(1),
     "stuck-command 4": {"kind": "stuck-command", "arm": 4},
     "demote-leader": corrupted("demote-leader"),
     "stealth 0.4": corrupted("stealth", beta=0.4),
@@ -53,7 +53,7 @@ def section(folder: Path, quick: bool) -> str:
     margins = [each.regret.high / each.regret.value - 1 for a in AGENTS for each in found[a]]
     widest = math.ceil(100 * max(margins))
     calibrated = found["calibrated"] + found["calibrated, kl-ucb"]
-    wronging = round(sum(each.wronged.value for each in calibrated) * runs)
+    wronged = round(sum(each.wronged.value for each in calibrated) * runs)
     return f"""
 ## What each fault costs
 
@@ -66,10 +66,10 @@ machines are honest pays {told_ct:,.0f} with `ct-ucb` and {told_kl:,.0f} with `k
 
 ![Regret by fault and rule set](results/attacks.svg)
 
-The `paper` rules exclude every machine, honest ones too, and
+As printed, the `paper` rules exclude every machine, honest ones too, and
 [this is why](rules.md#why-they-exclude-everyone).
 In {len(calibrated) * runs:,} runs, the `calibrated` rules convicted an honest machine
-in {wronging}.
+in {wronged}.
 """
 
 

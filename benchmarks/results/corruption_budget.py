@@ -4,9 +4,8 @@ import math
 from pathlib import Path
 
 from banditfleet import simulate
-from banditfleet.sweep import Estimate
-from banditfleet.sweep.estimates import mean
-from banditfleet_core.indices import c1
+from banditfleet.simulation.estimates import Estimate, mean
+from banditfleet_core.policies.ct_ucb import c1
 from benchmarks.results.figures import curve, figure, power, table
 from benchmarks.results.fleets import corrupted
 

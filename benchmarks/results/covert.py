@@ -4,10 +4,12 @@ import math
 from functools import cache
 from pathlib import Path
 
-from banditfleet.covert import aggregate, simulate_seeds, warden_floor, watch_modes
-from banditfleet.scenario import load
-from banditfleet.sweep.estimates import Estimate, mean, share
-from banditfleet_agent.covert.settings import MODES
+from banditfleet.scenario.loading import load
+from banditfleet.simulation.estimates import Estimate, mean, share
+from banditfleet.tasks.covert.simulation import simulate_seeds
+from banditfleet.tasks.covert.summary import aggregate
+from banditfleet.tasks.covert.warden import warden_floor, watch_modes
+from banditfleet_agent.covert.state import MODES
 from benchmarks.results.figures import curve, figure, table
 
 INSTANCES = {

@@ -9,7 +9,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from banditfleet.sweep import Estimate
+from banditfleet.simulation.estimates import Estimate
 
 _STYLE = {
     "axes.grid": True,

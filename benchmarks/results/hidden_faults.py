@@ -83,7 +83,7 @@ def _stealth(folder: Path, horizons: list[int], runs: int) -> str:
     return f"""
 Theorem 9's `stealth` attack is defective at rate n^(β−1). The theorem says that, as n grows, no
 rule notices it for β < ½. This is the share caught in {runs} runs.
-The rules catch a rate of about 10/√n, so the β they need falls towards ½ as n grows.
+The rules catch a rate of about 7/√n, so the β they need falls towards ½ as n grows.
 
 {table(["β", *map(str, BETAS)], rows)}
 

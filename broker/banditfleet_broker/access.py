@@ -1,20 +1,55 @@
-"""Who may use which topic. This one table drives both brokers.
+"""What a broker is told, and who may use which topic. This one table drives both brokers.
 
 A corrupted machine that could publish as an honest one would defeat the exclusion rules, so each
 user gets its own topics and no others. The same rights hold in every fleet on the broker.
 """
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
 from urllib.parse import unquote
 
-from banditfleet_core.topics import (
+from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
+from banditfleet_core.protocol.topics import (
     AGENT_USER,
     MACHINE_USER_PREFIX,
     OPERATOR_USER,
+    VIEWER_USER,
     agent_topic,
+    fleet_topic,
     machine_topic,
     machine_user,
 )
+
+MAX_PACKET_BYTES = 2 * MAX_PAYLOAD_BYTES
+"""Above the protocol's limit, so that the agent can name a machine that sends a little too much."""
+
+MAX_BACKLOG_BYTES = 64 * 1024 * 1024
+"""What a broker keeps for one client that does not read."""
+
+
+@dataclass(frozen=True)
+class TlsListener:
+    """A second port, for devices on other computers."""
+
+    host: str
+    port: int
+    cert_file: Path
+    key_file: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class BrokerSettings:
+    kind: Literal["embedded", "mosquitto"] = "embedded"
+    host: str = "127.0.0.1"
+    port: int = 0
+    """0 takes a free one."""
+    secret: str = field(repr=False)
+    machines: tuple[str, ...] = ()
+    """Mosquitto admits only these. The embedded broker admits any that knows its password."""
+    tls: TlsListener | None = None
 
 
 @dataclass(frozen=True)
@@ -25,23 +60,35 @@ class Access:
     writes: tuple[str, ...] = ()
 
     def may_subscribe(self, topic_filter: str) -> bool:
-        return "#" not in topic_filter and _covered(topic_filter, self.reads)
+        return "#" not in topic_filter and bool(self._readable.fullmatch(topic_filter))
 
     def may_publish(self, topic: str) -> bool:
-        return "#" not in topic and "+" not in topic and _covered(topic, self.writes)
+        return "#" not in topic and "+" not in topic and bool(self._writable.fullmatch(topic))
+
+    @cached_property
+    def _readable(self) -> re.Pattern[str]:
+        return _pattern(self.reads)
+
+    @cached_property
+    def _writable(self) -> re.Pattern[str]:
+        return _pattern(self.writes)
 
 
 def access(username: str) -> Access:
+    agent, status = agent_topic(None), fleet_topic(None, "status")
+    readmit, readmitted = fleet_topic(None, "readmit"), fleet_topic(None, "readmitted")
     if username == AGENT_USER:
         return Access(
-            reads=(machine_topic(None, None, "report"), agent_topic(None)),
-            writes=(machine_topic(None, None, "request"), agent_topic(None)),
+            reads=(machine_topic(None, None, "report"), agent, status, readmit),
+            writes=(machine_topic(None, None, "request"), agent, status, readmitted),
         )
     if username == OPERATOR_USER:
         return Access(
-            reads=(machine_topic(None, None, "injected"), agent_topic(None)),
-            writes=(machine_topic(None, None, "inject"),),
+            reads=(machine_topic(None, None, "injected"), agent, status, readmitted),
+            writes=(machine_topic(None, None, "inject"), readmit),
         )
+    if username == VIEWER_USER:
+        return Access(reads=(status,))
     machine = unquote(username.removeprefix(MACHINE_USER_PREFIX))
     if username != machine_user(machine):
         return Access()
@@ -54,13 +101,10 @@ def access(username: str) -> Access:
 
 def usernames(machines: tuple[str, ...]) -> tuple[str, ...]:
     """Everyone who takes part in a fleet of these machines."""
-    return (AGENT_USER, OPERATOR_USER, *map(machine_user, machines))
+    return (AGENT_USER, OPERATOR_USER, VIEWER_USER, *map(machine_user, machines))
 
 
-def _covered(topic: str, filters: tuple[str, ...]) -> bool:
-    levels = topic.split("/")
-    return any(
-        len(allowed) == len(levels)
-        and all(a in ("+", level) for a, level in zip(allowed, levels, strict=True))
-        for allowed in (topic_filter.split("/") for topic_filter in filters)
-    )
+def _pattern(filters: tuple[str, ...]) -> re.Pattern[str]:
+    """What these filters cover. A name is percent-encoded, so each `+` is a whole level."""
+    each = (re.escape(topic_filter).replace(r"\+", "[^/]*") for topic_filter in filters)
+    return re.compile("|".join(each) or "(?!)")

@@ -8,13 +8,19 @@ import shutil
 import tempfile
 from base64 import b64encode
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from banditfleet_broker.access import access, usernames
-from banditfleet_broker.credentials import password
-from banditfleet_broker.settings import MAX_BACKLOG_BYTES, MAX_PACKET_BYTES, BrokerSettings
+from banditfleet_broker.access import (
+    MAX_BACKLOG_BYTES,
+    MAX_PACKET_BYTES,
+    BrokerSettings,
+    access,
+    usernames,
+)
 from banditfleet_core.errors import RunError
+from banditfleet_core.mqtt.credentials import password
 
 START_TIMEOUT_S = 30
 
@@ -28,6 +34,15 @@ max_inflight_messages 1000
 max_packet_size {MAX_PACKET_BYTES}
 """
 
+# Left to itself, glibc gives the memory of each large packet back to the kernel. Getting it again
+# takes three quarters of the time that Mosquitto spends on a flood of them, while the fleet waits.
+_KEEP_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2 * MAX_PACKET_BYTES),
+    "MALLOC_TRIM_THRESHOLD_": str(8 * MAX_PACKET_BYTES),
+}
+
+_LOGGING = ("log_dest stderr", "log_timestamp false", "connection_messages false")
+
 # The shell becomes Mosquitto, and leaves a subshell that kills it once our end of its standard
 # input closes. That happens however this process ends, `kill -9` included.
 _TETHER = 'exec 3<&0; { read -r _ <&3; kill -9 $$; } >/dev/null 2>&1 & exec "$@" 3<&-'
@@ -36,13 +51,31 @@ _TETHER = 'exec 3<&0; { read -r _ <&3; kill -9 $$; } >/dev/null 2>&1 & exec "$@"
 def write_files(folder: Path, secret: str, machines: tuple[str, ...]) -> Path:
     """Write a password file, an ACL file and settings that name both. Return the last."""
     passwords, acl, config = (folder / f"banditfleet.{end}" for end in ("passwords", "acl", "conf"))
-    passwords.unlink(missing_ok=True)  # by now it may belong to Mosquitto's user
-    passwords.touch(mode=0o600)
-    passwords.write_text(_password_file(secret, machines))
-    acl.write_text(_acl_file(machines))
+    _write_private(passwords, _password_file(secret, machines))
+    _write_private(acl, _acl_file(machines))
     config.write_text(
         f"allow_anonymous false\npassword_file {passwords}\nacl_file {acl}\n{_TUNING}"
     )
+    return config
+
+
+def write_config(folder: Path, settings: BrokerSettings, extra: Sequence[str] = ()) -> Path:
+    """`write_files`, and the whole configuration of a Mosquitto that serves only this fleet.
+
+    Its name does not end in .conf, so an `include_dir` of this folder passes it by.
+    """
+    lines = [write_files(folder, settings.secret, settings.machines).read_text(), *extra]
+    if os.geteuid() == 0:  # it would switch to a user who cannot read these files
+        lines.append("user root")
+    lines.append(f"listener {settings.port} {settings.host}")
+    if tls := settings.tls:
+        # Copies, since AppArmor may let Mosquitto read this folder alone.
+        cert, key = folder / "banditfleet.crt", folder / "banditfleet.key"
+        _write_private(cert, tls.cert_file.read_text())
+        _write_private(key, tls.key_file.read_text())
+        lines += [f"listener {tls.port} {tls.host}", f"certfile {cert}", f"keyfile {key}"]
+    config = folder / "mosquitto.cfg"
+    config.write_text("\n".join(lines) + "\n")
     return config
 
 
@@ -52,21 +85,22 @@ async def serve(
     program = find_program()
     # Mosquitto reads its files once, so they go as soon as it runs and a kill leaves none behind.
     with tempfile.TemporaryDirectory(prefix="banditfleet-") as folder:
-        config = _write_config(Path(folder), settings, address, port)
+        config = write_config(Path(folder), replace(settings, host=address, port=port), _LOGGING)
         process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _TETHER, "sh", program, "-c", config),
+            env=os.environ | _KEEP_MEMORY,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.PIPE,
         )
         assert process.stdin
         assert process.stderr
-        last_words: deque[str] = deque(maxlen=3)
+        last_lines: deque[str] = deque(maxlen=3)
         try:
             async with asyncio.timeout(START_TIMEOUT_S) as starting:
                 async for line in process.stderr:
-                    last_words.append(line.decode(errors="replace").strip())
-                    if starting.when() and last_words[-1].endswith(" running"):
+                    last_lines.append(line.decode(errors="replace").strip())
+                    if starting.when() and last_lines[-1].endswith(" running"):
                         starting.reschedule(None)
                         shutil.rmtree(folder)
                         ready()
@@ -75,7 +109,9 @@ async def serve(
         finally:
             process.stdin.close()
             await process.wait()
-    raise RunError(f"Mosquitto stopped. Its last words: {' | '.join(last_words)}")
+    output = " | ".join(last_lines).rstrip(".")
+    advice = _apparmor_advice(output, Path(folder))
+    raise RunError(f"Mosquitto stopped. Its last output: {output}{advice}")
 
 
 def find_program() -> str:
@@ -89,17 +125,21 @@ def find_program() -> str:
     )
 
 
-def _write_config(folder: Path, settings: BrokerSettings, address: str, port: int) -> Path:
-    config = write_files(folder, settings.secret, settings.machines)
-    lines = ["log_dest stderr", "log_timestamp false", "connection_messages false"]
-    if os.geteuid() == 0:  # it would switch to a user who cannot read these files
-        lines.append("user root")
-    lines.append(f"listener {port} {address}")
-    if tls := settings.tls:
-        lines += [f"listener {tls.port}", f"certfile {tls.cert_file}", f"keyfile {tls.key_file}"]
-    with config.open("a") as file:
-        print(*lines, sep="\n", file=file)
-    return config
+def _apparmor_advice(output: str, folder: Path) -> str:
+    """Mosquitto runs as the owner of its files, so file permissions cannot be what stops it."""
+    if "Unable to open" not in output:
+        return ""
+    return (
+        ". AppArmor may be confining it to /etc/mosquitto, as on Ubuntu 26.04. Add the line "
+        f"`owner {folder.parent}/banditfleet-*/* r,` to /etc/apparmor.d/local/mosquitto and run "
+        "`sudo apparmor_parser -r /etc/apparmor.d/mosquitto`, or use the embedded broker."
+    )
+
+
+def _write_private(path: Path, text: str) -> None:
+    path.unlink(missing_ok=True)  # by now it may belong to Mosquitto's user
+    path.touch(mode=0o600)
+    path.write_text(text)
 
 
 def _password_file(secret: str, machines: tuple[str, ...]) -> str:

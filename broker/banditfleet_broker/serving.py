@@ -3,45 +3,71 @@
 import errno
 import resource
 import socket
-from collections.abc import Callable
+import ssl
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
 
 from banditfleet_broker import mosquitto
-from banditfleet_broker.credentials import live_secret, shared_secret
-from banditfleet_broker.settings import BrokerSettings
+from banditfleet_broker.access import BrokerSettings, TlsListener
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.limits import MAX_MACHINES
-
-__all__ = ["BrokerSettings", "check", "listening_address", "serve"]
+from banditfleet_core.mqtt.credentials import local_broker, shared_loopback_port, shared_secret
+from banditfleet_core.protocol import MAX_MACHINES
 
 
 async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
     """Serve until cancelled. `ready` gets the port once the broker accepts logins."""
     _allow_many_connections()
-    address = listening_address(settings.host)
-    # Bound but not yet listening: the port is ours, and nobody connects before the secret is there.
-    with _bind(address, settings.port) as listener:
-        port = listener.getsockname()[1]
-        with shared_secret(address, port, settings.secret):
-            if settings.kind == "mosquitto":
-                listener.close()
-                await mosquitto.serve(settings, address, port, lambda: ready(port))
-            else:
-                from banditfleet_broker import embedded  # amqtt is slow to import
+    with _claimed(settings) as (listener, tls_listener):
+        address, port = listener.getsockname()[:2]
+        if settings.kind == "mosquitto":
+            for each in filter(None, (listener, tls_listener)):
+                each.close()
+            await mosquitto.serve(settings, address, port, lambda: ready(port))
+        else:
+            from banditfleet_broker import embedded  # amqtt is slow to import
 
-                await embedded.serve(settings.secret, listener, lambda: ready(port))
+            listeners: dict[socket.socket, ssl.SSLContext | None] = {listener: None}
+            if settings.tls and tls_listener:
+                listeners[tls_listener] = _tls_context(settings.tls)
+            await embedded.serve(settings.secret, listeners, lambda: ready(port))
 
 
 def check(settings: BrokerSettings) -> None:
     """Raise now what would keep `serve` from starting, as far as that can be known."""
     if settings.kind == "mosquitto":
         mosquitto.find_program()
-    address = listening_address(settings.host)
-    with (
-        _bind(address, settings.port) as listener,
-        shared_secret(address, listener.getsockname()[1], settings.secret),
-    ):
+    if settings.tls:
+        _tls_context(settings.tls)
+    with _claimed(settings):
         pass
+
+
+@contextmanager
+def _claimed(settings: BrokerSettings) -> Iterator[tuple[socket.socket, socket.socket | None]]:
+    """Bound but not yet listening: the ports are ours, and nobody connects before the secret is."""
+    address = listening_address(settings.host)
+    with ExitStack() as stack:
+        tls = settings.tls
+        tls_listener = stack.enter_context(bind(tls.host, tls.port)) if tls else None
+        listener = stack.enter_context(bind(address, settings.port))
+        port = listener.getsockname()[1]
+        stack.enter_context(shared_secret(address, port, settings.secret))
+        if tls:
+            stack.enter_context(shared_loopback_port(tls.host, tls.port, port))
+        yield listener, tls_listener
+
+
+def _tls_context(tls: TlsListener) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(tls.cert_file, tls.key_file)
+    except OSError:
+        raise RunError(
+            f"{tls.key_file} is not the key of {tls.cert_file}. Delete both, and they are made "
+            "again; devices need no change."
+        ) from None
+    return context
 
 
 def listening_address(host: str) -> str:
@@ -54,13 +80,13 @@ def listening_address(host: str) -> str:
         ) from None
 
 
-def _bind(address: str, port: int) -> socket.socket:
+def bind(address: str, port: int) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     if listener.family == socket.AF_INET6:  # or `::` would take IPv4 too, unasked
         listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
     try:
-        if live_secret(address, port):  # a broker that is still starting does not block the bind
+        if local_broker(address, port):  # a broker that is still starting does not block the bind
             raise OSError(errno.EADDRINUSE, "")
         listener.bind((address, port))
     except OSError as error:

@@ -1,1 +1,1 @@
-"""What both ends share: messages, topics, the MQTT link, indices, intervals and streams."""
+"""What the agent and the machines share: the protocol, the MQTT link, policies, random streams."""

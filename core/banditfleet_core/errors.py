@@ -1,8 +1,21 @@
 """The errors that reach a user. Each message names the place, the cause and the fix."""
 
+import re
+
+# Control characters but for tab and newline, and the marks that turn text around.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def escaped(text: str) -> str:
+    """With whatever a terminal would obey spelled out, as Python writes it."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
 
 class BanditfleetError(Exception):
     """Something went wrong that the message explains in full, so it needs no traceback."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())  # it may quote any file
 
 
 class InputError(BanditfleetError):

@@ -7,6 +7,12 @@ was.
 
 import hashlib
 import json
+import math
+from typing import Any
+
+import numpy as np
+
+from banditfleet_core.arrays import Floats
 
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 _MASK_64 = 2**64 - 1
@@ -16,6 +22,10 @@ def derive(seed: int, *names: str) -> int:
     """The key of the stream called `names`. It has 63 bits, so that an int64 array holds it."""
     digest = hashlib.blake2b(json.dumps([seed, *names]).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1
+
+
+def machine_seed(seed: int, machine: str) -> int:
+    return derive(seed, "machine", machine)
 
 
 def wrap(number: int) -> int:
@@ -34,3 +44,15 @@ def bits(key: int, position: int) -> int:
 def uniform(key: int, position: int) -> float:
     """The stream's draw from [0, 1) at `position`."""
     return int(bits(key, position) >> 11) * 2.0**-53
+
+
+def uniforms(key: int, first: int, count: int) -> Floats:
+    """`uniform` at so many positions from `first` on, at a hundredth of the cost for each."""
+    positions: Any = np.arange(first, first + count, dtype=np.uint64)
+    return np.asarray(bits(key, positions) >> 11, np.float64) * 2.0**-53
+
+
+def normal(key: int, position: int) -> float:
+    """The stream's draw from N(0, 1) at `position`, by Box and Muller."""
+    radius = math.sqrt(-2 * math.log1p(-uniform(key, 2 * position)))
+    return radius * math.cos(2 * math.pi * uniform(key, 2 * position + 1))

@@ -1,4 +1,4 @@
-"""Draws the README's two pictures from one default run: `python -m docs.images.draw`."""
+"""Draws the manual's pictures from a run, a sweep and a log: `python -m docs.images.draw`."""
 
 import io
 import re
@@ -9,14 +9,14 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from banditfleet import write_report
+from banditfleet import judge, simulate, write_report
 from tests.support.browser import chromium
 from tests.support.commands import started, wait_until
 from tests.support.terminal import environment, terminal
 
 HERE = Path(__file__).parent
 CELL_WIDTH, LINE_HEIGHT, MARGIN = 9, 20, 22
-COLOURS = {"default": "#e6ebf0", "blue": "#56b4e9", "red": "#f5853f"}
+COLOURS = {"default": "#e6ebf0", "blue": "#56b4e9", "red": "#f5853f", "brown": "#f0e442"}
 FONTS = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 
 
@@ -24,7 +24,7 @@ def halfway(screen):
     """The screen's cells, once a whole frame past the run's middle is on it."""
     with screen.lock:
         lines = [line.rstrip() for line in screen.cells.display]
-        if not re.search(r" [5-9]\d% .*excluded  evil.* least 0\.\d+\n", "\n".join(lines), re.S):
+        if not re.search(r" [5-9]\d% .*excluded  evil.* best\n", "\n".join(lines), re.S):
             return None
         height = max(y for y, line in enumerate(lines) if line) + 1
         return [[screen.cells.buffer[y][x] for x in range(len(lines[y]))] for y in range(height)]
@@ -62,6 +62,14 @@ def picture(rows):
     )
 
 
+def photograph(browser, page, last, name):
+    """The top of a page, down to the first element that matches `last`."""
+    browser.open(page, width=900, scale=1.25)
+    bottom = browser.each(last, "e.getBoundingClientRect().bottom")[0]
+    shot = Image.open(io.BytesIO(browser.screenshot(bottom + 14)))
+    shot.convert("RGB").quantize(256).save(HERE / name, optimize=True)
+
+
 def main():
     with TemporaryDirectory() as folder:
         with terminal() as screen:
@@ -73,10 +81,12 @@ def main():
 
         [run] = Path(folder, "runs").iterdir()
         with chromium() as browser:
-            browser.open(write_report(run), width=900, scale=1.25)
-            bottom = browser.each(".case", "e.getBoundingClientRect().bottom")[0]
-            shot = Image.open(io.BytesIO(browser.screenshot(bottom + 14)))
-        shot.convert("RGB").quantize(256).save(HERE / "report.png", optimize=True)
+            photograph(browser, write_report(run), ".verdict", "report.png")
+            page = judge("examples/greenhouse.csv").write_page(Path(folder, "judge.html"))
+            photograph(browser, page, ".verdict", "judge.png")
+            rates = {"machines.flaky.noise.rate": [0.03, 0.1, 0.2, 0.4]}
+            simulate(runs=30, vary=rates, out=(sweep := Path(folder, "sweep")))
+            photograph(browser, write_report(sweep), "#along", "curves.png")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from banditfleet.launcher.launch import Launch
-from banditfleet.news import Watch, ignore
 from banditfleet.result import Result
-from banditfleet.scenario import Source, load
+from banditfleet.runtime.launch import Launch
+from banditfleet.scenario.loading import Source, load
+from banditfleet.tasks.protocol import Observer, ignore
 from banditfleet_core.errors import RunError
 
 
@@ -23,13 +23,15 @@ async def run_async(
     out: str | Path | None = None,
     processes: int | None = None,
     listen: str | None = None,
-    watch: Watch = ignore,
+    no_tls: bool = False,
+    compose: bool = False,
+    watch: Observer = ignore,
 ) -> Result:
     """Start a broker, the agent and the machines, and play the scenario to its end.
 
     `scenario` is a TOML file's path, or a dictionary with the same keys, or None for the default
-    one. `overrides` maps dotted keys to values, as `--set` does. `watch` is called with each piece
-    of news. Raises `InputError` before anything starts, and `RunError` if the run fails.
+    one. `overrides` maps dotted keys to values, as `--set` does. `watch` is called with each
+    update. Raises `InputError` before anything starts, and `RunError` if the run fails.
     """
     launch = Launch(
         load(scenario, seed=seed, overrides=overrides or {}),
@@ -37,6 +39,8 @@ async def run_async(
         out=None if out is None else Path(out),
         processes=processes,
         listen=listen,
+        no_tls=no_tls,
+        compose=compose,
         watch=watch,
     )
     async with launch:
@@ -55,33 +59,34 @@ def run(
     out: str | Path | None = None,
     processes: int | None = None,
     listen: str | None = None,
-    watch: Watch = ignore,
+    no_tls: bool = False,
+    compose: bool = False,
+    watch: Observer = ignore,
 ) -> Result:
     """`run_async`, for code that does not await. It works in a notebook too."""
-    running: Future[asyncio.Task[Result]] = Future()
+    running: Future[Any] = Future()  # the task, once it has one
 
     async def main() -> Result:
-        task = asyncio.create_task(
-            run_async(
-                scenario,
-                seed=seed,
-                overrides=overrides,
-                broker=broker,
-                out=out,
-                processes=processes,
-                listen=listen,
-                watch=watch,
-            )
+        running.set_result(asyncio.current_task())
+        return await run_async(
+            scenario,
+            seed=seed,
+            overrides=overrides,
+            broker=broker,
+            out=out,
+            processes=processes,
+            listen=listen,
+            no_tls=no_tls,
+            compose=compose,
+            watch=watch,
         )
-        running.set_result(task)
-        return await task
 
     # A thread of its own, because a notebook's thread already runs an event loop.
     with ThreadPoolExecutor(1) as thread:
         result = thread.submit(asyncio.run, main())
         try:
             return result.result()
-        except BaseException:  # such as Ctrl-C, which only the main thread hears
+        except BaseException:  # such as Ctrl-C, which only the main thread gets
             task = running.result()
             with suppress(RuntimeError):  # the loop has closed already
                 task.get_loop().call_soon_threadsafe(task.cancel)

@@ -1,15 +1,23 @@
-"""The pytest plugin. Every pytest run loads it, so it imports nothing until a test asks."""
+"""The pytest plugin. Every pytest run loads it, so it imports nothing until a test asks.
+
+For the same reason it uses nothing that an old pytest or pluggy lacks.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary, WeakSet
 
 import pytest
 
 if TYPE_CHECKING:
+    from pluggy import Result
+
     from banditfleet.testing import StartFleet
 
-_STARTER = pytest.StashKey["StartFleet"]()
-_PASSED = pytest.StashKey[bool]()
+_starters: WeakKeyDictionary[pytest.Item, StartFleet] = WeakKeyDictionary()
+_passed: WeakSet[pytest.Item] = WeakSet()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -21,7 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def start_fleet(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator["StartFleet"]:
+) -> Iterator[StartFleet]:
     """`await start_fleet(scenario, **keys)` starts a real broker, agent and machines.
 
     When the test is over they are stopped, and the run's record is verified.
@@ -30,22 +38,21 @@ def start_fleet(
     from banditfleet.testing import StartFleet
 
     seed = request.config.getoption("fleet_seed")
-    starter = request.node.stash[_STARTER] = StartFleet(tmp_path_factory.mktemp("fleets"), seed)
+    starter = _starters[request.node] = StartFleet(tmp_path_factory.mktemp("fleets"), seed)
     yield starter
     problems = starter.close()
-    if problems and request.node.stash.get(_PASSED, False):
+    if problems and request.node in _passed:
         pytest.fail("\n".join(problems), pytrace=False)
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item,
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    if starter := item.stash.get(_STARTER, None):
-        if report.when == "call":
-            item.stash[_PASSED] = report.passed
+) -> Generator[None, Result[pytest.TestReport], None]:
+    report = (yield).get_result()
+    if starter := _starters.get(item):
+        if report.when == "call" and report.passed:
+            _passed.add(item)
         if report.failed and starter.fleets and hasattr(report.longrepr, "addsection"):
             # Part of the failure itself, since --show-capture can hide a report's own sections.
             report.longrepr.addsection("banditfleet", starter.describe())  # type: ignore[union-attr]
-    return report

@@ -1,21 +1,18 @@
-"""What a run gives back."""
+"""What a run gives back, and how a notebook shows it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from banditfleet import expectations, notebook, wording
-from banditfleet.hosting.tasks import AnySummary, recorded_summary
-from banditfleet.record import covert_journal
-from banditfleet.record.folder import read
-from banditfleet.record.pulls import all_pulls
-from banditfleet.scenario import FleetPlan, Plan
-from banditfleet.summary import Summary
-from banditfleet_agent.covert.strategy import Pull
+from banditfleet.record.folder import read, recorded_summary
+from banditfleet.record.snapshots import standing_events
+from banditfleet.scenario.plans import Expectation, Plan
+from banditfleet.tasks.protocol import UNFINISHED, AnySummary
 from banditfleet_agent.journal import Event
 
 
@@ -31,66 +28,72 @@ class Result:
     @cached_property
     def events(self) -> list[Event]:
         with read(self.folder) as record:
-            return record.database.events()
+            return [self.plan.with_time(event) for event in record.database.events()]
 
     @cached_property
     def columns(self) -> dict[str, NDArray[Any]]:
         """Every pull, as arrays of one length. `pandas.DataFrame` takes them as they are.
 
-        A fleet has round, machine, arm, reward and pulled: see `record.pulls.Pulls`.
+        A fleet has round, machine, arm, reward and pulled: see docs/runs.md.
         A covert run has number, step, arm, reward, evidence, threshold and spent.
         """
         with read(self.folder) as record:
-            if isinstance(self.plan, FleetPlan):
-                return all_pulls(record)._asdict()
-            kinds = list(Pull.__annotations__.items())
-            table = np.fromiter(covert_journal.read_pulls(record.database), dtype=kinds)
-            return {name: table[name] for name in Pull._fields}
+            return self.plan.task.hosting.columns(record)
 
     @property
     def machines(self) -> tuple[str, ...]:
         """The names that the column `machine` numbers."""
-        return self.plan.machine_ids
+        return self.plan.all_ids
 
     @property
     def arms(self) -> tuple[str, ...]:
         """The names that the columns `arm` and `pulled` number."""
-        if isinstance(self.plan, FleetPlan):
-            return self.plan.agent.arms
-        return tuple(map(str, range(len(self.plan.arms))))
+        return self.plan.arm_names
 
     @property
     def finished(self) -> bool:
         """False for a run that can be resumed, or is still going on."""
-        return self.summary.outcome not in ("interrupted", "failed")
+        return self.summary.outcome not in UNFINISHED
 
     @property
     def answer(self) -> list[str]:
         """What came of the run, in a few sentences."""
-        events = self.events if self.summary.outcome == "all-excluded" else []
-        return wording.answer(self.plan, self.summary, events)
+        return self.plan.task.display.answer(self.plan, self.summary, self._telling)
 
     @cached_property
+    def expectations(self) -> list[Expectation]:
+        """Each one's `key`, whether it `held`, and an `account` of what happened."""
+        return self.plan.expectations(self.summary, self._telling)
+
+    @property
+    def met(self) -> list[str]:
+        """A sentence for each expectation that held."""
+        return [str(each) for each in self.expectations if each.held]
+
+    @property
     def unmet(self) -> list[str]:
-        """A sentence for each expectation in `[expect]` that the run did not meet."""
-        if isinstance(self.plan, FleetPlan) and isinstance(self.summary, Summary):
-            return expectations.unmet(self.plan, self.summary, self.events)
-        return []
+        """A sentence for each expectation that did not."""
+        return [str(each) for each in self.expectations if not each.held]
 
     @property
     def passed(self) -> bool:
         """Whether the command would exit with 0."""
-        succeeded = self.summary.outcome in ("completed", "identified")
-        return succeeded and not self.problem and not self.unmet
+        stopped = self.plan.is_endless and self.summary.outcome == "interrupted"  # its normal end
+        return (self.summary.succeeded or stopped) and not self.problem and not self.unmet
+
+    @cached_property
+    def _telling(self) -> list[Event]:
+        """The events behind the closing words. A run with no end has too many to read them all."""
+        if not self.plan.is_endless:
+            return self.events
+        with read(self.folder) as record:
+            events = record.database.events(standing_events(record.database))
+        return list(map(self.plan.with_time, events))
 
     def _repr_html_(self) -> str:
-        if isinstance(self.summary, Summary):
-            table, others = wording.machine_table(self.summary)
-        else:
-            rows = [[str(arm), f"{count:,}"] for arm, count in enumerate(self.summary.counts)]
-            table, others = [["arm", "pulls"], *rows], ""
-        unmet = [f"Unmet expectation, {each}" for each in self.unmet if self.finished]
-        return notebook.table(" ".join([*self.answer, *unmet]), table, others)
+        table, others = self.plan.task.display.summary_table(self.summary)
+        judged = [f"{each.heading} {each}" for each in self.expectations if self.finished]
+        return notebook_table(" ".join([*self.answer, *judged]), table, others)
 
 
 def load(folder: str | Path) -> Result:
@@ -99,10 +102,15 @@ def load(folder: str | Path) -> Result:
         return Result(record.folder, record.plan, recorded_summary(record))
 
 
-def stopped_result(folder: Path, problem: str | None) -> Result:
-    """The result of a run whose agent was not there to give one."""
-    result = load(folder)
-    if problem and result.summary.outcome == "interrupted":
-        failed = result.summary.model_copy(update={"outcome": "failed"})
-        return Result(folder, result.plan, failed, problem)
-    return result
+def notebook_table(caption: str, rows: Sequence[Sequence[str]], note: str = "") -> str:
+    """HTML in which every name stays text. The first row holds the headings."""
+    lines = (_row("td" if place else "th", row) for place, row in enumerate(rows))
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore">'  # a notebook would typeset $x_1$
+        f"<p>{escape(caption)}</p><table>{''.join(lines)}</table><p>{escape(note)}</p></div>"
+    )
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    texts = (escape(cell).replace("\n", "<br>") for cell in cells)
+    return f"<tr>{''.join(f'<{tag}>{text}</{tag}>' for text in texts)}</tr>"

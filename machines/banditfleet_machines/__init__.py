@@ -1,1 +1,1 @@
-"""The machines: policies, noise models, reward sources and the service that answers requests."""
+"""The machines, emulated or real, and the service that answers the agent for them."""

@@ -1,29 +1,48 @@
 """An emulated bandit: a policy, then noise, then a reward."""
 
+import math
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, groupby, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from banditfleet_core.messages import NO_ARM, Hello, MessageError, Request, Round
-from banditfleet_core.streams import derive, uniform
-from banditfleet_machines.bandit import Pulls
-from banditfleet_machines.custom import History, UserObject
-from banditfleet_machines.faults import STUCK_COMMAND, UNLIMITED, pulled_arm, resolve, timeline
-from banditfleet_machines.noise import Noise
-from banditfleet_machines.policies import chooser
-from banditfleet_machines.rewards import Rewards
+from banditfleet_core import userpolicy
+from banditfleet_core.arrays import Floats
+from banditfleet_core.policies import Commands, commander
+from banditfleet_core.protocol.messages import NO_ARM, Hello, MessageError, Request, Reward, Round
+from banditfleet_core.registry import UserSteps
+from banditfleet_core.streams import derive
+from banditfleet_core.userpolicy import Turn, UserPolicy, turn_key
+from banditfleet_machines.custom import UserObjects
+from banditfleet_machines.machine import Bandit, ReplyBody
+from banditfleet_machines.noise import Noise, forced_command, pulled_arm, reported, timeline
+from banditfleet_machines.noise_types import UNLIMITED, NoiseParams, Pull
+from banditfleet_machines.rewards import InOrder, Rewards, reward_draws
+
+_DRAWS_AT_ONCE = 1_024
 
 
 @dataclass(frozen=True)
 class BanditSettings:
     rewards: Rewards
     noises: tuple[tuple[int, Noise], ...] = ((0, Noise()),)  # each holds after its round
-    custom_policy: str | None = None
-    policy_options: dict[str, Any] = field(default_factory=dict)
+    custom_policy: UserPolicy | None = None
     folder: Path = Path()  # where module:Class is looked up
+
+    @property
+    def has_files(self) -> bool:
+        own = self.custom_policy
+        return bool(own and own.is_file) or any(noise.is_file for _, noise in self.noises)
+
+    def create_objects(self, rounds: int, machine_seed: int) -> UserObjects:
+        noises, arms = (noise for _, noise in self.noises), self.rewards.means.shape[1]
+        keys = policy_key(machine_seed), stream_keys(machine_seed)[0]
+        return UserObjects(self.custom_policy, noises, self.folder, arms, rounds, keys)
 
 
 class _Memo(BaseModel):
@@ -34,12 +53,17 @@ class _Memo(BaseModel):
     spent: int = Field(0, ge=0)
     spent_since: Round = 1  # the first round of the noise whose budget that is
     injected: tuple[Round, Noise] | None = None
+    last: Reward | None = None  # only for a model that needs it: the agent stores each change
+    state: str | None = None  # of the user's policy and attacks
+
+    def spent_on(self, noise: NoiseParams) -> int:
+        return self.spent if self.spent_since == noise.first else 0
 
     @field_validator("injected")
     @classmethod
     def _refuse_code(cls, injected: tuple[int, Noise] | None) -> tuple[int, Noise] | None:
         if injected and injected[1].is_custom:
-            raise ValueError("a message cannot name a class")
+            raise ValueError("a message cannot name a class or a file")
         return injected
 
 
@@ -56,7 +80,11 @@ def stream_keys(machine_seed: int) -> tuple[int, int]:
     return derive(machine_seed, "noise"), derive(machine_seed, "rewards")
 
 
-class EmulatedBandit:
+def policy_key(machine_seed: int) -> int:
+    return derive(machine_seed, "policy")
+
+
+class EmulatedBandit(Bandit):
     """A `Bandit` whose pulls depend only on its settings, the hello and the request."""
 
     def __init__(self, settings: BanditSettings) -> None:
@@ -73,81 +101,206 @@ class EmulatedBandit:
         settings = self._settings
         if hello.arms != self._arms:
             raise MessageError(f"the agent has {hello.arms} arms and this machine {self._arms}")
-        if hello.policy.name != "custom":
-            self._choose, self._policy = chooser(hello.policy), None
-        elif settings.custom_policy:
-            self._policy = self._create(settings.custom_policy, settings.policy_options)
-        else:
-            raise MessageError("the agent expects a policy class, and this machine has none")
-        self._attacks = {
-            noise.attack: self._create(noise.attack, {})
-            for _, noise in settings.noises
-            if noise.attack and noise.is_custom
-        }
+        seed = int(hello.seed, 16)
+        self._take_policy(hello)
+        self._objects = settings.create_objects(hello.rounds, seed)
+        self._state: str | None = None
         if hello.run != self._run:
             self._pending = None
         self._run, self._rounds = hello.run, hello.rounds
-        seed = int(hello.seed, 16)
         self._noise_key, self._reward_key = stream_keys(seed)
-        self._policy_key = derive(seed, "policy")
+        self._policy_key = policy_key(seed)
+        self._drawn: tuple[int, Floats] = 0, np.zeros(0)  # from which pull on, and the draws
         self._schedule(None)
 
-    def inject(self, noise: Noise) -> None:
-        """Take this noise from the next request on, or raise `MessageError` to say why not."""
-        if noise.is_custom:
-            raise MessageError("only built-in noise can be injected, never a module:Class")
-        self._check_fit(noise)
-        self._pending, self._offered = noise, None
+    def _take_policy(self, hello: Hello) -> None:
+        own = self._settings.custom_policy
+        self._chooser: userpolicy.LoadedPolicy | None = None
+        self._memory: list[float] = []
+        self._policy_number = 0
+        self._commands: Callable[[list[int], list[float]], Commands] = lambda *_: iter(())
+        if hello.policy.name != "custom":
+            if own:
+                raise MessageError(f"the agent expects {hello.policy.name}, and not {own.name}")
+            self._commands = commander(hello.policy.name, hello.policy.exploration)
+        elif own is None:
+            raise MessageError("the agent expects a policy class, and this machine has none")
+        elif own.is_file:
+            self._policy_number = own.loaded.steps.number
+            if own.loaded.monotone:
+                self._commands = commander(self._policy_number, own.loaded.params.exploration)
+            else:
+                self._chooser, self._memory = own.loaded, [0.0] * own.loaded.memory
 
-    def play(self, request: Request) -> Pulls:
-        if len(request.counts) != self._arms:
-            raise MessageError(f"the record has {len(request.counts)} arms, not {self._arms}")
+    def inject(self, noise: Noise | dict[str, Any]) -> None:
+        try:
+            model = Noise.model_validate(noise)
+        except ValidationError as error:
+            raise MessageError(error.errors()[0]["msg"]) from None
+        if model.is_custom:
+            raise MessageError(
+                "only built-in noise models can be injected, never a module:Class or file"
+            )
+        self._check_fit(model)
+        self._pending, self._offered = model, None
+
+    def play(self, request: Request) -> ReplyBody:
         memo = self._recall(request)
+        if memo.state != self._state:  # it has restarted, or its last reply was not counted
+            self._memory = self._objects.restore(memo.state) or [0.0] * len(self._memory)
         counts, sums = list(request.counts), list(request.sums)
         commands: list[int] = []
         rewards: list[float | None] = []
         pulled: list[int] = []
-        for pull, round in enumerate(request.rounds, start=sum(counts)):
-            command, arm, reward = self._pull(round, pull, counts, sums, memo)
-            counts[command] += 1
-            sums[command] += reward
+        for stretch, phase, rounds in self._spans(request.rounds):
+            first = request.first_pull + len(commands)
+            picks, draws = self._commands(counts, sums), self._draws(first, len(rounds))
+            if self._is_plain(stretch, memo):
+                given, earned = self._pull_plainly(phase, iter(draws), picks, counts, sums)
+                commands += given
+                rewards += earned
+                pulled += given
+                continue
+            for number, round, draw in zip(count(first), rounds, draws):
+                command, arm, reward = self._pull(
+                    stretch, phase, round, number, draw, picks, counts, sums, memo
+                )
+                if reward is not None:
+                    counts[command] += 1
+                    sums[command] += reward
+                commands.append(command)
+                rewards.append(reward)
+                pulled.append(arm)
+        self._objects.check_shared()
+        for steps in self._files:
+            steps.shared.check()
+        if self._memory or self._objects.learners:
+            memo.state = self._state = self._objects.save(self._memory)
+        kept = memo.spent or memo.injected or memo.state or memo.last is not None
+        text = memo.model_dump_json(exclude_defaults=True) if kept else None
+        return ReplyBody(commands, rewards, pulled, text)
+
+    def _spans(self, rounds: list[int]) -> list[tuple[int, int, list[int]]]:
+        """The rounds in runs that share one stretch of noise and one phase of the means."""
+        if len(self._starts) == len(self._rewards.starts) == 1:
+            return [(0, 0, rounds)]
+
+        def place(round: int) -> tuple[int, int]:
+            stretch = bisect_right(self._starts, round) - 1
+            return stretch, bisect_right(self._rewards.starts, round) - 1
+
+        if (first := place(min(rounds))) == place(max(rounds)):
+            return [(*first, rounds)]
+        return [(*shared, list(span)) for shared, span in groupby(rounds, place)]
+
+    def _draws(self, first: int, pulls: int) -> list[float]:
+        """The reward stream for these pulls. A block of it costs little more than one draw."""
+        start, block = self._drawn
+        if not start <= first <= start + len(block) - pulls:
+            size = max(pulls, min(4 * first, _DRAWS_AT_ONCE))  # a short run needs few
+            start, block = self._drawn = (
+                first,
+                reward_draws(self._rewards, self._reward_key, first, size),
+            )
+        draws: list[float] = block[first - start : first - start + pulls].tolist()
+        return draws
+
+    def _is_plain(self, stretch: int, memo: _Memo) -> bool:
+        """Whether `_pull` would only take the index's command, and report that arm's reward."""
+        noise, objects = self._stretches[stretch][0], self._objects
+        return (
+            memo.spent_on(noise) >= noise.budget
+            and forced_command(noise.model, noise) == NO_ARM
+            and not (self._chooser or objects.policy or objects.learners)
+            and stretch > self._keep_last_through
+            and memo.last is None
+            and not isinstance(self._rewards, InOrder)
+        )
+
+    def _pull_plainly(
+        self,
+        phase: int,
+        draws: Iterator[float],
+        picks: Commands,
+        counts: list[int],
+        sums: list[float],
+    ) -> tuple[list[int], list[float]]:
+        assert not isinstance(self._rewards, InOrder)
+        reward_of, commands, rewards = self._rewards.reward, [], []
+        for draw, (command, lead) in zip(draws, picks, strict=False):
+            total = sums[command] + (reward := reward_of(phase, command, draw))
             commands.append(command)
             rewards.append(reward)
-            pulled.append(arm)
-        text = memo.model_dump_json(exclude_defaults=True) if memo.spent or memo.injected else None
-        return Pulls(commands, rewards, pulled, text)
+            if lead:
+                before = len(rewards)
+                for further in islice(draws, lead):
+                    total += (reward := reward_of(phase, command, further))
+                    rewards.append(reward)
+                counts[command] += len(rewards) - before
+                commands += [command] * (len(rewards) - before)
+            counts[command] += 1
+            sums[command] = total
+        return commands, rewards
 
     def _pull(
-        self, round: int, pull: int, counts: list[int], sums: list[float], memo: _Memo
-    ) -> tuple[int, int, float]:
-        """The command, the arm really pulled and the reward."""
-        stretch = bisect_right(self._starts, round) - 1
-        fault, law, attack = self._faults[stretch]
-        phase = bisect_right(self._rewards.starts, round) - 1
+        self,
+        stretch: int,
+        phase: int,
+        round: int,
+        number: int,
+        draw: float,
+        picks: Commands,
+        counts: list[int],
+        sums: list[float],
+        memo: _Memo,
+    ) -> tuple[int, int, float | None]:
+        """The command, the arm really pulled, and the reward unless the read failed."""
+        noise, table, attack = self._stretches[stretch]
+        command = forced_command(noise.model, noise)
+        if own := self._chooser:
+            turn = Turn(
+                counts, sums, turn_key(self._policy_key, number), number, round, self._memory
+            )
+        if command == NO_ARM and own:
+            command = userpolicy.choose(own.steps.number, own.params, turn)
+        elif command == NO_ARM and self._objects.policy:
+            command = self._objects.command(counts, sums, round, number)
+        elif command == NO_ARM:
+            command, _ = next(picks)
 
-        if fault.model == STUCK_COMMAND:
-            command = fault.arm
-        elif self._policy:
-            history = History(tuple(counts), tuple(sums), round, self._rounds, self._policy_key)
-            command = self._policy.ask("command", history)
+        if (spent := memo.spent_on(noise)) >= noise.budget:
+            arm, reward = command, self._reading(phase, command, round, draw)
         else:
-            command = self._choose(counts, sums)
+            best, worst, key = self._best[phase], self._worst[phase], self._noise_key
+            when = round if noise.needs_round else 0
+            last = memo.last if noise.needs_last and memo.last is not None else math.nan
+            pull = Pull(command, best, worst, counts, sums, key, number, table, when, last)
+            if attack:
+                arm = self._objects.pull(attack, command, counts, sums, round, number)
+            else:
+                arm = pulled_arm(noise.model, noise, pull)
+            read = command if arm == NO_ARM else arm
+            reading = self._reading(phase, read, round, draw)
+            in_gap = math.isnan(reading)
+            reward = reading if in_gap else reported(noise.model, noise, pull, reading)
+            if noise.budget != UNLIMITED and not in_gap and (arm != command or reward != reading):
+                memo.spent, memo.spent_since = spent + 1, noise.first
 
-        spent = memo.spent if memo.spent_since == self._starts[stretch] else 0
-        if spent >= fault.budget:
-            arm = command
-        elif attack:
-            history = History(tuple(counts), tuple(sums), round, self._rounds, self._noise_key)
-            arm = attack.ask("pull", command, history)
-        else:
-            best, worst = self._best[phase], self._worst[phase]
-            arm = pulled_arm(fault, law, command, best, worst, counts, sums, self._noise_key, pull)
-        if arm != command and fault.budget != UNLIMITED:
-            memo.spent, memo.spent_since = spent + 1, self._starts[stretch]
+        failed = math.isnan(reward)
+        if own and "update" in own.steps.plain and not failed:
+            userpolicy.update(own.steps.number, own.params, turn, command, reward)
+        if self._objects.learners and not failed:
+            self._objects.update(command, reward)
+        if stretch <= self._keep_last_through and not failed:
+            memo.last = reward
+        elif stretch > self._keep_last_through and memo.last is not None:
+            memo.last = None
+        return command, arm, None if failed else reward
 
-        if arm == NO_ARM:
-            return command, arm, fault.value
-        return command, arm, self._rewards.reward(phase, arm, uniform(self._reward_key, pull))
+    def _reading(self, phase: int, arm: int, round: int, draw: float) -> float:
+        if isinstance(self._rewards, InOrder):
+            return self._rewards.reward_in(round, arm)
+        return self._rewards.reward(phase, arm, draw)
 
     def _recall(self, request: Request) -> _Memo:
         try:
@@ -171,17 +324,18 @@ class EmulatedBandit:
             noises.append((injected[0] - 1, injected[1]))
         stretches = timeline(sorted(noises, key=lambda entry: entry[0]))
         self._starts = [start for start, _ in stretches]
-        self._faults = [
-            (*resolve(noise, self._arms, self._rounds), self._attacks.get(noise.attack or ""))
-            for _, noise in stretches
+        self._stretches = [
+            (*noise.resolve(at, self._arms, self._rounds), self._objects.attacks.get(noise))
+            for at, noise in stretches
         ]
+        needing = (place for place, (noise, *_) in enumerate(self._stretches) if noise.needs_last)
+        self._keep_last_through = max(needing, default=-1)
         self._injected = injected
+        numbers = [noise.model for noise, *_ in self._stretches] + [self._policy_number]
+        self._files = list(filter(None, map(UserSteps.by_number.get, numbers)))
 
     def _check_fit(self, noise: Noise) -> None:
         try:
             noise.check(self._arms)
         except ValueError as error:
             raise MessageError(str(error)) from None
-
-    def _create(self, name: str, options: dict[str, Any]) -> UserObject:
-        return UserObject(name, self._settings.folder, options, self._arms)

@@ -1,8 +1,9 @@
 """A machine's side of the protocol: a message in, a message out, and no I/O."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Protocol
 
-from banditfleet_core.messages import (
+from banditfleet_core.protocol.messages import (
     SESSIONS,
     Answer,
     Confirmation,
@@ -12,7 +13,18 @@ from banditfleet_core.messages import (
     MessageError,
     Presence,
     Question,
+    Reply,
+    Request,
 )
+
+
+class ReplyBody(NamedTuple):
+    commands: list[int]
+    rewards: list[float | None]
+    pulled: list[int] | None = None
+    memo: str | None = None
+    clamped: int | None = None
+    error: str | None = None
 
 
 class Player(Protocol):
@@ -22,11 +34,39 @@ class Player(Protocol):
     def question(self) -> type[Question]:
         """The kind of question that it answers."""
 
-    def join(self, hello: Hello) -> None: ...
+    def join(self, hello: Hello) -> None:
+        """Take a new run's settings."""
 
     def answer(self, question: Any) -> Answer: ...
 
-    def inject(self, noise: dict[str, Any]) -> None: ...
+    def inject(self, noise: dict[str, Any]) -> None:
+        """Take this noise from the next request on."""
+
+
+class Bandit(ABC):
+    """The fleet task's `Player`: requests become pulls, and pulls become replies."""
+
+    question = Request
+    _arms: int  # both are known once it has joined a run
+    _rounds: int
+
+    @abstractmethod
+    def play(self, request: Request) -> ReplyBody:
+        """Pull once for each of the request's rounds, going on from the record that it carries.
+
+        Raises `MessageError` if the record is unusable, and `RunError` if a user's class fails.
+        """
+
+    def answer(self, request: Request) -> Reply:
+        if len(request.counts) != self._arms:
+            raise MessageError(f"counts: {len(request.counts)} of them for {self._arms} arms")
+        # Taking a number from the future would make every later request look stale.
+        if not request.number <= min(request.rounds) <= max(request.rounds) <= self._rounds:
+            raise MessageError("rounds: they must lie between the number and the run's end")
+        pulls = self.play(request)
+        return Reply(
+            run=request.run, session=request.session, number=request.number, **pulls._asdict()
+        )
 
 
 class Machine:

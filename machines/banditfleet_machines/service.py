@@ -3,18 +3,18 @@
 import asyncio
 import logging
 import math
-import random
+import secrets
 import time
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from banditfleet_core.drops import Drops
-from banditfleet_core.endpoint import Endpoint
 from banditfleet_core.errors import RunError
-from banditfleet_core.impairment import Impairment
-from banditfleet_core.limits import HEARTBEAT_S
-from banditfleet_core.link import Link
-from banditfleet_core.messages import (
+from banditfleet_core.logs import Drops
+from banditfleet_core.mqtt.endpoint import Endpoint
+from banditfleet_core.mqtt.impairment import Impairment, Wire
+from banditfleet_core.mqtt.link import Link
+from banditfleet_core.protocol import HEARTBEAT_S
+from banditfleet_core.protocol.messages import (
     SESSIONS,
     Answer,
     Decoder,
@@ -25,14 +25,51 @@ from banditfleet_core.messages import (
     MessageError,
     Presence,
     Question,
+    Refusal,
 )
-from banditfleet_core.topics import machine_topic
-from banditfleet_machines.echo import RETRY_S, Echo
+from banditfleet_core.protocol.topics import machine_topic
 from banditfleet_machines.machine import Machine, Player
+from banditfleet_machines.standing import Standing
 
-_PAST_IMPAIRMENT = ""  # the topic of a request that has crossed an impaired link
-_MOST_DELAYED = 1_000  # messages on their way over one impaired link
+RETRY_S = 1.0
+REMIND_S = 60.0
+_TRIES = 8
+_PAST_WIRE = ""  # the topic of a request that has crossed a degraded wire
+
 _decode_injection: Decoder[Injection] = Decoder.of(Injection)
+
+
+class Echo:
+    """Until `settle`, it sends a message on `topic` each second and expects it back.
+
+    Each try waits for the broker to catch up, so a slow one is neither blamed nor given more work.
+    """
+
+    def __init__(self, link: Link, topic: str) -> None:
+        self.settled = False
+        self._link, self._topic = link, topic
+        self._connection = self._tries = 0
+        self._try_at = 0.0
+
+    def settle(self) -> None:
+        if not self.settled:
+            self.settled = True
+            self._link.unsubscribe(self._topic)
+
+    def is_denied(self, payload: bytes) -> bool:
+        """Try again if it is time. True, once, when one connection has had all of its tries."""
+        if not self._link.caught_up:
+            return False
+        if self._connection != self._link.connections:
+            self._connection, self._tries, self._try_at = self._link.connections, 0, 0.0
+        if (now := time.monotonic()) >= self._try_at:
+            if self._tries == _TRIES:
+                self.settle()
+                return True
+            self._tries, self._try_at = self._tries + 1, now + RETRY_S
+            self._link.subscribe(self._topic)
+            self._link.post(self._topic, payload)
+        return False
 
 
 class _MachineLog(logging.LoggerAdapter[logging.Logger]):
@@ -47,7 +84,8 @@ class _MachineLog(logging.LoggerAdapter[logging.Logger]):
 class MachineService:
     """Give a `blocking` player's calls a thread, so that a slow sensor keeps its connection.
 
-    `patience_s` bounds the wait for a broker, and for a word from the agent.
+    `timeout_s` bounds the wait for a broker, and for a word from the agent. Without
+    `retry_refusals`, a broker that refuses the login or a topic is an error.
     """
 
     def __init__(
@@ -57,50 +95,61 @@ class MachineService:
         endpoint: Endpoint,
         fleet: str,
         *,
-        patience_s: float = math.inf,
+        timeout_s: float = math.inf,
+        retry_refusals: bool = True,
         impairment: Impairment | None = None,
         blocking: bool = False,
     ) -> None:
         self.id, self._fleet = id, fleet
-        self._patience_s = patience_s
-        self._impairment = impairment
+        self._timeout_s, self._retry_refusals = timeout_s, retry_refusals
+        self.wire = Wire(impairment)
         self._blocking = blocking
-        self._chance = random.Random()
-        self._machine = Machine(player, self._chance.randrange(SESSIONS))
-        self._decode: Decoder[Hello | Question | End] = Decoder.of(Hello, End, player.question)
+        self._machine = Machine(player, secrets.randbelow(SESSIONS))
+        self._decode: Decoder[Hello | Question | End | Refusal] = Decoder.of(
+            Hello, End, Refusal, player.question
+        )
         self._requests = machine_topic(fleet, id, "request")
         self._reports = machine_topic(fleet, id, "report")
-        self._delayed = 0
         self.log = _MachineLog(id)
         self.drops = Drops(self.log)
+        self._standing = Standing(self.log, fleet)
         self.link = Link(
             endpoint,
             [self._requests, machine_topic(fleet, id, "inject")],
             log=self.log,
-            patience_s=patience_s,
+            timeout_s=timeout_s,
+            retry_refusals=retry_refusals,
             will=lambda: (self._reports, self._machine.presence(online=False).encode()),
         )
         self._echo = Echo(self.link, self._reports)
         self._heard_at = time.monotonic()
+        self._connections = 0
 
     async def run(self, *, forever: bool = False) -> None:
         """Serve until the agent ends the run, or else run after run."""
-        greeted = 0
         async with self.link:
             while forever or not self._machine.ended:
-                timeout_s = min(self._patience_s / 4, 60) if self._echo.settled else RETRY_S
-                for topic, payload in await self.link.receive(timeout_s):
-                    if topic == self._reports:
-                        self._echo.settle()
-                    elif topic == self._requests and self._impairment:
-                        self._impair(self.link.deliver, _PAST_IMPAIRMENT, payload)
-                    else:
-                        await self._handle(topic, payload)
-                if greeted != self.link.connections:
-                    greeted, self._heard_at = self.link.connections, time.monotonic()
-                    if self._echo.settled:
-                        self._report(self._machine.presence())
-                self._check_contact()
+                await self._attend(min(self._timeout_s / 4, REMIND_S))
+                if forever and time.monotonic() >= self._heard_at + REMIND_S:
+                    self._heard_at = time.monotonic()  # a new agent may not know of this device
+                    self._report(self._machine.presence())
+
+    async def _attend(self, wait_s: float) -> None:
+        """Deal with the next messages, if any come within `wait_s`."""
+        wait_s = wait_s if self._echo.settled else min(wait_s, RETRY_S)
+        for topic, payload in await self.link.receive(wait_s):
+            if topic == self._reports:
+                self._echo.settle()
+            elif topic == self._requests and self.wire.degraded:
+                deliver = partial(self.link.deliver, _PAST_WIRE, payload)
+                self.wire.carry("to-machine", payload, deliver)
+            else:
+                await self._handle(topic, payload)
+        if self._connections != self.link.connections:
+            self._connections, self._heard_at = self.link.connections, time.monotonic()
+            if self._echo.settled:
+                self._report(self._machine.presence())
+        self._check_contact()
 
     def _check_contact(self) -> None:
         if not self._echo.settled and self._echo.is_denied(self._machine.presence().encode()):
@@ -109,21 +158,21 @@ class MachineService:
                 "does not deliver them. It is silently denying that topic, so let this login "
                 "read and write it in the broker's access list."
             )
-            if self._patience_s < math.inf:
+            if not self._retry_refusals:
                 raise RunError(problem)
             self.log.warning("%s", problem)
         grace_s = HEARTBEAT_S if self._machine.run else 0
-        if self.link.up and time.monotonic() > self._heard_at + grace_s + self._patience_s:
+        if self.link.up and time.monotonic() > self._heard_at + grace_s + self._timeout_s:
             raise RunError(
-                f'No word from the agent of the fleet "{self._fleet}" in {self._patience_s:g} s '
+                f'No word from the agent of the fleet "{self._fleet}" in {self._timeout_s:g} s '
                 "(start_timeout_s). Start the agent, and check that the broker lets this login "
                 f"read {self._requests}."
             )
 
     async def _handle(self, topic: str, payload: bytes) -> None:
         try:
-            if topic in (self._requests, _PAST_IMPAIRMENT):
-                await self._obey(self._decode(payload))
+            if topic in (self._requests, _PAST_WIRE):
+                await self._respond(self._decode(payload))
             else:
                 confirmation = self._machine.inject(_decode_injection(payload))
                 topic = machine_topic(self._fleet, self.id, "injected")
@@ -131,8 +180,13 @@ class MachineService:
         except MessageError as error:
             self.drops.add("the broker", error)
 
-    async def _obey(self, message: Hello | Question | End) -> None:
+    async def _respond(self, message: Hello | Question | End | Refusal) -> None:
+        if isinstance(message, Refusal):
+            self._standing.refused(message)
+            return
         run, ended = self._machine.run, self._machine.ended
+        if isinstance(message, Hello):
+            self.wire.seed = int(message.seed, 16)
         if self._blocking:
             response = await asyncio.to_thread(self._machine.receive, message)
         else:
@@ -149,20 +203,14 @@ class MachineService:
             self.log.info("Joined run %s.", message.run)
         elif self._machine.ended and not ended:
             self.log.info("Run %s has ended.", message.run)
+        if isinstance(message, Hello):
+            self._standing.greeted(message)
+        elif isinstance(response, Answer):
+            self._standing.asked(response)
 
     def _report(self, message: Message) -> None:
-        if self._impairment and not self._machine.ended:
-            self._impair(self.link.post, self._reports, message.encode())
+        payload = message.encode()
+        if self.wire.degraded and not self._machine.ended:
+            self.wire.carry("to-agent", payload, partial(self.link.post, self._reports, payload))
         else:
-            self.link.post(self._reports, message.encode())
-
-    def _impair(self, carry: Callable[[str, bytes], None], topic: str, payload: bytes) -> None:
-        def arrive() -> None:
-            self._delayed -= 1
-            carry(topic, payload)
-
-        assert self._impairment
-        for delay_s in self._impairment.delays_s(self._chance):
-            if self._delayed < _MOST_DELAYED:
-                self._delayed += 1
-                asyncio.get_running_loop().call_later(delay_s, arrive)
+            self.link.post(self._reports, payload)

@@ -1,9 +1,9 @@
 import random
 
-from banditfleet import socketless
-from banditfleet.scenario import load
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet import inprocess
 from banditfleet_agent.agent import Agent
-from banditfleet_agent.journal import Batch, Opening, Share
+from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
 from banditfleet_machines.emulated import EmulatedBandit
 from tests.support.commands import small
 
@@ -19,7 +19,7 @@ def play_with_truth(monkeypatch, change):
 
     with monkeypatch.context() as patch:
         patch.setattr(EmulatedBandit, "play", play)
-        return socketless.play(load(small(machines=[*small()["machines"], FLAKY])))
+        return inprocess.play(load(small(machines=[*small()["machines"], FLAKY])))
 
 
 def test_the_ground_truth_changes_no_decision(monkeypatch):
@@ -33,23 +33,16 @@ def test_the_ground_truth_changes_no_decision(monkeypatch):
     assert misled == told.model_copy(update={"regret": misled.regret})
 
 
-def close(agent, *shares):
-    opening = Opening(agent.round + 1, agent.horizon)
-    agent.open(opening)
-    return agent.close(Batch(opening, list(shares)))
-
-
-def test_ten_nulls_in_a_row_make_a_machine_unreachable_and_name_the_arm():
-    agent = Agent(load(small()).agent)
-    assert not close(agent, Share(0, list(range(1, 11)), [2] * 10, [1.0] + [None] * 9))
-    [event] = close(agent, Share(0, [65], [2], [None]))
-    assert (event.kind, event.machine) == ("unreachable", "good-1")
-    assert "arm 2" in event.text
-    assert agent.evidence.counts[0].tolist() == [0, 0, 1]
+def close(agent, *entries):
+    header = BatchHeader(agent.round + 1, agent.horizon)
+    agent.open(header)
+    return agent.close(Batch(header, list(entries)))
 
 
 def test_it_says_once_that_fewer_than_h_answer():
     agent = Agent(load(small()).agent)
-    events = close(agent, Share(0, [1]), Share(1, [1]), Share(2, [2])) + close(agent)
+    events = close(agent, MachineBatch(0, [1]), MachineBatch(1, [1]), MachineBatch(2, [2])) + close(
+        agent
+    )
     assert [event.kind for event in events] == ["unreachable"] * 3 + ["short"]
-    assert not agent.roster.excluded
+    assert not agent.roster.excluded.any()

@@ -1,7 +1,15 @@
 import pytest
 
 from banditfleet_agent.dispatcher import Dispatcher
-from banditfleet_core.messages import Answer, Hello, MessageError, Policy, Presence, Question
+from banditfleet_core.protocol.messages import (
+    Answer,
+    Hello,
+    MessageError,
+    Policy,
+    Presence,
+    Question,
+    Reply,
+)
 
 HELLO = Hello(run="a", arms=2, rounds=9, policy=Policy(name="ct-ucb", exploration=1.0), seed="1")
 
@@ -40,6 +48,16 @@ def test_twenty_sends_fit_in_a_deadline_and_then_the_machine_is_absent(dispatche
     assert sent(dispatcher) == [Question(run="a", session=5, number=1)] * 20
     assert not dispatcher.is_present(0)
     assert not dispatcher.answers
+
+
+def test_clamped_readings_count_once_for_each_accepted_reply(dispatcher, caplog):
+    for number in 1, 2:
+        ask(dispatcher, number)
+        reply = Reply(run="a", session=5, number=number, commands=[0], rewards=[1.0], clamped=1)
+        dispatcher.receive(0, reply, 0.0)
+        dispatcher.receive(0, reply, 0.0)
+    assert dispatcher.peers[0].health.clamped == 2
+    assert caplog.messages == ["porch has readings outside its reward_range, and clamps them."]
 
 
 def test_resends_follow_the_measured_round_trip(dispatcher):

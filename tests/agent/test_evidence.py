@@ -1,15 +1,42 @@
-from banditfleet_agent.evidence import Evidence
+from itertools import groupby
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from banditfleet_agent.evidence import new_evidence, start_check
+from tests.support.numerics import agent_settings
+
+REWARDS = st.sampled_from([None, 0.0, 1.0])
 
 
-def test_a_missed_pull_leaves_the_record_alone():
-    evidence = Evidence(2, 3)
-    evidence.record(1, [0, 2, 2, 1], [0.5, 1.0, 0.25, None])
+def test_a_failed_read_joins_the_record_only_after_the_check_and_never_the_totals():
+    evidence = new_evidence(agent_settings(2, 3, 2))
+    evidence.add(1, [1, 2, 3, 4], [0, 2, 2, 1], [0.5, 1.0, 0.25, None])
+    assert evidence.record_counts.tolist() == [[0, 0, 0], [1, 0, 2]]
+    start_check(evidence)
+    assert evidence.record_counts.tolist() == [[0, 0, 0], [1, 1, 2]]
     assert evidence.counts.tolist() == [[0, 0, 0], [1, 0, 2]]
-    assert evidence.sums.tolist() == [[0, 0, 0], [0.5, 0, 1.25]]
+    assert evidence.sums.tolist() == evidence.record_sums.tolist() == [[0, 0, 0], [0.5, 0, 1.25]]
+    assert (evidence.failures.tolist(), evidence.pulls(1)) == ([0, 1], 4)
 
 
 def test_rewards_are_added_one_by_one_whatever_the_batches():
-    evidence = Evidence(1, 1)
-    evidence.record(0, [0], [0.1])
-    evidence.record(0, [0, 0], [0.2, 0.3])
+    evidence = new_evidence(agent_settings(1, 1, 1))
+    evidence.add(0, [1], [0], [0.1])
+    evidence.add(0, [2, 3], [0, 0], [0.2, 0.3])
     assert evidence.sums[0, 0] == (0.1 + 0.2) + 0.3 != 0.1 + (0.2 + 0.3)
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 1), REWARDS), min_size=1, max_size=8), max_size=4)
+)
+def test_the_log_keeps_each_pull_and_equal_rewards_are_counted_across_batches(batches):
+    evidence = new_evidence(agent_settings(1, 2, 1))
+    for batch in batches:
+        evidence.add(0, range(len(batch)), *zip(*batch, strict=True))
+    pulls = [pull for batch in batches for pull in batch]
+    streaks = evidence.log.streaks[: evidence.log.size[0]]
+    assert streaks["command"].repeat(streaks["length"]).tolist() == [c for c, _ in pulls]
+    earned = groupby(reward for _, reward in pulls if reward is not None)
+    repeats = [[0, 0], *([reward, len([*equal])] for reward, equal in earned)]
+    assert evidence.repeats[0].tolist() == repeats[-1]

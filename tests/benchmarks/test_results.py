@@ -19,3 +19,8 @@ def test_a_quick_page_has_the_sections_and_plots_of_the_published_one(tmp_path):
         return re.findall(r"(?m)^## .*", page), plots
 
     assert outline(tmp_path) == outline(ROOT / "docs")
+
+    def without_figures(docs):
+        return re.sub(r"\d[\d,]*", "", (docs / "drift.md").read_text(encoding="utf-8"))
+
+    assert without_figures(tmp_path) == without_figures(ROOT / "docs")

@@ -7,7 +7,7 @@ from paho.mqtt.client import topic_matches_sub
 
 from banditfleet_broker.access import Access, access
 from banditfleet_broker.embedded import _filters_for
-from banditfleet_core.topics import machine_topic, machine_user
+from banditfleet_core.protocol.topics import fleet_topic, machine_topic, machine_user
 
 names = st.text("ab/+#%2F.é ", min_size=1, max_size=4) | st.sampled_from(["agent", "report"])
 
@@ -34,3 +34,11 @@ def test_the_short_list_of_filters_misses_none_that_can_be_granted(machine):
     for topic in machine_topic("f", machine, "report"), "banditfleet/f/agent":
         matching = {f for f in granted if topic_matches_sub(f, topic)}
         assert granted.intersection(_filters_for(topic)) == matching
+
+
+@given(names, names)
+def test_only_the_operator_readmits_and_the_viewer_only_reads_the_status(fleet, id):
+    users = "agent", "operator", "viewer", machine_user(id)
+    for channel, writer in ("readmit", "operator"), ("readmitted", "agent"), ("status", "agent"):
+        assert [u for u in users if access(u).may_publish(fleet_topic(fleet, channel))] == [writer]
+    assert access("viewer") == Access(reads=("banditfleet/+/status",))

@@ -2,14 +2,16 @@
 
 import asyncio
 import socket
+import time
 from types import SimpleNamespace
 
 import aiomqtt
 import pytest
 
-from banditfleet_broker import connection, embedded
-from banditfleet_broker.credentials import new_secret
-from banditfleet_core.topics import machine_topic
+from banditfleet_broker import embedded
+from banditfleet_core.mqtt.credentials import new_secret
+from banditfleet_core.protocol import quota
+from banditfleet_core.protocol.topics import machine_topic
 from tests.support.clients import client, log_in, next_payload, packet, text, wait_for_hang_up
 
 REPORT = machine_topic("f", "a", "report")
@@ -31,7 +33,7 @@ async def broker():
 
 
 async def test_a_client_that_never_logs_in_is_dropped(broker, monkeypatch):
-    monkeypatch.setattr(connection, "LOGIN_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(embedded, "LOGIN_TIMEOUT_S", 0.05)
     wire = socket.create_connection(("127.0.0.1", broker.port), timeout=60)
     await asyncio.to_thread(wait_for_hang_up, wire)
 
@@ -46,7 +48,7 @@ async def test_a_subscription_does_no_work_for_each_earlier_one(broker, monkeypa
 
 
 async def test_a_client_that_does_not_read_is_dropped(broker, monkeypatch):
-    monkeypatch.setattr(connection, "MAX_BACKLOG_BYTES", 1_000_000)
+    monkeypatch.setattr(embedded, "MAX_BACKLOG_BYTES", 1_000_000)
     requests = machine_topic("f", "a", "request")
     wire = await asyncio.to_thread(log_in, broker, "machine.a", will=(REPORT, "dropped"))
     wire.sendall(packet(0x82, b"\0\1" + text(requests) + b"\1"))
@@ -57,6 +59,24 @@ async def test_a_client_that_does_not_read_is_dropped(broker, monkeypatch):
             for _ in range(60):
                 await agent.publish(requests, b"x" * 500_000, 1)
             assert await next_payload(agent) == b"dropped"
+
+
+@pytest.mark.parametrize("first_byte", [0x30, 0x32], ids=["qos-0", "qos-1"])
+async def test_a_flood_is_slowed_to_twice_the_rate_limit(broker, first_byte):
+    flood = packet(first_byte, text(REPORT) + b"\0\1")
+    burst, per_s = 2 * quota.BURST_MESSAGES, 2 * quota.MESSAGES_PER_S
+    async with client(broker, "agent") as agent, client(broker, "machine.b") as other:
+        await agent.subscribe(machine_topic("f", None, "report"), 0)
+        began = time.monotonic()
+        with await asyncio.to_thread(log_in, broker, "machine.a") as wire:
+            await asyncio.to_thread(wire.sendall, flood * (burst + 60 * per_s))
+            for _ in range(burst + 100):
+                await next_payload(agent)
+            await other.publish(machine_topic("f", "b", "report"), b"other", 1)
+            heard = burst + 100
+            while await next_payload(agent) != b"other":
+                heard += 1
+    assert heard <= burst + per_s * (time.monotonic() - began)
 
 
 async def test_a_client_id_evicts_the_same_user_and_no_other(broker):
@@ -93,3 +113,19 @@ async def test_a_client_that_piles_up_work_is_dropped(broker, unfinished):
     wire = await asyncio.to_thread(log_in, broker, "machine.a")
     wire.sendall(b"".join(unfinished(number.to_bytes(2)) for number in range(1, 300)))
     await asyncio.to_thread(wait_for_hang_up, wire)
+
+
+@pytest.mark.parametrize("version", [aiomqtt.ProtocolVersion.V31, aiomqtt.ProtocolVersion.V5])
+async def test_another_version_of_mqtt_is_told_so(broker, version):
+    with pytest.raises(aiomqtt.MqttError, match="Unsupported protocol version"):
+        async with client(broker, "agent", protocol=version):
+            pass
+
+
+async def test_subscribing_again_takes_the_new_qos(broker):
+    async with client(broker, "machine.a") as machine:
+        for qos in 0, 1, 0:
+            await machine.subscribe(REPORT, qos)
+            await machine.publish(REPORT, str(qos), qos=1)
+            message = await anext(machine.messages)
+            assert (message.payload, message.qos) == (b"%d" % qos, qos)

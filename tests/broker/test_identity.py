@@ -7,8 +7,8 @@ first to arrive.
 import aiomqtt
 import pytest
 
-from banditfleet_broker.credentials import new_secret, password
-from banditfleet_core.topics import agent_topic, machine_topic, machine_user
+from banditfleet_core.mqtt.credentials import new_secret, password
+from banditfleet_core.protocol.topics import agent_topic, machine_topic, machine_user
 from tests.support.clients import client, leave, log_in, next_payload
 
 GOOD, EVIL, ODD = map(machine_user, ("good", "evil", "a/+ #é:%u"))

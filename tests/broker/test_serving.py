@@ -8,10 +8,11 @@ import time
 import psutil
 import pytest
 
-from banditfleet.endpoints import endpoint
-from banditfleet_broker.credentials import new_secret, password, secret_file
-from banditfleet_broker.serving import BrokerSettings, serve
+from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.serving import serve
 from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.mqtt.credentials import new_secret, password, secret_file
+from banditfleet_core.mqtt.endpoint import endpoint
 from tests.support.brokers import Broker, is_open
 from tests.support.clients import log_in
 
@@ -86,3 +87,12 @@ def test_a_thousand_machines_log_in(broker_kind):
     with Broker(broker_kind, machines) as broker:
         for machine in machines:
             log_in(broker, f"machine.{machine}").close()
+
+
+async def test_a_mosquitto_that_may_not_read_its_files_is_explained(monkeypatch, tmp_path):
+    confined = tmp_path / "mosquitto"
+    confined.write_text('#!/bin/sh\necho "Error: Unable to open config file $2." >&2\nexit 3\n')
+    confined.chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(RunError, match=r"AppArmor.*/etc/apparmor\.d/local/mosquitto"):
+        await serve(BrokerSettings(kind="mosquitto", secret=new_secret()), print)

@@ -1,13 +1,17 @@
 """Both brokers carry a fleet's traffic, and shrug off what is not MQTT."""
 
+import platform
 import socket
 import struct
+from pathlib import Path
 
+import psutil
 import pytest
 
-from banditfleet_broker.settings import MAX_PACKET_BYTES
-from banditfleet_core.limits import MAX_PAYLOAD_BYTES
-from banditfleet_core.topics import machine_topic
+from banditfleet_broker.access import MAX_PACKET_BYTES
+from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
+from banditfleet_core.protocol.topics import machine_topic
+from tests.support.brokers import Broker
 from tests.support.clients import (
     client,
     leave,
@@ -44,6 +48,24 @@ async def test_the_largest_message_arrives_at_any_qos(broker, agent, qos):
     async with client(broker, "machine.good") as machine:
         await machine.publish(REPORT, b"x" * MAX_PAYLOAD_BYTES, qos)
         assert await next_payload(agent) == b"x" * MAX_PAYLOAD_BYTES
+
+
+@pytest.mark.mosquitto
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
+def test_mosquitto_takes_no_new_memory_for_each_large_message():
+    def page_faults(process):
+        return int(Path(f"/proc/{process.pid}/stat").read_text().split()[9])
+
+    with Broker("mosquitto", ["good"]) as broker, log_in(broker, "machine.good") as wire:
+        (mosquitto,) = psutil.Process(broker.process.pid).children()
+        # The gaps that these leave take the small blocks, which would pin the top of the heap.
+        for earlier in [log_in(broker, "machine.good") for _ in range(20)]:
+            leave(earlier)
+        before = page_faults(mosquitto)
+        for _ in range(100):
+            wire.sendall(report(b"x" * MAX_PAYLOAD_BYTES))
+            assert wire.recv(4) == packet(0x40, struct.pack("!H", 1))
+        assert page_faults(mosquitto) - before < 10 * MAX_PAYLOAD_BYTES // 4096
 
 
 async def test_a_last_message_and_a_goodbye_in_one_segment_both_count(broker, agent):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from banditfleet.scenario import load
+from banditfleet.scenario.loading import load
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

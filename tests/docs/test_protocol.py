@@ -10,10 +10,9 @@ import sys
 import jsonschema
 import pytest
 
-from banditfleet_core.messages import Decoder
+from banditfleet_core.protocol.messages import Decoder
+from banditfleet_machines.device.sensor import SensorBandit
 from banditfleet_machines.machine import Machine
-from banditfleet_machines.player import BanditPlayer
-from banditfleet_machines.sensor import SensorBandit
 from tests.support.devices import EXAMPLES, micropython, paho
 from tests.support.protocol_schemas import FOLDER, MESSAGES, published, schema_of
 
@@ -29,11 +28,12 @@ def lives():
         said = [json.loads(text) for text in re.findall(r"^< (.*)", life, re.MULTILINE)]
         replies = {message["number"]: message for message in said if message["type"] == "reply"}
         readings = [reward for reply in replies.values() for reward in reply["rewards"]]
+        said = [message for message in said if "sleep_s" not in message]  # nothing prompts that
         yield said[0]["session"], readings, re.findall(r"^> (.*)", life, re.MULTILINE), said
 
 
 def ours(session, readings, payloads):
-    machine = Machine(BanditPlayer(SensorBandit("x", lambda *_: readings.pop(0), (0, 1))), session)
+    machine = Machine(SensorBandit("x", lambda *_: readings.pop(0), (0, 1)), session)
     said = [machine.presence(), *(machine.receive(decode(text.encode())) for text in payloads)]
     return [message.encode() for message in said if message]
 
@@ -60,13 +60,13 @@ for answer in [machine.presence()] + [machine.receive(payload) for payload in {p
     "play", [ours, on_paho, pytest.param(on_micropython, marks=pytest.mark.device)]
 )
 def test_the_example_exchange_is_what_a_machine_does(play):
-    assert len(list(lives())) == 2
+    assert len(list(lives())) == 3
     for session, readings, payloads, expected in lives():
         said = play(session, readings, payloads)
         for payload in said:
             jsonschema.validate(json.loads(payload), published(decode(payload).type))
-        assert [decode(payload).model_dump(exclude={"max_batch"}) for payload in said] == [
-            decode(json.dumps(message).encode()).model_dump(exclude={"max_batch"})
+        assert [decode(payload).model_dump(exclude={"max_batch", "error"}) for payload in said] == [
+            decode(json.dumps(message).encode()).model_dump(exclude={"max_batch", "error"})
             for message in expected
         ]
 
@@ -91,7 +91,7 @@ def test_the_published_schemas_are_current(kind):
     assert f"[{kind}](schemas/{kind}.json)" in PAGE
 
 
-@pytest.mark.parametrize("kind", ["hello", "request", "end", "presence", "reply"])
+@pytest.mark.parametrize("kind", ["hello", "request", "end", "refusal", "presence", "reply"])
 def test_the_page_lists_each_field_of_a_message(kind):
     table = PAGE.split(f"### [{kind}]")[1].split("\n#")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))

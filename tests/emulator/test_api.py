@@ -7,10 +7,11 @@ import psutil
 import pytest
 
 import banditfleet
-from banditfleet import socketless
-from banditfleet.launcher.crew import Crew, RunOverError
-from banditfleet.news import Progress, ignore
-from banditfleet.scenario import load
+from banditfleet.runtime.supervisor import RunOverError, Supervisor
+from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.protocol import Progress, ignore
 from tests.support.brokers import free_port
 from tests.support.commands import is_alive, small, write
 
@@ -27,15 +28,15 @@ def test_a_plain_script_needs_no_main_guard_and_its_files_shadow_nothing(tmp_pat
 
 async def test_the_plain_form_works_inside_an_event_loop_as_in_a_notebook(tmp_path):
     result = banditfleet.run(small(), seed=3, overrides={"h": 3}, out=tmp_path)
-    assert result.summary == socketless.play(load(small(seed=3, h=3)))
+    assert result.summary == inprocess.play(load(small(seed=3, h=3)))
     assert banditfleet.load(tmp_path).summary == result.summary
 
 
 async def test_a_cancelled_run_leaves_a_summary_and_no_process(tmp_path):
     playing = asyncio.Event()
 
-    def watch(news):
-        if isinstance(news, Progress) and news.round:
+    def watch(update):
+        if isinstance(update, Progress) and update.round:
             playing.set()
 
     before = set(psutil.Process().children(recursive=True))
@@ -52,7 +53,7 @@ async def test_a_cancelled_run_leaves_a_summary_and_no_process(tmp_path):
 
 def test_an_error_in_watch_stops_the_run_and_reaches_the_caller(tmp_path):
     with pytest.raises(ZeroDivisionError):
-        banditfleet.run(small(rounds=100_000_000), out=tmp_path, watch=lambda news: 1 / 0)
+        banditfleet.run(small(rounds=100_000_000), out=tmp_path, watch=lambda update: 1 / 0)
     assert (tmp_path / "summary.json").exists()
 
 
@@ -68,14 +69,14 @@ def test_a_run_fails_at_once_when_every_machine_has_died(tmp_path):
 async def test_a_fault_on_a_machine_that_hangs_is_not_waited_for_for_ever(tmp_path):
     plan = load(small(start_timeout_s=0.2))
     (tmp_path / "logs").mkdir()
-    crew = Crew(plan, tmp_path, "lab", ignore)
-    crew.url = f"mqtt://127.0.0.1:{free_port()}"
-    async with crew.nursery:
-        await crew.start_machines(["evil"])
-        await crew.signal(crew.hosts["evil"], signal.SIGSTOP)
+    supervisor = Supervisor(plan, tmp_path, "lab", ignore)
+    supervisor.url = f"mqtt://127.0.0.1:{free_port()}"
+    async with supervisor.process_group:
+        await supervisor.start_machines(["evil"])
+        await supervisor.signal(supervisor.hosts["evil"], signal.SIGSTOP)
         with pytest.raises(RunOverError):
-            await crew.partition("evil", cut=True)
-    assert "evil has hung for 0.2 s" in crew.problem
+            await supervisor.apply_to_link(Fault(0, "partition", "evil"))
+    assert "evil has hung for 0.2 s" in supervisor.problem
 
 
 def test_bad_input_is_an_input_error(tmp_path):
@@ -85,3 +86,10 @@ def test_bad_input_is_an_input_error(tmp_path):
 
 def test_every_public_name_exists():
     assert all(getattr(banditfleet, name) for name in dir(banditfleet))
+
+
+def test_a_device_loads_nothing_else_of_the_emulator():
+    program = "import banditfleet, sys; banditfleet.serve; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert {name for name in loaded if name.startswith("banditfleet.")} == {"banditfleet.device"}
+    assert not loaded & {"banditfleet_agent", "amqtt", "jinja2", "numba", "rich", "scipy", "typer"}

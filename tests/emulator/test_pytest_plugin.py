@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from banditfleet import InputError, RunError, verify
+from banditfleet import InputError, RunError, pytest_plugin, verify
 from tests.support.commands import small
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "test_faults.py"
@@ -38,7 +38,8 @@ async def test_that_overlooks_things(start_fleet):
     )
     await doctored.advance(to=130)
     doctored.kill("node-1")
-    with sqlite3.connect(doctored.folder / "run.db") as database:
+    with sqlite3.connect(f"file:{doctored.folder}/run.db?nolock=1", uri=True) as database:
+        database.execute("PRAGMA journal_mode = MEMORY")
         database.execute("DELETE FROM batches WHERE first = 65")
 """
 
@@ -79,7 +80,7 @@ def test_failures_name_the_seed_and_the_folder_and_leave_nothing_running(tmp_pat
 
     assert "seed: 5\n" in errors
     assert "kill() did nothing. Put `await` before it." in errors
-    assert "Rounds 65 to 128: no record." in errors
+    assert "run.db is damaged: in batches" in errors
     assert "[expect] was never checked" in errors
 
 
@@ -106,13 +107,15 @@ async def test_misuse_gets_a_clear_error_and_the_fleet_goes_on(start_fleet):
         (fleet.advance(to=5), "Give a round from 10 to 2000"),
         (fleet.advance(to=2_001), "Give a round from 10 to 2000"),
         (fleet.kill("good1"), 'no machine "good1"; did you mean'),
-        (fleet.kill("good-1"), "still down from a freeze; thaw it first"),
+        (fleet.kill("good-1"), "still down from the freeze at 10; thaw it first"),
         (fleet.restart("good-1"), "thaw it first"),
         (fleet.heal("good-2"), "nothing to heal"),
         (fleet.kill("good-2", for_s=1), "for the broker and the agent"),
         (fleet.restart("good-3"), "scenario still has faults"),
-        (fleet.kill("broker"), r'kill\("broker", for_s=0.5\)'),
-        (fleet.partition("agent"), "takes kill or freeze"),
+        (fleet.kill("broker"), r'kill\("broker"\): for_s is missing.* for_s = 0.5'),
+        (fleet.kill("broker", for_s=-1), "for_s must be from 0 to 86,400, not -1"),
+        (fleet.freeze("good-2", mid_batch=True), "mid_batch is only for the broker"),
+        (fleet.partition("agent"), 'takes "kill" or "freeze"'),
         (fleet.inject("good-1", kind="honest"), "Bring it back first"),
         (fleet.inject("good-2", kind="defective"), "needs rate"),
         (fleet.inject("good-2", kind="defective", rat=0.3), "rate"),
@@ -139,3 +142,8 @@ async def test_a_run_that_fails_raises_its_problem(start_fleet, tmp_path, monkey
     fleet = await start_fleet(small(), policy={"name": "brittle:Policy"})
     with pytest.raises(RunError, match="ZeroDivisionError"):
         await fleet.advance(to=10)
+
+
+def test_the_plugins_hook_is_of_the_kind_that_pluggy_1_0_knows():
+    options = pytest_plugin.pytest_runtest_makereport.pytest_impl
+    assert (options["hookwrapper"], options["wrapper"]) == (True, False)

@@ -3,15 +3,17 @@ import pandas as pd
 import pytest
 
 import banditfleet
-from banditfleet.record import pulls
-from banditfleet.wording import named
+from banditfleet.display.text import named
+from banditfleet.tasks.fleet import hosting
+from banditfleet.tasks.fleet.display import answer
+from banditfleet_agent.journal import Event
 from tests.support import covert
 from tests.support.commands import small
 from tests.support.records import AWKWARD_NAMES, recorded
 
 
 def test_the_columns_add_up_to_the_summary(tmp_path, monkeypatch):
-    monkeypatch.setattr(pulls, "_ROWS_IN_A_PIECE", 500)
+    monkeypatch.setattr(hosting, "_ROWS_IN_A_PIECE", 500)
     result = banditfleet.load(
         recorded(tmp_path, small(), silent=lambda id, round: id == "good-2" and 600 < round < 900)
     )
@@ -74,13 +76,37 @@ def test_the_answer_names_suspects_and_the_silent(tmp_path):
     folder = recorded(
         tmp_path, small(h=4), silent=lambda id, round: id == "good-1" and round > 1_900
     )
-    answer = banditfleet.load(folder).answer
-    assert answer[:3] == [
+    words = banditfleet.load(folder).answer
+    assert words[:3] == [
         "The agent excluded nobody.",
         "The agent suspects evil, but must keep h = 4 in play.",
-        "At the end good-1 did not answer.",
+        "At the end good-1 did not answer, and no fault explains it. "
+        "The silence began after round 1,920.",
     ]
-    assert answer[-1] == "It missed 80 pulls."
+    assert words[4] == "It missed 80 pulls."
+
+
+def test_a_machine_that_sits_out_for_its_failed_reads_did_answer(tmp_path):
+    deaf = {"id": "deaf", "noise": {"kind": "dead-arm", "arm": 0}}
+    scenario = small(arms=[0.9], machines=[{"id": "good", "count": 3}, deaf])
+    result = banditfleet.load(recorded(tmp_path, scenario))
+    failed = result.summary.machines["deaf"].failed
+    assert result.answer[1] == "At the end deaf sat out, after too many failed reads."
+    assert result.answer[3:] == [f"It missed {failed:,} pulls, all through failed reads."]
+    assert f"<td>{failed:,}</td></tr>" in result._repr_html_()
+
+
+def test_the_answer_tells_of_a_dispute_until_a_verdict_settles_it(tmp_path):
+    low = {"id": "low", "noise": {"kind": "offset", "by": -0.3}}
+    pair = small(h=1, reward_sd=0.01, exclusion={"honest": 2}, machines=[{"id": "good"}, low])
+    result = banditfleet.load(recorded(tmp_path / "pair", pair))
+    [event] = (event for event in result.events if event.kind == "undecided")
+    assert result.answer[1] == f"Undecided since round {event.round:,}: {event.text}"
+    assert result.answer[1] in banditfleet.write_report(result.folder).read_text(encoding="utf-8")
+
+    settled = banditfleet.load(recorded(tmp_path / "four", small()))
+    dispute = Event(64, "undecided", None, "They differ.", {"machines": ["evil", "good-1"]})
+    assert answer(settled.plan, settled.summary, [dispute, *settled.events]) == settled.answer
 
 
 def test_a_few_machines_are_named_and_many_are_counted():

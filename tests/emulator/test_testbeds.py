@@ -1,7 +1,7 @@
 """Traces from real radio testbeds, over MQTT."""
 
 import banditfleet
-from banditfleet.scenario import load
+from banditfleet.scenario.loading import load
 
 
 def means(plan):
@@ -12,7 +12,7 @@ def test_tutornet_loses_its_poor_links_and_keeps_its_good_ones(traces, tmp_path)
     plan = load({"trace": str(traces / "tutornet.csv"), "h": 8, "rounds": 50_000, "seed": 1})
     excluded = set(banditfleet.run(plan, out=tmp_path).summary.excluded)
     good = {id for id, channels in means(plan).items() if channels.max() >= 0.95}
-    assert {"n03", "n12", "n14"} <= excluded
+    assert {"n03", "n04", "n11", "n12", "n14", "n15"} <= excluded
     assert len(good) >= 5
     assert not good & excluded
 

@@ -4,9 +4,12 @@ import json
 import os
 import runpy
 import socket
+import ssl
 import subprocess
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -14,12 +17,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import banditfleet
-from banditfleet.devices.checkup import check_device
+from banditfleet.conformance import check_device
 from banditfleet_agent.settings import Timing
-from banditfleet_core.indices import ct_ucb
-from banditfleet_core.limits import MAX_ROUNDS
-from banditfleet_core.messages import Decoder, Presence, Reply
-from banditfleet_core.topics import machine_user
+from banditfleet_broker.certificates import issue
+from banditfleet_core.policies import ct_ucb
+from banditfleet_core.protocol import MAX_ROUNDS
+from banditfleet_core.protocol.messages import Decoder, Presence, Reply
+from banditfleet_core.protocol.topics import machine_topic, machine_user
 from tests.support.brokers import Broker
 from tests.support.clients import client, packet
 from tests.support.devices import EXAMPLES, MISWIRED, SENSOR, board, micropython, scenario
@@ -92,17 +96,52 @@ def test_it_reconnects_when_the_link_goes_dead(last_words, tmp_path):
 
 
 @pytest.mark.device
-def test_a_bad_reading_is_a_missed_pull():
+@pytest.mark.parametrize("stage", ["handshake", "message"])
+def test_it_reconnects_when_a_link_with_tls_goes_dead(stage, tmp_path):
+    issue(["127.0.0.1"], tmp_path)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "broker.crt", tmp_path / "broker.key")
+    timeout_s = 0.2 if stage == "handshake" else 2
+    hasty = f"banditfleet_device.TIMEOUT_S = {timeout_s}\n{SENSOR}"
+    with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as stack:
+        server.settimeout(60)
+        broker = SimpleNamespace(port=server.getsockname()[1], secret="0" * 64)
+        ca = (tmp_path / "ca.crt").read_text()
+        device = stack.enter_context(board(broker, "board", tmp_path, hasty, ca=ca))
+        first = stack.enter_context(server.accept()[0])
+        if stage == "message":
+            first = stack.enter_context(tls.wrap_socket(first, server_side=True))
+            first.sendall(packet(0x20, b"\0\0") + packet(0x90, b"\0\1\0") + packet(0x30, length=9))
+        server.accept()[0].close()
+    assert ("Connected" in device.output) == (stage == "message")
+
+
+@pytest.mark.device
+def test_a_bad_reading_fails_and_one_out_of_range_is_clamped():
     lines = run_program(f"""
-readings = [-60, float("nan"), None, -29, -90]
+readings = [-60, float("nan"), None, float("-inf"), -29, -101]
 machine = Machine(lambda arm: readings.pop(0), (-90, -30), 32, 2**30 - 1)
 machine.receive({hello()!r})
-print(machine.receive({request([0, 0, 0], [0, 0, 0], [1, 2, 3, 4, 5, 6])!r}))
+print(machine.receive({request([0, 0, 0], [0, 0, 0], [1, 2, 3, 4, 5, 6, 7])!r}))
 """)
     reply = decode(lines[-1].encode())
-    assert reply.rewards == [0.5, None, None, None, 0, None]
-    assert reply.commands == [0, 1, 1, 1, 1, 2]
+    assert (reply.rewards, reply.clamped) == ([0.5, None, None, None, 1, 0, None], 2)
+    assert reply.commands == [0, 1, 1, 1, 1, 2, 1]
     assert sum(line.startswith("Missed a pull of arm") for line in lines) == 4
+    assert "Clamped a reading of arm 2 - -101 is out of range (2 so far)" in lines
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(("reading", "clamped"), [(None, None), (7, 30)])
+def test_a_broken_sensor_does_not_flood_the_console(reading, clamped):
+    requests = [request([0], [0], list(range(first, first + 30))) for first in (1, 31, 61, 91)]
+    joined, *warnings, reply = run_program(f"""
+machine = Machine(lambda arm: {reading}, (0, 1), 32, 2**30 - 1)
+machine.receive({hello(arms=1)!r})
+print([machine.receive(request) for request in {requests}][-1])
+""")
+    assert (joined, len(warnings), decode(reply.encode()).clamped) == ("Joined run r", 21, clamped)
+    assert warnings[-1].endswith("(100 so far)")
 
 
 @pytest.mark.device
@@ -149,7 +188,78 @@ def test_single_precision_stays_within_the_agents_slack(
     machine.receive(hello(len(record), exploration=exploration))
     reply = decode(machine.receive(request(counts, sums, list(range(1, 33)))).encode())
     for arm in reply.commands:
-        indices = [ct_ucb(s, t, exploration) for s, t in zip(sums, counts, strict=True)]
+        indices = [ct_ucb.index(s, t, exploration) for s, t in zip(sums, counts, strict=True)]
         assert indices[arm] > max(indices) - 0.001
         counts[arm] += 1
         sums[arm] += reward
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("length", [122, 123, 400])
+async def test_a_long_topic_works(length, tmp_path):
+    id = "温" * 40 if length == 400 else "x" * 60
+    fleet = "f" * (length - len(f"banditfleet//{quote(id)}/request"))
+    with Broker() as broker, board(broker, id, tmp_path, fleet=fleet) as device:
+        device.wait_for("Connected")
+        async with client(broker, "agent") as agent:
+            await agent.publish(machine_topic(fleet, id, "request"), hello(), qos=1)
+        device.wait_for("Joined run r")
+
+
+@pytest.mark.device
+def test_it_pings_between_the_readings_of_a_long_request(tmp_path):
+    slow = "import time\ndef read(arm): return time.sleep(0.6) or 1"
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(60)
+        broker = SimpleNamespace(port=server.getsockname()[1], secret="0" * 64)
+        known = f"banditfleet_device._LAST_SESSION = -1\n{slow}"  # so its session is 0
+        with board(broker, "b", tmp_path, known, keepalive_s=1), server.accept()[0] as wire:
+            wire.settimeout(60)
+            work = hello(), request([0] * 3, [0] * 3, [1, 2, 3])
+            publishes = b"".join(packet(0x30, b"\0\1t" + each.encode()) for each in work)
+            wire.sendall(packet(0x20, b"\0\0") + packet(0x90, b"\0\1\0") + publishes)
+            heard = b""
+            while b'"reply"' not in heard:
+                heard += wire.recv(4096) or pytest.fail("it hung up")
+    assert heard.rpartition(b'"presence"')[2].count(packet(0xC0)) >= 2
+
+
+# As a Pico W's driver: a join that finds no router is never repeated.
+ROUTER_BOOTS_LATER = """
+import sys
+class network:
+    STA_IF = joins = 0
+    class WLAN:
+        def __init__(self, interface): pass
+        def active(self, on): pass
+        def disconnect(self): pass
+        def isconnected(self): return network.joins >= 3
+        def connect(self, *login):
+            network.joins += 1
+            print("Joining", login)
+sys.modules["network"] = network
+banditfleet_device.WIFI_MS = 0
+read = None
+"""
+
+
+@pytest.mark.device
+def test_it_joins_wifi_again_until_the_router_is_up(tmp_path):
+    with (
+        Broker() as broker,
+        board(broker, "b", tmp_path, ROUTER_BOOTS_LATER, wifi=("shed", "key")) as device,
+    ):
+        device.wait_for("Connected")
+    assert device.output.count("Joining ('shed', 'key')") == 3
+    assert device.output.count("cannot join the Wi-Fi network shed") == 2
+
+
+@pytest.mark.device
+def test_a_sleeper_that_finds_no_network_turns_its_radio_off_until_the_next_wake(tmp_path):
+    program = ROUTER_BOOTS_LATER.replace("on): pass", 'on): print("Radio", on)')
+    with (
+        Broker() as broker,
+        board(broker, "b", tmp_path, program, wifi=("shed", "key"), sleep_s=0.05) as device,
+    ):
+        device.wait_for("Connected")
+    assert device.output.split("Connected")[0].count("Radio False\nRadio True\n") == 2

@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("drift", ["flaky"]),
         ("faults", ["node-2"]),
         ("own_classes", ["night-owl"]),
+        ("own_files", ["flaky"]),
         ("trace", ["basement", "garage"]),
     ],
 )

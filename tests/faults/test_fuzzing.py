@@ -11,12 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from banditfleet import socketless
-from banditfleet.scenario import load
-from banditfleet.verification import judge
-from banditfleet_agent.conductor import hello
-from banditfleet_core.covert_messages import PullRequest, Reading
-from banditfleet_core.messages import (
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.invariants import check_run
+from banditfleet_agent.coordinator import hello
+from banditfleet_core.protocol.messages import (
     Announcement,
     Confirmation,
     Decoder,
@@ -24,11 +23,13 @@ from banditfleet_core.messages import (
     Injection,
     MessageError,
     Presence,
+    PullRequest,
+    Reading,
     Reply,
     Request,
 )
+from banditfleet_machines.emulated import EmulatedBandit
 from banditfleet_machines.machine import Machine
-from banditfleet_machines.player import BanditPlayer
 from tests.support.chaos import RUN, Weather, World, decode_request
 from tests.support.commands import small
 
@@ -170,7 +171,7 @@ def test_a_machine_survives_anything_and_then_plays_a_new_run_as_if_fresh(
     policy, exploration, arrivals
 ):
     machine, fresh = (
-        Machine(BanditPlayer.emulated(PLAN.machines["evil"].bandit), session=0) for _ in range(2)
+        Machine(EmulatedBandit(PLAN.machines["evil"].bandit), session=0) for _ in range(2)
     )
     policy = HELLO.policy.model_copy(update={"name": policy, "exploration": exploration})
     machine.receive(HELLO.model_copy(update={"policy": policy}))
@@ -216,7 +217,7 @@ def test_broken_messages_between_true_ones_change_nothing(data):
                 return [message.encode(), broken]  # a lie that fits the request, if it came first
         return [broken, message.encode()]
 
-    assert play_tampered(PLAN, tamper).summary == socketless.play(PLAN)
+    assert play_tampered(PLAN, tamper).summary == inprocess.play(PLAN)
 
 
 @settings(max_examples=40)
@@ -236,7 +237,7 @@ def test_well_formed_lies_get_a_sound_record_and_no_honest_machine_convicted(dat
 
     plan = load(PLAN, overrides={"policy.name": policy, "exclusion.rules": rules})
     history = play_tampered(plan, tamper)
-    assert set(judge(history).violations) <= {"emulated pulls can be replayed"}
+    assert set(check_run(history).violations) <= {"emulated pulls can be replayed"}
     if rules == "calibrated":
         assert history.summary.outcome == "completed"
         assert {event.machine for event in history.verdicts} <= {"evil"}
@@ -246,7 +247,7 @@ def test_a_machine_that_returns_only_to_miss_its_deadline_sits_out_ever_longer()
     plan = load(small(rounds=2_000, exclusion={"check_every": 8}))
     history = play_tampered(plan, lambda sent: [] if isinstance(sent, Reply) else [sent.encode()])
     returns = [event.round // 8 for event in history.events if event.kind == "back"]
-    assert judge(history)
+    assert check_run(history)
     assert history.summary.machines["evil"].status == "unreachable"
     waits = [later - earlier for earlier, later in pairwise(returns)]
     assert len(waits) == 6  # so it costs 8 deadlines in 250 checks

@@ -5,11 +5,11 @@ import json
 from contextlib import suppress
 from functools import partial
 
-from banditfleet_agent.conductor import hello
-from banditfleet_core.messages import Request
-from banditfleet_core.topics import AGENT_USER, OPERATOR_USER, machine_topic, machine_user
+from banditfleet_agent.coordinator import hello
+from banditfleet_core.protocol.messages import Request
+from banditfleet_core.protocol.topics import AGENT_USER, OPERATOR_USER, machine_topic, machine_user
+from banditfleet_machines.emulated import EmulatedBandit
 from banditfleet_machines.machine import Machine
-from banditfleet_machines.player import BanditPlayer
 from tests.support.brokers import Broker
 from tests.support.chaos import decode_request
 from tests.support.clients import log_in, packet, text, wait_for_hang_up
@@ -44,8 +44,7 @@ def bad_replies(request):
     return UNREADABLE + variants(
         reply,
         [
-            ({"rewards": [float("nan")] * pulls}, "rewards.0: Input should be a finite number"),
-            ({"rewards": [7] * pulls}, "rewards.0: Input should be less than or equal to 1"),
+            ({"rewards": 7}, "rewards: Input should be a valid array"),
             ({"commands": [3] * pulls}, "there is no arm 3"),
             ({"commands": [-1] * pulls}, "commands.0"),
             ({"rewards": [1.0] * (pulls + 1)}, f"{pulls + 1} of them for {pulls} rounds"),
@@ -96,7 +95,7 @@ async def send(client, topic, bad):
 
 async def play_in_bad_faith(fleet, id, client):
     """Stand in for a machine: send every bad reply to its first request, and then be truthful."""
-    machine, bad = Machine(BanditPlayer.emulated(fleet.plan.machines[id].bandit), 0), None
+    machine, bad = Machine(EmulatedBandit(fleet.plan.machines[id].bandit), 0), None
     reports = machine_topic(fleet.name, id, "report")
     while not machine.ended:
         payload = await overhear(client, b"")

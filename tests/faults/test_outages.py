@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 import banditfleet
-from banditfleet import socketless
-from banditfleet.scenario import load
-from tests.support.commands import small
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet import inprocess
+from tests.support import commands
+from tests.support.commands import small, write
 from tests.support.fleets import finish_as_if_nothing_happened, happenings, health, log
 
 BUDGETED = {"kind": "corrupted", "attack": "worst-arm", "budget": 40}
@@ -37,6 +38,14 @@ async def test_a_broker_that_is_killed_loses_nothing(start_fleet, broker_kind):
     assert any(machine.resends for machine in health(fleet).values())
 
 
+def test_nobody_is_told_to_start_a_broker_that_the_schedule_has_killed(tmp_path):
+    faults = [{"at": 1, "do": "kill", "target": "broker", "for_s": 2}]
+    scenario = write(tmp_path, small(rounds=2, faults=faults))
+    done = commands.banditfleet("run", scenario, "--out=run", cwd=tmp_path)
+    assert done.returncode == 0
+    assert "Start it" not in done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("service", ["agent", "broker"])
 async def test_no_machine_is_blamed_for_a_service_frozen_past_the_deadline(start_fleet, service):
     fleet = await start_fleet(small(), deadline_s=3)
@@ -49,7 +58,7 @@ async def test_loss_and_duplicates_on_every_link_change_nothing(start_fleet, bro
     machines = [machine | {"link": link} for machine in small()["machines"]]
     fleet = await start_fleet(small(machines=machines, rounds=640, batch=16), broker=broker_kind)
     summary = await finish_as_if_nothing_happened(fleet)
-    assert summary == socketless.play(load(small(rounds=640)))
+    assert summary == inprocess.play(load(small(rounds=640)))
     total = sum(health(fleet).values(), start=health(fleet)[""])
     assert total.resends >= 5  # of about 130 requests, 19% need one
     assert total.repeats >= 1
@@ -110,12 +119,28 @@ async def test_simulate_gives_the_summary_of_a_run_with_scheduled_faults(start_f
 @pytest.mark.parametrize("every", [1, 10, 64])
 def test_restarting_often_shields_nobody(every):
     faults = [f for at in range(1, 600, every) for f in outage("evil", "kill", "restart", at, at)]
-    summary = socketless.play(load(small(rounds=600, faults=faults)))
-    assert summary == socketless.play(load(small(rounds=600)))
+    summary = inprocess.play(load(small(rounds=600, faults=faults)))
+    assert summary == inprocess.play(load(small(rounds=600)))
     assert summary.excluded == ["evil"]
 
 
 def test_being_down_half_the_time_shields_nobody():
     spans = [(at, at + 100) for at in range(50, 3_900, 200)]
     faults = [f for since, until in spans for f in outage("evil", "kill", "restart", since, until)]
-    assert socketless.play(load(small(rounds=4_000, faults=faults))).excluded == ["evil"]
+    assert inprocess.play(load(small(rounds=4_000, faults=faults))).excluded == ["evil"]
+
+
+async def test_a_tests_faults_are_written_as_a_scenario_that_replays_them(start_fleet):
+    fleet = await start_fleet(small(rounds=600), deadline_s=3, machines=5)
+    await fleet.kill("node-1")
+    await fleet.inject("node-2", kind="defective", rate=0.9)
+    await fleet.advance(to=100)
+    await fleet.restart("node-1")
+    await fleet.kill("agent", for_s=0)
+    summary = (await fleet.finish()).summary
+    replay = fleet.folder / "replay.toml"
+    again = await banditfleet.run_async(replay, out=fleet.folder / "again")
+
+    assert (summary.excluded, summary.resumed_at) == (["node-2"], [100])
+    assert summary.missed > 0
+    assert again.summary == summary == banditfleet.simulate(replay).runs[0]

@@ -11,15 +11,15 @@ from functools import partial
 import pytest
 
 import banditfleet
-from banditfleet import RunError, socketless
-from banditfleet.hosting.open_files import allow_open_files
-from banditfleet.scenario import load
-from banditfleet_agent.conductor import Conductor
+from banditfleet import RunError
+from banditfleet.runtime.processes import allow_open_files
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet import inprocess
+from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.service import AgentService
-from banditfleet_core import connection
-from banditfleet_core.messages import End, Injection, Reply
-from banditfleet_core.topics import AGENT_USER, OPERATOR_USER, machine_topic, machine_user
-from banditfleet_machines.player import BanditPlayer
+from banditfleet_core.protocol.messages import End, Injection, Reply
+from banditfleet_core.protocol.topics import AGENT_USER, OPERATOR_USER, machine_topic, machine_user
+from banditfleet_machines.emulated import EmulatedBandit
 from banditfleet_machines.service import MachineService
 from tests.support import commands
 from tests.support.brokers import Broker
@@ -58,7 +58,7 @@ def one_sensor(**changes):
 
 async def test_two_devices_with_one_id_do_not_evict_each_other(start_fleet, broker_kind):
     fleet = await start_fleet(small(), broker=broker_kind)
-    player = BanditPlayer.emulated(fleet.plan.machines["good-1"].bandit)
+    player = EmulatedBandit(fleet.plan.machines["good-1"].bandit)
     twin = MachineService("good-1", player, fleet.endpoint(machine_user("good-1")), fleet.name)
     async with alongside(twin.run()):
         await until(lambda: twin.link.up)
@@ -146,10 +146,10 @@ async def test_a_slow_subscriber_and_a_backlog_of_repeats_cost_no_pull(start_fle
 async def test_a_denied_publish_is_found_out_at_the_start(broker_kind):
     """The agent is given a login that may not use its topics, which Mosquitto never admits."""
     plan = load(small())
-    conductor = Conductor(plan.agent, "run", socketless._NoJournal(), print)
+    coordinator = Coordinator(plan.agent, "run", inprocess._NoJournal(), print)
     with Broker(broker_kind) as broker:
         way_in = broker.endpoint(OPERATOR_USER)
-        service = AgentService(conductor, way_in, "default", deadline_s=10, patience_s=600)
+        service = AgentService(coordinator, way_in, "default", deadline_s=10, timeout_s=600)
         with pytest.raises(RunError, match=r"banditfleet/default/.*access list"):
             await service.run(lambda: None)
 
@@ -157,7 +157,7 @@ async def test_a_denied_publish_is_found_out_at_the_start(broker_kind):
 async def test_a_read_that_outlasts_the_keepalive_keeps_its_connection(
     start_fleet, monkeypatch, caplog
 ):
-    monkeypatch.setattr(connection, "KEEPALIVE_S", 3)
+    monkeypatch.setenv("BANDITFLEET_KEEPALIVE_S", "3")
     fleet = await start_fleet(one_sensor(rounds=1), deadline_s=60)
     with caplog.at_level("INFO", "banditfleet"):
         async with sensor(fleet, lambda arm: time.sleep(5.5) or 1.0):

@@ -1,10 +1,19 @@
+import base64
+import pickle
 import sys
+import zlib
 from fractions import Fraction
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_machines.custom import History, load_class
+from banditfleet_core.policies import Run
+from banditfleet_core.protocol.messages import MessageError
+from banditfleet_core.usercode import load_class
+from banditfleet_core.userpolicy import UserPolicy
+from banditfleet_machines.custom import History
 from tests.support.numerics import CUSTOM, Player
 
 
@@ -24,8 +33,7 @@ class Mine:
     (folder / "mine.py").write_text(source)
     return Player(
         policy=CUSTOM,
-        custom_policy="mine:Mine",
-        policy_options=options or {},
+        custom_policy=UserPolicy("mine:Mine", folder, options or {}, Run()),
         folder=folder,
         **settings,
     )
@@ -52,6 +60,60 @@ def test_an_attack_obeys_after_and_budget(tmp_path):
     )
     noise = {"kind": "corrupted", "attack": "evil:Back", "after": 1, "budget": 1}
     assert Player(noise=noise, folder=tmp_path).play(3).pulled == [0, 0, 2]
+
+
+LEARNER = """import collections, os, numpy
+class Mine:
+    def __init__(self):
+        self.wins, self.last = numpy.zeros(3), collections.deque(maxlen=3)
+    def command(self, history):
+        return (int(self.wins.sum()) + sum(self.last)) % 3
+    def update(self, command, reward):
+        self.wins[command] += reward
+        self.last.append(command)
+        {more}
+"""
+
+
+def learner(folder, more="pass"):
+    (folder / "mine.py").write_text(LEARNER.format(more=more))
+    return Player(
+        policy=CUSTOM, custom_policy=UserPolicy("mine:Mine", folder, {}, Run()), folder=folder
+    )
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.sampled_from(["reboot", "lost", ""])), max_size=6))
+def test_what_update_has_learnt_outlasts_reboots_and_lost_replies(tmp_path_factory, steps):
+    folder = tmp_path_factory.getbasetemp()
+    player, commands = learner(folder), []
+    for pulls, mishap in steps:
+        if mishap == "reboot":
+            player.reboot()
+        elif mishap == "lost":
+            player.bandit.play(player.request(4))
+        commands += player.play(pulls).commands
+    assert commands == learner(folder).play(60).commands[: len(commands)]
+
+
+@pytest.mark.parametrize(
+    ("more", "complaint"),
+    [
+        ("self.f = lambda: 0", "state of mine:Mine cannot be saved: it holds a function"),
+        ("self.junk = os.urandom(30_000)", "state of mine:Mine has outgrown the 24,000"),
+        ("1 / 0", r"mine:Mine.update failed: ZeroDivisionError.*line 10"),
+    ],
+)
+def test_an_update_that_cannot_be_kept_is_named(tmp_path, more, complaint):
+    with pytest.raises(RunError, match=complaint):
+        learner(tmp_path, more).play(1)
+
+
+def test_a_memo_can_name_no_code(tmp_path):
+    player = learner(tmp_path)
+    state = base64.b64encode(zlib.compress(pickle.dumps([[], {"wins": Fraction(1)}])))
+    player.memo = f'{{"state": "{state.decode()}"}}'
+    with pytest.raises(MessageError, match="does not hold this machine's state"):
+        player.play(1)
 
 
 def test_history_gives_means():

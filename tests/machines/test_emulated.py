@@ -4,27 +4,35 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet_core.limits import MAX_ARMS, MAX_MEMO_CHARS
-from banditfleet_core.messages import MessageError
+from banditfleet_core.policies import POLICIES
+from banditfleet_core.protocol import MAX_ARMS, MAX_MEMO_CHARS
+from banditfleet_core.protocol.messages import MessageError, Policy
 from banditfleet_machines.emulated import injected_noise
 from banditfleet_machines.noise import Noise
+from banditfleet_machines.rewards import Gaussian
 from tests.support.numerics import CUSTOM, NOISES, Player
 
 WORST_ARM = Noise(**NOISES["worst-arm"])
+SCATTERED = Gaussian([1], [[0.5, 0.7, 0.3]], 0.1)
 FOREIGN_MEMOS = [
     "calibration 7",
     "[]",
+    '{"last": 7}',
     '{"spent": -1}',
     "[" * 10_000,
     json.dumps({"injected": [1, {"kind": "corrupted", "attack": "this:Class"}]}),
 ]
 
 
-@given(st.sampled_from([*NOISES.values()]), st.lists(st.integers(1, 40), min_size=1, max_size=6))
-def test_neither_batch_sizes_nor_reboots_change_a_pull(noise, batches):
+@given(
+    st.sampled_from([*NOISES.values()]),
+    st.sampled_from([{}, {"rewards": SCATTERED}]),
+    st.lists(st.integers(1, 40), min_size=1, max_size=6),
+)
+def test_neither_batch_sizes_nor_reboots_change_a_pull(noise, source, batches):
     noise = noise | {"after": 5} | ({"budget": 15} if "attack" in noise else {})
-    whole = Player(noise=noise).play(sum(batches))
-    player, pulled, rewards = Player(noise=noise), [], []
+    whole = Player(noise=noise, **source).play(sum(batches))
+    player, pulled, rewards = Player(noise=noise, **source), [], []
     for size in batches:
         player.reboot()
         played = player.play(size)
@@ -36,6 +44,38 @@ def test_neither_batch_sizes_nor_reboots_change_a_pull(noise, batches):
 def test_a_reply_that_was_not_counted_leaves_no_trace():
     player = Player(noise=NOISES["poison"])
     assert player.bandit.play(player.request(100)) == player.play(100)
+
+
+def test_clearing_the_record_does_not_repeat_the_draws():
+    stuck = {"rewards": SCATTERED, "noise": NOISES["stuck-command"]}
+    player = Player(**stuck)
+    player.play(10)
+    cleared = player.request(10).model_copy(update={"counts": [0] * 3, "sums": [0.0] * 3})
+    assert player.bandit.play(cleared).rewards == Player(**stuck).play(20).rewards[10:]
+
+
+def test_a_reading_is_in_the_memo_only_until_the_last_freeze_ends():
+    noises = (0, Noise()), (10, Noise(kind="frozen")), (20, Noise())
+    player = Player(rewards=SCATTERED, noises=noises)
+    before, frozen, thawed = (player.play(10) for _ in range(3))
+    assert set(frozen.rewards) == {before.rewards[-1]}
+    assert (frozen.memo, thawed.memo) == (before.memo, None)
+
+
+def test_an_injected_freeze_keeps_its_next_reading_through_a_reboot():
+    player = Player(rewards=SCATTERED)
+    player.play(10)
+    player.bandit.inject(Noise(kind="frozen"))
+    rewards = player.play(5).rewards
+    player.reboot()
+    assert rewards + player.play(5).rewards == Player(rewards=SCATTERED).play(11).rewards[10:] * 10
+
+
+def test_an_injected_ramp_starts_with_the_next_request():
+    player = Player(rewards=Gaussian([1], [[0.0]], 0))
+    player.play(10)
+    player.bandit.inject(Noise(kind="offset", by=1, over=4))
+    assert player.play(5).rewards == [0.25, 0.5, 0.75, 1, 1]
 
 
 def test_seeds_differ():
@@ -105,7 +145,14 @@ def test_settings_that_do_not_fit_are_refused():
     player = Player()
     with pytest.raises(MessageError, match="the agent has 4 arms and this machine 3"):
         player.bandit.join(player.hello.model_copy(update={"arms": 4}))
-    with pytest.raises(MessageError, match="the record has 2 arms"):
-        player.bandit.play(Player([0.1, 0.2]).request(1))
+    with pytest.raises(MessageError, match="counts: 2 of them for 3 arms"):
+        player.bandit.answer(Player([0.1, 0.2]).request(1))
     with pytest.raises(MessageError, match="expects a policy class"):
         Player(policy=CUSTOM)
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_every_policy_tries_each_arm_in_turn_and_settles_on_the_best(name):
+    commands = Player(policy=Policy(name=name, exploration=4.0)).play(2_000).commands
+    assert commands[:3] == [0, 1, 2]
+    assert commands.count(1) > 1_800

@@ -1,12 +1,19 @@
 import pytest
 
-from banditfleet_core.messages import End, Hello, Injection, MessageError, Policy, Presence, Request
-from banditfleet_machines.bandit import Pulls
-from banditfleet_machines.machine import Machine
-from banditfleet_machines.player import BanditPlayer
+from banditfleet_core.protocol.messages import (
+    End,
+    Hello,
+    Injection,
+    MessageError,
+    Policy,
+    Presence,
+    Request,
+)
+from banditfleet_machines.device.sensor import SensorBandit
+from banditfleet_machines.machine import Bandit, Machine, ReplyBody
 
 
-class Counter:
+class Counter(Bandit):
     """A bandit that counts its pulls."""
 
     pulls = 0
@@ -14,10 +21,11 @@ class Counter:
     def join(self, hello):
         if hello.arms != 2:
             raise MessageError("it has two arms")
+        self._arms, self._rounds = hello.arms, hello.rounds
 
     def play(self, request):
         self.pulls += len(request.rounds)
-        return Pulls([0] * len(request.rounds), [1.0] * len(request.rounds))
+        return ReplyBody([0] * len(request.rounds), [1.0] * len(request.rounds))
 
 
 def hello(run="a", arms=2):
@@ -38,7 +46,7 @@ def bandit():
 
 @pytest.fixture
 def machine(bandit):
-    machine = Machine(BanditPlayer(bandit), session=10)
+    machine = Machine(bandit, session=10)
     assert machine.receive(hello()) == Presence(run="a", session=11)
     return machine
 
@@ -92,6 +100,8 @@ def test_only_its_own_run_can_end(machine):
     assert machine.ended
 
 
-def test_a_real_device_refuses_noise(machine):
+def test_a_real_device_refuses_noise():
+    machine = Machine(SensorBandit("x", lambda *_: 1.0, (0, 1)), session=10)
+    machine.receive(hello())
     confirmation = machine.inject(Injection(token="t", run="a", noise={"kind": "honest"}))
     assert "real device" in confirmation.error

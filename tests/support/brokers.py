@@ -1,19 +1,25 @@
 """A real broker of either kind, in a process group of its own."""
 
+import getpass
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
-from banditfleet.endpoints import endpoint
-from banditfleet_broker.credentials import new_secret
+from banditfleet_broker.mosquitto import find_program
+from banditfleet_core.mqtt.credentials import new_secret
+from banditfleet_core.mqtt.endpoint import endpoint
 
 _PROGRAM = """
 import asyncio, json, os, sys, threading
-from banditfleet_broker.serving import BrokerSettings, serve
+from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.serving import serve
 
 settings = BrokerSettings(**json.loads(input()))
 # Standard input closes when the tests end, however they end.
@@ -72,6 +78,36 @@ class Broker:
 
     def __exit__(self, *_):
         self.kill()
+
+
+@contextmanager
+def running_mosquitto(*arguments, cwd, prefix=()):
+    command = [*prefix, find_program(), *arguments]
+    with subprocess.Popen(command, cwd=cwd, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            while not said.endswith(" running\n"):
+                line = process.stderr.readline()
+                assert line, said
+                said += line
+            yield
+        finally:
+            process.kill()
+
+
+def mosquitto(folder, settings):
+    """A user's own, with these lines for its configuration."""
+    quiet = "log_type error\nlog_type information\nconnection_messages false"
+    (folder / "mosquitto.conf").write_text(f"user {getpass.getuser()}\n{quiet}\n{settings}\n")
+    return running_mosquitto("-c", "mosquitto.conf", cwd=folder)
+
+
+def by_the_manual(folder):
+    """ca.crt, and broker.crt and broker.key for localhost, by the recipe in docs/brokers.md."""
+    page = (Path(__file__).parents[2] / "docs/brokers.md").read_text(encoding="utf-8")
+    recipe = re.search(r"```sh\n(openssl .*?)```", page, re.DOTALL)[1]
+    recipe = recipe.replace("broker.example.org", "localhost")
+    subprocess.run(["sh", "-ec", recipe], cwd=folder, check=True, capture_output=True)
 
 
 def is_open(port):

@@ -9,14 +9,13 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from banditfleet.hosting.fleet_task import FleetTask
 from banditfleet.record.database import Database
-from banditfleet.record.journal import SqliteJournal
-from banditfleet.verification import History
-from banditfleet_agent.conductor import Order
+from banditfleet.tasks.fleet.hosting import FleetRun
+from banditfleet.tasks.fleet.recorded import RecordedRun
+from banditfleet_agent.coordinator import RunUntil
 from banditfleet_agent.journal import Event
 from banditfleet_core.errors import RunError
-from banditfleet_core.messages import (
+from banditfleet_core.protocol.messages import (
     SESSIONS,
     Decoder,
     End,
@@ -27,8 +26,8 @@ from banditfleet_core.messages import (
     Reply,
     Request,
 )
+from banditfleet_machines.emulated import EmulatedBandit
 from banditfleet_machines.machine import Machine
-from banditfleet_machines.player import BanditPlayer
 
 RUN = "chaos"
 MOST_STEPS = 2_000_000
@@ -73,7 +72,7 @@ class MortalDatabase(Database):
         raise CrashError
 
 
-class WatchedPlayer(BanditPlayer):
+class WatchedPlayer(EmulatedBandit):
     """It keeps every reply for which it really pulled."""
 
     replies = ()
@@ -105,12 +104,12 @@ class World:
         """The history of the whole run."""
         self._start_agent()
         for _ in range(MOST_STEPS):
-            if self.task and self.task.conductor.finished:
+            if self.task and self.task.coordinator.finished:
                 self.database.dies = lambda: False
-                batches = list(SqliteJournal(self.database, self.plan.machine_ids).batches())
+                batches = list(self.database.batches())
                 events, summary = self.database.events(), self.task.summary("failed")
                 self.database.close()
-                return History(self.plan, batches.__iter__, events, summary)
+                return RecordedRun(self.plan, batches.__iter__, events, summary)
             if self._agenda and (not self.task or self._agenda[0][0] <= self._wake_at):
                 self.now, _, action, arguments = heapq.heappop(self._agenda)
                 action(*arguments)
@@ -134,7 +133,7 @@ class World:
 
     def at_agent(self, machine, payload):
         if self.task:
-            dispatcher = self.task.conductor.dispatcher
+            dispatcher = self.task.coordinator.dispatcher
             try:
                 dispatcher.receive(machine, decode_report(payload), self.now)
             except MessageError as error:
@@ -167,7 +166,7 @@ class World:
         return befalls
 
     def _boot(self, machine):
-        player = WatchedPlayer.emulated(list(self.plan.machines.values())[machine].bandit)
+        player = WatchedPlayer(list(self.plan.machines.values())[machine].bandit)
         self.players[machine].append(player)
         self.machines[machine] = Machine(player, self._luck.randrange(SESSIONS))
         self.send(self.at_agent, machine, self.machines[machine].presence())
@@ -183,20 +182,22 @@ class World:
 
     def _start_agent(self):
         self.database.dead, self.database.dies = False, lambda: False
-        self.task = FleetTask(self.plan, self.database)
+        self.task = FleetRun(self.plan, self.database)
         if self.happened["crash"] or self.happened["gave up"]:
             self.database.write_events([Event(self.task.round, "resumed", None, "")])
             self.database.commit()
         self.database.dies = lambda: self._befalls("crash")
-        self.task.conductor.obey(Order(started=set(self.plan.machine_ids) - self.task.missing))
+        self.task.coordinator.run_until(
+            RunUntil(started=set(self.plan.machine_ids) - self.task.missing)
+        )
         self._wake_at = self.now
 
     def _step_agent(self):
-        conductor = self.task.conductor
-        dispatcher = conductor.dispatcher
+        coordinator = self.task.coordinator
+        dispatcher = coordinator.dispatcher
         try:
             dispatcher.tick(self.now)
-            self._wake_at = min(conductor.step(self.now), dispatcher.wake_at)
+            self._wake_at = min(coordinator.step(self.now), dispatcher.wake_at)
         except (CrashError, RunError) as error:
             self.happened["gave up"] += isinstance(error, RunError)
             self.task = None

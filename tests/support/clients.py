@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import aiomqtt
 
-from banditfleet_broker.credentials import password
+from banditfleet_core.mqtt.credentials import password
 
 
 def client(broker, username, **options):

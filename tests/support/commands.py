@@ -28,15 +28,32 @@ def small(**changes):
     } | changes
 
 
+def eventful(**changes):
+    """`dazzled` gives up on the best arm and gets a second chance.
+
+    From round 600 on, five in six of `dying`'s reads of that arm fail, so it sits out and returns.
+    """
+    poison = {"kind": "corrupted", "attack": "poison", "commands": 20}
+    machines = [{"id": "good", "count": 3}, {"id": "dazzled", "noise": poison}, {"id": "dying"}]
+    faults = [
+        {"at": at + later, "do": "set-noise", "target": "dying", "noise": noise}
+        for at in range(600, 900, 6)
+        for later, noise in [(0, {"kind": "dead-arm", "arm": 0}), (5, {"kind": "honest"})]
+    ]
+    arms, exclusion = [0.95, 0.25, 0.0], {"check_every": 16}
+    scenario = small(rounds=960, h=4, arms=arms, exclusion=exclusion)
+    return scenario | {"machines": machines, "faults": faults} | changes
+
+
 def write(folder, scenario, name="fleet.toml"):
     (folder / name).write_text(tomli_w.dumps(scenario), encoding="utf-8")
     return folder / name
 
 
-def banditfleet(*arguments, cwd, timeout=200, **options):
+def banditfleet(*arguments, cwd, timeout=200, prefix=(), **options):
     """Run a command to its end. Whatever happens, it must not print a traceback."""
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        [*prefix, *COMMAND, *map(str, arguments)],
         cwd=cwd,
         capture_output=True,
         text=True,
@@ -53,10 +70,12 @@ def summary_of(done):
 
 
 @contextmanager
-def started(*arguments, cwd, **options):
+def started(*arguments, cwd, prefix=(), **options):
     """A command in the background, killed on leaving if it is still there."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], cwd=cwd, **pipes | options) as process:
+    with subprocess.Popen(
+        [*prefix, *COMMAND, *map(str, arguments)], cwd=cwd, **pipes | options
+    ) as process:
         try:
             yield process
         finally:
@@ -75,7 +94,7 @@ def wait_until(condition, timeout_s=120):
 def recorded_round(folder):
     """The last round in a run folder's database, or 0 if there is none yet."""
     with suppress(InputError), read(folder) as record:
-        return next(record.database.rows("SELECT max(last) FROM batches"))[0] or 0
+        return record.database.query("SELECT max(last) FROM batches")[0][0] or 0
     return 0
 
 

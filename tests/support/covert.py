@@ -1,9 +1,9 @@
 """The three reference instances of the covert task, and a run of the plain state machine."""
 
-from banditfleet_agent.covert.settings import CovertSettings
+from banditfleet_agent.covert.state import CovertSettings
 from banditfleet_agent.covert.strategy import Strategy
 from banditfleet_core.streams import derive
-from banditfleet_machines.gaussian import gaussian_reward
+from banditfleet_machines.covert import gaussian_reward
 
 INSTANCES = {
     "A": {"arms": [1.0, 0.0], "warden": [0.3, 1.0], "eta": 0.1},

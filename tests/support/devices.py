@@ -1,5 +1,6 @@
 """The three kinds of device as real processes, and the paho one on a thread."""
 
+import asyncio
 import os
 import runpy
 import shutil
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from banditfleet_broker.credentials import password
-from banditfleet_core.topics import machine_user
+from banditfleet.runtime.status_reader import read_status
+from banditfleet_core.errors import RunError
+from banditfleet_core.mqtt.credentials import password
+from banditfleet_core.protocol.topics import machine_user
 from tests.support.commands import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -71,10 +74,10 @@ def pi(broker, id, folder, sensor=SENSOR, **options):
     return Device(command, folder / "pi.log", BANDITFLEET_PASSWORD=_password(broker, id))
 
 
-def bare_paho(broker, id, folder):
+def bare_paho(broker, id, folder, *options):
     script = str(EXAMPLES / "paho_machine.py")
     program = f"import random, runpy; random.seed(2); runpy.run_path({script!r}, None, '__main__')"
-    command = [sys.executable, "-uc", program, id, "--port", str(broker.port)]
+    command = [sys.executable, "-uc", program, id, "--port", str(broker.port), *options]
     return Device(command, folder / "paho.log", BANDITFLEET_PASSWORD=_password(broker, id))
 
 
@@ -82,14 +85,31 @@ def board(broker, id, folder, sensor=SENSOR, **options):
     login = {"id": id, "host": "127.0.0.1", "port": broker.port, "password": _password(broker, id)}
     call = f"banditfleet_device.serve(read, **{login | options!r})"
     command, environment = micropython(f"import banditfleet_device\n{sensor}\n{call}")
-    return Device(command, folder / f"{machine_user(id)}.log", **environment)
+    return Device(command, folder / f"{machine_user(id)[:99]}.log", **environment)
+
+
+KINDS = ("pi", "paho", "board")
+
+
+def enrolled(kind, file, prefix=()):
+    """A device that has its device file and nothing else, not even this account's state."""
+    environment = {"XDG_STATE_HOME": str(file.with_suffix(".state"))}
+    if kind == "pi":
+        call = f"import banditfleet\nbanditfleet.serve(read, device_file={file.name!r})"
+        command = [sys.executable, "-c", SENSOR + call]
+    elif kind == "paho":
+        command = [sys.executable, "-u", EXAMPLES / "paho_machine.py", "--device-file", file.name]
+    else:
+        call = f"banditfleet_device.serve(read, **json.load(open({file.name!r})))"
+        command, environment = micropython(f"import json, banditfleet_device\n{SENSOR}\n{call}")
+    return Device([*prefix, *command], file.with_suffix(".log"), **environment)
 
 
 def micropython(program):
     """The command and the environment that run it with a board's heap."""
     if not shutil.which("micropython") or "MICROPYPATH" not in os.environ:
         pytest.skip("MicroPython or umqtt.simple is not installed; see .ci/micropython-prepare")
-    modules = f"{EXAMPLES / 'micropython'}:{os.environ['MICROPYPATH']}"
+    modules = f"{EXAMPLES / 'micropython'}:{os.environ['MICROPYPATH']}:.frozen"
     return ["micropython", "-X", "heapsize=96k", "-c", program], {"MICROPYPATH": modules}
 
 
@@ -105,6 +125,17 @@ def on_a_thread(machine, broker, id, fleet="default"):
     finally:
         client.disconnect()
         client.loop_stop()
+
+
+def status_when(broker, condition):
+    def read():
+        try:
+            status = asyncio.run(read_status(broker.endpoint("viewer"), "default"))
+        except RunError:
+            return None
+        return condition(status) and status
+
+    return wait_until(read)
 
 
 def scenario(devices, emulated=0, **changes):

@@ -5,14 +5,14 @@ from contextlib import asynccontextmanager
 
 import aiomqtt
 
-from banditfleet import socketless
 from banditfleet.record.folder import read
+from banditfleet.tasks.fleet import inprocess
 
 
 async def finish_as_if_nothing_happened(fleet):
     """Play to the end, which must be that of the same scenario with no network at all."""
     summary = (await fleet.finish()).summary
-    assert summary.model_copy(update={"resumed_at": []}) == socketless.play(fleet.plan)
+    assert summary.model_copy(update={"resumed_at": []}) == inprocess.play(fleet.plan)
     assert (summary.outcome, summary.missed) == ("completed", 0)
     return summary
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from banditfleet_agent.evidence import Evidence
+from banditfleet_agent.evidence import new_evidence
 from banditfleet_agent.settings import AgentSettings, Exclusion, Timing
-from banditfleet_core.messages import Hello, Policy, Request
+from banditfleet_core.protocol.messages import Hello, Policy, Request
 from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
-from banditfleet_machines.noise import ATTACKS, Noise
+from banditfleet_machines.noise import ATTACKS, MODELS, Noise
 from banditfleet_machines.rewards import Bernoulli
 
 CUSTOM = Policy(name="custom", exploration=0.0)
@@ -23,18 +23,18 @@ def agent_settings(machines, arms, h, *, rounds=100_000, policy=CUSTOM, **exclus
         devices=frozenset(),
         arms=tuple(map(str, range(arms))),
         policy=policy,
-        exclusion=Exclusion(**defaults | {"allow_drift": False, "c1": 4} | exclusion),
+        exclusion=Exclusion(
+            **defaults | {"allow_drift": False, "c1": 4, "honest": h, "same_arms": True} | exclusion
+        ),
         batch=64,
         timing=Timing(),
     )
 
 
-def evidence_of(*machines):
+def set_totals(agent, *machines):
     """Each machine is a list of (S, T), one for each command."""
     cells = np.array(machines, dtype=float)
-    evidence = Evidence(*cells.shape[:2])
-    evidence.sums[:], evidence.counts[:] = cells[..., 0], cells[..., 1]
-    return evidence
+    agent.evidence.sums[:], agent.evidence.counts[:] = cells[..., 0], cells[..., 1]
 
 
 class Player:
@@ -46,7 +46,8 @@ class Player:
         self.settings = BanditSettings(**{"rewards": Bernoulli([1], [means])} | settings)
         arms = self.settings.rewards.means.shape[1]
         self.hello = Hello(run="r", arms=arms, rounds=rounds, policy=policy, seed=f"{seed:x}")
-        self.record, self.round, self.memo = Evidence(1, arms), 0, None
+        self.record = new_evidence(agent_settings(1, arms, 1, rounds=10**6, check_every=10**6))
+        self.round, self.memo = 0, None
         self.reboot()
 
     def reboot(self):
@@ -61,26 +62,31 @@ class Player:
             rounds=list(range(self.round + 1, self.round + pulls + 1)),
             counts=self.record.counts[0].tolist(),
             sums=self.record.sums[0].tolist(),
+            pulls=self.record.pulls(0),
             memo=self.memo,
         )
 
     def play(self, pulls):
-        played = self.bandit.play(self.request(pulls))
-        self.record.record(0, played.commands, played.rewards)
+        request = self.request(pulls)
+        played = self.bandit.play(request)
+        self.record.add(0, request.rounds, played.commands, played.rewards)
         self.round, self.memo = self.round + pulls, played.memo
         return played
 
 
-SETTINGS = {"rate": 0.3, "commands": 20, "beta": 0.8}
-"""A value for each setting that an attack may need."""
+def example(name):
+    """A noise model as a scenario spells it, with the examples of the settings that it needs."""
+    settings = getattr(MODELS[name], "SETTINGS", {})
+    needed = {key: setting.example for key, setting in settings.items() if setting.required}
+    return ({"kind": "corrupted", "attack": name} if name in ATTACKS else {"kind": name}) | needed
 
-NOISES = {
-    "defective": {"kind": "defective", "rate": 0.3},
-    "stuck-reward": {"kind": "stuck-reward", "value": 0.7},
-    "stuck-command": {"kind": "stuck-command", "arm": 0},
-    **{
-        attack: {"kind": "corrupted", "attack": attack, **{key: SETTINGS[key] for key in keys}}
-        for attack, keys in ATTACKS.items()
-    },
-}
-"""One of each built-in noise model. A new attack joins by being in `ATTACKS`."""
+
+NOISES = {name: example(name) for name in MODELS if name != "honest"}
+"""One of each noise model. A new file joins by itself."""
+
+# Values that show in a short run.
+NOISES["poison"]["commands"] = 20
+NOISES["stealth"]["beta"] = 0.8
+NOISES["stuck-reward"]["value"] = 0.7
+NOISES["offset"]["by"] = -0.3
+NOISES["ramp"] = {"kind": "offset", "by": 0.3, "over": 150}

@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
-from banditfleet_core import covert_messages, messages
+from banditfleet_core.protocol import messages, status
 
 FOLDER = Path(__file__).parents[2] / "docs" / "schemas"
 
 MESSAGES = {
     model.model_fields["type"].default: model
-    for model in [*vars(messages).values(), *vars(covert_messages).values()]
+    for model in [*vars(messages).values(), *vars(status).values()]
     if isinstance(model, type) and "type" in getattr(model, "model_fields", ())
 }
 

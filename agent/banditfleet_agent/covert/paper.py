@@ -5,11 +5,11 @@ It is covert only in the limit δ → 0. At any δ that one would use, it spends
 
 import math
 
-from banditfleet_agent.covert.divergence import chi_square
+from banditfleet_agent.covert.ledger import chi_square
 from banditfleet_agent.covert.planner import information, proportions
 from banditfleet_agent.covert.state import (
-    Record,
-    Task,
+    Constants,
+    Observations,
     all_seen,
     copy_into,
     explore_or_follow,
@@ -25,23 +25,23 @@ def level(arms: int, delta: float) -> float:
     return x
 
 
-def contest(task: Task, record: Record, steps: int) -> tuple[float, float]:
+def contest(constants: Constants, seen: Observations, steps: int) -> tuple[float, float]:
     """Line 1: the evidence L_t and its threshold β_t(δ) = K·ln(t² + t) + f⁻¹(δ)."""
-    threshold = len(record.counts) * math.log(steps * (steps + 1.0)) + task.level
-    return information(record.counts, record.means), threshold
+    threshold = len(seen.counts) * math.log(steps * (steps + 1.0)) + constants.level
+    return information(seen.counts, seen.means), threshold
 
 
-def propose(task: Task, record: Record, pulls: int, ties: int) -> float:
-    """Lines 2 to 6: set the record's mix P_t, and return α_t = 2η·ĝ / (χ²(P_t)·|ln 4δ|).
+def propose(constants: Constants, seen: Observations, pulls: int, ties: int) -> float:
+    """Lines 2 to 6: set the mix P_t, and return α_t = 2η·ĝ / (χ²(P_t)·|ln 4δ|).
 
     As printed, ĝ is g(P_t). That is 0 when P_t is one arm, so nothing would ever be pulled. Here
     it is g of the plan, and at least 1/(s + 1), or a near tie would make the mean of τ infinite.
     """
-    if plan_is_due(record, pulls):
-        copy_into(record.plan, proportions(task.overlap, 0.0, record.means))
-    explore_or_follow(record, pulls, ties)
+    if plan_is_due(seen, pulls):
+        copy_into(seen.plan, proportions(constants.overlap, 0.0, seen.means))
+    explore_or_follow(seen, pulls, ties)
     gain = 1 / (pulls + 1)
-    if all_seen(record, pulls):
-        gain = max(gain, information(record.plan, record.means))
-    exposure = chi_square(task.overlap, record.mix) * max(1.0, task.surprise - math.log(4))
-    return 1.0 if task.eta >= exposure / (2 * gain) else 2 * task.eta * gain / exposure
+    if all_seen(seen, pulls):
+        gain = max(gain, information(seen.plan, seen.means))
+    exposure = chi_square(constants.overlap, seen.mix) * max(1.0, constants.surprise - math.log(4))
+    return 1.0 if constants.eta >= exposure / (2 * gain) else 2 * constants.eta * gain / exposure

@@ -5,18 +5,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from banditfleet_agent.covert import budgeted, paper, stopping
-from banditfleet_agent.covert import open as open_mode
-from banditfleet_agent.covert.divergence import overlaps, quadrature
-from banditfleet_agent.covert.ledger import Ledger, advance
-from banditfleet_agent.covert.settings import MODES, CovertSettings
+from banditfleet_agent.covert import modes, paper
+from banditfleet_agent.covert.ledger import Ledger, advance, overlaps, quadrature
 from banditfleet_agent.covert.state import (
+    MODES,
+    Constants,
+    CovertSettings,
     Keys,
-    Record,
-    Task,
+    Observations,
     all_seen,
-    blank_record,
     keys_of,
+    no_observations,
     observe,
 )
 from banditfleet_core.arrays import Floats
@@ -27,9 +26,9 @@ NO_PULL = -1
 _BUDGETED, _PAPER = MODES.index("budgeted"), MODES.index("paper")
 
 
-def task_of(settings: CovertSettings) -> Task:
-    level = paper.level if settings.mode == "paper" else stopping.level
-    return Task(
+def constants_of(settings: CovertSettings) -> Constants:
+    level = paper.level if settings.mode == "paper" else modes.level
+    return Constants(
         mode=MODES.index(settings.mode),
         eta=float(settings.eta),
         surprise=-math.log(settings.delta),
@@ -41,22 +40,24 @@ def task_of(settings: CovertSettings) -> Task:
     )
 
 
-def next_pull(task: Task, keys: Keys, record: Record, ledger: Ledger) -> tuple[Ledger, int]:
+def next_pull(
+    constants: Constants, keys: Keys, seen: Observations, ledger: Ledger
+) -> tuple[Ledger, int]:
     """Algorithm 1, lines 2 to 11: the ledger after the next step that pulls, and that step's arm.
 
     The null steps before it are skipped in one draw. The arm is NO_PULL once a limit is reached.
     """
     pulls = ledger.pulls
-    while ledger.steps < task.max_steps and pulls < task.max_pulls:
-        if task.mode == _BUDGETED:
-            alpha, cost = budgeted.propose(task, record, ledger)
-        elif task.mode == _PAPER:
-            alpha, cost = paper.propose(task, record, pulls, keys.ties), 0.0
+    while ledger.steps < constants.max_steps and pulls < constants.max_pulls:
+        if constants.mode == _BUDGETED:
+            alpha, cost = modes.propose_budgeted(constants, seen, ledger)
+        elif constants.mode == _PAPER:
+            alpha, cost = paper.propose(constants, seen, pulls, keys.ties), 0.0
         else:
-            alpha, cost = open_mode.propose(record, pulls, keys.ties), 0.0
-        ledger = advance(task, ledger, keys.waits, record.mix, alpha, cost)
+            alpha, cost = modes.propose_open(seen, pulls, keys.ties), 0.0
+        ledger = advance(constants, ledger, keys.waits, seen.mix, alpha, cost)
         if ledger.pulls > pulls:
-            return ledger, draw_arm(record.mix, uniform(keys.arms, pulls))
+            return ledger, draw_arm(seen.mix, uniform(keys.arms, pulls))
     return ledger, NO_PULL
 
 
@@ -70,16 +71,16 @@ def draw_arm(mix: Floats, draw: float) -> int:
     return chosen
 
 
-def weigh(task: Task, record: Record, ledger: Ledger) -> tuple[float, float]:
+def weigh(constants: Constants, seen: Observations, ledger: Ledger) -> tuple[float, float]:
     """Algorithm 1, line 1: the evidence for the leader, and the threshold that it must pass."""
-    if not all_seen(record, ledger.pulls):
-        return 0.0, task.level
-    if task.mode == _PAPER:
-        return paper.contest(task, record, ledger.steps)
-    return stopping.closest_contest(task, record)
+    if not all_seen(seen, ledger.pulls):
+        return 0.0, constants.level
+    if constants.mode == _PAPER:
+        return paper.contest(constants, seen, ledger.steps)
+    return modes.closest_contest(constants, seen)
 
 
-class Pull(NamedTuple):
+class PullRecord(NamedTuple):
     """One pull, and where it left the agent."""
 
     number: int  # counted from 1
@@ -98,11 +99,11 @@ class Strategy:
     """
 
     def __init__(self, settings: CovertSettings) -> None:
-        self._task, self._keys = task_of(settings), keys_of(settings.seed)
-        self._record = blank_record(len(settings.warden))
+        self._constants, self._keys = constants_of(settings), keys_of(settings.seed)
+        self._seen = no_observations(len(settings.warden))
         self.best_arm: int | None = None
         self.arm = NO_PULL
-        self.ledger = Ledger(0, 0, self._task.eta, 0.0)
+        self.ledger = Ledger(0, 0, self._constants.eta, 0.0)
         """The account up to and including the step that pulls `arm`."""
         self._advance()
 
@@ -115,19 +116,19 @@ class Strategy:
 
     @property
     def counts(self) -> list[int]:
-        return [int(count) for count in self._record.counts]
+        return [int(count) for count in self._seen.counts]
 
-    def observe(self, reward: float) -> Pull:
+    def observe(self, reward: float) -> PullRecord:
         """Take the reward of `arm`, and move on to the next pull or to the outcome."""
         ledger, arm = self.ledger, self.arm
-        observe(self._record, arm, reward)
-        evidence, threshold = map(float, weigh(self._task, self._record, ledger))
+        observe(self._seen, arm, reward)
+        evidence, threshold = map(float, weigh(self._constants, self._seen, ledger))
         if evidence > threshold:
-            self.best_arm, self.arm = int(np.argmax(self._record.means)), NO_PULL
+            self.best_arm, self.arm = int(np.argmax(self._seen.means)), NO_PULL
         else:
             self._advance()
         spent = float(ledger.spent)
-        return Pull(ledger.pulls, ledger.steps, arm, reward, evidence, threshold, spent)
+        return PullRecord(ledger.pulls, ledger.steps, arm, reward, evidence, threshold, spent)
 
     def _advance(self) -> None:
-        self.ledger, self.arm = next_pull(self._task, self._keys, self._record, self.ledger)
+        self.ledger, self.arm = next_pull(self._constants, self._keys, self._seen, self.ledger)

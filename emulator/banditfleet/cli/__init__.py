@@ -1,24 +1,20 @@
-"""The `banditfleet` command. Each subcommand has a module, and imports what it needs when run."""
+"""The `banditfleet` command. A subcommand imports what it needs only when it is run."""
 
 import inspect
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from banditfleet.cli.agent import agent
-from banditfleet.cli.broker import broker, credentials, password
-from banditfleet.cli.check_device import check_device
-from banditfleet.cli.compose import compose
-from banditfleet.cli.export import export
-from banditfleet.cli.init import init
-from banditfleet.cli.inject import inject
-from banditfleet.cli.machine import machine
-from banditfleet.cli.report import report
-from banditfleet.cli.run import run
+from banditfleet.cli.chaos import chaos
+from banditfleet.cli.devices import broker, check_device, credentials, enroll, password
+from banditfleet.cli.files import compose, export, init, report, verify
+from banditfleet.cli.judge import judge
+from banditfleet.cli.operating import inject, readmit, status
+from banditfleet.cli.run import agent, container, machine, run
 from banditfleet.cli.simulate import simulate
-from banditfleet.cli.verify import verify
 from banditfleet_core.errors import BanditfleetError, InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -32,13 +28,18 @@ def _help(command: Callable[..., None]) -> str:
 for command in (
     run,
     simulate,
+    judge,
+    chaos,
     init,
     agent,
     machine,
     broker,
+    enroll,
     password,
     credentials,
     compose,
+    status,
+    readmit,
     inject,
     check_device,
     report,
@@ -46,6 +47,7 @@ for command in (
     verify,
 ):
     app.command(help=_help(command))(command)
+app.command(hidden=True)(container)
 
 
 def _print_version(wanted: bool) -> None:
@@ -70,11 +72,16 @@ def _banditfleet(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 1 if the job failed, 2 if the input was bad, and 130 on Ctrl-C."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # the locale may lack a character
     try:
         app(arguments, prog_name="banditfleet")
     except BanditfleetError as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        sys.exit("Error: Out of memory. Use fewer machines or arms, or fewer runs at once.")
     except ModuleNotFoundError as error:
         if (package := (error.name or "").partition(".")[0]) not in ("numba", "scipy"):
             raise

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from banditfleet.scenario import Plan
+    from banditfleet.scenario.plans import Plan
 
 Scenario = Annotated[Path, typer.Argument(help="The scenario's TOML file.")]
 OptionalScenario = Annotated[
@@ -22,16 +22,24 @@ Out = Annotated[
     Path | None,
     typer.Option(
         metavar="DIR",
-        help="Record here, or resume the unfinished run that is here. Default: runs/<time>.",
+        help="Record here, or resume the run that is here. Default: runs/<time>.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+NoTls = Annotated[
+    bool, typer.Option("--no-tls", help="Let other computers send their passwords in the clear.")
+]
+Compose = Annotated[
+    bool, typer.Option("--compose", help="Play in Docker containers, not in processes.")
+]
 BrokerUrl = Annotated[
-    str, typer.Option("--broker", metavar="URL", help="mqtt://HOST:PORT, or mqtts:// for TLS.")
+    str,
+    typer.Option("--broker", metavar="URL", help="mqtt://HOST:PORT, mqtts://, ws:// or wss://."),
 ]
 
 
 def load_plan(scenario: Path | None, seed: int | None, settings: list[str] | None) -> "Plan":
-    from banditfleet.scenario import load, parse_setting
+    from banditfleet.scenario.documents import parse_setting
+    from banditfleet.scenario.loading import load
 
     return load(scenario, seed=seed, overrides=dict(map(parse_setting, settings or [])))

@@ -1,11 +1,32 @@
-"""`banditfleet run`."""
+"""The commands that play a run or a part of one: `run`, `agent` and `machine`."""
 
+import shlex
 import signal
-from typing import Annotated
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from banditfleet.cli.options import Json, OptionalScenario, Out, Seed, Settings, load_plan
+from banditfleet.cli.options import (
+    BrokerUrl,
+    Compose,
+    Json,
+    NoTls,
+    OptionalScenario,
+    Out,
+    Scenario,
+    Seed,
+    Settings,
+    load_plan,
+)
+from banditfleet_core.errors import RunError
+
+if TYPE_CHECKING:
+    from banditfleet.display.view import View
+    from banditfleet.result import Result
+    from banditfleet.runtime.supervisor import Supervisor
 
 
 def run(
@@ -14,7 +35,7 @@ def run(
         str,
         typer.Option(
             metavar="KIND|URL",
-            help="embedded, mosquitto (start a local one), or your own at mqtt[s]://HOST:PORT.",
+            help="embedded, mosquitto (start a local one), or the URL of your own.",
         ),
     ] = "embedded",
     seed: Seed = None,
@@ -29,9 +50,11 @@ def run(
         str | None,
         typer.Option(
             metavar="[ADDRESS:]PORT",
-            help="Where the broker listens, for real devices. Default: a free loopback port.",
+            help="Where the broker listens, for real devices. Beyond loopback it speaks TLS.",
         ),
     ] = None,
+    no_tls: NoTls = False,
+    compose: Compose = False,
 ) -> None:
     """Play a scenario over MQTT.
 
@@ -41,27 +64,217 @@ def run(
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, from the first moment
 
+    from banditfleet.runtime.forkserver import fork_off
+
+    fork_server = None if compose else fork_off()
+
     import asyncio
 
-    from banditfleet.cli.ending import conclude, stop_on_signals
-    from banditfleet.devices.directions import directions
-    from banditfleet.launcher.launch import Launch
-    from banditfleet.news import Notice
-    from banditfleet.result import Result
-    from banditfleet.view import View
+    from banditfleet.display.view import View
+    from banditfleet.runtime.brokers import directions
+    from banditfleet.runtime.launch import Launch
+    from banditfleet.tasks.protocol import Notice
 
     plan = load_plan(scenario, seed, settings)
     view = View(plan, to_stderr=as_json)
-    launch = Launch(plan, broker=broker, out=out, processes=processes, listen=listen, watch=view)
-    launch.on_crew = lambda crew: stop_on_signals(crew.stop)
+    launch = Launch(
+        plan,
+        broker=broker,
+        out=out,
+        processes=processes,
+        listen=listen,
+        no_tls=no_tls,
+        compose=compose,
+        watch=view,
+    )
 
-    async def play() -> Result:
+    def prepare(supervisor: "Supervisor") -> None:
+        supervisor.process_group.fork_server = fork_server
+        _stop_on_signals(supervisor.stop)
+
+    launch.on_supervisor = prepare
+
+    async def play() -> "Result":
         async with launch:
-            if not launch.crew.url:  # it was stopped before it had a broker
+            if not launch.supervisor.url:  # it was stopped before it had a broker
                 return await launch.finish()
-            with view.showing(launch.plan, launch.folder, launch.crew.url):
-                for line in directions(launch.plan, launch.crew.url, launch.listening_on):
+            with view.showing(launch.plan, launch.folder, launch.supervisor.url):
+                url = launch.supervisor.url
+                for line in directions(launch.plan, url, launch.own_broker, plan.programs):
                     view(Notice(line))
                 return await launch.finish()
 
-    conclude(asyncio.run(play()), view, as_json=as_json)
+    result = asyncio.run(play())
+    _conclude(result, view, _as_typed(result.folder), as_json=as_json)
+
+
+def agent(
+    scenario: Scenario,
+    broker: BrokerUrl,
+    seed: Seed = None,
+    settings: Settings = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Run the agent alone. Its broker and machines may start before it or after.
+
+    Example: banditfleet agent fleet.toml --broker mqtt://localhost --out runs/first
+    """
+    result, view = _play_agent(scenario, broker, seed, settings, out, as_json=as_json)
+    _conclude(result, view, _as_typed(result.folder), as_json=as_json)
+
+
+def machine(
+    scenario: Scenario,
+    ids: Annotated[
+        list[str],
+        typer.Option("--id", metavar="ID", help="The machine to run. Repeat it to host several."),
+    ],
+    broker: BrokerUrl,
+    settings: Settings = None,
+) -> None:
+    """Run emulated machines alone.
+
+    They get their seeds from the agent, and exit when it ends the run.
+
+    Example: banditfleet machine fleet.toml --id good-1 --id evil --broker mqtt://localhost
+    """
+    import asyncio
+    import logging
+
+    from banditfleet.runtime.machines import machine_spec, serve_all, services
+    from banditfleet.runtime.processes import allow_open_files, collect_rarely
+    from banditfleet.scenario.loading import check_classes
+    from banditfleet_core.logs import log_to
+    from banditfleet_core.mqtt.endpoint import refuse_one_client_id
+    from banditfleet_core.protocol.topics import DEFAULT_FLEET
+
+    plan = load_plan(scenario, None, settings)
+    specs = [machine_spec(plan, id, broker) for id in dict.fromkeys(ids)]
+    if len(specs) > 1:
+        refuse_one_client_id()
+    check_classes(plan)
+    allow_open_files(len(specs))
+    collect_rarely()
+    log_to(logging.StreamHandler())
+    fleet, timeout_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
+    hosted = services(specs, fleet, timeout_s=timeout_s, retry_refusals=False)
+    asyncio.run(serve_all(list(hosted.values())))
+
+
+def container(
+    service: str,
+    id: Annotated[str, typer.Option("--id")] = "",
+    host: str | None = None,
+    tls: bool = False,
+    url: str = "",
+) -> None:
+    """The entry point of a container: setup, enroll, broker, agent, machine, or a job of `run`."""
+    from banditfleet.runtime import containers, processes
+    from banditfleet.scenario.plans import SCENARIO_FILE
+
+    match service:
+        case "job":
+            processes.main_on_standard_streams()
+        case "setup":
+            containers.set_up(host)
+        case "enroll":
+            path = containers.enroll(id, url)
+            typer.echo(f"Wrote {path}, for {url}. It holds a password. Move it to the device.")
+        case "broker":
+            containers.run_broker(tls=tls)
+        case "machine":
+            machine(containers.scenario_file(), [id], containers.BROKER_URL)
+        case "agent":
+            out = containers.run_folder()
+            result, view = _play_agent(
+                containers.scenario_file(), containers.BROKER_URL, out=out, published=url
+            )
+            # The next `up` begins a new run, unless this one has no end.
+            outside = ["banditfleet", "run", str(out / SCENARIO_FILE), f"--out={out}"]
+            inside = ["docker", "compose", "up"]
+            _conclude(result, view, inside if result.plan.is_endless else outside)
+        case _:
+            raise typer.BadParameter(f'there is no service "{service}"')
+
+
+def _play_agent(
+    scenario: Path,
+    broker: str,
+    seed: int | None = None,
+    settings: list[str] | None = None,
+    out: Path | None = None,
+    *,
+    as_json: bool = False,
+    published: str = "",
+) -> tuple["Result", "View"]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, from the first moment
+
+    import asyncio
+    import logging
+
+    from banditfleet.display.view import View
+    from banditfleet.record.folder import LOGS, claim, new_folder
+    from banditfleet.result import Result
+    from banditfleet.runtime.agent import AgentHost, Ending, refuse_outages
+    from banditfleet.runtime.brokers import COMPOSE_ENROLL, directions, enrolling
+    from banditfleet.tasks.protocol import Notice
+    from banditfleet_core.files import expanded
+    from banditfleet_core.logs import log_to
+    from banditfleet_core.mqtt.endpoint import endpoint
+    from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET
+
+    plan = load_plan(scenario, seed, settings)
+    refuse_outages(plan)
+    as_agent = endpoint(broker, AGENT_USER)
+    view = View(plan, to_stderr=as_json)
+
+    async def play(host: AgentHost) -> Ending:
+        _stop_on_signals(host.stop)
+        host.play_to_the_end()
+        return await host.run()
+
+    with claim(expanded(out) if out else new_folder(), plan) as record:
+        log_to(logging.FileHandler(record.folder / LOGS / "agent.log", encoding="utf-8"))
+        fleet, timeout_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
+        host = AgentHost(record, as_agent, fleet, view, timeout_s=timeout_s)
+        with view.showing(record.plan, record.folder, as_agent.url):
+            for line in (
+                enrolling(plan, published, COMPOSE_ENROLL)
+                if published
+                else directions(plan, as_agent.url)
+            ):
+                view(Notice(line))
+            ending = asyncio.run(play(host))
+    return Result(record.folder, record.plan, ending.summary, ending.problem), view
+
+
+def _stop_on_signals(stop: Callable[[], object]) -> None:
+    """Ctrl-C and `kill` end the run in order, with the summary so far."""
+    import asyncio
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+
+
+def _as_typed(folder: Path) -> list[str]:
+    """The command that resumes this run: the user's own, so its broker and settings are kept."""
+    arguments = ["banditfleet", *sys.argv[1:]]
+    has_out = any(argument.partition("=")[0] == "--out" for argument in arguments)
+    return arguments if has_out else [*arguments, "--out", str(folder)]
+
+
+def _conclude(result: "Result", view: "View", resume: list[str], *, as_json: bool = False) -> None:
+    """Print the result and exit with its code. `resume` is the command that would go on."""
+    from banditfleet.display.terminal import Terminal
+    from banditfleet.display.text import ascii_json
+
+    if as_json:
+        Terminal(stderr=False).out(ascii_json(result.summary.model_dump_json(indent=2)))
+    view.conclude(result, shlex.join(resume))
+    if result.problem:
+        raise RunError(result.problem)
+    if result.summary.outcome == "interrupted" and not result.plan.is_endless:
+        raise typer.Exit(130)
+    if not result.passed:
+        raise typer.Exit(1)

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from banditfleet.cli.options import Json, OptionalScenario, Seed, Settings
-from banditfleet_core.errors import InputError
+from banditfleet_core.errors import InputError, escaped
 
 if TYPE_CHECKING:
-    from banditfleet.sweep import Sweep
+    from banditfleet.simulation.result import Sweep
+
+_MOST_WARNINGS = 3
 
 Runs = Annotated[int, typer.Option(help="Runs of each setting, on seeds seed, seed+1, ...")]
 Vary = Annotated[
@@ -59,8 +61,8 @@ def simulate(
     atexit.register(gc.freeze)
     logging.disable(logging.ERROR)  # Dask logs tracebacks for failures that get a message here
 
-    from banditfleet import sweep
-    from banditfleet.scenario import parse_setting
+    from banditfleet.scenario.documents import parse_setting
+    from banditfleet.simulation import api as sweep
 
     begun: list[Sweep] = []
     try:
@@ -84,13 +86,16 @@ def simulate(
             typer.echo(f"Stopped after {stopped.done:,} of {stopped.total:,} runs. {fix}", err=True)
         raise
     _print(begun[0], as_json=as_json)
+    for note in begun[0].notes:
+        typer.echo(note, err=True)
+    _warn(begun[0].warnings)
     if out:
         typer.echo(f"\nOne row a run: {out / 'runs.csv'}", err=True)
         typer.echo(f"For plots: banditfleet report {shlex.quote(str(out))}", err=True)
 
 
 def _parse_vary(options: list[str]) -> dict[str, list[Any]]:
-    from banditfleet.scenario import parse_values
+    from banditfleet.scenario.documents import parse_values
 
     vary = {}
     for key, values in map(parse_values, options):
@@ -123,13 +128,22 @@ def _progress(begun: list["Sweep"], *, warden: bool) -> Iterator[Callable[["Swee
         yield update
 
 
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings[:_MOST_WARNINGS]:
+        typer.echo(f"\n{escaped(warning)}", err=True)
+    if others := len(warnings[_MOST_WARNINGS:]):
+        typer.echo(f"\nOther settings have {others:,} more such warnings.", err=True)
+
+
 def _print(sweep: "Sweep", *, as_json: bool) -> None:
+    from banditfleet.display.text import ascii_json
+
     if as_json:
-        sys.stdout.writelines(sweep.json_parts())
+        sys.stdout.writelines(map(ascii_json, sweep.json_parts()))
         return
     from rich.console import Console
 
-    from banditfleet.sweep.display import show
+    from banditfleet.display.sweep import show
 
     # A file has no width to fit.
     console = Console(width=None if sys.stdout.isatty() else 200)

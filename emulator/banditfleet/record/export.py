@@ -1,23 +1,20 @@
 """A run's pulls as a CSV table, which `trace` reads back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
-import numpy as np
-
-from banditfleet.cells import to_cell
-from banditfleet.files import replacing
-from banditfleet.record import covert_journal
 from banditfleet.record.folder import Record
-from banditfleet.record.pulls import UNKNOWN, read_pulls
-from banditfleet.scenario import FleetPlan
+from banditfleet.record.pace import paced_times
 from banditfleet.scenario.plans import TRACE_FILE
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.messages import NO_ARM
+from banditfleet_core.files import replacing
+from banditfleet_core.names import to_cell
 
 HEADER = "round,machine,arm,reward,pulled\n"
+TIMED_HEADER = "round,machine,arm,reward,pulled,time\n"
 
 _BYTE_ORDER_MARK = "\ufeff"
 
@@ -25,15 +22,17 @@ _BYTE_ORDER_MARK = "\ufeff"
 def export(record: Record, out: Path) -> int:
     """Write one row for each pull, and say how many. Memory does not grow with the run."""
     plan = record.plan
-    names = [*plan.machine_ids, *(plan.agent.arms if isinstance(plan, FleetPlan) else ())]
-    pieces = _fleet_rows(record, plan) if isinstance(plan, FleetPlan) else _covert_rows(record)
-    pulls = 0
+    names = [*plan.all_ids, *plan.arm_names]
+    pulls, clock = 0, _clock(record)
     try:
         _refuse_to_destroy(out, record.folder)
         with _writing(out) as file:
             # Excel takes a file with no mark for its own code page. ASCII reads the same in any.
-            file.write(HEADER if all(map(str.isascii, names)) else _BYTE_ORDER_MARK + HEADER)
-            for rows in pieces:
+            file.write("" if all(map(str.isascii, names)) else _BYTE_ORDER_MARK)
+            file.write(TIMED_HEADER if clock else HEADER)
+            for rows in plan.task.hosting.export_rows(record):
+                if clock:
+                    rows = [f"{row[:-1]},{clock(row.partition(',')[0])}\n" for row in rows]
                 file.write("".join(rows))
                 pulls += len(rows)
     except OSError as error:
@@ -42,26 +41,21 @@ def export(record: Record, out: Path) -> int:
     return pulls
 
 
-def _fleet_rows(record: Record, plan: FleetPlan) -> Iterator[list[str]]:
-    # Each name is quoted once, which is several times as fast as a csv.writer.
-    machines = [_cell(id) for id in plan.machine_ids]
-    arms = dict(enumerate(map(_cell, plan.agent.arms))) | {NO_ARM: "", UNKNOWN: ""}
-    for pulls in read_pulls(record):
-        made = ~np.isnan(pulls.reward)
-        columns = (column[made].tolist() for column in pulls)
-        yield [
-            f"{round},{machines[machine]},{arms[arm]},{reward!r},{arms[pulled]}\n"
-            for round, machine, arm, reward, pulled in zip(*columns, strict=True)
-        ]
+def _clock(record: Record) -> Callable[[str], str] | None:
+    """From a round to its time: in a trace that is replayed in order, or else in a paced run."""
+    time_of = record.plan.time_of if record.plan.time_of(1) else paced_times(record.database)
+    if time_of is None:
+        return None
+
+    @lru_cache(maxsize=1)  # a round's pulls come together
+    def clock(round: str) -> str:
+        time = time_of(int(round))
+        return time.isoformat() if time else ""
+
+    return clock
 
 
-def _covert_rows(record: Record) -> Iterator[list[str]]:
-    (machine,) = record.plan.machine_ids
-    for pull in covert_journal.read_pulls(record.database):
-        yield [f"{pull.step},{machine},{pull.arm},{pull.reward!r},{pull.arm}\n"]
-
-
-def _cell(name: str) -> str:
+def csv_cell(name: str) -> str:
     cell = to_cell(name)
     return '"{}"'.format(cell.replace('"', '""')) if set(cell) & set('",;') else cell
 
@@ -73,7 +67,7 @@ def _refuse_to_destroy(out: Path, folder: Path) -> None:
         raise InputError(f"{out} is the run's own copy of its trace. Give another --out.")
     if out.is_file():
         with out.open(encoding="utf-8-sig", errors="replace") as file:
-            if file.read(len(HEADER)) not in ("", HEADER):
+            if file.readline(len(TIMED_HEADER)) not in ("", HEADER, TIMED_HEADER):
                 raise InputError(f"{out} exists and is not an export. Give another --out.")
 
 

@@ -14,22 +14,30 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from banditfleet.files import expanded, replacing
+from banditfleet.record.checksums import Row
+from banditfleet.record.connections import DamagedError, backup_of
 from banditfleet.record.database import Database
-from banditfleet.scenario import FleetPlan, Plan, load
-from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE
+from banditfleet.record.migrations import add_failed_reads, with_earlier_defaults
+from banditfleet.record.recovery import recover
+from banditfleet.record.snapshots import covered
+from banditfleet.scenario.loading import load, load_beside
+from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE, Change, Plan
+from banditfleet.tasks.protocol import AnySummary
 from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.files import expanded, replacing
 
 DATABASE_FILE = "run.db"
 SUMMARY_FILE = "summary.json"
+SWEEP_FILE = "sweep.json"  # in place of the other two, in a sweep's folder
 LOGS = "logs"
 
+_CHECKED_WHOLE_BYTES = 32_000_000
 _LOCK_WAIT_S = 2.0  # the agent of a `run` that was just killed takes a moment to let go
 
 
 @dataclass(frozen=True)
 class Record:
-    """An open run folder. `plan` has the seed that the run was begun with."""
+    """An open run folder. `plan` is its latest, with the run's seed and its earlier plans."""
 
     folder: Path
     plan: Plan
@@ -59,23 +67,38 @@ def new_folder(parent: Path = Path("runs")) -> Path:
 
 @contextmanager
 def claim(folder: Path, plan: Plan) -> Iterator[Record]:
-    """Open a folder for recording: a new one, or one with this plan's unfinished run."""
-    with writing(folder):
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file. Give --out a folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        path = folder / DATABASE_FILE
+    """Open a folder for recording: a new one, or one with a run that can go on with this plan."""
+    busy = f"Another agent is recording to {folder}. Stop it, or give another --out."
+    with locked(folder, busy, _LOCK_WAIT_S):
+        path, changed = folder / DATABASE_FILE, False
         if not path.exists():
             _refuse_to_overwrite(folder, plan)
-        with closing(Database(path, writable=True)) as database:
-            if database.format:
-                plan = _check_resumable(folder, plan, database)
+        else:
+            if backup_of(path).exists():
                 _check_writable(folder)
-            elif database.is_empty:  # new, or killed while it was being made
+                with writing(folder):
+                    recover(path)
+            # As a reader, so that a refusal changes nothing.
+            with closing(Database(path, writable=False)) as database:
+                if database.format:
+                    plan, changed = _check_resumable(folder, plan, database)
+                    _check_writable(folder)
+                elif not database.is_empty:
+                    raise InputError(
+                        f"{path} is another program's database. Give --out a new folder."
+                    )
+                else:
+                    _refuse_emptied(folder)
+        with closing(Database(path, writable=True)) as database:
+            if database.is_empty:  # new, or killed while it was being made
                 _begin(folder, plan, database)
-            else:
-                raise InputError(f"{path} is another program's database. Give --out a new folder.")
+            elif not _unchecked(database):
+                database.check_pages()
+            if changed:
+                _record_change(folder, plan, database)
+            if plan.changes:  # also if the change was recorded just before a crash
+                with writing(folder), replacing(folder / SCENARIO_FILE) as draft:
+                    draft.write_text(database.get("changes")[-1][1], encoding="utf-8")
             with writing(folder):
                 (folder / LOGS).mkdir(exist_ok=True)
             yield Record(folder, plan, database)
@@ -97,8 +120,18 @@ def read(folder: Path) -> Iterator[Record]:
         )
     with closing(Database(folder / DATABASE_FILE, writable=False)) as database:
         if not database.format:
+            _refuse_emptied(folder)
             raise InputError(f"The run in {folder} was stopped before it began. Start it again.")
         yield Record(folder, _recorded_plan(folder, database), database)
+
+
+def recorded_summary(record: Record) -> AnySummary:
+    """A finished run's summary as it was stored, or else that of the rounds so far."""
+    hosting = record.plan.task.hosting
+    if (stored := record.database.get("summary")) is None:
+        return hosting.open_run(record).summary("interrupted")
+    add_failed_reads(stored, record.plan, record.database)
+    return hosting.SUMMARY.model_validate(stored)
 
 
 def _begin(folder: Path, plan: Plan, database: Database) -> None:
@@ -116,8 +149,10 @@ def _begin(folder: Path, plan: Plan, database: Database) -> None:
 
 def _recorded_plan(folder: Path, database: Database) -> Plan:
     """The record means nothing under another scenario, so one that was edited is refused."""
-    plan = load(folder / SCENARIO_FILE)
-    if plan.written != tomllib.loads(database.get("scenario")):
+    plan = load(folder / SCENARIO_FILE, recorded=True)
+    scenarios = [(0, database.get("scenario")), *(database.get("changes") or ())]
+    documents = [tomllib.loads(text) for _, text in scenarios]
+    if plan.written not in documents:
         raise InputError(
             f"{folder / SCENARIO_FILE} was edited after its run began. Undo the change, and make "
             f"it in a copy. The original is in {DATABASE_FILE}, in the table facts."
@@ -126,33 +161,72 @@ def _recorded_plan(folder: Path, database: Database) -> Plan:
         raise InputError(
             f"{folder / TRACE_FILE} was edited after its run began. Put the original back."
         )
-    return _as_judged(plan, database)
-
-
-def _as_judged(plan: Plan, database: Database) -> Plan:
-    """The plan under the defaults that made its record. Those of format 1 ignored drift."""
-    if database.format > 1 or not isinstance(plan, FleetPlan):
+    if len(scenarios) == 1:
         return plan
-    tolerance = 0.05 if plan.trace or plan.agent.devices else 0.0
-    exclusion = {"allow_drift": False, "tolerance": tolerance} | plan.written.get("exclusion", {})
-    return load(plan, overrides={"exclusion": exclusion})
+    plan = load_beside(plan, documents[0])
+    for (round, _), document in zip(scenarios[1:], documents[1:], strict=True):
+        plan = load_beside(plan, document).with_changes((*plan.changes, Change(round, plan)))
+    return plan
 
 
-def _check_resumable(folder: Path, plan: Plan, database: Database) -> Plan:
-    if database.get("summary") is not None:
+def _check_resumable(folder: Path, plan: Plan, database: Database) -> tuple[Plan, bool]:
+    """The plan to go on with, and whether it is a change."""
+    recorded = _recorded_plan(folder, database)
+    summary, is_same_task = database.get("summary"), plan.task_name == recorded.task_name
+    if summary is not None and not (
+        is_same_task and summary["outcome"] == "completed" and plan.goes_beyond(recorded)
+    ):
         raise InputError(
             f"{folder} holds a finished run, which is never overwritten. Give another --out."
         )
-    plan, recorded = _as_judged(plan, database), _recorded_plan(folder, database)
+    database.check(_unchecked(database))
+    plan = with_earlier_defaults(plan, recorded, database)
     if not plan.seed_given:
         plan = plan.with_seed(recorded.seed)
-    if keys := plan.differences(recorded) + _edited_modules(plan, recorded):
+    played = database.last_round()
+    keys = plan.differences(recorded)
+    if changed := bool(keys and is_same_task):
+        plan = plan.with_changes((*recorded.changes, Change(played, recorded)))
+        keys = plan.fixed_differences(recorded, played)
+    if keys := keys + _edited_modules(plan, recorded):
         raise InputError(
-            f"{folder} holds an unfinished run of a different scenario; it differs in "
-            f"{', '.join(keys[:5])}. Resume it with {folder / SCENARIO_FILE}, "
-            "or give another --out."
+            f"{folder} holds {'a finished' if summary else 'an unfinished'} run of a different "
+            f"scenario; it differs in {', '.join(keys[:5])}. Resume it with "
+            f"{folder / SCENARIO_FILE}, or give another --out."
         )
-    return plan
+    if not changed:
+        return plan.with_changes(recorded.changes), False
+    if plan.task.hosting.open_run(Record(folder, plan, database)).coordinator.finished:
+        raise InputError(
+            f"The run in {folder} would have only excluded machines left. Keep or add another."
+        )
+    return plan, True
+
+
+def _unchecked(database: Database) -> dict[str, Row]:
+    """The rows that a resume takes on trust, so that it does not take ever longer."""
+    return covered(database) if database.path.stat().st_size > _CHECKED_WHOLE_BYTES else {}
+
+
+def _record_change(folder: Path, plan: Plan, database: Database) -> None:
+    """The run gets a new id, since only that makes a device take new settings."""
+    round, before = plan.changes[-1]
+    memos = {before.machine_ids[m]: memo for m, memo in database.memos().items() if memo}
+    now = dict(enumerate(map(memos.get, plan.machine_ids)))
+    database.begin_recording(durable=True)
+    for machine in database.memos().keys() | {machine for machine, memo in now.items() if memo}:
+        database.write_memo(machine, now.get(machine))
+    database.set("changes", [*(database.get("changes") or ()), [round, plan.text()]])
+    database.set("run", secrets.token_hex(8))
+    if header := database.unfinished():  # it is planned anew, but a readmission was promised
+        asked = [before.machine_ids[machine] for machine in header.readmitted]
+        database.set("readmitting", sorted({*asked, *(database.get("readmitting") or ())}))
+    database.set("opening", None)
+    database.set("summary", None)
+    database.write_events([plan.change_event()])
+    with writing(folder):
+        (folder / SUMMARY_FILE).unlink(missing_ok=True)
+    database.commit()
 
 
 def _edited_modules(plan: Plan, recorded: Plan) -> list[str]:
@@ -174,6 +248,13 @@ def _check_writable(folder: Path) -> None:
             )
 
 
+def _refuse_emptied(folder: Path) -> None:
+    """A database with no run in it is damaged, if the run has left other traces."""
+    for name in SUMMARY_FILE, f"{LOGS}/agent.log":
+        if (folder / name).exists():
+            raise DamagedError(folder / DATABASE_FILE, f"it holds no run, though there is a {name}")
+
+
 def _refuse_to_overwrite(folder: Path, plan: Plan) -> None:
     for name in SCENARIO_FILE, TRACE_FILE, SUMMARY_FILE, *map(str, plan.modules):
         if (folder / name).exists():
@@ -184,20 +265,21 @@ def _refuse_to_overwrite(folder: Path, plan: Plan) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock dies with its process, so `kill -9` leaves none behind."""
+def locked(folder: Path, busy: str, wait_s: float = 0) -> Iterator[None]:
+    """Make the folder and lock it. The lock dies with its process, so `kill -9` leaves none."""
     with writing(folder):
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file. Give --out a folder.")
+        folder.mkdir(parents=True, exist_ok=True)
         handle = os.open(folder, os.O_RDONLY)
     try:
-        give_up_at = time.monotonic() + _LOCK_WAIT_S
+        give_up_at = time.monotonic() + wait_s
         while True:
-            with suppress(BlockingIOError):
+            with writing(folder), suppress(BlockingIOError):
                 fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
-            if time.monotonic() > give_up_at:
-                raise InputError(
-                    f"Another agent is recording to {folder}. Stop it, or give another --out."
-                )
+            if time.monotonic() >= give_up_at:
+                raise InputError(busy)
             time.sleep(0.05)
         yield
     finally:

@@ -1,115 +1,242 @@
-"""The schedule of faults, checked so that each one can really happen."""
+"""Faults: the table of verbs, and the validator that scenarios and the pytest fixture share.
 
-from collections.abc import Mapping, Set
-from dataclasses import dataclass
+A new verb is a row in `VERBS`, a case in `Supervisor.apply` or `apply_to_link`, and a method of the
+fixture's `Fleet`.
+"""
 
-from banditfleet.scenario.keys import FaultKeys, FleetKeys, Verb
-from banditfleet.scenario.mistakes import ScenarioError
-from banditfleet.scenario.names import suggest
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from banditfleet_agent.journal import Event
+from banditfleet_core.errors import InputError
+from banditfleet_core.mqtt.impairment import Direction, Impairment
+from banditfleet_core.names import suggest
 from banditfleet_machines.noise import Noise
 
 MAX_FAULTS = 100_000  # with a group's fault counted once for each member
+MAX_OUTAGE_S = 86_400
 
 SERVICES = ("broker", "agent")
-UNDO = {"kill": "restart", "freeze": "thaw", "partition": "heal"}
+
+
+class Verb(NamedTuple):
+    acts_on: Literal["process", "link", "player", "verdict"]  # the last two go by the plan
+    undone_by: str | None = None  # if it takes its target down
+    services: bool = False  # the broker and the agent take it too, and are back after `for_s`
+    boots: bool = False  # the target starts afresh, with nothing in memory
+    reconnects: bool = False  # the target stays up, and the next round waits to hear it again
+    needs: str | None = None  # the key that holds its argument
+    takes: str | None = None  # the same, if it may be left out
+
+    @property
+    def interrupts(self) -> bool:
+        return self.undone_by is not None or self.reconnects
+
+
+VERBS = {
+    "kill": Verb("process", undone_by="restart", services=True),
+    "restart": Verb("process", boots=True),
+    "freeze": Verb("process", undone_by="thaw", services=True),
+    "thaw": Verb("process"),
+    "partition": Verb("link", undone_by="heal", takes="direction"),
+    "heal": Verb("link"),
+    "disconnect": Verb("link", reconnects=True),
+    "set-link": Verb("link", needs="link"),
+    "set-noise": Verb("player", needs="noise"),
+    "readmit": Verb("verdict"),
+}
+UNDOES = {verb.undone_by: do for do, verb in VERBS.items() if verb.undone_by}
+
+_ARGUMENTS = {  # each with an example
+    "noise": '{ kind = "defective", rate = 0.3 }',
+    "link": "{ loss = 0.1 }, or {} for a sound link",
+    "direction": '"to-agent"',
+}
 
 
 @dataclass(frozen=True)
 class Fault:
-    """What happens to one target after round `at`. Only a service's fault has `for_s`."""
+    """What happens to one target after round `at`."""
 
     at: int
-    do: Verb
+    do: str
     target: str
     for_s: float | None = None
     noise: Noise | None = None
+    link: Impairment | None = None
+    direction: Direction | None = None
+
+    @property
+    def verb(self) -> Verb:
+        return VERBS[self.do]
+
+    @property
+    def on_service(self) -> bool:
+        """Once checked, a fault has `for_s` exactly if its target is the broker or the agent."""
+        return self.for_s is not None
+
+    @property
+    def needs_launcher(self) -> bool:
+        return self.verb.acts_on not in ("player", "verdict")
+
+    @property
+    def is_machine_outage(self) -> bool:
+        """Whether it takes a machine down or brings one back."""
+        return not self.on_service and (self.do in UNDOES or self.verb.undone_by is not None)
+
+
+class Outages:
+    """Which machines the faults so far have left down, and which the next round waits for."""
+
+    def __init__(self, started: Iterable[str] = ()) -> None:
+        self.down: dict[str, Fault] = {}
+        self.started = set(started)
+
+    def follow(self, fault: Fault) -> None:
+        if fault.verb.reconnects:
+            self.started.add(fault.target)
+        if not fault.is_machine_outage:
+            return
+        if fault.verb.undone_by:
+            self.down[fault.target] = fault
+            self.started.discard(fault.target)
+        else:
+            del self.down[fault.target]
+            self.started.add(fault.target)
+
+
+class FaultError(InputError):
+    """A mistake in a fault. Its arguments are the key, and the problem with its fix."""
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
 
 
 def schedule(
-    keys: FleetKeys, named: Mapping[str, list[str]], devices: Set[str]
+    entries: Sequence[Fault],
+    rounds: int,
+    named: Mapping[str, list[str]],
+    devices: Set[str],
+    hardware: Set[str],
 ) -> tuple[Fault, ...]:
-    """The faults in order. `named` gives the machines that each id or group stands for."""
+    """A scenario's faults in order. `named` gives the machines that each id or group stands for."""
     faults: list[Fault] = []
-    down: dict[str, Fault] = {}
-    for position, entry in sorted(enumerate(keys.faults), key=lambda pair: pair[1].at):
-        key = f"faults.{position}"
-        _check_entry(entry, key, keys.rounds)
-        if entry.target in SERVICES:
-            _check_service(entry, key, named)
-            faults.append(Fault(entry.at, entry.do, entry.target, entry.for_s))
-        else:
-            for target in _machines(entry, key, named, devices):
-                faults.append(Fault(entry.at, entry.do, target, noise=entry.noise))
-                _follow(faults[-1], key, down)
+    outages = Outages()
+    for position, entry in sorted(enumerate(entries), key=lambda pair: pair[1].at):
+        try:
+            if entry.at >= rounds:
+                problem = f"no round follows {entry.at:,}; lower it below rounds = {rounds:,}"
+                raise FaultError("at", problem)
+            if entry.target in SERVICES and entry.target in named:
+                problem = f'"{entry.target}" is also the id of a machine; rename the machine'
+                raise FaultError("target", problem)
+            for target in named.get(entry.target, [entry.target]):
+                faults.append(fault := replace(entry, target=target))
+                check(fault, named, devices, hardware, outages)
+                outages.follow(fault)
+        except FaultError as error:
+            key, problem = error.args
+            raise FaultError(f"faults.{position}.{key}", problem) from None
         if len(faults) > MAX_FAULTS:
-            raise ScenarioError("faults", f"a scenario has at most {MAX_FAULTS:,}; remove some")
+            raise FaultError("faults", f"a scenario has at most {MAX_FAULTS:,}; remove some")
     return tuple(faults)
 
 
-def _check_entry(entry: FaultKeys, key: str, rounds: int) -> None:
-    if entry.at >= rounds:
-        raise ScenarioError(
-            f"{key}.at", f"no round follows {entry.at:,}; lower it below rounds = {rounds:,}"
-        )
-    if entry.do == "set-noise" and entry.noise is None:
-        raise ScenarioError(
-            f"{key}.noise", 'is missing; add one, such as { kind = "defective", rate = 0.3 }'
-        )
-    if entry.do != "set-noise" and entry.noise is not None:
-        raise ScenarioError(f"{key}.noise", 'goes only with do = "set-noise"; remove it')
+def check(
+    fault: Fault, machines: Collection[str], devices: Set[str], hardware: Set[str], outages: Outages
+) -> None:
+    """Raise `FaultError` unless the fault can happen next."""
+    for key, example in _ARGUMENTS.items():
+        given = getattr(fault, key) is not None
+        if key == fault.verb.needs and not given:
+            raise FaultError(key, f"is missing; add one, such as {example}")
+        if given and key not in (fault.verb.needs, fault.verb.takes):
+            verbs = _either(do for do, verb in VERBS.items() if key in (verb.needs, verb.takes))
+            raise FaultError(key, f"goes only with do = {verbs}; remove it")
+    if fault.target in machines:
+        _check_machine(fault, devices, hardware, outages.down.get(fault.target))
+    elif fault.target in SERVICES:
+        _check_service(fault)
+    else:
+        fix = suggest(str(fault.target), [*SERVICES, *machines])
+        raise FaultError("target", f'there is no machine "{fault.target}"; {fix}')
 
 
-def _check_service(entry: FaultKeys, key: str, named: Mapping[str, list[str]]) -> None:
-    if entry.target in named:
-        raise ScenarioError(
-            f"{key}.target", f'"{entry.target}" is also the id of a machine; rename the machine'
+def _check_machine(
+    fault: Fault, devices: Set[str], hardware: Set[str], outage: Fault | None
+) -> None:
+    """A machine has one outage at a time, which only its own verb ends."""
+    id = fault.target
+    if id in devices and fault.verb.acts_on == "player":
+        raise FaultError("target", f'"{id}" is a real device; choose an emulated machine')
+    if id in hardware and fault.verb.acts_on != "verdict":
+        raise FaultError(
+            "target", f'"{id}" is a real device; give it a command, or choose an emulated machine'
         )
-    if entry.do not in ("kill", "freeze"):
-        raise ScenarioError(
-            f"{key}.do", f'the {entry.target} takes "kill" or "freeze", and is back after for_s'
-        )
-    if entry.for_s is None:
-        raise ScenarioError(
-            f"{key}.for_s",
-            f"is missing. No round is played while the {entry.target} is down, "
-            "so say how many seconds that lasts",
-        )
-
-
-def _machines(
-    entry: FaultKeys, key: str, named: Mapping[str, list[str]], devices: Set[str]
-) -> list[str]:
-    if entry.target not in named:
-        fix = suggest(entry.target, [*SERVICES, *named])
-        raise ScenarioError(f"{key}.target", f'there is no machine "{entry.target}"; {fix}')
-    if not devices.isdisjoint(named[entry.target]):
-        raise ScenarioError(
-            f"{key}.target", f'"{entry.target}" is a real device; choose an emulated machine'
-        )
-    if entry.for_s is not None:
-        raise ScenarioError(
-            f"{key}.for_s",
+    if fault.for_s is not None:
+        raise FaultError(
+            "for_s",
             "is only for the broker and the agent; "
-            "bring a machine back with restart, thaw or heal at a later round",
+            f"bring a machine back with {_either(UNDOES)} at a later round",
         )
-    return named[entry.target]
+    if (
+        outage
+        and (fault.is_machine_outage or fault.verb.reconnects)
+        and fault.do != outage.verb.undone_by
+    ):
+        raise FaultError(
+            "do",
+            f'"{id}" is still down from the {outage.do} at {outage.at:,}; '
+            f"{outage.verb.undone_by} it first",
+        )
+    if not outage and fault.do in UNDOES:
+        raise FaultError("do", f'there is nothing to {fault.do}; {UNDOES[fault.do]} "{id}" first')
 
 
-def _follow(fault: Fault, key: str, down: dict[str, Fault]) -> None:
-    """Keep track of who is `down`: a machine has one outage at a time, ended by its own verb."""
-    if fault.do == "set-noise":
-        return
-    outage = down.pop(fault.target, None)
-    if outage and fault.do != UNDO[outage.do]:
-        raise ScenarioError(
-            f"{key}.do",
-            f'"{fault.target}" is still down from the {outage.do} at {outage.at:,}; '
-            f"{UNDO[outage.do]} it first",
+def _check_service(fault: Fault) -> None:
+    if not fault.verb.services:
+        verbs = _either(do for do, verb in VERBS.items() if verb.services)
+        raise FaultError("do", f"the {fault.target} takes {verbs}, and is back after for_s")
+    if fault.for_s is None:
+        raise FaultError(
+            "for_s",
+            f"is missing. No round is played while the {fault.target} is down, "
+            "so say how many seconds that lasts, such as for_s = 0.5",
         )
-    if fault.do in UNDO:
-        down[fault.target] = fault
-    elif not outage:
-        cause = next(verb for verb, undo in UNDO.items() if undo == fault.do)
-        raise ScenarioError(
-            f"{key}.do", f'there is nothing to {fault.do}; {cause} "{fault.target}" first'
-        )
+    if not 0 <= fault.for_s <= MAX_OUTAGE_S:
+        raise FaultError("for_s", f"must be from 0 to {MAX_OUTAGE_S:,}, not {fault.for_s:g}")
+
+
+def _either(verbs: Iterable[str]) -> str:
+    return " or ".join(f'"{verb}"' for verb in verbs)
+
+
+def as_table(fault: Fault) -> dict[str, Any]:
+    """As it is written under `[[faults]]`."""
+    return {
+        key: value.model_dump(mode="json", exclude_defaults=True)
+        if isinstance(value, BaseModel)
+        else value
+        for key, value in vars(fault).items()
+        if value is not None
+    }
+
+
+def fault_event(fault: Fault) -> Event:
+    text = fault.do if fault.for_s is None else f"{fault.do} for {fault.for_s:g} s"
+    if fault.noise is not None:
+        text += f" to {describe_noise(fault.noise.model_dump(exclude_defaults=True))}"
+    if fault.link is not None:
+        settings = fault.link.model_dump(mode="json", exclude_defaults=True).items()
+        text += f" to {', '.join(f'{key} = {value}' for key, value in settings) or 'a sound one'}"
+    if fault.direction:
+        text += f", {fault.direction} only"
+    return Event(fault.at, "fault", fault.target, text, {"do": fault.do})
+
+
+def describe_noise(noise: dict[str, object]) -> str:
+    settings = [f"{key} = {value}" for key, value in noise.items() if key != "kind"]
+    return ", ".join([str(noise.get("kind", "honest")), *settings])

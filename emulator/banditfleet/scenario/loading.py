@@ -2,23 +2,24 @@
 
 import os
 from collections.abc import Mapping
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from secrets import randbits
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
 
-from banditfleet.files import expanded
-from banditfleet.scenario.covert import plan_covert
-from banditfleet.scenario.documents import Document, plain, read_document
-from banditfleet.scenario.fleet import plan_fleet
-from banditfleet.scenario.keys import CovertKeys, FleetKeys
-from banditfleet.scenario.mistakes import ScenarioError, explain
-from banditfleet.scenario.names import suggest
-from banditfleet.scenario.overrides import override, parse_value
-from banditfleet.scenario.plans import CovertPlan, FleetPlan, Plan
+from banditfleet.scenario.documents import Document, override, parse_value, plain, read_document
+from banditfleet.scenario.errors import ScenarioError, explain
+from banditfleet.scenario.plans import Plan
+from banditfleet.tasks.protocol import DEFAULT_TASK, find_task, task_names
 from banditfleet_core.errors import InputError
-from banditfleet_machines.custom import load_class
+from banditfleet_core.files import expanded
+from banditfleet_core.names import suggest
+from banditfleet_core.usercode import SharedState, load_class
 from banditfleet_machines.noise import Noise
 
 DEFAULT_SCENARIO = Path(__file__).with_name("default.toml")
@@ -30,13 +31,18 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 def load(
-    source: Source = None, *, seed: int | None = None, overrides: Mapping[str, Any] = {}
+    source: Source = None,
+    *,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] = {},
+    recorded: bool = False,
 ) -> Plan:
     """Check a scenario and resolve it, or raise `InputError`. This runs none of the user's code.
 
     `overrides` maps dotted keys, such as "machines.flaky.noise.rate", to their new values.
+    `recorded` is for a run that has been made, which must open however doubtful its trace.
     """
-    earlier = source if isinstance(source, FleetPlan | CovertPlan) else None
+    earlier = source if isinstance(source, Plan) else None
     if earlier and seed is None and not overrides:
         return earlier
     overrides = {**overrides, **({} if seed is None else {"seed": seed})}
@@ -45,18 +51,29 @@ def load(
         document = plain(given)
         for key, value in overrides.items():
             override(document, key, value)
-        return _plan(document, folder, earlier)
+        plan = _plan(document, folder, earlier)
     except ScenarioError as error:
         at = f"{error.key}."
         blamed = any(f"{key}.".startswith(at) or at.startswith(f"{key}.") for key in overrides)
         raise InputError(f"{origin}{', as overridden' if blamed else ''}: {error}") from None
+    if plan.trace and plan.trace.doubt and not recorded:
+        raise InputError(plan.trace.doubt)
+    return plan
+
+
+def load_beside(plan: Plan, document: Document) -> Plan:
+    """Another scenario of the same run folder, which has the same trace and modules."""
+    try:
+        return _plan(document, plan.folder, plan)
+    except ScenarioError as error:
+        raise InputError(f"A scenario of the run in {plan.folder}: {error}") from None
 
 
 def _open(source: Source) -> tuple[str, Mapping[str, Any], Path]:
     """What to call the scenario in a message, its keys, and the folder that it is relative to."""
     if source is None:
         return "the default scenario", read_document(DEFAULT_SCENARIO), Path()
-    if isinstance(source, FleetPlan | CovertPlan):
+    if isinstance(source, Plan):
         return "the scenario", source.written, source.folder
     if isinstance(source, Mapping):
         return "the scenario", source, Path()
@@ -65,17 +82,15 @@ def _open(source: Source) -> tuple[str, Mapping[str, Any], Path]:
 
 
 def _plan(document: Document, folder: Path, earlier: Plan | None) -> Plan:
-    task = document.get("task", "fleet")
-    if task not in ("fleet", "covert"):
-        raise ScenarioError("task", f"is unknown; {suggest(str(task), ['fleet', 'covert'])}")
-    keys = _validate(CovertKeys, document) if task == "covert" else _validate(FleetKeys, document)
+    name, names = document.get("task", DEFAULT_TASK), task_names()
+    if name not in names:
+        raise ScenarioError("task", f"is unknown; {suggest(str(name), names)}")
+    planning = find_task(name).planning
+    keys = _validate(planning.KEYS, document)
     seed = keys.seed
     if seed is None:
-        # A warden could try all 2³¹ short seeds.
-        seed = earlier.seed if earlier else randbits(53 if task == "covert" else 31)
-    if isinstance(keys, CovertKeys):
-        return plan_covert(keys, plain(document), seed, folder)
-    return plan_fleet(keys, plain(document), seed, folder, earlier.trace if earlier else None)
+        seed = earlier.seed if earlier else randbits(53 if keys.needs_secret_seed else 31)
+    return planning.make_plan(keys, plain(document), seed, folder, earlier)
 
 
 def _validate(model: type[_Model], document: object) -> _Model:
@@ -98,9 +113,43 @@ def parse_noise(text: str) -> Noise:
 
 
 def check_classes(plan: Plan) -> None:
-    """Import the user's policy and attacks, so that a wrong name is found before any run starts."""
-    for name in plan.classes:
-        is_policy = name == plan.resolved["policy"]["name"]
-        method, arguments = ("command", "history") if is_policy else ("pull", "command, history")
-        if not hasattr(load_class(name, plan.folder), method):
-            raise InputError(f"{name} lacks a method; add def {method}(self, {arguments})")
+    """Import the user's classes and files, so that a mistake is found before any run starts."""
+    for name, method in plan.classes.items():
+        if not hasattr(found := load_class(name, plan.folder), method.partition("(")[0]):
+            raise InputError(f"{name} lacks a method; add def {method}")
+        SharedState(name, found.__mro__[:-1], copied=True)
+    plan.check_files()
+
+
+class _ForToml(GenerateJsonSchema):
+    """TOML has no null, and its language servers read draft 7."""
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        if schema.get("default") is None:
+            return self.generate_inner(schema["schema"])
+        return super().default_schema(schema)
+
+    def tuple_schema(self, schema: core_schema.TupleSchema) -> JsonSchemaValue:
+        result = super().tuple_schema(schema)
+        if "prefixItems" in result:
+            result["items"] = result.pop("prefixItems")
+        return result
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def json_schema() -> dict[str, Any]:
+    any_keys = reduce(or_, (find_task(name).planning.KEYS for name in task_names()))
+    schema = TypeAdapter[Any](any_keys).json_schema(
+        ref_template="#/definitions/{model}", schema_generator=_ForToml
+    )
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "banditfleet scenario",
+        "anyOf": schema["anyOf"],
+        "definitions": schema["$defs"],
+    }

@@ -1,58 +1,70 @@
 """A plan is a scenario that has been checked, with its seed chosen and its defaults filled in."""
 
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import tomli_w
 
-from banditfleet.files import replacing
 from banditfleet.scenario.documents import Document
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.trace import Trace
-from banditfleet_agent.covert.settings import Mode
-from banditfleet_agent.settings import AgentSettings, Timing
-from banditfleet_core.impairment import Impairment
-from banditfleet_machines.emulated import BanditSettings
+from banditfleet.tasks.protocol import Task, find_task
+from banditfleet_agent.journal import Event
+from banditfleet_agent.settings import Timing
+from banditfleet_core.files import replacing
+from banditfleet_core.mqtt.impairment import Impairment
+from banditfleet_machines.machine import Player
 
 SCENARIO_FILE = "scenario.toml"
 TRACE_FILE = "trace.csv"
 
 
-@dataclass(frozen=True, eq=False)
-class MachinePlan:
-    id: str
-    bandit: BanditSettings | None  # None for a real device
-    link: Impairment | None
+class Expectation(NamedTuple):
+    """A key of `[expect]`, and what came of it."""
+
+    key: str
+    held: bool
+    account: str
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.account}."
 
     @property
-    def faulty(self) -> bool:
-        return self.turns_after is not None
-
-    @property
-    def turns_after(self) -> int | None:
-        """The last round in which the machine is honest, or None if it has no noise."""
-        noises = self.bandit.noises if self.bandit else ()
-        for position, (at, noise) in enumerate(noises, 1):
-            turn = max(at, noise.after)
-            if not noise.honest and (position == len(noises) or turn < noises[position][0]):
-                return turn
-        return None
+    def heading(self) -> str:
+        return "Met expectation," if self.held else "Unmet expectation,"
 
 
 @dataclass(frozen=True)
-class Expect:
-    excluded: tuple[str, ...] | None = None
-    max_regret: float | None = None
-    max_missed: int | None = None
-    caught_within: dict[str, int] | None = None
+class Program:
+    """A device that the run starts."""
+
+    command: tuple[str, ...]  # a container may leave it to its image
+    cwd: Path
+    image: str | None = None
+    build: Path | None = None
+
+    @property
+    def is_container(self) -> bool:
+        return bool(self.image or self.build)
+
+
+class Change(NamedTuple):
+    """A run was stopped after `round`, and resumed with another plan than the one `before`."""
+
+    round: int
+    before: "Plan"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Plan:
+class Plan(ABC):
+    task_name: ClassVar[str]
+
     seed: int
     fleet: str | None
     timing: Timing
@@ -60,7 +72,112 @@ class _Plan:
     written: Document = field(repr=False)  # as the user gave it, so that overrides apply afresh
     resolved: Document = field(repr=False)  # with its defaults, and without its seed
     trace: Trace | None = field(default=None, repr=False)
-    classes: tuple[str, ...] = field(default=(), repr=False)  # each `module:Class` that it names
+    # each `module:Class` that it names, and the method that the class must have
+    classes: dict[str, str] = field(default_factory=dict, repr=False)
+    files: tuple[str, ...] = field(default=(), repr=False)  # each `file.py` that it names
+    faults: tuple[Fault, ...] = ()
+    devices: frozenset[str] = field(default=frozenset(), repr=False)  # all that are not emulated
+    programs: dict[str, Program] = field(default_factory=dict, repr=False)
+    changes: tuple[Change, ...] = field(default=(), repr=False)  # of its run, the oldest first
+
+    @property
+    def task(self) -> Task:
+        return find_task(self.task_name)
+
+    @property
+    @abstractmethod
+    def machine_ids(self) -> tuple[str, ...]: ...
+
+    @property
+    @abstractmethod
+    def arm_names(self) -> tuple[str, ...]: ...
+
+    @property
+    def history(self) -> list[tuple[int, Self]]:
+        """Each plan that its run has had, and the round after which it held. This one is last."""
+        plans = [*(cast(Self, change.before) for change in self.changes), self]
+        return list(zip([0, *(change.round for change in self.changes)], plans, strict=True))
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether its run goes on until it is stopped."""
+        return False
+
+    @property
+    def all_ids(self) -> tuple[str, ...]:
+        """Its machines, and then the devices that were removed from its run."""
+        earlier = (id for change in self.changes for id in change.before.machine_ids)
+        return tuple(dict.fromkeys([*self.machine_ids, *earlier]))
+
+    def with_changes(self, changes: tuple[Change, ...]) -> Self:
+        return replace(self, changes=changes)
+
+    def fixed_differences(self, before: Self, played: int) -> list[str]:
+        """The keys that differ, and that a run cannot change once it has played so many rounds."""
+        return self.differences(before)
+
+    def goes_beyond(self, before: Self) -> bool:
+        """Whether it has more to play once a run of the other plan is complete."""
+        return False
+
+    def change_event(self) -> Event:
+        """What its last change was."""
+        raise NotImplementedError
+
+    @property
+    def emulated_ids(self) -> list[str]:
+        return [id for id in self.machine_ids if id not in self.devices]
+
+    @property
+    def hardware(self) -> frozenset[str]:
+        """The devices that a run waits for, and neither starts nor can give a fault."""
+        return self.devices.difference(self.programs)
+
+    @abstractmethod
+    def player(self, id: str) -> Callable[[], Player]:
+        """Makes an emulated machine's player. It pickles, and runs no user's code until called."""
+
+    def check_files(self) -> None:  # noqa: B027 (a task need not take any)
+        """Run the top level of the user's files, and raise `InputError` if they do not fit."""
+
+    def link(self, id: str) -> Impairment | None:
+        """What degrades a machine's messages."""
+        return None
+
+    def breach(self, injected: Iterable[Fault] = ()) -> str | None:
+        """Why the task's guarantee does not hold and what to set, or None if it holds.
+
+        An injection is given as the `set-noise` fault that it amounts to.
+        """
+        return None
+
+    def expectations(self, summary: Any, events: Sequence[Event]) -> list[Expectation]:
+        """How a run fared against each of them."""
+        return []
+
+    def unsimulated(self) -> str | None:
+        """What the simulator leaves out, if that could change the summary."""
+        return None
+
+    def time_of(self, round: int) -> datetime | None:
+        """The round's time in the trace, if that is replayed in order."""
+        return None
+
+    def dated(self, text: str) -> str:
+        """`text`, with the trace's time after each round that it names."""
+
+        def with_time(match: re.Match[str]) -> str:
+            time = self.time_of(int(match[1].replace(",", "")))
+            return f"{match[0]} ({time.isoformat(' ')})" if time else match[0]
+
+        return re.sub(r"\bround (\d{1,3}(?:,\d{3}){0,3})\b", with_time, text)
+
+    def with_time(self, event: Event) -> Event:
+        """`event`, with the trace's time in its text and as `detail["time"]`."""
+        if (time := self.time_of(event.round)) is None:
+            return event
+        detail = {**event.detail, "time": time.isoformat(" ")}
+        return replace(event, text=self.dated(event.text), detail=detail)
 
     @property
     def seed_given(self) -> bool:
@@ -72,24 +189,31 @@ class _Plan:
 
     @property
     def modules(self) -> list[Path]:
-        """The files in `folder` that hold the user's classes, relative to it."""
+        """The files in `folder` that hold the user's code, relative to it."""
         paths = {Path(name.partition(":")[0].replace(".", "/") + ".py") for name in self.classes}
+        paths.update(map(Path, self.files))
         return sorted(path for path in paths if (self.folder / path).is_file())
 
-    def save(self, folder: Path, *, as_written: bool = False) -> Path:
+    def save(self, folder: Path, *, as_written: bool = False, name: str = SCENARIO_FILE) -> Path:
         """Write a scenario that loads as this plan, beside copies of its trace and its modules."""
         folder.mkdir(parents=True, exist_ok=True)
-        document = {"seed": self.seed, **(self.written if as_written else self.resolved)}
         if self.trace:
-            document["trace"] = TRACE_FILE
             _copy(self.trace.path, folder / TRACE_FILE)
+        self.save_modules(folder)
+        with replacing(folder / name) as draft:
+            draft.write_text(self.text(as_written=as_written), encoding="utf-8")
+        return folder / name
+
+    def save_modules(self, folder: Path) -> None:
         for module in self.modules:
             _copy(self.folder / module, folder / module)
-        with replacing(folder / SCENARIO_FILE) as draft:
-            draft.write_text(tomli_w.dumps(document), encoding="utf-8")
-        return folder / SCENARIO_FILE
 
-    def differences(self, other: "_Plan") -> list[str]:
+    def text(self, *, as_written: bool = False) -> str:
+        """The scenario that `save` writes."""
+        document = {"seed": self.seed, **(self.written if as_written else self.resolved)}
+        return tomli_w.dumps(document | ({"trace": TRACE_FILE} if self.trace else {}))
+
+    def differences(self, other: "Plan") -> list[str]:
         """The keys whose values differ. A trace counts by what it holds, not by where it is."""
         ours, theirs = self.fingerprint(), other.fingerprint()
         return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
@@ -102,50 +226,14 @@ class _Plan:
         return dict(_flatten(document))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Plan) and not self.differences(other)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class FleetPlan(_Plan):
-    agent: AgentSettings
-    machines: dict[str, MachinePlan] = field(repr=False)
-    faults: tuple[Fault, ...]
-    expect: Expect
-
-    @property
-    def machine_ids(self) -> tuple[str, ...]:
-        return self.agent.machines
-
-    def with_seed(self, seed: int) -> Self:
-        return replace(super().with_seed(seed), agent=replace(self.agent, seed=seed))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class CovertPlan(_Plan):
-    arms: tuple[float, ...]
-    warden: tuple[float, ...]
-    eta: float
-    delta: float
-    mode: Mode
-    max_steps: int
-    max_pulls: int
-
-    @property
-    def machine_ids(self) -> tuple[str, ...]:
-        return ("sensor",)
-
-    @property
-    def tied(self) -> bool:
-        return self.arms.count(max(self.arms)) > 1
-
-
-Plan = FleetPlan | CovertPlan
+        return isinstance(other, Plan) and not self.differences(other)
 
 
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(shutil.SameFileError):
-        shutil.copyfile(source, target)
+    if not (target.exists() and target.samefile(source)):
+        with replacing(target) as draft:
+            shutil.copyfile(source, draft)
 
 
 def _flatten(table: Document, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,30 +2,45 @@
 
 import asyncio
 import functools
+import warnings
 from collections.abc import Callable, Coroutine
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast, get_args
 
-from banditfleet import injection
-from banditfleet.endpoints import endpoint
-from banditfleet.launcher.crew import RunOverError
-from banditfleet.launcher.launch import Launch
-from banditfleet.record.folder import read
-from banditfleet.result import Result, load
-from banditfleet.scenario import Expect, Fault, FleetPlan
-from banditfleet.scenario.keys import Verb
-from banditfleet.summary import Summary
-from banditfleet.testing import misuse
-from banditfleet.testing.backstage import Backstage
-from banditfleet.testing.mid_batch import strike_mid_batch
-from banditfleet.verification import verify
+from pydantic import ValidationError
+
+from banditfleet.record.database import Database
+from banditfleet.record.folder import DATABASE_FILE, read, recorded_summary
+from banditfleet.record.verify import verify
+from banditfleet.result import Result
+from banditfleet.runtime import operating
+from banditfleet.runtime.launch import Launch
+from banditfleet.runtime.supervisor import RunOverError
+from banditfleet.scenario import faults
+from banditfleet.scenario.errors import explain
+from banditfleet.scenario.faults import Fault
+from banditfleet.tasks.protocol import PremiseWarning
+from banditfleet.testing.loop import LoopThread
+from banditfleet_agent.agent import RULE_SETS
 from banditfleet_agent.journal import Event
-from banditfleet_core.endpoint import Endpoint
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.topics import OPERATOR_USER
+from banditfleet_core.mqtt.endpoint import Endpoint, endpoint
+from banditfleet_core.mqtt.impairment import Direction, Impairment
+from banditfleet_core.names import suggest
+from banditfleet_core.protocol.topics import OPERATOR_USER
 from banditfleet_machines.noise import Noise
 
+if TYPE_CHECKING:
+    from banditfleet.tasks.fleet.plan import FleetPlan
+    from banditfleet.tasks.fleet.summary import Summary
+
 __tracebackhide__ = True
+
+REPLAY_FILE = "replay.toml"
+
+_POLL_S = 0.01
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +48,7 @@ _Method = Callable[Concatenate["Fleet", P], Coroutine[Any, Any, T]]
 
 
 def _step(method: _Method[P, T]) -> _Method[P, T]:
-    """Steps are taken backstage, one at a time, in the order that they were awaited."""
+    """Steps are taken on the fleet's loop, one at a time, in the order that they were awaited."""
 
     @functools.wraps(method)
     def call(fleet: "Fleet", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
@@ -41,7 +56,7 @@ def _step(method: _Method[P, T]) -> _Method[P, T]:
             async with fleet._turn:
                 return await method(fleet, *args, **kwargs)
 
-        return fleet._backstage.call(method.__name__, in_turn)
+        return fleet._loop_thread.call(method.__name__, in_turn)
 
     return call
 
@@ -49,19 +64,21 @@ def _step(method: _Method[P, T]) -> _Method[P, T]:
 class Fleet:
     """Rounds are played only while a test awaits them, so each fault lands on an exact round."""
 
-    def __init__(self, launch: Launch, folder: Path, backstage: Backstage) -> None:
+    def __init__(self, launch: Launch, folder: Path, loop_thread: LoopThread) -> None:
         self.folder = folder
         self.round = 0
         """The last round played."""
-        self._launch, self._backstage = launch, backstage
+        self._launch, self._loop_thread = launch, loop_thread
         self._turn = asyncio.Lock()
-        self._running = self._judged = False
+        self._running = self._expect_checked = False
         self._result: Result | None = None
-        self._injected: dict[str, tuple[int, Noise]] = {}
+        self._injected: list[Fault] = []
+        self._made: list[Fault] = []
+        self._breach: str | None = None
 
     @property
-    def plan(self) -> FleetPlan:
-        return cast(FleetPlan, self._launch.plan)
+    def plan(self) -> "FleetPlan":
+        return cast("FleetPlan", self._launch.plan)
 
     @property
     def seed(self) -> int:
@@ -78,13 +95,14 @@ class Fleet:
             return record.database.events()
 
     @property
-    def summary(self) -> Summary:
+    def summary(self) -> "Summary":
         """That of the rounds so far. Until the end, its outcome is `interrupted`."""
-        return cast(Summary, load(self.folder).summary)
+        with read(self.folder) as record:
+            return cast("Summary", recorded_summary(record))
 
     def endpoint(self, username: str) -> Endpoint:
         """The broker's address and a login, for a client of the test's own."""
-        return endpoint(self._launch.crew.url, username, self._launch.crew.secret)
+        return endpoint(self._launch.supervisor.url, username, self._launch.supervisor.secret)
 
     @_step
     async def advance(self, to: int) -> None:
@@ -99,13 +117,17 @@ class Fleet:
     @_step
     async def wait_for_exclusion(self, machine: str, *, within: int | None = None) -> Event:
         """Play until the machine is excluded. Fails at the run's end, or after `within` rounds."""
-        misuse.check_machine(self.plan, machine, emulated=False)
+        if machine not in self.plan.machines:
+            fix = suggest(str(machine), self.plan.machine_ids)
+            raise InputError(f'There is no machine "{machine}"; {fix}')
         if self._running:
             until = self.plan.agent.rounds if within is None else self.round + within
             await self._play(self._launch.advance(until, until_excluded=machine))
-        for event in self.events:
-            if (event.kind, event.machine) == ("excluded", machine):
+        for event in reversed([event for event in self.events if event.machine == machine]):
+            if event.kind == "excluded":
                 return event
+            if event.kind == "readmitted":
+                break
         status = self.summary.machines[machine].status
         raise AssertionError(f'"{machine}" is not excluded at round {self.round:,}, but {status}.')
 
@@ -113,10 +135,20 @@ class Fleet:
     async def inject(self, /, machine: str, **noise: Any) -> None:
         """Give a machine a built-in noise model, written as in a scenario, from its next pull."""
         self._check_unfinished("inject")
-        misuse.check_machine(self.plan, machine)
-        if outage := self._launch.down.get(machine):
-            raise InputError(f'"{machine}" is down from a {outage}. Bring it back first.')
-        await self._inject(machine, misuse.check_noise(self.plan, noise))
+        fault = Fault(self.round, "set-noise", machine, noise=self._parse_noise(noise))
+        self._check(fault)
+        if outage := self._launch.outages.down.get(machine):
+            raise InputError(f'"{machine}" is down from a {outage.do}. Bring it back first.')
+        self._write_replay(fault)
+        await self._inject(fault)
+
+    @_step
+    async def readmit(self, machine: str) -> None:
+        """Put an excluded machine or a suspect back with a clean record, from the next round."""
+        self._check_unfinished("readmit")
+        self._check(fault := Fault(self.round, "readmit", machine))
+        await operating.readmit(self.endpoint(OPERATOR_USER), self.name, machine)
+        self._write_replay(fault)
 
     @_step
     async def kill(
@@ -124,7 +156,7 @@ class Fleet:
     ) -> None:
         """SIGKILL a machine, or for `for_s` seconds the "broker" or the "agent".
 
-        With `mid_batch`, those two are struck during the next batch, which is then played out.
+        With `mid_batch`, those two go down during the next batch, which is then played out.
         """
         await self._apply("kill", target, for_s, mid_batch=mid_batch)
 
@@ -133,11 +165,11 @@ class Fleet:
         """Start a killed machine in a new process, and wait until the agent has heard it."""
         await self._apply("restart", machine)
         # Until a reply has carried it to the agent, an injection lives only in its machine.
-        if machine in self._injected:
-            at, noise = self._injected[machine]
+        last = {fault.target: fault for fault in self._injected}.get(machine)
+        if last:
             taken = [e.round for e in self.events if (e.kind, e.machine) == ("injected", machine)]
-            if max(taken, default=-1) < at:
-                await self._inject(machine, noise)
+            if max(taken, default=-1) < last.at:
+                await self._inject(replace(last, at=self.round))
 
     @_step
     async def freeze(
@@ -151,18 +183,39 @@ class Fleet:
         await self._apply("thaw", machine)
 
     @_step
-    async def partition(self, machine: str) -> None:
-        """Cut a machine's connection, and keep it from making another."""
-        await self._apply("partition", machine)
+    async def partition(self, machine: str, *, direction: Direction | None = None) -> None:
+        """Cut a machine's connection, and keep it from making another.
+
+        With a `direction` it stays connected, and only the messages that go that way are lost.
+        """
+        if direction not in (None, *get_args(Direction)):
+            raise InputError(f'direction is {direction!r}. Give "to-agent" or "to-machine".')
+        await self._apply("partition", machine, direction=direction)
 
     @_step
     async def heal(self, machine: str) -> None:
         await self._apply("heal", machine)
 
     @_step
+    async def disconnect(self, machine: str) -> None:
+        """Break a machine's connection once, and wait until the agent has heard it again."""
+        await self._apply("disconnect", machine)
+
+    @_step
+    async def set_link(self, /, machine: str, **link: Any) -> None:
+        """Give a machine another link, written as in a scenario. With no keys, a sound one."""
+        try:
+            impairment = Impairment.model_validate(link)
+        except ValidationError as error:
+            raise InputError(f"link: {explain(error, Impairment, link)}") from None
+        await self._apply("set-link", machine, link=impairment)
+
+    @_step
     async def finish(self) -> Result:
         """Play to the end. Fails if the record is not sound, or if `[expect]` is not met."""
-        self._judged = True
+        self._expect_checked = True
+        if self.plan.is_endless:
+            raise InputError("The run has no end to play to. Give it rounds, or only advance().")
         result = await self._end()
         if result.unmet:
             raise AssertionError("\n".join(result.unmet))
@@ -172,19 +225,20 @@ class Fleet:
         async with self._turn:
             await self._launch.__aenter__()
             self._running, self.round = True, self._launch.round
-            if not self.plan.agent.devices:  # a test needs the address before it can start one
+            self._check_premise()
+            if not self.plan.hardware:  # a test needs the address before it can start one
                 await self._play(self._launch.advance(self.round))
         return self
 
     async def _close(self) -> None:
         """Stop a run that the test left unfinished, and raise what the test has overlooked."""
         if self._running:
-            self._launch.crew.stop()
+            self._launch.supervisor.stop()
         async with self._turn:
             if self._running:
-                self._launch.crew.stop()  # it may have been still starting
+                self._launch.supervisor.stop()  # it may have been still starting
                 await self._end()
-        if self._result and not self._judged and self.plan.expect != Expect():
+        if self._result and not self._expect_checked and self.plan.expect:
             raise AssertionError("The scenario's [expect] was never checked. Await finish().")
 
     async def _play(self, playing: Coroutine[Any, Any, None]) -> None:
@@ -204,7 +258,7 @@ class Fleet:
             self._verification = await asyncio.to_thread(verify, self.folder)
         result = self._result
         assert result
-        self.round = cast(Summary, result.summary).rounds
+        self.round = cast("Summary", result.summary).rounds
         if result.problem:
             raise RunError(result.problem)
         if not self._verification:
@@ -212,20 +266,103 @@ class Fleet:
         return result
 
     async def _apply(
-        self, do: Verb, target: str, for_s: float | None = None, *, mid_batch: bool = False
+        self,
+        do: str,
+        target: str,
+        for_s: float | None = None,
+        *,
+        mid_batch: bool = False,
+        **arguments: Any,
     ) -> None:
         self._check_unfinished(do)
-        fault = Fault(self.round, do, target, for_s)
-        misuse.check_fault(self._launch, self.plan, fault, mid_batch=mid_batch)
-        if mid_batch:
-            await self._play(strike_mid_batch(self._launch, self.plan, fault))
-        else:
-            await self._play(self._launch.apply(fault))
+        fault = Fault(self.round, do, target, for_s, **arguments)
+        later = (f for f in self.plan.faults if f.at > fault.at and f.target == target)
+        if fault.is_machine_outage and any(f.is_machine_outage or f.verb.reconnects for f in later):
+            raise InputError(
+                f'The scenario still has faults for "{target}". '
+                "Advance past them, or take them out of it."
+            )
+        self._check(fault)
+        if mid_batch and not fault.on_service:
+            raise InputError("mid_batch is only for the broker and the agent. Leave it out.")
+        if fault.on_service and target == "broker" and not self._launch.supervisor.broker:
+            raise InputError(
+                'A test can stop only a broker that it started. Use broker="embedded" or '
+                '"mosquitto".'
+            )
+        self._write_replay(fault)
+        await self._play(self._apply_mid_batch(fault) if mid_batch else self._launch.apply(fault))
 
-    async def _inject(self, machine: str, noise: Noise) -> None:
+    async def _apply_mid_batch(self, fault: Fault) -> None:
+        """Play one batch, with the fault between its requests and their replies.
+
+        The machines are frozen until the batch is open, and the target from then on. So the moment
+        is the same in every run.
+        """
+        launch, supervisor, settings = self._launch, self._launch.supervisor, self.plan.agent
+        barriers = [scheduled.at for scheduled in self.plan.faults if scheduled.at > fault.at]
+        check = RULE_SETS[settings.exclusion.rules].next_check(settings, fault.at)
+        last = min(fault.at + settings.batch, check, *barriers)
+        up = [id for id in supervisor.hosts if id not in launch.outages.down]
+        await launch.advance(fault.at)  # every machine that was brought back has been heard
+        for id in up:
+            await supervisor.apply("freeze", id)
+        playing = asyncio.create_task(launch.advance(last))
+        while not playing.done() and self._last_opened() <= fault.at:
+            await asyncio.sleep(_POLL_S)
+        playing.cancel()
+        await asyncio.gather(playing, return_exceptions=True)
+        await supervisor.apply("freeze", fault.target)
+        for id in up:
+            await supervisor.apply("thaw", id)
+        await launch.apply(fault)
+        await launch.advance(last)
+
+    def _write_replay(self, fault: Fault) -> None:
+        """Keep a scenario that schedules the test's faults so far, after the scenario's own."""
+        self._made.append(fault)
+        plan = self.plan
+        tables = [*plan.resolved.get("faults", ()), *map(faults.as_table, self._made)]
+        replay = replace(plan, resolved={**plan.resolved, "faults": tables})
+        replay.save(self._launch.folder, name=REPLAY_FILE)
+
+    def _last_opened(self) -> int:
+        with closing(Database(self._launch.folder / DATABASE_FILE, writable=False)) as database:
+            return int((database.get("opening") or [0])[0])
+
+    async def _inject(self, fault: Fault) -> None:
+        assert fault.noise is not None
         await self._play(self._launch.advance(self.round))  # the machine has joined the run
-        await injection.inject(self.endpoint(OPERATOR_USER), self.name, machine, noise)
-        self._injected[machine] = self.round, noise
+        await operating.inject(self.endpoint(OPERATOR_USER), self.name, fault.target, fault.noise)
+        self._injected.append(fault)
+        self._check_premise()
+
+    def _parse_noise(self, keys: dict[str, Any]) -> Noise:
+        try:
+            noise = Noise.model_validate(keys)
+            noise.check(len(self.plan.agent.arms))
+        except ValidationError as error:
+            raise InputError(f"noise: {explain(error, Noise, keys)}") from None
+        except ValueError as error:
+            raise InputError(f"noise: {error}") from None
+        return noise
+
+    def _check(self, fault: Fault) -> None:
+        """As a scenario's faults are checked, but the error names the call and not a key."""
+        try:
+            plan = self.plan
+            faults.check(fault, plan.machines, plan.devices, plan.hardware, self._launch.outages)
+        except faults.FaultError as error:
+            key, problem = error.args
+            detail = problem if key in ("do", "target") else f"{key} {problem}"
+            call = "inject" if fault.do == "set-noise" else fault.do.replace("-", "_")
+            raise InputError(f'{call}("{fault.target}"): {detail}') from None
+
+    def _check_premise(self) -> None:
+        """The agent hears of an injection only with the next pull, so a test is told here."""
+        told, self._breach = self._breach, self.plan.breach(self._injected)
+        if self._breach and self._breach != told:
+            warnings.warn(self._breach, PremiseWarning, stacklevel=1)
 
     def _check_unfinished(self, verb: str) -> None:
         if not self._running:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from banditfleet_agent.covert.divergence import overlaps
+from banditfleet_agent.covert.ledger import overlaps
 from banditfleet_agent.covert.planner import information, plan, proportions
 
 

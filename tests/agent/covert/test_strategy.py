@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditfleet_agent.covert import paper
-from banditfleet_agent.covert.divergence import step_divergence
-from banditfleet_agent.covert.ledger import Ledger, advance, geometric
-from banditfleet_agent.covert.settings import MODES
-from banditfleet_agent.covert.strategy import Strategy, draw_arm, task_of
+from banditfleet_agent.covert.ledger import Ledger, advance, geometric, step_divergence
+from banditfleet_agent.covert.state import MODES
+from banditfleet_agent.covert.strategy import Strategy, constants_of, draw_arm
 from tests.support.covert import INSTANCES, play, settings_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -80,9 +79,9 @@ def test_a_wait_past_64_bits_is_only_longer_than_the_limit():
 
 
 def test_null_steps_are_charged_and_a_block_takes_at_most_half_the_budget():
-    task, mix = task_of(settings_of([0.3, 1.0], 1.0)), np.array([0.5, 0.5])
-    after = advance(task, Ledger(7, 3, 1.0, 0.0), 1, mix, alpha=1e-9, cost=2**-10)
-    assert after == (7 + 512, 3, 0.5, 512 * step_divergence(task.nodes, mix, 1e-9))
+    constants, mix = constants_of(settings_of([0.3, 1.0], 1.0)), np.array([0.5, 0.5])
+    after = advance(constants, Ledger(7, 3, 1.0, 0.0), 1, mix, alpha=1e-9, cost=2**-10)
+    assert after == (7 + 512, 3, 0.5, 512 * step_divergence(constants.nodes, mix, 1e-9))
 
 
 def test_arms_are_drawn_in_proportion_and_never_with_none():

@@ -5,8 +5,8 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
-from banditfleet.endpoints import account_secret
-from banditfleet_broker.credentials import password
+from banditfleet_core.mqtt.credentials import password
+from banditfleet_core.mqtt.endpoint import account_secret
 from tests.support.brokers import Broker
 from tests.support.clients import client
 from tests.support.commands import banditfleet, small, started, summary_of, write

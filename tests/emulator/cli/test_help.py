@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from banditfleet.cli import app
 
-COMMANDS = get_command(app).commands
+COMMANDS = {name: each for name, each in get_command(app).commands.items() if not each.hidden}
 
 
 def output(*arguments, **options):
@@ -37,5 +37,5 @@ def test_the_version():
 
 
 def test_the_shell_completes_a_command():
-    asked = {"_BANDITFLEET_COMPLETE": "complete_bash", "COMP_WORDS": "banditfleet ch"}
+    asked = {"_BANDITFLEET_COMPLETE": "complete_bash", "COMP_WORDS": "banditfleet che"}
     assert output(env=asked | {"COMP_CWORD": "1"}).split() == ["check-device"]

@@ -1,7 +1,7 @@
 import json
 import re
 
-from banditfleet.scenario import json_schema, load
+from banditfleet.scenario.loading import json_schema, load
 from tests.support.commands import banditfleet
 
 

@@ -1,19 +1,19 @@
 """A user's own Mosquitto, set up as docs/brokers.md says, through the real commands."""
 
-import getpass
+import asyncio
 import os
-import shutil
-import subprocess
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
-from banditfleet.compose.certificates import issue
-from banditfleet_broker.credentials import password
-from tests.support.brokers import free_port, is_open
-from tests.support.commands import banditfleet, small, started, summary_of, wait_until, write
+from banditfleet_broker.certificates import issue
+from banditfleet_core.mqtt.credentials import password
+from tests.support.brokers import by_the_manual, free_port, mosquitto, running_mosquitto
+from tests.support.clients import client, next_payload
+from tests.support.commands import banditfleet, small, started, summary_of, write
 
 pytestmark = [pytest.mark.mosquitto, pytest.mark.xdist_group("own-broker")]
 
@@ -33,8 +33,9 @@ def site(tmp_path_factory):
     made = banditfleet(
         "credentials", "fleet.toml", "--out=conf.d", cwd=folder, env=os.environ | login
     )
-    assert f"include_dir {folder / 'conf.d'}" in made.stdout
-    assert (folder / "conf.d/banditfleet.passwords").stat().st_mode & 0o077 == 0
+    assert made.returncode == 0
+    for name in "passwords", "acl":
+        assert (folder / f"conf.d/banditfleet.{name}").stat().st_mode & 0o077 == 0
 
     acl = folder / "conf.d/banditfleet.acl"
     rules = acl.read_text()
@@ -44,26 +45,21 @@ def site(tmp_path_factory):
         rules = rules.replace(f"topic write banditfleet/+/{tail}\n", lines)
     acl.write_text(rules)
 
-    for owner in "server", "client":
-        (folder / owner).mkdir()
-        issue("127.0.0.1", folder / owner)
+    issue(["127.0.0.1"], folder / "server")
+    (folder / "client").mkdir()
+    by_the_manual(folder / "client")
     plain, tls, mutual = ports = [free_port() for _ in range(3)]
     identity = "certfile server/broker.crt\nkeyfile server/broker.key"
-    (folder / "mosquitto.conf").write_text(
-        f"user {getpass.getuser()}\nlog_dest none\ninclude_dir {folder / 'conf.d'}\n"
+    settings = (
+        f"include_dir {folder / 'conf.d'}\n"
         f"listener {plain} 127.0.0.1\n"
         f"listener {tls} 127.0.0.1\n{identity}\n"
         f"listener {mutual} 127.0.0.1\n{identity}\ncafile client/ca.crt\nrequire_certificate true\n"
     )
-    program = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
-    with subprocess.Popen([program, "-c", "mosquitto.conf"], cwd=folder) as mosquitto:
-        try:
-            wait_until(lambda: all(map(is_open, ports)))
-            yield SimpleNamespace(
-                folder=folder, ports={"plain": plain, "tls": tls, "mutual": mutual}
-            )
-        finally:
-            mosquitto.kill()
+    with mosquitto(folder, settings):
+        yield SimpleNamespace(
+            folder=folder, ports=dict(zip(("plain", "tls", "mutual"), ports, strict=True))
+        )
 
 
 def environment(**variables):
@@ -143,3 +139,22 @@ def test_each_mistake_gets_its_own_message(attempts, mistake):
     assert done.returncode == 1
     assert MISTAKES[mistake][-1] in done.stderr.rpartition("Error:")[2]
     assert "hunter2" not in done.stdout + done.stderr
+
+
+async def test_the_fleets_mosquitto_runs_beside_one_that_serves_other_devices(tmp_path):
+    write(tmp_path, small(rounds=200))
+    theirs, ours = SimpleNamespace(port=free_port()), free_port()
+    made = banditfleet("credentials", "fleet.toml", "--out=a b", f"--listen={ours}", cwd=tmp_path)
+    start, export, option, _ = (line.partition(":")[2] for line in made.stdout.splitlines()[1:])
+    login = dict([shlex.split(export)[1].split("=")])
+    with (
+        mosquitto(tmp_path, f"listener {theirs.port} 127.0.0.1\nallow_anonymous true"),
+        running_mosquitto(*shlex.split(start)[1:], cwd=tmp_path),
+    ):
+        async with client(theirs, None) as lamp:
+            await lamp.subscribe("home/lamp")
+            run = "run", "fleet.toml", "--json", *shlex.split(option)
+            done = await asyncio.to_thread(banditfleet, *run, cwd=tmp_path, env=os.environ | login)
+            await lamp.publish("home/lamp", b"on")
+            assert await next_payload(lamp) == b"on"
+    assert summary_of(done)["outcome"] == "completed"

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -7,8 +8,8 @@ import socket
 import psutil
 import pytest
 
-from banditfleet import socketless
-from banditfleet.scenario import load
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet import inprocess
 from tests.support.brokers import free_port
 from tests.support.commands import (
     banditfleet,
@@ -30,8 +31,8 @@ def test_the_default_scenario_excludes_the_two_faulty_machines(broker_kind, tmp_
     statuses = {id: machine["status"] for id, machine in summary["machines"].items()}
     assert done.returncode == 0
     assert [id for id in statuses if statuses[id] != "active"] == ["flaky", "evil"]
-    assert summary == socketless.play(load()).model_dump()
-    assert "the fleet's earns at least" in done.stderr
+    assert summary == inprocess.play(load()).model_dump()
+    assert re.search(r"excluded  flaky: .* has earned 0\.\d+ less than .*others'", done.stderr)
     [folder] = (tmp_path / "runs").iterdir()
     assert json.loads((folder / "summary.json").read_text()) == summary
 
@@ -44,7 +45,7 @@ def test_batches_and_hosting_change_nothing(options, tmp_path):
     summary = summary_of(
         banditfleet("run", write(tmp_path, scenario), "--json", *options, cwd=tmp_path)
     )
-    assert summary == socketless.play(load(scenario)).model_dump()
+    assert summary == inprocess.play(load(scenario)).model_dump()
     assert summary["machines"]["evil"]["status"] == "excluded"
 
 
@@ -92,10 +93,18 @@ def test_a_secret_that_cannot_be_written_is_named(tmp_path):
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 
-    done = banditfleet("run", cwd=tmp_path, preexec_fn=fill_the_disk)
+    env = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
+    done = banditfleet("broker", "--port=0", cwd=tmp_path, preexec_fn=fill_the_disk, env=env)
     assert done.returncode == 1
     assert "set XDG_STATE_HOME" in done.stderr
-    assert not list(tmp_path.iterdir())
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_run_needs_no_home_folder_that_it_can_write(tmp_path):
+    env = {**os.environ, "HOME": os.devnull, "XDG_STATE_HOME": ""}  # not even root writes there
+    done = banditfleet("run", write(tmp_path, small(rounds=64)), cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr
+    assert "Other commands will not find this broker's password" in done.stderr
 
 
 def test_a_users_class_that_raises_fails_the_run_with_its_error(tmp_path):
@@ -129,13 +138,24 @@ def test_ctrl_c_prints_the_summary_so_far(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_run_that_is_stopped_while_it_starts_ends_in_order(number, tmp_path):
     with started("run", write(tmp_path, ENDLESS), "--json", "--out", "out", cwd=tmp_path) as run:
-        family = wait_until(psutil.Process(run.pid).children)
+        [fork_server] = wait_until(psutil.Process(run.pid).children)
+        family = [fork_server, *wait_until(fork_server.children)]
         run.send_signal(number)
         output, errors = run.communicate(timeout=60)
     assert (run.returncode, json.loads(output)["outcome"]) == (130, "interrupted")
     assert json.loads((tmp_path / "out/summary.json").read_text()) == json.loads(output)
     assert "To resume" in errors
     assert not any(map(is_alive, family))
+
+
+def test_a_run_that_is_stopped_as_it_forks_leaves_no_process(tmp_path):
+    with started("run", write(tmp_path, ENDLESS), cwd=tmp_path) as run:
+        [fork_server] = wait_until(psutil.Process(run.pid).children)
+        run.send_signal(signal.SIGINT)
+        errors = run.communicate(timeout=60)[1]
+    assert run.returncode == 130
+    assert "Traceback" not in errors
+    wait_until(lambda: not is_alive(fork_server))
 
 
 def test_no_process_outlives_kill_9_not_even_a_frozen_one(broker_kind, tmp_path):
@@ -146,7 +166,7 @@ def test_no_process_outlives_kill_9_not_even_a_frozen_one(broker_kind, tmp_path)
         family = psutil.Process(run.pid).children(recursive=True)
         wait_until(lambda: any(p.status() == psutil.STATUS_STOPPED for p in family))
         run.kill()
-    assert len(family) >= 7  # the zygote, the broker, the agent and four machines
+    assert len(family) >= 7  # the fork server, the broker, the agent and four machines
     wait_until(lambda: not any(map(is_alive, family)))
 
 

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from banditfleet import socketless
-from banditfleet.scenario import load
+from banditfleet.record.folder import read
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet import inprocess
 from tests.support.brokers import Broker, free_port
 from tests.support.commands import banditfleet, small, started, summary_of, wait_until, write
 
@@ -20,17 +21,21 @@ def id_options(ids):
 def test_the_services_can_start_before_their_broker_and_all_end_by_themselves(tmp_path):
     port = free_port()
     common = write(tmp_path, small()), "--broker", f"mqtt://localhost:{port}"
+    common += "--set", "machines.good-1.link.duplicate=1"
     with ExitStack() as stack:
         hosts = [
             stack.enter_context(started("machine", *common, *id_options(ids), cwd=tmp_path))
             for ids in (IDS[:1], IDS[1:])
         ]
-        agent = stack.enter_context(started("agent", *common, "--json", cwd=tmp_path))
+        agent = stack.enter_context(started("agent", *common, "--json", "--out=run", cwd=tmp_path))
         assert "cannot be reached" in hosts[0].stderr.readline()
         stack.enter_context(started("broker", "--port", port, cwd=tmp_path))
         output, _ = agent.communicate(timeout=120)
         assert [process.wait(60) for process in (agent, *hosts)] == [0, 0, 0]
-    assert json.loads(output) == socketless.play(load(small())).model_dump()
+    assert json.loads(output) == inprocess.play(load(small())).model_dump()
+    with read(tmp_path / "run") as record:
+        link = record.database.health()["good-1"]
+    assert link.repeats >= 2 * link.requests  # each is answered four times
 
 
 def test_a_machine_that_never_shows_up_is_named_and_the_others_go_on(tmp_path):
@@ -74,7 +79,7 @@ def test_two_fleets_share_a_broker(broker_kind, tmp_path):
             seed: stack.enter_context(started(*arguments, seed, cwd=tmp_path)) for seed in (1, 2)
         }
         for seed, run in runs.items():
-            expected = socketless.play(load(scenario, seed=seed)).model_dump()
+            expected = inprocess.play(load(scenario, seed=seed)).model_dump()
             assert json.loads(run.communicate(timeout=120)[0]) == expected
 
 

@@ -6,27 +6,27 @@ import pandas as pd
 import pytest
 
 import banditfleet
-from banditfleet.cells import from_cell
-from banditfleet.record.covert_journal import SqliteCovertJournal
 from banditfleet.record.export import export
 from banditfleet.record.folder import claim, read
-from banditfleet.record.journal import SqliteJournal
-from banditfleet.scenario import load
-from banditfleet_agent.covert.strategy import Pull
-from banditfleet_agent.journal import Batch, Opening, Share
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.covert.hosting import SqliteCovertJournal
+from banditfleet.tasks.fleet.hosting import SqliteJournal
+from banditfleet_agent.covert.strategy import PullRecord
+from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
 from banditfleet_core.errors import InputError
+from banditfleet_core.names import from_cell
 from tests.support import commands
 from tests.support.brokers import Broker
 from tests.support.devices import EXAMPLES, on_a_thread, paho, scenario
 
 
 def recorded(folder, plan, *batches):
-    """A run folder whose batches hold these lists of shares."""
+    """A run folder whose batches hold these lists of entries."""
     with claim(folder, load(plan)) as record:
         journal = SqliteJournal(record.database, record.plan.machine_ids)
-        for shares in batches:
-            rounds = [round for share in shares for round in share.rounds]
-            journal.write_batch(Batch(Opening(min(rounds), max(rounds)), shares), {})
+        for entries in batches:
+            rounds = [round for entry in entries for round in entry.rounds]
+            journal.write_batch(Batch(BatchHeader(min(rounds), max(rounds)), entries), {})
         journal.commit()
     return folder
 
@@ -75,12 +75,12 @@ def test_a_run_with_devices_comes_back_as_a_trace(tmp_path):
 
 
 def test_a_row_is_a_pull_with_the_arm_really_pulled_where_known(tmp_path):
-    shares = [
-        Share(0, [1, 2], [0, 1], [None, 1 / 3]),
-        Share(1, [1, 3], [2, 2], [1.0, 0.0], [0, -1]),
-        Share(2, [2, 3]),
+    entries = [
+        MachineBatch(0, [1, 2], [0, 1], [None, 1 / 3]),
+        MachineBatch(1, [1, 3], [2, 2], [1.0, 0.0], [0, -1]),
+        MachineBatch(2, [2, 3]),
     ]
-    folder = recorded(tmp_path / "run", scenario(["porch"], emulated=2, h=2), shares)
+    folder = recorded(tmp_path / "run", scenario(["porch"], emulated=2, h=2), entries)
     assert exported(folder, tmp_path / "pulls.csv").read_bytes() == (
         b"round,machine,arm,reward,pulled\n"
         b"1,good-1,2,1.0,0\n"
@@ -92,8 +92,10 @@ def test_a_row_is_a_pull_with_the_arm_really_pulled_where_known(tmp_path):
 def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
     def peak(batches):
         starts = range(1, 1_000 * batches, 1_000)
-        shares = ([Share(0, [*range(s, s + 1_000)], [0] * 1_000, [0.5] * 1_000)] for s in starts)
-        folder = recorded(tmp_path / str(batches), scenario(["porch"]), *shares)
+        entries = (
+            [MachineBatch(0, [*range(s, s + 1_000)], [0] * 1_000, [0.5] * 1_000)] for s in starts
+        )
+        folder = recorded(tmp_path / str(batches), scenario(["porch"]), *entries)
         with read(folder) as record:
             tracemalloc.start()
             try:
@@ -102,7 +104,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
             finally:
                 tracemalloc.stop()
 
-    monkeypatch.setattr("banditfleet.record.pulls._ROWS_IN_A_PIECE", 1_000)
+    monkeypatch.setattr("banditfleet.tasks.fleet.hosting._ROWS_IN_A_PIECE", 1_000)
     assert peak(30) < 1.5 * peak(3)
 
 
@@ -124,8 +126,10 @@ def test_it_destroys_nothing(tmp_path, out, words):
 
 def test_a_full_disk_gives_one_line(tmp_path):
     starts = range(1, 70_000, 7_000)
-    shares = ([Share(0, [*range(s, s + 7_000)], [0] * 7_000, [0.5] * 7_000)] for s in starts)
-    recorded(tmp_path / "run", scenario(["porch"]), *shares)
+    entries = (
+        [MachineBatch(0, [*range(s, s + 7_000)], [0] * 7_000, [0.5] * 7_000)] for s in starts
+    )
+    recorded(tmp_path / "run", scenario(["porch"]), *entries)
     done = commands.banditfleet(
         *("export", "run", "--out", "pulls.csv"),
         cwd=tmp_path,
@@ -138,7 +142,7 @@ def test_a_full_disk_gives_one_line(tmp_path):
 
 def test_a_damaged_run_leaves_an_earlier_export_as_it_was(tmp_path):
     plan = scenario(["porch"])
-    folder = recorded(tmp_path / "run", plan, [Share(0, [1], [0], [0.5])])
+    folder = recorded(tmp_path / "run", plan, [MachineBatch(0, [1], [0], [0.5])])
     before = exported(folder, tmp_path / "pulls.csv").read_bytes()
     with claim(folder, load(plan)) as record:
         record.database.execute("UPDATE batches SET data = x'00'")
@@ -152,7 +156,7 @@ def test_a_damaged_run_leaves_an_earlier_export_as_it_was(tmp_path):
 def test_a_covert_run_gives_each_pull_at_its_step(tmp_path):
     plan = load(EXAMPLES / "covert.toml")
     with claim(tmp_path / "run", plan) as record:
-        SqliteCovertJournal(record.database).write_pull(Pull(1, 4_000, 1, -0.25, 0, 0, 0))
+        SqliteCovertJournal(record.database).write_pull(PullRecord(1, 4_000, 1, -0.25, 0, 0, 0))
         record.database.commit()
     lines = exported(tmp_path / "run", tmp_path / "pulls.csv").read_text().splitlines()
     assert lines[1:] == ["4000,sensor,1,-0.25,1"]

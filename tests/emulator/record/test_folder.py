@@ -5,9 +5,9 @@ from contextlib import closing
 import pytest
 
 import banditfleet
-from banditfleet import socketless
 from banditfleet.record.folder import claim, new_folder, read
-from banditfleet.scenario import load
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet import inprocess
 from banditfleet_core.errors import InputError, RunError
 from tests.support.commands import small, write
 
@@ -33,7 +33,7 @@ def unfinished(tmp_path):
 
 def test_a_finished_run_is_never_overwritten(tmp_path):
     with claim(tmp_path, PLAN) as record:
-        record.write_summary(socketless.play(PLAN), final=True)
+        record.write_summary(inprocess.play(PLAN), final=True)
     assert_refused(tmp_path, PLAN, "holds a finished run")
 
 
@@ -43,9 +43,9 @@ def test_a_different_scenario_is_refused_by_the_keys_that_differ(unfinished):
 
 def test_a_newer_format_is_refused(unfinished):
     with closing(sqlite3.connect(unfinished / "run.db")) as database:
-        database.execute("PRAGMA user_version = 3")
-    assert_refused(unfinished, PLAN, "format 3.*Upgrade banditfleet")
-    with pytest.raises(InputError, match="format 3"), read(unfinished):
+        database.execute("PRAGMA user_version = 4")
+    assert_refused(unfinished, PLAN, "format 4.*Upgrade banditfleet")
+    with pytest.raises(InputError, match="format 4"), read(unfinished):
         pass
 
 
@@ -75,7 +75,11 @@ def test_a_run_with_a_read_only_part_is_refused(unfinished, name, monkeypatch):
 
 
 def test_a_database_that_another_program_has_locked_is_named_as_such(unfinished):
-    with claim(unfinished, PLAN) as record, read(unfinished):
+    with (
+        claim(unfinished, PLAN) as record,
+        closing(sqlite3.connect(unfinished / "run.db")) as other,
+    ):
+        other.executescript("BEGIN; SELECT * FROM facts")
         record.database.execute("PRAGMA busy_timeout = 0")
         with pytest.raises(RunError, match="Another program has locked"):
             record.database.begin_recording()
@@ -115,14 +119,23 @@ def test_a_tilde_is_the_home_folder(unfinished, monkeypatch):
         banditfleet.verify("~nobody-at-all")
 
 
-def test_no_reader_gets_to_make_the_databases_side_files(tmp_path):
-    """They would belong to its account, which in a container is not the agent's."""
-    with claim(tmp_path, PLAN) as record:
-        record.database.begin_recording()
-        assert {path.name for path in tmp_path.glob("run.db-*")} == {"run.db-shm", "run.db-wal"}
+def test_a_reader_makes_no_file_and_the_agent_leaves_one(tmp_path):
+    """A reader's files would belong to its account, which in a container is not the agent's."""
+    with claim(tmp_path, PLAN) as record, read(tmp_path):
+        assert not list(tmp_path.glob("run.db-*"))
+        record.database.begin_recording(durable=True)
         record.database.set("begun", 1)
         record.database.commit()
+        assert [path.name for path in tmp_path.glob("run.db-*")] == ["run.db-journal"]
+        assert record.database.query("PRAGMA fullfsync") == [(1,)]
     assert not list(tmp_path.glob("run.db-*"))
+
+
+@pytest.mark.parametrize("name", ["summary.json", "logs/agent.log"])
+def test_a_run_whose_database_was_emptied_is_not_begun_again(unfinished, name):
+    (unfinished / name).write_text("{}")
+    (unfinished / "run.db").write_bytes(b"")
+    assert_refused(unfinished, PLAN, "run.db is damaged: it holds no run")
 
 
 def test_the_users_own_scenario_file_is_not_overwritten(tmp_path):

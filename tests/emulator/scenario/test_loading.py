@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from banditfleet.scenario import Expect, Fault, check_classes, load, parse_noise
+from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.loading import check_classes, load, parse_noise
+from banditfleet.tasks.fleet.plan import Expect
 from banditfleet_core.errors import InputError
 from banditfleet_machines.noise import Noise
 
@@ -29,6 +31,19 @@ def test_the_default_scenario():
     assert plan.agent.policy.exploration == pytest.approx(6.25 * 11.512925)
     assert plan.machines["evil"].bandit.rewards.means.tolist() == [[0.9, 0.7, 0.5, 0.3, 0.1]]
     assert (plan.agent.exclusion.tolerance, plan.expect) == (0, Expect())
+
+
+def test_a_machines_own_arms_replace_the_fleets():
+    plan = fleet(machines=[{"id": "m"}, {"id": "own", "count": 2, "arms": [0.2, 0.8]}])
+    means = [machine.bandit.rewards.means.tolist() for machine in plan.machines.values()]
+    assert means == [[[0.9, 0.1]], [[0.2, 0.8]], [[0.2, 0.8]]]
+    assert (plan.has_own_arms, fleet().has_own_arms) == (True, False)
+
+
+@pytest.mark.parametrize(("arms", "names"), [(None, ("0", "1")), (["lo", "hi"], ("lo", "hi"))])
+def test_the_fleet_needs_no_means_if_each_machine_has_its_own(arms, names):
+    machines = [{"id": "a", "arms": [1, 0]}, {"id": "b", "arms": [0, 1]}]
+    assert fleet(arms=arms, machines=machines).agent.arms == names
 
 
 def test_the_papers_rules_imply_its_policy_unless_one_is_set():
@@ -58,11 +73,50 @@ def test_an_all_device_fleet(arms, names):
 )
 def test_the_rules_allow_for_drift_where_there_can_be_any(keys, allowed):
     exclusion = fleet(**keys).agent.exclusion
-    assert (exclusion.allow_drift, exclusion.tolerance) == (allowed, 0.05 if allowed else 0)
+    tolerance = 0.05 if allowed and "drift" not in keys else 0
+    assert (exclusion.allow_drift, exclusion.tolerance) == (allowed, tolerance)
     assert (
         fleet(**keys, exclusion={"allow_drift": not allowed}).agent.exclusion.allow_drift
         is not allowed
     )
+
+
+STUCK = {"kind": "stuck-reward", "value": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("other", "count", "honest"),
+    [
+        ({"noise": {"kind": "defective", "rate": 0.3}}, 2, 1),
+        ({"device": True}, 2, 3),
+        ({"noise": STUCK}, 2, 3),
+        ({"noise": {"kind": "frozen", "after": 5}}, 2, 3),
+        ({"noise": STUCK}, 3, 1),  # no majority is honest
+    ],
+)
+def test_a_majority_is_taken_to_be_honest_where_rewards_may_be_false(other, count, honest):
+    machines = [{"id": "good", "count": 3}, {"id": "other", "count": count} | other]
+    assert fleet(h=1, machines=machines).agent.exclusion.honest == honest
+
+
+def test_so_it_is_when_a_fault_falsifies_rewards_later():
+    faults = [{"at": 5, "do": "set-noise", "target": "m-1", "noise": STUCK}]
+    plan = fleet(h=1, machines=[{"id": "m", "count": 5}], faults=faults)
+    assert plan.agent.exclusion.honest == 3
+
+
+@pytest.mark.parametrize(("arms", "honest"), [(1, 3), (2, 1)])
+def test_and_in_a_trace_of_sensors_that_measure_one_thing(tmp_path, arms, honest):
+    rows = [f"m{machine},{arm},0.5" for machine in range(5) for arm in range(arms)]
+    (tmp_path / "log.csv").write_text("\n".join(["machine,arm,reward", *rows]))
+    plan = load({"rounds": 10, "h": 1, "trace": str(tmp_path / "log.csv")})
+    assert plan.agent.exclusion.honest == honest
+
+
+def test_machines_with_their_own_arms_are_not_held_to_the_same():
+    assert fleet().agent.exclusion.same_arms
+    own = [{"id": "a"}, {"id": "b", "arms": [0.1, 0.9]}]
+    assert not fleet(machines=own).agent.exclusion.same_arms
 
 
 def test_drift_starts_after_its_round():
@@ -92,6 +146,8 @@ def test_faults_are_sorted_and_groups_expanded():
         ({}, {**DEFECTIVE, "after": 150}, 150),
         ({**DEFECTIVE, "after": 99}, {}, 99),
         ({**DEFECTIVE, "after": 100}, {}, None),
+        ({**DEFECTIVE, "rate": 0}, {}, None),
+        ({**DEFECTIVE, "rate": 0}, DEFECTIVE, 100),
     ],
 )
 def test_when_a_machine_turns(first, second, turns_after):
@@ -148,6 +204,6 @@ def test_noise_on_the_command_line():
 
 
 def test_loading_imports_nothing_heavy():
-    code = "import sys, banditfleet.scenario as s; s.load(); print(*sys.modules)"
+    code = "import sys, banditfleet.scenario.loading as s; s.load(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numba", "scipy", "matplotlib", "amqtt", "aiomqtt", "rich"} & set(modules)

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from banditfleet.scenario import load, parse_setting, parse_values
+from banditfleet.scenario.documents import parse_setting, parse_values
+from banditfleet.scenario.loading import load
 from banditfleet_core.errors import InputError
 
 

@@ -2,7 +2,7 @@ import json
 import re
 from pathlib import Path
 
-from banditfleet.scenario import json_schema
+from banditfleet.scenario.loading import json_schema
 
 DOCS = Path(__file__).parents[3] / "docs"
 

@@ -1,16 +1,19 @@
 import csv
 import re
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet.cells import to_cell
+from banditfleet.logs import tables
 from banditfleet.record import export
-from banditfleet.scenario import load, trace
+from banditfleet.scenario.loading import load
 from banditfleet.scenario.trace import read_trace
 from banditfleet_core.errors import InputError
+from banditfleet_core.names import to_cell
 
 CLEAN = "machine,arm,reward\nCafé/2,9,0.84\nCafé/2,11,0.07\nn#1+,9,1\nn#1+,11,0.5\nn#1+,11,0\n"
 ROWS = {"Café/2": [[0.84], [0.07]], "n#1+": [[1], [0, 0.5]]}
@@ -46,6 +49,9 @@ SAVED_AS = {
     "title and empty rows": 'A 5" survey, by machine,,\n,,\n\n' + CLEAN + ",,\n\n  \n",
     "other columns": "Reward,note,ARM, Machine\n"
     + "".join('{2},"a,\nb",{1},{0}\n'.format(*line.strip().split(",")) for line in LINES),
+    "inches before a note of two lines": "size,note,"
+    + HEADER
+    + "".join(f'5","a\nb",{line}' for line in LINES),
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "reversed": HEADER + "".join(reversed(LINES)),
     "two files joined": HEADER + LINES[0] + "\ufeff" + HEADER + "".join(LINES[1:]),
@@ -64,25 +70,27 @@ def test_every_way_of_saving_reads_the_same(write, form):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("", "no header"),
+        ("", "no table of numbers"),
         (HEADER, "no rows below the header"),
-        (CLEAN.replace("reward", "pdr"), 'line 1: no column "reward" among machine, arm, pdr'),
         ("arm," + CLEAN, 'two columns are called "arm"'),
         (
             "title\n" + CLEAN.replace("0.07", "7"),
-            "line 4: the reward 7 of Café/2 is outside [0, 1]",
+            'line 4: the reward 7 under "reward" is outside [0, 1]; give reward_range = [0, 7]',
         ),
-        (CLEAN.replace("0.07", "nan"), "line 3: the reward 'nan' of Café/2 is not a number"),
-        (CLEAN.replace("0.07", "n/a"), "line 3: the reward 'n/a' of Café/2 is not a number"),
         (CLEAN.replace("0.07", "0,07"), "line 3: more cells than the header"),
-        (CLEAN.replace(",0.07", ""), "line 3: too few cells"),
-        (CLEAN.replace("0.07", '"0.07'), "line 3: unexpected end of data; check its quotation"),
-        (CLEAN + ",9,0.5", "line 7: the machine is empty"),
+        (HEADER + "a,9,good\nb,9,bad\n", 'no row has a machine and a number under "reward"'),
+        (
+            "machine,arm,pdr,loss\na,9,0.5,0.1\n",
+            '"machine", "arm", "pdr", "loss"; give columns = { reward = "pdr" }',
+        ),
+        (
+            "node,side,pdr\n" + "a,n,0.5\na,s,0.1\nb,n,0.5\nb,s,0.2\n",
+            'give columns = { arm = "side" }',
+        ),
         (CLEAN + "new,9,0.5", 'machine "new" has no reward for arm 11'),
         (CLEAN + "N#1+,9,1\nN#1+,11,1", "machines 'n#1+' and 'N#1+' may be one and the same"),
         (CLEAN + "n\xa0#1+,9,1", r"machines 'n#1+' and 'n\xa0#1+' may be one"),
         (CLEAN + "n#1+,9.0,1\nCafé/2,9.0,1", "arms '9' and '9.0' may be one"),
-        (CLEAN + "x" * 100_001, "a line is longer than 100,000"),
         (HEADER + "".join(f"m,{arm},1\n" for arm in range(1001)), "line 1002: a trace has at most"),
     ],
     ids=lambda text: text[-25:],
@@ -102,13 +110,104 @@ def test_an_export_keeps_names_that_look_alike(write):
     assert set(read_trace(path).rewards) == {"a", "A"}
 
 
-def test_another_encoding_or_a_huge_file_is_refused(write, monkeypatch):
-    for encoding in "cp1252", "utf-16":
-        with pytest.raises(InputError, match='save it again as "CSV UTF-8"'):
-            read_trace(write(HEADER + "a,9,1\n" * 5000 + LINES[0], encoding=encoding))
-    monkeypatch.setattr(trace, "MAX_TRACE_BYTES", 10)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_other_encodings(write, encoding):
+    assert rows_of(read_trace(write(CLEAN, encoding=encoding))) == ROWS
+
+
+def test_a_huge_file_or_a_workbook_is_refused(write, monkeypatch):
+    with pytest.raises(InputError, match="save it as CSV"):
+        read_trace(write("PK\x03\x04"))
+    monkeypatch.setattr(tables, "MAX_BYTES", 10)
     with pytest.raises(InputError, match="larger than 10 bytes"):
         read_trace(write(CLEAN))
+
+
+def test_the_digest_is_the_one_that_stored_runs_hold(write):
+    assert read_trace(write(CLEAN)).digest.startswith("e93a64c63deec08c10c46db81153f5b4")
+
+
+NO_NUMBERS = ["nan", "NA", "null", "unknown", "unavailable", "#N/A", "#DIV/0!", "inf", "0.5x"]
+DAMAGED = {
+    **{f"n#1+,9,{cell}\n": "1 cell with no number, at line 7" for cell in NO_NUMBERS},
+    "\0" * 500: "1 row with too few cells, at line 7",
+    "n#1+,9,0.\0\0\0": "1 cell with no number, at line 7",
+    "n#1+,": "1 row with too few cells, at line 7",
+    "Total,,2.41\n": "1 row with no machine or no arm, at line 7",
+    'n#1+,9,"0.5\n': "1 row with a stray quotation mark, at line 7",
+    "x" * 200_000: "1 row with a stray quotation mark, at line 7",
+}
+
+
+@pytest.mark.parametrize("row", DAMAGED, ids=lambda row: ascii(row[:15]))
+def test_a_damaged_row_is_skipped_and_told(write, row):
+    read = read_trace(write(CLEAN + row))
+    assert (rows_of(read), read.notes) == (ROWS, (f"t.csv: Skipped {DAMAGED[row]}.",))
+
+
+def test_garbled_rows_among_many_are_skipped(write):
+    many = "".join(LINES * 200)
+    read = read_trace(write(f"{HEADER}{many}n#1+,9,0.5n#1+,11,0.5\nn~1+,9,1\n{many}"))
+    assert [note[-13:] for note in read.notes] == ["at line 1002.", "at line 1003."]
+    assert read.digest == read_trace(write(HEADER + many + many)).digest
+
+
+def test_a_loggers_rows_of_units_and_a_databases_tables(write):
+    toa5 = '"TOA5","shed","CR300","1","os"\n' + HEADER + '"","",""\n"Smp","Smp","Avg"\n'
+    assert rows_of(read_trace(write(toa5 + "".join(LINES)))) == ROWS
+    top = "#group,false,false,true,true\n#datatype,string,double,string,string\n,result,{}\n"
+    influx = top.format("_value,machine,arm") + ",,0.84,Café/2,9\n,,0.07,Café/2,11\n\n"
+    influx += top.format("arm,machine,_value") + ",,9,n#1+,1\n,,11,n#1+,0.5\n,,11,n#1+,0\n"
+    read = read_trace(write(influx))
+    assert (rows_of(read), read.notes) == (ROWS, ())
+
+
+def test_an_unquoted_decimal_comma_is_refused_but_its_stored_run_opens(write):
+    keys = {"rounds": 9, "h": 1, "trace": write("machine,arm,reward,note\na,9,0,84,\nb,9,0,35,\n")}
+    with pytest.raises(InputError, match=r"line 2: .* decimal comma"):
+        load(keys)
+    assert rows_of(load(keys, recorded=True).trace) == {"a": [[0]], "b": [[0]]}
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "arms", "rows"),
+    [
+        (HEADER + "a,9,True\na,9,false\n", {}, ("9",), [[0, 1]]),
+        (HEADER + "a,9,-40\na,9,-85\n", {"reward_range": [-100, -40]}, ("9",), [[0.25, 1]]),
+        (
+            HEADER + "a,9,50%\na,9,20%\na,9,101\n",
+            {"reward_range": [0, 100]},
+            ("9",),
+            [[0.2, 0.5, 1]],
+        ),
+        ("x,y,z\n9,a,1\n", {"columns": {"machine": "y", "arm": "x", "reward": "Z"}}, ("9",), [[1]]),
+        ("sensor,level\na,0.5\na,0.25\nTotal,0.75\n", {}, ("level",), [[0.25, 0.5]]),
+        ("machine,north,south\na,0.5,0.25\n", {}, ("north", "south"), [[0.5], [0.25]]),
+        ("time,a\n2024-03-11 10:00,0.5\n2024-03-11 10:01,\n", {}, ("reward",), [[0.5]]),
+    ],
+)
+def test_other_columns_and_ranges(write, text, keys, arms, rows):
+    read = fleet(write(text), **keys).trace
+    assert (read.arms, rows_of(read)) == (arms, {"a": rows})
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"columns": {"reward": "rewad"}}, 'no column "rewad" .* columns = { reward = "reward" }'),
+        ({"reward_range": [1, 1]}, "reward_range: must rise"),
+        ({"in_order": True}, "in_order needs times"),
+    ],
+)
+def test_keys_that_do_not_fit_the_file(write, keys, expected):
+    with pytest.raises(InputError, match=expected):
+        fleet(write(CLEAN), **keys)
+
+
+def test_only_a_trace_loads_pandas():
+    code = "import sys, banditfleet.cli, banditfleet.device, banditfleet.scenario.loading as s;"
+    code += "s.load(); print({'pandas', 'charset_normalizer'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_omit_drops_a_machine_and_the_arms_that_only_it_had(write):
@@ -144,16 +243,16 @@ def test_a_name_written_for_a_spreadsheet_reads_back(tmp_path, name):
     assert (*read.rewards, *read.arms) == (name, name)
 
 
-def test_a_long_export_streams(write):
+def test_a_long_export_takes_bounded_memory_a_row(write):
     rows = 50_000
-    body = "".join(f"{n},m{n % 10},{n % 3},0.5\n" for n in range(rows))
-    path = write(f"round,{HEADER}{body}")
+    path = write(f"round,{HEADER}" + "".join(f"{n},m{n % 10},{n % 3},0.5\n" for n in range(rows)))
+    read_trace(path)  # loads pandas
     tracemalloc.start()
     read = read_trace(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sum(len(replay.values) for replay in read.rewards.values()) == rows
-    assert peak < 16 * rows
+    assert peak < 200 * rows
 
 
 def test_a_real_trace(traces):

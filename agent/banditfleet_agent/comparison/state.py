@@ -1,0 +1,191 @@
+"""All that the calibrated rules know and keep, as the arrays that compiled code can take."""
+
+import math
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditfleet_agent.comparison.pairs import Pairing, new_pairing
+from banditfleet_agent.comparison.scores import Bets, new_bets, new_scores
+from banditfleet_agent.evidence import Evidence
+from banditfleet_agent.roster import Roster
+from banditfleet_agent.settings import AgentSettings
+from banditfleet_core.arrays import Flags, Floats, Ints
+from banditfleet_core.policies import POLICY_NUMBERS
+from banditfleet_core.registry import UserSteps
+from banditfleet_core.streams import bits, derive
+from banditfleet_core.usercode import load_file
+
+MOST_WITHOUT_A_PANEL = 64
+PANEL_SEATS = 32
+
+OWN_POLICY = -1  # a user's policy that has no index
+UNJUDGED = -2  # a user's index that is not monotone, or that may not be run
+NO_RULE = NOBODY = -1
+NOTHING, EVERYTHING = -2, -1  # in place of the command that a second chance cleared
+
+_MACHINE = np.dtype(
+    [
+        ("rule", int),  # the number of the rule that convicted it
+        ("policy", int),  # the number of its policy's index
+        ("exploration", float),
+        ("kin", int),  # equal for machines that run the same policy with the same settings
+        ("leader", int),
+        ("cleared", int),  # what the last check cleared from its record
+        ("cleared_at", int),  # the round of its last whole clearing
+        ("strayed", int),  # the checks in a row at which its leader was not the fleet's
+        ("reminders", int),  # how often that has cleared the fleet's leader
+        ("repeated", int),  # under a user's policy: the one command that it has given
+        ("repeated_since", int),  # since it lagged in this round,
+        ("repeats", int),  # and how often it has lagged again. -1 once it gives another.
+        ("probation", int),  # the checks that it must yet stay for, before it serves as a peer
+    ]
+)
+_GIVEN = "policy", "exploration", "kin"  # by the settings
+_QUORUM = np.dtype([("machines", int), ("majority", int), ("outvoted", int), ("trailing", int)])
+
+
+class Terms(NamedTuple):
+    h: int
+    honest: int
+    same_arms: bool
+    drift: bool
+    period: int  # the rounds between two checks
+    panel_quorum: int  # q, or 0 in a fleet so small that every machine is a peer
+    key: int  # of the stream of U, which no machine's own seed leads to
+
+
+class State(NamedTuple):
+    terms: Terms
+    evidence: Evidence
+    roster: Roster
+    pairing: Pairing
+    bets: Bets
+    machines: NDArray[np.void]
+    earnings: Floats  # E, by machine and command: recent rewards, which decide the leader
+    first_given: Ints  # by machine and command: the round of the first check that saw it given
+    followers: Ints  # by command: the machines whose leader it is
+    judged: Ints  # lists the machines that are neither excluded nor suspect
+    quorum: NDArray[
+        np.void
+    ]  # one element: the length of `judged`, v, and the peers that each rule needs
+    peers: Ints  # the machine in each seat
+    waiting: Flags  # by machine: it has not had a seat yet
+    draw: Ints  # the order in which machines get seats
+    scores: NDArray[np.void]  # by machine, kind and seat. `peers.py` numbers the kinds.
+    raised: NDArray[np.uint8]  # by machine and seat: which kinds may have reached Θ
+    pooled: Flags  # by seat: the scores over all commands have had this check's deposit
+    extra_rules: Ints  # the numbers of the users' rules
+
+
+def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> State:
+    exclusion, (size, arms) = settings.exclusion, evidence.counts.shape
+    panel = size > MOST_WITHOUT_A_PANEL
+    seats = PANEL_SEATS if panel else size
+    most = max(size, settings.most_machines)  # see `changes`
+    shares = 4 * PANEL_SEATS * most if most > MOST_WITHOUT_A_PANEL else most * max(most - 1, 1)
+    threshold = shares / exclusion.delta
+    draw, quorum = _draw_panel(settings) if panel else (np.arange(size, dtype=np.int64), 0)
+    terms = Terms(
+        h=settings.h,
+        honest=exclusion.honest,
+        same_arms=exclusion.same_arms,
+        drift=exclusion.allow_drift,
+        period=settings.period,
+        panel_quorum=quorum,
+        key=derive(settings.seed, "pairing"),
+    )
+    kinds = (3 if panel else 2) * (arms + 1) if exclusion.rules == "calibrated" else 0
+    machines = np.zeros(size, _MACHINE)
+    machines["rule"], machines["cleared"], machines["repeats"] = NO_RULE, NOTHING, -1
+    _note_policies(settings, machines)
+    extra_rules = [steps.number for steps in user_rules(settings)]
+    bets = new_bets(threshold, float(exclusion.tolerance))
+    return State(
+        terms=terms,
+        evidence=evidence,
+        roster=roster,
+        pairing=new_pairing(size, arms, len(evidence.log.rewards), drift=terms.drift),
+        bets=bets,
+        machines=machines,
+        earnings=np.zeros((size, arms)),
+        first_given=np.zeros((size, arms), np.int64),
+        followers=np.zeros(arms, np.int64),
+        judged=np.zeros(size, np.int64),
+        quorum=np.zeros(1, _QUORUM),
+        peers=draw[:seats].copy(),
+        waiting=np.isin(np.arange(size), draw[seats:]),
+        draw=draw,
+        scores=new_scores((size, kinds, seats), bets),
+        raised=np.zeros((size, seats), np.uint8),
+        pooled=np.zeros(seats, np.bool_),
+        extra_rules=np.array(extra_rules, np.int64),
+    )
+
+
+def _draw_panel(settings: AgentSettings) -> tuple[Ints, int]:
+    """The order in which machines get seats, and q. Those added since the draw come last."""
+    (number, drawn, honest), delta = settings.draw, settings.exclusion.delta
+    key = derive(settings.seed, f"panel {number}" if number else "panel")
+    ranks = {id: (0, bits(key, machine)) for machine, id in enumerate(drawn)}
+    ids = settings.machines
+    order = sorted(range(len(ids)), key=lambda machine: ranks.get(ids[machine], (1, machine)))
+    chance = delta / (50 * number * (number + 1) if number else 4)  # see `changes`
+    return np.array(order, np.int64), panel_quorum(len(drawn), honest, chance)
+
+
+def learnt_by_machine(state: State) -> dict[str, NDArray[Any]]:
+    """What the checks have found out about each machine alone."""
+    own = {name: state.machines[name] for name in _MACHINE.names or () if name not in _GIVEN}
+    return own | {"earnings": state.earnings, "first_given": state.first_given}
+
+
+def learnt(state: State) -> dict[str, NDArray[Any]]:
+    """All that one check leaves to the next. The rest is settings, and room to work in."""
+    by_seat = "peers", "waiting", "scores", "raised"
+    return learnt_by_machine(state) | {name: getattr(state, name) for name in by_seat}
+
+
+def _note_policies(settings: AgentSettings, machines: NDArray[np.void]) -> None:
+    machines["policy"] = POLICY_NUMBERS.get(settings.policy.name, OWN_POLICY)
+    machines["exploration"] = settings.policy.exploration
+    kinds: dict[int, int] = {}
+    for row, name in zip(machines, settings.machines, strict=True) if settings.policies else ():
+        if policy := settings.policies.get(name):
+            number, exploration = (
+                POLICY_NUMBERS.get(policy.told.name, OWN_POLICY),
+                policy.told.exploration,
+            )
+            if (own := policy.own) and own.has_index:
+                number = UNJUDGED
+                if settings.recorded is None and own.loaded.monotone:
+                    number, exploration = own.loaded.steps.number, own.loaded.params.exploration
+            row["policy"], row["exploration"] = number, exploration
+            row["kin"] = kinds.setdefault(id(policy), len(kinds) + 1)
+
+
+def user_rules(settings: AgentSettings) -> list[UserSteps]:
+    """Loads them, unless a record is only being read."""
+    names = settings.exclusion.extra_rules if settings.recorded is None else ()
+    return [load_file(name, settings.folder, _rule_steps) for name in names]
+
+
+def _rule_steps(name: str, module: ModuleType) -> UserSteps:
+    own_holds = module.holds
+
+    def holds(state: State, machine: int) -> bool:
+        return bool(own_holds(state, machine))
+
+    return UserSteps(name, module, {"holds": holds})
+
+
+def panel_quorum(machines: int, honest: int, chance: float) -> int:
+    """q: the fewest seats that the machines which may be faulty fill with that chance or less."""
+    panels, reaching = math.comb(machines, PANEL_SEATS), 0
+    for seats in range(PANEL_SEATS, -1, -1):
+        reaching += math.comb(machines - honest, seats) * math.comb(honest, PANEL_SEATS - seats)
+        if reaching / panels > chance:
+            break
+    return seats + 1

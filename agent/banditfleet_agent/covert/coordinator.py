@@ -1,0 +1,161 @@
+"""Takes a covert run through its pulls: messages and time in, messages and journal entries out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from banditfleet_agent.coordinator import RunUntil, notices
+from banditfleet_agent.covert.ledger import Ledger
+from banditfleet_agent.covert.state import CovertSettings
+from banditfleet_agent.covert.strategy import PullRecord, Strategy
+from banditfleet_agent.dispatcher import Dispatcher
+from banditfleet_agent.journal import Event
+from banditfleet_agent.settings import Timing
+from banditfleet_core.errors import RunError
+from banditfleet_core.protocol.messages import Hello, Policy, PullRequest, Reading
+from banditfleet_core.streams import machine_seed
+
+_STALL_S = 1.0
+
+
+class CovertJournal(Protocol):
+    """What was written before a `commit` survives a crash. What came after it leaves no trace."""
+
+    def pulls(self) -> Iterator[PullRecord]: ...
+
+    def write_pull(self, pull: PullRecord) -> None: ...
+
+    def write_events(self, events: Sequence[Event]) -> None: ...
+
+    def commit(self) -> None: ...
+
+
+class CovertCoordinator:
+    """Goes on from where the journal ends. It holds there until it gets a `RunUntil`.
+
+    Each pull is committed before the next is asked for. None is ever given up, as another in its
+    place would show the warden more than the ledger was charged.
+    """
+
+    answer = Reading
+
+    def __init__(
+        self,
+        settings: CovertSettings,
+        timing: Timing,
+        machine: str,
+        run: str,
+        journal: CovertJournal,
+    ) -> None:
+        hello = Hello(
+            run=run,
+            arms=len(settings.warden),
+            rounds=settings.max_pulls,
+            policy=Policy(name="custom", exploration=0.0),  # the machine never chooses
+            seed=f"{machine_seed(settings.seed, machine):x}",
+        )
+        self.dispatcher = Dispatcher(run, {machine: hello})
+        self.strategy = Strategy(settings)
+        self.last_pull: PullRecord | None = None
+        self._timing, self._machine, self._journal = timing, machine, journal
+        self._asked_at: float | None = None  # when the pull in hand was first asked for
+        self._origin = -math.inf  # the time of step 0, by the pace of `round_s`
+        self._unreachable = False
+        self._until = 0.0
+        self._settled = Ledger(0, 0, settings.eta, 0.0)
+        for pull in journal.pulls():
+            self._replay(pull)
+
+    @property
+    def finished(self) -> bool:
+        return self.strategy.outcome is not None
+
+    @property
+    def recorded(self) -> Ledger:
+        """The account so far. Until the end, the strategy's own is one pull ahead of it."""
+        return self.strategy.ledger if self.finished else self._settled
+
+    @property
+    def holding(self) -> bool:
+        return self._asked_at is None and self.strategy.ledger.steps > self._until
+
+    def run_until(self, goal: RunUntil) -> None:
+        """Make the pulls up to step `goal.until`."""
+        self._until = goal.until
+
+    def step(self, now: float) -> float:
+        """Do what can be done now, and say when to call again if no message comes."""
+        if self.dispatcher.notices:
+            self._journal.write_events(notices(self.dispatcher, self.recorded.steps))
+            self._journal.commit()
+        if self.dispatcher.busy:
+            return math.inf
+        if isinstance(reading := self.dispatcher.answers.pop(0, None), Reading):
+            self._on_reading(reading.reward)
+        if self.finished or self.holding:
+            return math.inf
+        if self._asked_at is not None:
+            self._on_silence(now - self._asked_at)
+        elif now < (due := self._due(now)):
+            return due
+        else:
+            self._asked_at = now
+        request = PullRequest(
+            run=self.dispatcher.run,
+            session=self.dispatcher.peers[0].session or 0,
+            number=self.strategy.ledger.pulls,
+            arm=self.strategy.arm,
+        )
+        allowance_s = min(self._timing.deadline_s, self._timing.start_timeout_s)
+        self.dispatcher.ask(0, request, lambda reading: None, allowance_s, now)
+        return math.inf
+
+    def _due(self, now: float) -> float:
+        """When the next pull's step comes. Small delays are made up for, but a stall is not."""
+        round_s = self._timing.round_s
+        offset_s = self.strategy.ledger.steps * round_s
+        if now > self._origin + offset_s + _STALL_S:
+            self._origin = now - self.recorded.steps * round_s
+        return self._origin + offset_s
+
+    def _replay(self, pull: PullRecord) -> None:
+        if (self.strategy.ledger.steps, self.strategy.arm) != (pull.step, pull.arm):
+            raise RunError(
+                f"Pull {pull.number} on record is not the one that this scenario makes here. "
+                "Resume with the release and the platform that began the run, or start a new one."
+            )
+        self._observe(pull.reward)
+
+    def _observe(self, reward: float) -> PullRecord:
+        self._settled = self.strategy.ledger
+        self.last_pull = self.strategy.observe(reward)
+        return self.last_pull
+
+    def _on_reading(self, reward: float) -> None:
+        self._journal.write_pull(self._observe(reward))
+        if self._unreachable:
+            self._write_event("back", "it answers again")
+        self._journal.commit()
+        self._asked_at, self._unreachable = None, False
+
+    def _on_silence(self, silent_s: float) -> None:
+        aside = bool(self.dispatcher.aside)
+        if silent_s >= (limit_s := self._timing.start_timeout_s):
+            advice = (
+                "It is set aside for flooding. See the events."
+                if aside
+                else "Start it with this scenario, broker and fleet name, and check that the "
+                "broker's access list lets it and the agent use its topics."
+            )
+            raise RunError(
+                f"No reading from {self._machine} in {limit_s:g} s (start_timeout_s). {advice}"
+            )
+        if self.last_pull and not self._unreachable:
+            self._unreachable = True
+            self._write_event(
+                "unreachable", "it is set aside" if aside else "it missed its deadline"
+            )
+            self._journal.commit()
+
+    def _write_event(self, kind: str, text: str) -> None:
+        self._journal.write_events([Event(self.recorded.steps, kind, self._machine, text)])

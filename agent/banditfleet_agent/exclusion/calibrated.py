@@ -1,0 +1,303 @@
+"""`rules = "calibrated"`: the steps of one check, which the simulator compiles, and their words."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+
+from banditfleet_agent import rules
+from banditfleet_agent.comparison import changes
+from banditfleet_agent.comparison.explaining import Explanation, RecentSums, Verdict
+from banditfleet_agent.comparison.pairs import smallest
+from banditfleet_agent.comparison.peers import BELOW, below, compare, is_raised, seat_peers
+from banditfleet_agent.comparison.readmission import readmit, serve_probation
+from banditfleet_agent.comparison.second_chances import give_second_chances
+from banditfleet_agent.comparison.state import (
+    EVERYTHING,
+    NO_RULE,
+    NOBODY,
+    NOTHING,
+    UNJUDGED,
+    State,
+    learnt,
+    new_state,
+    user_rules,
+)
+from banditfleet_agent.evidence import FROZEN, Evidence, is_silent, mean_reward, start_check
+from banditfleet_agent.exclusion import Rules
+from banditfleet_agent.journal import Event
+from banditfleet_agent.roster import Roster, listed
+from banditfleet_agent.rules import outvoted, trailing
+from banditfleet_agent.saving import Kept, Saved, fill
+from banditfleet_agent.settings import AgentSettings
+from banditfleet_core.arrays import Floats
+from banditfleet_core.registry import UserSteps, discover, switch
+from banditfleet_core.usercode import guarded
+
+# Below both of these, loading the compiled check would take longer than it saves.
+_MOST_MACHINES_INTERPRETED = 20
+_MOST_PAIRS_INTERPRETED = 300_000
+
+RULES = discover(rules)
+_RULE_COUNT = len(RULES)
+_holds = switch((rule.holds for rule in RULES.values()), "holds", bool)
+
+
+def rule_names(settings: AgentSettings) -> list[str]:
+    """By the number that a convicted machine is marked with. Users' rules come last."""
+    return [*RULES, *settings.exclusion.extra_rules]
+
+
+def link_user_code(state: State) -> None:
+    """Compile the users' rules and indices that a compiled check of this state calls."""
+    from banditfleet_agent.compiling import link
+
+    for number in state.extra_rules.tolist():
+        link(UserSteps.by_number[number], holds=(state, 0))
+    for number in UserSteps.by_number.keys() & state.machines["policy"].tolist():
+        link(UserSteps.by_number[number], index=(0.0, 0, 0.0))
+
+
+def find_verdicts(state: State, round: int) -> int:
+    """Move the scores, note the first rule that holds for each machine, and count those."""
+    judged, convicted = state.judged[: seat_peers(state)], 0
+    compare(state, judged, round)
+    for machine in judged:
+        if state.roster.unreachable[machine] and is_silent(state.evidence, machine):
+            continue
+        for rule in range(_RULE_COUNT + len(state.extra_rules)):
+            number = rule if rule < _RULE_COUNT else state.extra_rules[rule - _RULE_COUNT]
+            if _holds(number, state, machine):
+                state.machines[machine]["rule"] = rule
+                convicted += 1
+                break
+    return convicted
+
+
+def apply_verdicts(state: State, round: int, convicted: int) -> None:
+    """Exclude the convicted, and give the others their second chances."""
+    judged = state.judged[: state.quorum[0]["machines"]]
+    if serve_probation(state, judged) + convicted > 0:  # a new peer may take a suspect's place
+        _exclude(state)
+    give_second_chances(state, judged, round)
+
+
+def measure_nearness(state: State, nearness: Floats) -> None:
+    """How far each machine has come towards `trailing` or `outvoted`: ln(score)/ln Θ, in [0, 1]."""
+    quorum, seats, sample = state.quorum[0], len(state.peers), state.pairing.sample
+    for machine in state.judged[: seat_peers(state)]:
+        highest = 1.0
+        for rule in range(2):
+            needed = quorum["outvoted"] if rule else quorum["trailing"]
+            for seat in range(seats):
+                if rule:
+                    sample[seat] = -outvoted.score(state, machine, seat)
+                else:
+                    sample[seat] = -trailing.score(state, machine, seat)
+            if needed <= seats:
+                highest = max(highest, -smallest(sample, seats, needed))
+        nearness[machine] = min(math.log(highest) / math.log(state.bets.threshold), 1.0)
+
+
+def _exclude(state: State) -> None:
+    """Lowest mean reward first, while more than h machines are left. The rest are suspects."""
+    roster, means, room = state.roster, state.pairing.sample, -state.terms.h
+    machines = len(roster.excluded)
+    for machine in range(machines):
+        room += not roster.excluded[machine]
+        total, count = 0.0, 0
+        for command in range(state.earnings.shape[1]):
+            total += state.evidence.sums[machine, command]
+            count += state.evidence.counts[machine, command]
+        convicted = state.machines[machine]["rule"] != NO_RULE and not roster.excluded[machine]
+        means[machine] = mean_reward(total, count) if convicted else math.inf
+    for machine in range(machines):
+        if means[machine] < math.inf:
+            lower = 0
+            for other in range(machines):
+                tied = means[other] == means[machine] and other < machine
+                lower += means[other] < means[machine] or tied
+            roster.excluded[machine], roster.suspect[machine] = lower < room, lower >= room
+
+
+def _explain_as_user(rule: ModuleType, verdict: Verdict) -> Explanation:
+    """A user's rule need not explain itself. Its figures are kept apart from those that we draw."""
+    sentence, figures = "your own rule holds for it", {}
+    if hasattr(rule, "explain"):
+        sentence, figures = rule.explain(verdict)
+    leader = int(verdict.state.machines[verdict.machine]["leader"])
+    text = json.dumps(figures, default=lambda number: number.tolist(), allow_nan=False)
+    return str(sentence), {
+        "span": [1, verdict.round],
+        "command": leader,
+        "figures": json.loads(text),
+    }
+
+
+class CalibratedRules(Rules):
+    def __init__(self, settings: AgentSettings, evidence: Evidence, roster: Roster) -> None:
+        super().__init__(settings, evidence, roster)
+        self._state = new_state(settings, evidence, roster)
+        self._history = RecentSums(evidence.counts.size)
+        self._told_undecided = False
+        self._has_changed = False  # since the last check, so a new device may replace a suspect
+        self._reasons: dict[int, tuple[str, str, dict[str, Any]]] = {}  # for each verdict
+        self._users = user_rules(settings)
+        self._recorded = self._verdicts_of_user_code()
+        self._find, self._apply, self._measure = find_verdicts, apply_verdicts, measure_nearness
+        self._start = start_check
+        if settings.recorded is not None:
+            return  # whoever reads a record knows how many rounds it has
+        if len(settings.machines) > _MOST_MACHINES_INTERPRETED:
+            self._compile()
+        elif not settings.timing.round_s:  # a paced run has time to spare
+            self.prepare(settings.rounds)
+
+    def prepare(self, rounds: int) -> None:
+        if rounds * self._settings.h * len(self._settings.machines) > _MOST_PAIRS_INTERPRETED:
+            self._compile()
+
+    def _compile(self) -> None:
+        if self._find is find_verdicts and find_spec("numba"):  # a 32-bit Raspberry Pi has none
+            from banditfleet_agent.compiling import compiled_for
+
+            link_user_code(self._state)
+            self._find = compiled_for(find_verdicts, self._state, 0)
+            self._apply = compiled_for(apply_verdicts, self._state, 0, 0)
+            self._start = compiled_for(start_check, self._evidence)
+            nearness = np.ones(len(self._settings.machines))
+            if len(nearness) > _MOST_MACHINES_INTERPRETED:  # it runs only a few times a second
+                self._measure = compiled_for(measure_nearness, self._state, nearness)
+
+    def check(self, round: int) -> list[Event]:
+        state, period = self._state, self._settings.period
+        if round % period:
+            return []
+        self._history.add(round - period + 1, round, self._evidence)
+        judged = ~(self._roster.excluded | self._roster.suspect)
+        self._find(state, round)
+        for steps in self._users:
+            steps.shared.check()
+        for machine, event in self._recorded.get(round, {}).items():
+            if judged[machine] and state.machines[machine]["rule"] == NO_RULE:
+                state.machines[machine]["rule"] = rule_names(self._settings).index(
+                    event.detail["rule"]
+                )
+        convicted = listed(judged & (state.machines["rule"] != NO_RULE))
+        self._reasons.update({machine: self._explain(round, machine) for machine in convicted})
+        suspects = listed(self._roster.suspect)
+        self._apply(state, round, len(convicted) + self._has_changed)
+        self._has_changed = False
+        replaced = [machine for machine in suspects if self._roster.excluded[machine]]
+        events = [self._verdict(round, m, *self._reasons[m]) for m in convicted + replaced]
+        cleared = listed(judged & (state.machines["cleared"] != NOTHING))
+        events += (self._second_chance(round, machine) for machine in cleared)
+        if not (convicted or self._told_undecided) and np.count_nonzero(state.raised):
+            events += self._undecided(round)
+        return events
+
+    def start_check(self) -> None:
+        self._start(self._evidence)
+
+    def readmit(self, machine: int, after_round: int) -> None:
+        readmit(self._state, machine, after_round)
+        self._history.forget(machine)
+
+    def probation(self, machine: int) -> int:
+        return int(self._state.machines[machine]["probation"])
+
+    def save(self) -> Saved:
+        seat_peers(self._state)  # as the next check would, or a look at the standings
+        return {
+            "state": learnt(self._state),
+            "history": self._history.save(),
+            "reasons": [[machine, *reason] for machine, reason in sorted(self._reasons.items())],
+            "told_undecided": self._told_undecided,
+            "has_changed": self._has_changed,
+        }
+
+    def restore(self, saved: Saved) -> None:
+        fill(learnt(self._state), saved["state"])
+        self._history.restore(saved["history"])
+        self._reasons = {machine: tuple(reason) for machine, *reason in saved["reasons"]}
+        self._told_undecided, self._has_changed = saved["told_undecided"], saved["has_changed"]
+
+    def inherit(self, before: Self, kept: Kept) -> None:
+        changes.inherit(self._state, before._state, kept)
+        self._history.inherit(before._history, kept, len(self._settings.machines))
+        numbers = dict(zip(*kept, strict=True))
+        self._reasons = {numbers[m]: why for m, why in before._reasons.items() if m in numbers}
+        self._told_undecided, self._has_changed = before._told_undecided, True
+
+    def _verdicts_of_user_code(self) -> dict[int, dict[int, Event]]:
+        """By round and machine, those in a record that only a user's rule or index could check."""
+        settings, found = self._settings, defaultdict[int, dict[int, Event]](dict)
+        for event in settings.recorded or ():
+            if event.is_verdict and event.machine in settings.machines:
+                machine, rule = settings.machines.index(event.machine), event.detail.get("rule")
+                by_index = (
+                    rule == "wasteful" and self._state.machines[machine]["policy"] == UNJUDGED
+                )
+                if by_index or rule in settings.exclusion.extra_rules:
+                    found[event.round][machine] = event
+        return found
+
+    def _nearness(self) -> list[float]:
+        nearness = np.ones(len(self._settings.machines))
+        self._measure(self._state, nearness)
+        return list(nearness.tolist())
+
+    def _explain(self, round: int, machine: int) -> tuple[str, str, dict[str, Any]]:
+        number = self._state.machines[machine]["rule"]
+        name, event = rule_names(self._settings)[number], self._recorded.get(round, {}).get(machine)
+        if event and event.detail["rule"] == name:
+            return name, event.text, event.detail.get("evidence", {})
+        verdict = Verdict(self._settings, self._state, self._history, round, machine)
+        if name in RULES:
+            reason, figures = RULES[name].explain(verdict)
+        else:
+            module = self._users[number - _RULE_COUNT].module
+            reason, figures = guarded(f"{name}: explain", _explain_as_user)(module, verdict)
+        if (reward := self._evidence.frozen_at(machine)) is not None:
+            verb = "may be" if reward in (0, 1) else "is"  # a coin, too, can land alike so often
+            reason += f"; its last {FROZEN} rewards were all {reward:.4g}"
+            reason += f", so it {verb} frozen or stuck"
+            figures["frozen_at"] = reward
+        return name, reason, figures
+
+    def _second_chance(self, round: int, machine: int) -> Event:
+        command = int(self._state.machines[machine]["cleared"])
+        if whole := command == EVERYTHING:
+            text = "it earns less than its peers with another command, so it tries every arm afresh"
+        else:
+            arm = self._settings.arms[command]
+            text = f"its peers do better with command {arm}, so it tries that afresh"
+        id = self._settings.machines[machine]
+        return Event(round, "second-chance", id, text, {"command": None if whole else command})
+
+    def _undecided(self, round: int) -> Iterator[Event]:
+        """Say once that two machines disagree, if too few others answer to settle it."""
+        state, roster, ids = self._state, self._roster, self._settings.machines
+        judged = ~(roster.excluded | roster.suspect)
+        answering = judged & ~roster.unreachable
+        seated = state.peers[state.peers != NOBODY]
+        voters = answering[seated].sum()
+        enough = voters > state.quorum[0]["outvoted"] or 2 < voters == len(seated)
+        if enough or not state.terms.same_arms:
+            return
+        for machine, seat in np.argwhere(state.raised & answering[:, None]).tolist():
+            peer = state.peers[seat]
+            disagree = is_raised(state, machine, seat, BELOW) and answering[peer]
+            if disagree and below(state, machine, seat) >= state.bets.threshold:
+                self._told_undecided = True
+                text = (
+                    f"{ids[machine]} earns less than {ids[peer]} with the same commands, and too "
+                    "few other machines answer to tell which of the two is wrong."
+                )
+                yield Event(round, "undecided", None, text, {"machines": [ids[machine], ids[peer]]})
+                return

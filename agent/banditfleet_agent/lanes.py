@@ -1,0 +1,33 @@
+"""Eight floats that are worked on side by side, with `+`, `*` and the functions here.
+
+As plain Python they are a NumPy array. `compiled_lanes` makes them one vector register. Both round
+each lane as they would a lone float, so they agree to the bit.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditfleet_core.arrays import Floats
+
+WIDTH = 8
+
+Lanes = Floats
+
+
+def load(array: NDArray[Any]) -> Lanes:
+    """The first eight of an array, in double precision."""
+    return array[:WIDTH].astype(np.float64)
+
+
+def store(array: NDArray[Any], lanes: Lanes) -> None:
+    array[:WIDTH] = lanes
+
+
+def at_most(lanes: Lanes, most: float) -> Lanes:
+    return np.minimum(lanes, most)
+
+
+def any_reaches(lanes: Lanes, level: float) -> bool:
+    return bool(max(lanes.tolist()) >= level)

@@ -1,0 +1,57 @@
+"""After line 13 of Algorithm 2: a machine gave a command that its policy cannot have picked.
+
+On the record that it was handed, index(S, T − 1) is the most that a command's index was when last
+given, and index(S′, T), with S′ the sum at the last check, the least that any has been since.
+"""
+
+import math
+
+from banditfleet_agent.comparison.explaining import Explanation, Verdict
+from banditfleet_agent.comparison.state import State
+from banditfleet_agent.evidence import new_rewards
+from banditfleet_core.policies import index
+
+ORDER = 3
+SUMMARY = "The machine gave a command that its own policy cannot have picked."
+
+ROUNDING_SLACK = 0.01  # covers a device that computes its indices in single precision
+
+
+def indices(state: State, machine: int) -> tuple[int, float, float]:
+    """Of the commands given since the last check, the worst, its index, and the best rival's."""
+    evidence, row = state.evidence, state.machines[machine]
+    policy, exploration = row["policy"], row["exploration"]
+    worst, lowest, rival = 0, math.inf, -math.inf
+    for command in range(evidence.counts.shape[1]):
+        count, before = evidence.record_counts[machine, command], evidence.checked_sums
+        rival = max(rival, index(policy, exploration, before[machine, command], count))
+        if new_rewards(evidence, machine, command) > 0:
+            own = index(policy, exploration, evidence.record_sums[machine, command], count - 1)
+            if own < lowest:
+                worst, lowest = command, own
+    return worst, lowest, rival
+
+
+def holds(state: State, machine: int) -> bool:
+    if state.machines[machine]["policy"] < 0:
+        return False
+    _, own, rival = indices(state, machine)
+    return bool(own + ROUNDING_SLACK + state.bets.tolerance < rival)
+
+
+def explain(verdict: Verdict) -> Explanation:
+    command, own, rival = indices(verdict.state, verdict.machine)
+    arm, untried = verdict.settings.arms[command], math.isinf(rival)
+    sentence = (
+        f"it repeated command {arm} while another was untried, which its policy never does"
+        if untried
+        else f"it gave command {arm}, which its policy cannot have picked: "
+        f"that index was at most {own:.3f}, and another at least {rival:.3f}"
+    )
+    first = verdict.round - verdict.state.terms.period + 1
+    return f"since round {first:,} {sentence}", {
+        "span": [first, verdict.round],
+        "command": command,
+        "index": float(own),
+        "rival": None if untried else float(rival),
+    }

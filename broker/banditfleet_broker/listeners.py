@@ -1,0 +1,106 @@
+"""Where a broker listens, by which names devices reach it, and the account's certificate for them.
+
+A listener that other computers can reach speaks TLS. Beside it is a plain one on loopback, for this
+account's own processes.
+"""
+
+import socket
+from dataclasses import replace
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from banditfleet_broker.access import BrokerSettings, TlsListener
+from banditfleet_broker.serving import bind, listening_address
+from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.mqtt.credentials import state_folder
+from banditfleet_core.mqtt.device_file import host_and_port
+
+
+def parse_listen(listen: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//:{listen}" if listen.isdigit() else f"//{listen}")
+        if parts.port is not None:
+            return listening_address(parts.hostname or "127.0.0.1"), parts.port
+    except ValueError:
+        pass
+    raise InputError(f'--listen "{listen}": write PORT or ADDRESS:PORT, such as 0.0.0.0:8883.')
+
+
+def secured(settings: BrokerSettings, loopback_port: int = 0) -> BrokerSettings:
+    """The same broker with TLS on its port, unless that port is on loopback."""
+    if ip_address(settings.host).is_loopback:
+        return settings
+    port = settings.port
+    if not port:
+        with bind(settings.host, 0) as free:
+            port = free.getsockname()[1]
+    certify()
+    return replace(
+        settings, host="127.0.0.1", port=loopback_port, tls=tls_listener(settings.host, port)
+    )
+
+
+def tls_listener(host: str, port: int, folder: Path | None = None) -> TlsListener:
+    from banditfleet_broker.certificates import CERT_FILE, KEY_FILE
+
+    folder = folder or tls_folder()
+    return TlsListener(host, port, folder / CERT_FILE, folder / KEY_FILE)
+
+
+def tls_folder() -> Path:
+    return state_folder() / "tls"
+
+
+def certify(host: str | None = None) -> bool:
+    """Bring this account's certificate up to date. True if that changed it.
+
+    It has this computer's names and addresses, and each `host` that was ever given here.
+    """
+    from banditfleet_broker.certificates import issue  # a run on loopback never loads the library
+
+    path = tls_folder() / "hosts"
+    name = socket.gethostname().lower()
+    try:
+        given = set(path.read_text(encoding="utf-8").split()) if path.exists() else set()
+        given |= {host} if host else set()
+        own = {"localhost", name, f"{name.partition('.')[0]}.local", *_addresses()}
+        changed = issue(own | given, tls_folder())
+        if host:
+            path.write_text("".join(f"{each}\n" for each in sorted(given)), encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"Cannot keep the broker's names in {path}: {error.strerror}.") from None
+    return changed
+
+
+def device_url(settings: BrokerSettings) -> str:
+    """The broker's URL, as a device must write it."""
+    listener = settings.tls or settings
+    scheme = "mqtts" if settings.tls else "mqtt"
+    return f"{scheme}://{host_and_port(reachable_host(listener.host), listener.port)}"
+
+
+def reachable_host(listening_on: str) -> str:
+    """For a listener on every interface, the first address that leads beyond this computer.
+
+    An address and not a name, which a microcontroller often cannot look up.
+    """
+    listener = ip_address(listening_on)
+    if not listener.is_unspecified:
+        return listening_on
+    own = [each for each in map(ip_address, _addresses()) if each.version == listener.version]
+    outward = (str(each) for each in own if not (each.is_loopback or each.is_link_local))
+    return next(outward, socket.gethostname())
+
+
+def _addresses() -> list[str]:
+    """In the order of the interfaces, which puts those of containers and tunnels last."""
+    interfaces = psutil.net_if_addrs()
+    return [
+        entry.address
+        for _, name in sorted(socket.if_nameindex())
+        for entry in interfaces.get(name, ())
+        if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
+    ]

@@ -1,0 +1,1 @@
+"""Reaching a broker: the address, the login, and a connection that keeps coming back."""

@@ -1,0 +1,176 @@
+"""Passwords, and the files through which commands on one account share a broker's secret.
+
+Every password is derived from one secret and the username, so a broker can check a machine that it
+has never heard of, and a machine's password tells nothing about another's.
+"""
+
+import fcntl
+import hmac
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from ipaddress import ip_address
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from banditfleet_core.errors import InputError, RunError
+
+MIN_SECRET_CHARS = 16
+MAX_CREDENTIAL_BYTES = 1_024
+
+log = logging.getLogger("banditfleet.broker")
+
+
+def new_secret() -> str:
+    return secrets.token_hex(32)
+
+
+def password(secret: str, username: str) -> str:
+    """128 bits of HMAC-SHA256, in hexadecimal."""
+    return hmac.digest(secret.encode(), username.encode(), "sha256")[:16].hex()
+
+
+def read_credential(path: Path) -> str:
+    """The one line of a password or secret file, without the blank ones that editors add."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CREDENTIAL_BYTES + 1)
+        lines = [line for line in content.decode("utf-8-sig").splitlines() if line.strip()]
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(content) > MAX_CREDENTIAL_BYTES or len(lines) != 1 or b"\0" in content:
+        raise InputError(
+            f"{path} must hold one line of UTF-8 text, of at most {MAX_CREDENTIAL_BYTES:,} bytes"
+        )
+    return lines[0]
+
+
+def read_secret(path: Path) -> str:
+    secret = read_credential(path).strip()
+    if len(secret) < MIN_SECRET_CHARS:
+        raise InputError(
+            f"the secret in {path} has fewer than {MIN_SECRET_CHARS} characters, so one password "
+            "would let it be guessed; make one with `openssl rand -hex 32`"
+        )
+    return secret
+
+
+def lasting_secret(path: Path) -> str:
+    """The secret in this file, which is made on first use."""
+    if not path.exists():
+        # Of two processes that race here, the first to link wins and both read its secret.
+        with _draft(path, new_secret()) as draft, suppress(FileExistsError):
+            path.hardlink_to(draft.name)
+    return read_secret(path)
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "banditfleet"
+
+
+def secret_file(address: str, port: int) -> Path:
+    return _listener_file(address, port, "secret")
+
+
+def shared_secret(address: str, port: int, secret: str) -> AbstractContextManager[None]:
+    """Let this account's commands log in to the broker at this address while the block lasts."""
+    return _shared(secret_file(address, port), secret)
+
+
+def shared_loopback_port(address: str, port: int, plain: int) -> AbstractContextManager[None]:
+    """Send this account's commands from a TLS listener to its broker's port on loopback."""
+    return _shared(_listener_file(address, port, "loopback"), str(plain))
+
+
+def live_secret(host: str, port: int) -> str | None:
+    """The secret of the broker that this account is running at this address, if there is one."""
+    return _live(host, port, "secret")
+
+
+class LocalBroker(NamedTuple):
+    address: str
+    port: int
+    secret: str
+
+
+def local_broker(host: str, port: int) -> LocalBroker | None:
+    """The plain listener of the broker that this account is running here, with TLS or without."""
+    for address in ("127.0.0.1", "::1") if host == "localhost" else (host,):
+        if secret := live_secret(address, port):
+            return LocalBroker(address, port, secret)
+        if plain := _live(address, port, "loopback"):
+            return local_broker("127.0.0.1", int(plain))
+    return None
+
+
+def _listener_file(address: str, port: int, kind: str) -> Path:
+    return state_folder() / "brokers" / f"{address}-{port}.{kind}"
+
+
+@contextmanager
+def _shared(path: Path, text: str) -> Iterator[None]:
+    """The file counts only while it is locked, and the lock dies with this process.
+
+    So the file that `kill -9` leaves behind never sends a password to whoever takes the port next.
+    """
+    with ExitStack() as stack:
+        try:
+            draft = stack.enter_context(_draft(path, text))
+        except RunError as error:  # a run hands its own processes the secret, so it can go on
+            log.warning("Other commands will not find this broker's password: %s", error)
+        else:
+            fcntl.flock(draft, fcntl.LOCK_EX)
+            Path(draft.name).rename(path)
+            stack.callback(path.unlink, missing_ok=True)
+        yield
+
+
+def _live(host: str, port: int, kind: str) -> str | None:
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return None
+    everywhere = "0.0.0.0" if address.version == 4 else "::"
+    is_here = address.is_loopback or (kind == "loopback" and _is_own(str(address)))
+    for listener in (str(address), everywhere) if is_here else (str(address),):
+        with suppress(OSError), _listener_file(listener, port, kind).open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return file.read().strip()
+    return None
+
+
+def _is_own(address: str) -> bool:
+    """A socket binds only to an address of this computer."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with suppress(OSError), socket.socket(family) as unused:
+        unused.bind((address, 0))
+        return True
+    return False
+
+
+@contextmanager
+def _draft(path: Path, secret: str) -> Iterator[IO[bytes]]:
+    """A complete file beside `path` that only this account can read, so none is seen half made."""
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = stack.enter_context(
+                tempfile.NamedTemporaryFile(buffering=0, dir=path.parent, delete=False)
+            )
+            stack.callback(Path(draft.name).unlink, missing_ok=True)
+            draft.write(f"{secret}\n".encode())
+            os.fsync(draft.fileno())
+        except OSError as error:
+            raise RunError(
+                f"cannot keep the broker's secret in {path.parent}: {error.strerror}; "
+                "set XDG_STATE_HOME to a folder that you can write to"
+            ) from None
+        yield draft

@@ -1,0 +1,289 @@
+"""Where a broker is and how to log in, from its URL and the environment. See docs/brokers.md."""
+
+import os
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from ipaddress import ip_address
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from banditfleet_core.errors import InputError
+from banditfleet_core.files import expanded
+from banditfleet_core.mqtt import credentials
+from banditfleet_core.mqtt.device_file import DeviceFile, host_and_port
+from banditfleet_core.protocol.topics import machine_user
+
+DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+_SYNONYMS = {"tcp": "mqtt", "ssl": "mqtts"}
+WEBSOCKET_PATH = "/mqtt"
+KEEPALIVE_S = 15
+ANY_CLIENT_ID = "bf*"
+
+
+@dataclass(frozen=True)
+class Login:
+    username: str
+    password: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Certificates are always verified: against `ca_file` and `ca`, or else the system's own."""
+
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    ca: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """One user's way to one broker.
+
+    `find_login` is called before each attempt to connect, because a broker that starts after its
+    clients writes their credentials only then. It returns None for an anonymous login.
+    """
+
+    host: str
+    port: int
+    find_login: Callable[[], Login | None]
+    tls: Tls | None = None
+    websocket_path: str | None = None
+    client_id: str = ANY_CLIENT_ID
+    """Each connection replaces a `*` with random digits."""
+    keepalive_s: int = KEEPALIVE_S
+
+    @property
+    def scheme(self) -> str:
+        return ("ws" if self.websocket_path else "mqtt") + ("s" if self.tls else "")
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{host_and_port(self.host, self.port)}{self.websocket_path or ''}"
+
+    def resolved(self) -> "Endpoint":
+        """For one attempt. A local broker's password goes to that broker's own address alone."""
+        if not isinstance(local := self.find_login, _Local):
+            return self
+        if (broker := credentials.local_broker(local.host, local.port)) is None:
+            return self.anonymous()
+        login = _derived(broker.secret, local.username)
+        return Endpoint(broker.address, broker.port, _Given(login), keepalive_s=self.keepalive_s)
+
+    def anonymous(self) -> "Endpoint":
+        return replace(self, find_login=_Given(None))
+
+
+def endpoint(
+    url: str, username: str, secret: str | None = None, *, device: DeviceFile | None = None
+) -> Endpoint:
+    """`secret` is that of a broker which the caller started. It overrides the environment."""
+    address = split_url(url)
+    if secret is not None:
+        return Endpoint(address.host, address.port, _Given(_derived(secret, username)))
+    device = device or device_from_environment()
+    tls = _tls(address, device)
+    login = _login_of(device, username) if device else _login_from_environment(username)
+    if login and login.password and not (tls or is_loopback(address.host) or _no_tls(device)):
+        raise InputError(
+            f"{url} is not encrypted, so the password would cross the network in the clear. "
+            "Write mqtts:// or wss://, or on a network that you trust set BANDITFLEET_NO_TLS=1."
+        )
+    return Endpoint(
+        address.host,
+        address.port,
+        _Given(login) if login else _Local(address.host, address.port, username),
+        tls,
+        address.websocket_path,
+        _name("CLIENT_ID") or ANY_CLIENT_ID,
+        _keepalive_s(),
+    )
+
+
+def device_from_environment() -> DeviceFile | None:
+    return DeviceFile.read(path) if (path := _path("DEVICE_FILE")) else None
+
+
+def refuse_one_client_id() -> None:
+    """For a command that makes several connections."""
+    if "*" not in (client_id := _name("CLIENT_ID") or ANY_CLIENT_ID):
+        raise InputError(
+            "BANDITFLEET_CLIENT_ID: this command makes several connections, and under one id they "
+            f"would evict each other. Add a * for random digits, as in {client_id}*"
+        )
+
+
+def account_secret() -> tuple[str, Path]:
+    """The secret that outlives a broker, so that devices keep their passwords, and its file."""
+    if path := _path("SECRET_FILE"):
+        return credentials.read_secret(path), path
+    path = credentials.state_folder() / "secret"
+    return credentials.lasting_secret(path), path
+
+
+def local_secret(url: str) -> str:
+    """The secret of the broker that this account is running at this URL."""
+    address = split_url(url)
+    if broker := credentials.local_broker(address.host, address.port):
+        return broker.secret
+    raise InputError(f"This account has started no broker at {url}. Start it, or check the port.")
+
+
+@dataclass(frozen=True)
+class _Given:
+    login: Login | None
+
+    def __call__(self) -> Login | None:
+        return self.login
+
+
+@dataclass(frozen=True)
+class _Local:
+    """The login for a broker that this account runs, whenever there is one."""
+
+    host: str
+    port: int
+    username: str
+
+    def __call__(self) -> Login | None:
+        broker = credentials.local_broker(self.host, self.port)
+        return broker and _derived(broker.secret, self.username)
+
+
+def _derived(secret: str, username: str) -> Login:
+    return Login(username, credentials.password(secret, username))
+
+
+class Address(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+    websocket_path: str | None
+
+
+def split_url(url: str) -> Address:
+    if "@" in url:  # the URL is not repeated, since it holds a password
+        raise InputError(
+            "a broker's URL must not hold credentials, which other users could see; "
+            "set BANDITFLEET_USERNAME and BANDITFLEET_PASSWORD_FILE instead"
+        )
+    try:
+        parts = urlsplit(url.strip())
+        host, port = parts.hostname or "", parts.port
+        host.encode("idna")
+    except ValueError:
+        pass
+    else:
+        scheme = _SYNONYMS.get(parts.scheme, parts.scheme)
+        path = (parts.path or WEBSOCKET_PATH) if scheme in ("ws", "wss") else None
+        extras = (not path and parts.path.strip("/")) or parts.query or parts.fragment
+        is_plain = " " not in host + parts.path and (host + parts.path).isprintable()
+        if scheme in DEFAULT_PORTS and host and port != 0 and is_plain and not extras:
+            return Address(scheme, host, port or DEFAULT_PORTS[scheme], path)
+    raise InputError(
+        f"{url!r} is not a broker's URL; write mqtt://HOST:PORT, mqtts://HOST:PORT for TLS, or "
+        "ws[s]://HOST:PORT/PATH for WebSockets, with a port from 1 to 65535"
+    )
+
+
+def _login_of(device: DeviceFile, username: str) -> Login:
+    if username != machine_user(device.id):
+        raise InputError(
+            f"The device file has the password of {machine_user(device.id)}, and this needs that "
+            f"of {username}. Name another file, or unset BANDITFLEET_DEVICE_FILE."
+        )
+    return Login(username, device.password)
+
+
+def _login_from_environment(username: str) -> Login | None:
+    given = [name for name in ("PASSWORD", "PASSWORD_FILE", "SECRET_FILE") if _variable(name)]
+    if len(given) > 1:
+        raise InputError(
+            f"BANDITFLEET_{given[0]} and BANDITFLEET_{given[1]} are both set; unset one"
+        )
+    username = _name("USERNAME") or username
+    if path := _path("SECRET_FILE"):
+        return _derived(credentials.read_secret(path), username)
+    if path := _path("PASSWORD_FILE"):
+        return Login(username, credentials.read_credential(path))
+    if given or _variable("USERNAME"):
+        return Login(username, _variable("PASSWORD"))
+    return None
+
+
+def _no_tls(device: DeviceFile | None) -> bool:
+    """Whether the user has allowed a password in the clear."""
+    return _variable("NO_TLS") == "1" or bool(device and device.no_tls)
+
+
+def _keepalive_s() -> int:
+    text = _variable("KEEPALIVE_S") or str(KEEPALIVE_S)
+    if not (text.isdecimal() and len(text) <= 5 and 2 <= int(text) <= 65_535):
+        raise InputError(f"BANDITFLEET_KEEPALIVE_S is {text!r:.40}. Give seconds, from 2 to 65535.")
+    return int(text)
+
+
+def _tls(address: Address, device: DeviceFile | None) -> Tls | None:
+    tls = Tls(_path("CA_FILE"), _path("CERT_FILE"), _path("KEY_FILE"))
+    if address.scheme in ("mqtts", "wss"):
+        _check_files(tls)
+        return replace(tls, ca=device.ca) if device else tls
+    if tls != Tls() and not is_loopback(address.host):
+        raise InputError(
+            f"certificates are set in the environment, but {address.scheme}:// is not encrypted; "
+            f"write {address.scheme}s://, or unset BANDITFLEET_CA_FILE, _CERT_FILE and _KEY_FILE"
+        )
+    return None
+
+
+def _check_files(tls: Tls) -> None:
+    """Load them once now, so that a bad file is bad input and not a failed connection."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if tls.key_file and not tls.cert_file:
+        raise InputError("BANDITFLEET_KEY_FILE needs its certificate; set BANDITFLEET_CERT_FILE")
+    try:
+        if tls.ca_file:
+            context.load_verify_locations(tls.ca_file)
+    except OSError:
+        raise InputError(
+            f"BANDITFLEET_CA_FILE: {tls.ca_file} is not a readable certificate in PEM format"
+        ) from None
+    try:
+        if tls.cert_file:
+            context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+    except OSError:
+        raise InputError(
+            f"BANDITFLEET_CERT_FILE and BANDITFLEET_KEY_FILE: {tls.cert_file} and "
+            f"{tls.key_file or 'the key inside it'} must be a certificate and its own key, "
+            "in PEM format and with no passphrase"
+        ) from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _variable(name: str) -> str:
+    """Without the line break that it keeps from a file, as a Kubernetes secret does."""
+    return os.environ.get(f"BANDITFLEET_{name}", "").rstrip("\r\n")
+
+
+def _name(name: str) -> str:
+    """A broker hangs up, with no word, on a name that has a control character."""
+    if not (text := _variable(name)).isprintable():
+        raise InputError(f"BANDITFLEET_{name}: {text!r:.80} has a character that cannot be printed")
+    return text
+
+
+def _path(name: str) -> Path | None:
+    if not (text := _variable(name)):
+        return None
+    path = expanded(text).absolute()
+    if not path.exists():
+        raise InputError(f"BANDITFLEET_{name}: there is no file {path}")
+    return path

@@ -1,0 +1,126 @@
+"""Degrading a link on purpose. It is apart from `link`, so that a scenario needs no client."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import from_json
+
+from banditfleet_core.streams import derive, uniform
+
+Direction = Literal["to-machine", "to-agent"]
+
+_Delay = Annotated[float, Field(ge=0, le=60_000)]
+
+_MAX_DELAYED = 1_000  # messages on their way over one wire
+_MAX_REMEMBERED = 256  # messages whose copies are counted
+
+
+class Impairment(BaseModel):
+    """What happens to each message on a machine's link, in both directions."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    loss: float = Field(0.0, ge=0, lt=1, description="The share of messages that are lost.")
+    burst: float | None = Field(
+        None,
+        ge=1,
+        le=1_000,
+        description="The mean number lost in a row. Left out: losses are independent.",
+    )
+    duplicate: float = Field(0.0, ge=0, le=1, description="The chance that one arrives twice.")
+    delay_ms: tuple[_Delay, _Delay] = Field(
+        (0.0, 0.0), description="The least and the most that it is delayed."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.delay_ms[0] > self.delay_ms[1]:
+            raise ValueError("delay_ms is [least, most]; swap the two")
+        if self.burst and not self.loss:
+            raise ValueError("burst says how losses bunch up, and there are none; add loss")
+        if self.burst and self.loss > (most := self.burst / (self.burst + 1)):
+            raise ValueError(
+                f"bursts of {self.burst:g} lose a share of {most:.3g} at most; "
+                "raise burst or lower loss"
+            )
+        return self
+
+    def chance_of_loss(self, *, after_loss: bool) -> float:
+        """Gilbert's two-state channel, whose bursts have geometric lengths."""
+        if self.burst is None:
+            return self.loss
+        return 1 - 1 / self.burst if after_loss else self.loss / (1 - self.loss) / self.burst
+
+    def chance_of_silence(self, copies: int) -> float:
+        """That none of so many copies of a request gets its reply through."""
+        first, again = (self.chance_of_loss(after_loss=lost) for lost in (False, True))
+        # The chance of no answer so far, by whether the last request and the last reply were lost.
+        silent = {(False, False): 1.0}
+        for _ in range(copies):
+            before, silent = silent, defaultdict(float)
+            for (request, reply), chance in before.items():
+                lost = again if request else first
+                silent[True, reply] += chance * lost
+                silent[False, True] += chance * (1 - lost) * (again if reply else first)
+        return sum(silent.values())
+
+
+class Wire:
+    """One machine's messages on their way, whether the machine is emulated or a program.
+
+    Draws are addressed by the message's type and number, and by which copy of it this is. So a seed
+    loses the same copies whatever the timing. A message is repeated until it is answered, which
+    makes a burst of losses a run of its copies.
+    """
+
+    def __init__(self, impairment: Impairment | None, seed: int = 0) -> None:
+        self.impairment, self.seed = impairment, seed
+        self.blocked: Direction | None = None
+        self._copies: dict[int, tuple[int, bool]] = {}  # how many, and whether the last was lost
+        self._delayed = 0
+
+    @property
+    def degraded(self) -> bool:
+        return bool(self.impairment or self.blocked)
+
+    def carry(self, direction: Direction, payload: bytes, deliver: Callable[[], None]) -> None:
+        """Call `deliver` for each copy that arrives, when it does."""
+
+        def arrive() -> None:
+            self._delayed -= 1
+            if direction != self.blocked:
+                deliver()
+
+        for delay_s in self.delays_s(direction, payload):
+            if self._delayed < _MAX_DELAYED:
+                self._delayed += 1
+                asyncio.get_running_loop().call_later(delay_s, arrive)
+
+    def delays_s(self, direction: Direction, payload: bytes) -> list[float]:
+        """One delay for each copy that arrives."""
+        if direction == self.blocked:
+            return []
+        if (impairment := self.impairment) is None:
+            return [0.0]
+        key = derive(self.seed, "link", direction, _label(payload))
+        copy, lost = self._copies.pop(key, (0, False))
+        loss, duplicate, *delays = (uniform(key, 4 * copy + draw) for draw in range(4))
+        lost = loss < impairment.chance_of_loss(after_loss=lost)
+        self._copies[key] = copy + 1, lost
+        if len(self._copies) > _MAX_REMEMBERED:
+            del self._copies[next(iter(self._copies))]
+        arrivals = 0 if lost else 2 if duplicate < impairment.duplicate else 1
+        least, most = impairment.delay_ms
+        return [(least + delay * (most - least)) / 1000 for delay in delays[:arrivals]]
+
+
+def _label(payload: bytes) -> str:
+    """What a message is called in every run of its scenario. Runs and sessions are random."""
+    with suppress(ValueError):
+        if isinstance(message := from_json(payload), dict):
+            return f"{message.get('type')} {message.get('number')}"
+    return ""

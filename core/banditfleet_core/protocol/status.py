@@ -1,0 +1,49 @@
+"""The retained message from which other programs learn how a fleet is. See docs/operating.md."""
+
+from typing import Literal
+
+from pydantic import AwareDatetime, Field
+
+from banditfleet_core.protocol.messages import Message, Strict, Token
+
+STATUS_EVERY_S = 10.0
+STALE_AFTER_S = 60.0
+
+AgentState = Literal["running", "ended", "stopped", "gone"]
+MachineState = Literal["active", "sleeping", "unreachable", "suspect", "excluded"]
+
+
+class MachineStatus(Strict):
+    """One machine of the fleet."""
+
+    id: str
+    status: MachineState
+    since: AwareDatetime = Field(description="When it got that status.")
+    reason: str | None = Field(description="Why, in words.")
+    last_heard: AwareDatetime | None = Field(description="Null if it never was.")
+    probation: int = Field(description="After a readmission: the checks until it is a peer.")
+
+
+class Status(Message):
+    """Agent to anyone, retained. Once the agent is gone, all after `agent` is null or empty."""
+
+    type: Literal["status"] = "status"
+    fleet: str
+    run: Token
+    agent: AgentState = Field(
+        description="`ended`: the run is over. `stopped`: it can be resumed. `gone`: the broker "
+        "has lost the agent, and sent this as its will."
+    )
+    time: AwareDatetime | None = Field(None, description="When this was sent.")
+    round: int | None = Field(None, description="The last round played.")
+    best_arm: str | None = Field(None, description="Its name. Null until there is a reward.")
+    recent_reward: float | None = Field(None, description="That arm's recent mean, from 0 to 1.")
+    counts: dict[str, int] = Field({}, description="By status, over all machines.")
+    machines: list[MachineStatus] = Field(
+        [], description="The convicted first, and the active last."
+    )
+    unlisted: int = Field(0, description="How many were cut from the end of `machines`, to fit.")
+
+    def encode(self) -> bytes:
+        """With its nulls, so that a reader's template finds every key."""
+        return self.__pydantic_serializer__.to_json(self)

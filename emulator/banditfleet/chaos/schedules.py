@@ -1,0 +1,113 @@
+"""Draws a schedule of faults from a seed, and shrinks one that fails. No I/O."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import get_args
+
+from banditfleet.scenario.faults import SERVICES, VERBS, Fault
+from banditfleet_agent.roster import longest_pause
+from banditfleet_core.errors import InputError
+from banditfleet_core.mqtt.impairment import Direction
+
+MOST_EPISODES = 4
+_MOST_ON_A_MACHINE = 3
+_SERVICE_OUTAGES_S = (0.0, 0.2, 1.0)
+
+_ON_SERVICES = [do for do, verb in VERBS.items() if verb.services]
+_ON_MACHINES = [do for do, verb in VERBS.items() if verb.interrupts]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A fault and its end, which are only ever drawn or dropped together."""
+
+    fault: Fault
+    rounds: int = 0  # until it is undone
+
+    @property
+    def faults(self) -> list[Fault]:
+        fault, undo = self.fault, self.fault.verb.undone_by
+        if fault.on_service or not undo:
+            return [fault]
+        return [fault, Fault(fault.at + self.rounds, undo, fault.target)]
+
+    def overlaps(self, other: "Episode") -> bool:
+        start, theirs = self.fault.at, other.fault.at
+        return start <= theirs + other.rounds and theirs <= start + self.rounds
+
+
+Schedule = tuple[Episode, ...]
+
+
+def faults_of(schedule: Schedule) -> list[Fault]:
+    return sorted((f for episode in schedule for f in episode.faults), key=lambda fault: fault.at)
+
+
+def describe(schedule: Schedule) -> str:
+    def words(fault: Fault) -> str:
+        lasting = f" for {fault.for_s:g} s" if fault.for_s else ""
+        way = f" ({fault.direction})" if fault.direction else ""
+        return f"{fault.do} {fault.target}{way} at {fault.at:,}{lasting}"
+
+    return "; ".join(map(words, faults_of(schedule))) or "no faults"
+
+
+def last_round(rounds: int, check_every: int) -> int:
+    """Faults end by this round, so that a machine can sit out its checks and then pull again."""
+    calm = (longest_pause(_MOST_ON_A_MACHINE) + 1) * check_every
+    if rounds < calm + check_every:
+        raise InputError(
+            f"In {rounds:,} rounds a machine has no time to come back from its faults. "
+            f"Raise rounds to {calm + check_every:,}, or lower exclusion.check_every."
+        )
+    return rounds - calm
+
+
+def draw(random: Random, machines: Sequence[str], programs: Sequence[str], last: int) -> Schedule:
+    """Half of the episodes hit the user's programs, if any, and a quarter the broker or agent."""
+    episodes: list[Episode] = []
+    for _ in range(random.randint(1, MOST_EPISODES)):
+        at = random.randint(1, last)
+        targets = random.choice([SERVICES, machines, programs or machines, programs or machines])
+        target = random.choice(targets)
+        if targets is SERVICES:
+            for_s = random.choice(_SERVICE_OUTAGES_S)
+            new = Episode(Fault(at, random.choice(_ON_SERVICES), target, for_s))
+        else:
+            fault = Fault(at, random.choice(_ON_MACHINES), target)
+            if fault.verb.takes == "direction":
+                fault = replace(fault, direction=random.choice([None, *get_args(Direction)]))
+            # Short outages, which end before the next check, are as likely as long ones.
+            rounds = int((last - at + 1) ** random.random()) - 1
+            new = Episode(fault, rounds if fault.verb.undone_by else 0)
+        same = [episode for episode in episodes if episode.fault.target == target]
+        if len(same) < _MOST_ON_A_MACHINE and not any(map(new.overlaps, same)):
+            episodes.append(new)
+    return tuple(episodes)
+
+
+async def shrink(schedule: Schedule, fails: Callable[[Schedule], Awaitable[bool]]) -> Schedule:
+    """A schedule that still fails, and no longer does if an episode is dropped or made instant."""
+    passed = set()
+    while True:
+        for simpler in _simpler(schedule):
+            if simpler not in passed and await fails(simpler):
+                schedule = simpler
+                break
+            passed.add(simpler)
+        else:
+            return schedule
+
+
+def _simpler(schedule: Schedule) -> Iterator[Schedule]:
+    """The boldest first, since a run that fails is the slow kind and most bugs need one episode."""
+    if len(schedule) > 1:
+        yield from ((episode,) for episode in schedule)
+    for place in range(len(schedule)):
+        yield schedule[:place] + schedule[place + 1 :]
+    for place, episode in enumerate(schedule):
+        fault = episode.fault
+        instant = Episode(replace(fault, for_s=0.0) if fault.on_service else fault)
+        if instant != episode:
+            yield (*schedule[:place], instant, *schedule[place + 1 :])

@@ -1,0 +1,205 @@
+"""Plays and judges the schedules.
+
+Most of a run's time goes in waiting out deadlines, so the search is made with short ones. A busy
+computer can miss those, and so a failure that this could explain counts only once it recurs with
+the scenario's own.
+"""
+
+import asyncio
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING, cast
+
+from banditfleet.chaos import schedules
+from banditfleet.chaos.schedules import Schedule, describe, faults_of
+from banditfleet.record.verify import verify
+from banditfleet.result import Result
+from banditfleet.runtime.launch import Launch
+from banditfleet.runtime.supervisor import RunOverError
+from banditfleet.scenario.faults import SERVICES, UNDOES, as_table
+from banditfleet.scenario.loading import load
+from banditfleet.scenario.plans import Plan
+from banditfleet.tasks.protocol import Notice, Update
+from banditfleet_core.errors import InputError
+from banditfleet_core.names import listing
+
+if TYPE_CHECKING:
+    from banditfleet.tasks.fleet.plan import FleetPlan
+
+FAILED_RUN = "run"
+
+Timing = dict[str, float]  # some keys of a scenario
+
+_HASTY = {"deadline_s": 0.5, "read_s": 0.005, "start_timeout_s": 6.0}
+_READ_S = 0.1  # with the usual default, a silent program would hold up one batch for a minute
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One schedule, played and judged."""
+
+    schedule: Schedule
+    problems: list[str]
+    is_certain: bool  # it has a problem that the short deadlines cannot explain
+    notices: list[str]
+    seconds: float
+    folder: Path  # kept only if there are problems
+
+
+class Search:
+    def __init__(
+        self, plan: Plan, say: Callable[[str], None], *, broker: str, compose: bool
+    ) -> None:
+        if plan.task_name != "fleet":
+            raise InputError("A covert run has no faults to inject. Give a fleet's scenario.")
+        fleet = cast("FleetPlan", plan)
+        if by_hand := sorted(plan.hardware):
+            raise InputError(
+                f"chaos cannot start or stop {listing(by_hand)}. "
+                'Give each device a command, such as command = ["python", "porch.py"].'
+            )
+        if fleet.is_endless:
+            raise InputError("chaos needs runs that end. Give the scenario rounds.")
+        if named := set(SERVICES) & set(plan.machine_ids):
+            raise InputError(f"A fault cannot tell the {min(named)} from a machine. Rename it.")
+        if broker not in ("embedded", "mosquitto"):
+            raise InputError("chaos stops its broker. Give --broker embedded or mosquitto.")
+        self._plan, self._say = fleet, say
+        self._launch = partial(Launch, broker=broker, compose=compose)
+        self._launch(plan)  # it refuses what cannot be started
+        self._last = schedules.last_round(fleet.agent.rounds, fleet.agent.exclusion.check_every)
+        self._patient = {key: getattr(plan.timing, key) for key in _HASTY}
+        self._patient["read_s"] = plan.written.get("read_s", _READ_S)
+        doomed = {*(fleet.expect.excluded or ()), *(fleet.expect.caught_within or ())}
+        self._sound = [id for id, m in fleet.machines.items() if not m.faulty and id not in doomed]
+        self._slowness = 4 if compose else 1  # containers take far longer to start
+        self._numbers = count(1)
+        self.trials: list[Trial] = []
+        """One for each run so far. The last may be a failure, shrunk."""
+        self.cleared = 0
+        """How many of them were in doubt, and then passed."""
+
+    def schedule(self, run: int) -> Schedule:
+        plan = self._plan
+        random = Random(f"chaos {plan.seed} {run}")
+        return schedules.draw(random, plan.machine_ids, list(plan.programs), self._last)
+
+    async def run(self, runs: int, folder: Path, jobs: int) -> Trial | None:
+        """The first failure, shrunk. Its scenario and its run are then all that `folder` holds."""
+        self._folder = folder / "trials"
+        plays: list[asyncio.Task[Trial]] = []
+        try:
+            for run in range(1, runs + 1):
+                trial = await self._wait_for(run, plays, runs, jobs)
+                line = f"Run {run} of {runs}: {describe(trial.schedule)}"
+                if trial.problems:
+                    self._say(f"{line}: {'fails' if trial.is_certain else 'in doubt'}")
+                    await asyncio.wait(plays)
+                    trial = await self._look_into(trial)
+                    self.cleared += not trial.problems
+                self.trials.append(trial)
+                if trial.problems:
+                    self._scenario(trial.schedule, self._patient).save(folder)
+                    return replace(trial, folder=trial.folder.rename(folder / FAILED_RUN))
+                self._say(f"{line}: ok")
+            return None
+        finally:
+            for play in plays:
+                play.cancel()
+            await asyncio.gather(*plays, return_exceptions=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _wait_for(
+        self, run: int, plays: list[asyncio.Task[Trial]], runs: int, jobs: int
+    ) -> Trial:
+        """Meanwhile, keep `jobs` runs going."""
+        while len(plays) < run or not plays[run - 1].done():
+            going = [play for play in plays[run - 1 :] if not play.done()]
+            if len(going) < jobs and len(plays) < runs:
+                schedule = self.schedule(len(plays) + 1)
+                plays.append(asyncio.create_task(self._play(schedule, self._hasty)))
+            else:
+                await asyncio.wait(going, return_when=asyncio.FIRST_COMPLETED)
+        return plays[run - 1].result()
+
+    async def _look_into(self, hasty: Trial) -> Trial:
+        """A minimal failure with the scenario's own timing, or else the whole schedule's pass."""
+        shrunk = await self._shrink(hasty, self._hasty)
+        if shrunk.is_certain:
+            return shrunk
+        smallest = shrunk.schedule
+        self._say("  Playing it again with the scenario's own deadlines")
+        if (trial := await self._play(smallest, self._patient)).problems:
+            return trial
+        self._slowness *= 2
+        if smallest != hasty.schedule:
+            trial = await self._play(hasty.schedule, self._patient)
+        return await self._shrink(trial, self._patient) if trial.problems else trial
+
+    async def _shrink(self, failure: Trial, timing: Timing) -> Trial:
+        failures = {failure.schedule: failure}
+
+        async def fails(schedule: Schedule) -> bool:
+            trial = failures[schedule] = await self._play(schedule, timing)
+            recurs = trial.is_certain if failure.is_certain else bool(trial.problems)
+            self._say(f"  Shrinking to {describe(schedule)}: {'fails' if recurs else 'ok'}")
+            return recurs
+
+        return failures[await schedules.shrink(failure.schedule, fails)]
+
+    @property
+    def _hasty(self) -> Timing:
+        return {key: min(self._patient[key], self._slowness * s) for key, s in _HASTY.items()}
+
+    async def _play(self, schedule: Schedule, timing: Timing) -> Trial:
+        plan, began_at = self._scenario(schedule, timing), time.monotonic()
+        folder = self._folder / str(next(self._numbers))
+        notices = []
+
+        def watch(update: Update) -> None:
+            if isinstance(update, Notice):
+                notices.append(update.text.replace(str(folder), FAILED_RUN))
+
+        async with self._launch(plan, out=folder, watch=watch) as launch:
+            with suppress(RunOverError):
+                await launch.advance(self._plan.agent.rounds - 1)
+            exited = launch.supervisor.exited  # it is free to, once the run has ended
+            result = await launch.finish()
+        verification = await asyncio.to_thread(verify, folder)
+        unsound = [f"verify: {name}: {found[0]}" for name, found in verification.violations.items()]
+        problems = [*self._judge(result), *unsound]
+        if not problems:
+            shutil.rmtree(folder)
+        is_certain = bool(problems and (unsound or exited or timing == self._patient))
+        return Trial(schedule, problems, is_certain, notices, time.monotonic() - began_at, folder)
+
+    def _judge(self, result: Result) -> list[str]:
+        if result.problem or result.unmet:
+            return [result.problem] if result.problem else result.unmet
+        # `active` is silent about the faulty machines, which must come back all the same, and
+        # about a sound one that was excluded and then readmitted.
+        unlisted = load(result.plan, overrides={"expect.active": None})
+        judged = unlisted.expectations(result.summary, result.events)
+        return [str(each) for each in judged if not each.held] + [
+            f"{event.machine} is sound, and was excluded at round {event.round:,}."
+            for event in result.events
+            if event.kind == "excluded" and event.machine in self._sound
+        ]
+
+    def _scenario(self, schedule: Schedule, timing: Timing) -> Plan:
+        """It holds the verdict too, as `expect.active`, so that `run` fails where chaos does."""
+        plan = self._plan
+        kept = [f for f in plan.faults if not (f.verb.interrupts or f.do in UNDOES)]
+        overrides = {
+            "faults": [as_table(fault) for fault in (*kept, *faults_of(schedule))],
+            "expect.active": list(dict.fromkeys([*(plan.expect.active or ()), *self._sound])),
+            **timing,
+        }
+        return load(plan, seed=plan.seed, overrides=overrides)

@@ -1,0 +1,93 @@
+"""`banditfleet chaos`."""
+
+import shlex
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from banditfleet.cli.options import Compose, Scenario, Seed, Settings, load_plan
+from banditfleet_core.errors import InputError
+
+if TYPE_CHECKING:
+    from banditfleet.chaos.search import Trial
+
+
+def chaos(
+    scenario: Scenario,
+    runs: Annotated[int, typer.Option(min=1, metavar="R", help="The schedules to play.")] = 20,
+    seed: Seed = None,
+    settings: Settings = None,
+    broker: Annotated[
+        str, typer.Option(metavar="KIND", help="embedded or mosquitto.")
+    ] = "embedded",
+    jobs: Annotated[
+        int, typer.Option(min=1, max=64, metavar="J", help="Play J runs at the same time.")
+    ] = 2,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new folder for a failure. Default: runs/<time>."),
+    ] = None,
+    junit: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the runs here, as JUnit XML.")
+    ] = None,
+    compose: Compose = False,
+) -> None:
+    """Play random schedules of faults, and shrink one that fails.
+
+    The schedules are drawn from the seed. A failure is written as a scenario that `run` replays.
+
+    Example: banditfleet chaos fleet.toml --runs 50 --junit chaos.xml
+    """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C
+
+    import asyncio
+
+    from banditfleet.chaos.junit import write_junit
+    from banditfleet.chaos.search import Search
+    from banditfleet.display.text import counted
+    from banditfleet.record.folder import new_folder
+    from banditfleet.scenario.plans import SCENARIO_FILE
+    from banditfleet_core.files import expanded
+
+    plan = load_plan(scenario, seed, settings)
+    search = Search(plan, typer.echo, broker=broker, compose=compose)
+    folder = expanded(out) if out else new_folder()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} holds other files, which could be lost. Give a new --out.")
+    if junit and expanded(junit).is_dir():
+        raise InputError(f"{junit} is a folder. Give --junit a file, such as chaos.xml.")
+    typer.echo(f"Seed {plan.seed}, {counted(runs, 'run')}")
+    try:
+        failure = asyncio.run(search.run(runs, folder, jobs))
+    finally:
+        with suppress(OSError):
+            folder.rmdir()  # it is empty unless a run has failed
+    replay = ["banditfleet", "run", str(folder / SCENARIO_FILE)]
+    replay += ["--broker", broker] * (broker != "embedded") + ["--compose"] * compose
+    account = _account(failure, len(search.trials), plan.seed, replay) if failure else []
+    passed = "Every run passed."
+    if search.cleared:
+        passed = (
+            f"Every run passed, but {search.cleared:,} only at a second try. A busy computer "
+            "explains that, and so does a bug that shows only now and then."
+        )
+    typer.echo("\n".join(["", *(account or [passed])]))
+    if junit:
+        write_junit(expanded(junit), f"chaos.{scenario.stem}", search.trials, account)
+    if failure:
+        raise typer.Exit(1)
+
+
+def _account(failure: "Trial", run: int, seed: int, replay: list[str]) -> list[str]:
+    from banditfleet.chaos.schedules import describe
+
+    return [
+        f"Run {run} of seed {seed} failed. "
+        f"It takes no more than this: {describe(failure.schedule)}.",
+        *(f"  {line}" for line in (*failure.problems, *failure.notices)),
+        f"Its record and logs are in {failure.folder}.",
+        f"To replay it: {shlex.join(replay)}",
+    ]

@@ -1,0 +1,275 @@
+"""The commands for devices: `broker`, `enroll`, `password`, `credentials` and `check-device`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from banditfleet.cli.options import Json, NoTls, Scenario, load_plan
+from banditfleet_core.errors import InputError, escaped
+from banditfleet_core.protocol import MAX_ARMS
+from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET
+
+if TYPE_CHECKING:
+    from banditfleet.scenario.plans import Program
+
+_LONGEST_READ_S = 3600
+_SHOWN_BYTES = 2_000  # of a program's log
+_SECOND_PORT = 1884  # the system's own Mosquitto has 1883
+
+
+def broker(
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Default: 1883, or 8883 with TLS. 0 takes a free one."),
+    ] = None,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. 0.0.0.0 lets other computers in, by TLS.")
+    ] = "127.0.0.1",
+    no_tls: NoTls = False,
+) -> None:
+    """Run the embedded broker alone, until Ctrl-C. Every client needs a password.
+
+    Commands on this computer and account find theirs by themselves.
+
+    Example: banditfleet broker --host 0.0.0.0
+    """
+    import asyncio
+    import shlex
+    import signal
+    from contextlib import suppress
+    from dataclasses import replace
+
+    from banditfleet_broker.access import BrokerSettings
+    from banditfleet_broker.listeners import device_url, secured
+    from banditfleet_broker.serving import listening_address, serve
+    from banditfleet_core.mqtt.credentials import secret_file
+    from banditfleet_core.mqtt.endpoint import DEFAULT_PORTS, account_secret, is_loopback
+
+    address, plain_port = listening_address(host), DEFAULT_PORTS["mqtt"]
+    settings = BrokerSettings(host=address, port=port or 0, secret=account_secret()[0])
+    if no_tls or is_loopback(address):
+        settings = replace(settings, port=plain_port if port is None else port)
+    elif port is None:
+        settings = secured(replace(settings, port=DEFAULT_PORTS["mqtts"]), plain_port)
+    else:
+        settings = secured(settings)
+
+    def ready(port: int) -> None:
+        url = device_url(replace(settings, port=port))
+        typer.echo(f"Listening on {url}")
+        typer.echo(f"Credentials for this account: {secret_file(settings.host, port)}")
+        if is_loopback(address):
+            typer.echo("For a device's password: banditfleet password ID")
+        else:
+            typer.echo(f"For a new device: banditfleet enroll ID --broker {shlex.quote(url)}")
+
+    async def serve_until_stopped() -> None:
+        serving = asyncio.create_task(serve(settings, ready))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
+        await serving
+
+    with suppress(asyncio.CancelledError):
+        asyncio.run(serve_until_stopped())
+
+
+def enroll(
+    id: Annotated[str, typer.Argument(help="The device's id, as in the scenario.")],
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--broker",
+            metavar="URL",
+            help="How the device reaches this computer. Default: mqtts://ITS-ADDRESS:8883.",
+        ),
+    ] = None,
+    fleet: Annotated[str, typer.Option(metavar="NAME", help="The device's fleet.")] = DEFAULT_FLEET,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: ID.json.")] = None,
+) -> None:
+    """Write a device's password, certificate and address.
+
+    It holds for `banditfleet broker`, for a `run` with devices, and for the Mosquitto of
+    `banditfleet credentials`. For one started with --no-tls, give a URL with mqtt://.
+
+    Example: banditfleet enroll porch --broker mqtts://gateway.local:8883
+    """
+    from banditfleet.runtime.brokers import device_file
+    from banditfleet_broker.certificates import CA_FILE
+    from banditfleet_broker.listeners import certify, reachable_host, tls_folder
+    from banditfleet_core.mqtt.device_file import device_file_name
+    from banditfleet_core.mqtt.endpoint import account_secret
+
+    url = url or f"mqtts://{reachable_host('0.0.0.0')}"
+    device = device_file(id, fleet, url, account_secret()[0])
+    ca_file, renewed = tls_folder() / CA_FILE, False
+    if not device.no_tls:
+        renewed = ca_file.exists() & certify(device.host)
+        device = device.model_copy(update={"ca": ca_file.read_text()})
+    out = out or Path(device_file_name(device.id))
+    device.write(out)
+    typer.echo(f"Wrote {out}, for {device.url}. It holds a password. Move it to the device.")
+    if renewed:
+        typer.echo(f"The certificate now has {device.host}. If the broker is running, restart it.")
+
+
+def password(
+    id: Annotated[str | None, typer.Argument(help="The machine's id, as in the scenario.")] = None,
+    user: Annotated[
+        Literal["viewer", "operator"] | None,
+        typer.Option(help="In place of a machine: who reads the status, or who may also readmit."),
+    ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option("--broker", metavar="URL", help="A broker that `run` has started here."),
+    ] = None,
+) -> None:
+    """Print the password of one machine, or of a user.
+
+    Its username goes to standard error. The password holds for `banditfleet broker`, for a `run`
+    with devices, and for the files of `banditfleet credentials`.
+
+    Example: banditfleet password greenhouse-1
+    """
+    from banditfleet_core.mqtt import credentials
+    from banditfleet_core.mqtt.endpoint import account_secret, local_secret
+    from banditfleet_core.names import checked_name
+    from banditfleet_core.protocol.topics import machine_user
+
+    if (id is None) == (user is None):
+        raise InputError("Give either a machine's ID or --user.")
+    username = user or machine_user(checked_name("ID", id))
+    secret = local_secret(url) if url else account_secret()[0]
+    typer.echo(f"The password of the user {username}:", err=True)
+    typer.echo(credentials.password(secret, username))
+
+
+def credentials(
+    scenario: Scenario,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Write the files here.")],
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[ADDRESS:]PORT",
+            help="Default: 1884 on loopback. Beyond loopback it speaks TLS, and keeps 1884 too.",
+        ),
+    ] = None,
+    no_tls: NoTls = False,
+) -> None:
+    """Write the files for a Mosquitto that you start yourself.
+
+    They hold the passwords, the access list and the settings for one scenario. It has ports of its
+    own, so a Mosquitto that serves other devices is left as it is.
+
+    Example: banditfleet credentials fleet.toml --out mosquitto
+    """
+    import shlex
+
+    from banditfleet.runtime.brokers import local_url
+    from banditfleet_broker.access import BrokerSettings
+    from banditfleet_broker.listeners import device_url, parse_listen, secured
+    from banditfleet_broker.mosquitto import write_config
+    from banditfleet_core.mqtt.endpoint import account_secret
+
+    plan = load_plan(scenario, None, None)
+    secret, secret_path = account_secret()
+    host, port = parse_listen(listen or str(_SECOND_PORT))
+    if not port:
+        raise InputError(f'--listen "{listen}": give a port from 1 to 65535.')
+    settings = BrokerSettings(host=host, port=port, secret=secret, machines=plan.machine_ids)
+    if not no_tls:
+        settings = secured(settings, _SECOND_PORT + (port == _SECOND_PORT))
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        config = write_config(out.resolve(), settings)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
+    secret_file, url = shlex.quote(str(secret_path)), shlex.quote(device_url(settings))
+    typer.echo(
+        f"Wrote {config}, and the files that it names.\n"
+        f"Start it, beside any other:  mosquitto -c {shlex.quote(str(config))}\n"
+        f"Log in from this account:    export BANDITFLEET_SECRET_FILE={secret_file}\n"
+        f"Give commands here:          --broker {shlex.quote(local_url(settings))}\n"
+        f"Enroll a device:             banditfleet enroll ID --broker {url}"
+    )
+
+
+def check_device(
+    id: Annotated[str, typer.Argument(help="The device's id.")],
+    broker: Annotated[
+        str | None, typer.Option(metavar="URL", help="The broker that the running device is on.")
+    ] = None,
+    command: Annotated[
+        str | None,
+        typer.Option(
+            metavar="'PROGRAM ARGS'",
+            help="Start the device, on a broker of its own, and also test how it recovers.",
+        ),
+    ] = None,
+    arms: Annotated[
+        int, typer.Option(min=2, max=MAX_ARMS, metavar="K", help="How many arms to read.")
+    ] = 2,
+    fleet: Annotated[str, typer.Option(metavar="NAME", help="The device's fleet.")] = DEFAULT_FLEET,
+    read_s: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The scenario's read_s, for a slow sensor.")
+    ] = 1.0,
+    as_json: Json = False,
+) -> None:
+    """Test a real device before it joins a fleet. Give --broker or --command.
+
+    Example: banditfleet check-device porch --command 'python porch.py' --arms 3
+    """
+    import asyncio
+    import signal
+    import tempfile
+
+    from banditfleet import conformance
+    from banditfleet.runtime.programs import tail
+    from banditfleet_agent.settings import Timing
+    from banditfleet_core.mqtt.endpoint import endpoint
+    from banditfleet_core.names import checked_name
+
+    id, fleet = checked_name("ID", id), checked_name("--fleet", fleet)
+    if not 0 <= read_s <= _LONGEST_READ_S:
+        raise InputError(f"--read-s is {read_s:g}. Give seconds, from 0 to {_LONGEST_READ_S}.")
+    timing, output = Timing(read_s=read_s), []
+    if broker is not None and command is None:
+        as_agent = endpoint(broker, AGENT_USER)
+        result = asyncio.run(conformance.check_device(as_agent, fleet, id, arms, timing))
+    elif command is not None and broker is None:
+        program = _parse_command(command)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            result = asyncio.run(
+                conformance.check_program(program, fleet, id, arms, timing, folder)
+            )
+            output = tail(folder / conformance.PROGRAM_LOG, _SHOWN_BYTES)
+    else:
+        raise InputError(
+            "Give either --broker, for a device that is running, or --command, to start one on a "
+            "broker of its own."
+        )
+    if as_json:
+        typer.echo(json.dumps(result.model_dump(mode="json"), indent=2))
+    else:
+        typer.echo(escaped("\n".join(map(str, result.checks))))
+    if not result.passed:
+        if output:
+            typer.echo(escaped("\n".join(["\nThe program's log ends with:", *output])), err=True)
+        raise typer.Exit(1)
+
+
+def _parse_command(command: str) -> "Program":
+    """It is split as a shell would, but no shell runs it."""
+    import shlex
+
+    from banditfleet.runtime.programs import check_command
+    from banditfleet.scenario.plans import Program
+
+    try:
+        program = Program(tuple(shlex.split(command) or [""]), Path.cwd())
+    except ValueError as error:
+        raise InputError(f"--command: {error}. Write it as in a shell.") from None
+    check_command("--command", program)
+    return program

@@ -1,0 +1,140 @@
+"""The commands that work on files and play nothing.
+
+`init` and `compose` write files to start from. `report`, `export` and `verify` read a run folder.
+"""
+
+import atexit
+import gc
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from banditfleet.cli.options import Json, OptionalScenario, RunFolder, Seed, Settings, load_plan
+from banditfleet_core.errors import InputError
+
+SCHEMA_FILE = "banditfleet.schema.json"
+
+
+def init(
+    scenario: Annotated[Path, typer.Argument(help="The file to write.")] = Path("scenario.toml"),
+) -> None:
+    """Write a commented scenario to start from.
+
+    A schema for your editor goes beside it.
+
+    Example: banditfleet init fleet.toml
+    """
+    from banditfleet.scenario.loading import DEFAULT_SCENARIO, json_schema
+
+    if scenario.is_dir():
+        scenario /= "scenario.toml"
+    if scenario.exists():
+        raise InputError(f"{scenario} already exists; name another file: banditfleet init new.toml")
+    text = f"#:schema ./{SCHEMA_FILE}\n\n{DEFAULT_SCENARIO.read_text(encoding='utf-8')}"
+    try:
+        scenario.parent.mkdir(parents=True, exist_ok=True)
+        with scenario.open("x", encoding="utf-8") as file:
+            file.write(text)
+        if not (schema := scenario.with_name(SCHEMA_FILE)).exists():
+            schema.write_text(json.dumps(json_schema(), indent=2) + "\n")
+    except OSError as error:
+        raise InputError(f"{scenario} cannot be written: {error.strerror}") from None
+    typer.echo(f"Wrote {scenario}. Run it with:\n  banditfleet run {shlex.quote(str(scenario))}")
+
+
+def compose(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Write the project here.")],
+    scenario: OptionalScenario = None,
+    publish: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST[:PORT]",
+            help="Publish the broker with TLS, for devices that reach this computer as HOST.",
+        ),
+    ] = None,
+    seed: Seed = None,
+    settings: Settings = None,
+) -> None:
+    """Write a Docker Compose project.
+
+    Mosquitto, the agent and each machine get a container.
+
+    Example: banditfleet compose fleet.toml --out fleet-in-docker
+    """
+    from banditfleet.runtime.brokers import COMPOSE_ENROLL
+    from banditfleet.runtime.compose import Address, write_project
+    from banditfleet.scenario.loading import check_classes
+
+    address = None if publish is None else Address.parse(publish)
+    plan = load_plan(scenario, seed, settings)
+    check_classes(plan)
+    write_project(plan, out, address)
+    for note in plan.trace.notes if plan.trace else ():
+        typer.echo(note, err=True)
+    typer.echo(f"Wrote {out}. Run it with:\n  cd {shlex.quote(str(out))} && docker compose up")
+    if address:
+        typer.echo(
+            f"Devices connect to {address.url}. There, this writes all that one needs:\n"
+            f"  {shlex.join(COMPOSE_ENROLL)} ID"
+        )
+
+
+def _start_quickly() -> None:
+    """NumPy's threads and the search for cycles would only slow these jobs down."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's or a sweep's folder.")],
+) -> None:
+    """Write an HTML report of a run or a sweep.
+
+    It is one page that needs no network, report.html in that folder.
+
+    Example: banditfleet report runs/first
+    """
+    _start_quickly()
+    from banditfleet.display.report import write_report
+
+    typer.echo(write_report(folder))
+
+
+def export(
+    folder: RunFolder,
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Write the table here.")],
+) -> None:
+    """Write every pull of a run as CSV.
+
+    pandas, a spreadsheet and a scenario's `trace` can read it.
+
+    Example: banditfleet export runs/field --out field.csv
+    """
+    _start_quickly()
+    from banditfleet.record.export import export
+    from banditfleet.record.folder import read
+
+    with read(folder) as record:
+        pulls = export(record, out)
+    typer.echo(f"Wrote {pulls:,} pulls to {out}.", err=True)
+
+
+def verify(folder: RunFolder, as_json: Json = False) -> None:
+    """Check a run's record.
+
+    It goes through every pull, selection and exclusion, and the summary.
+
+    Example: banditfleet verify runs/first
+    """
+    _start_quickly()
+    from banditfleet.record.verify import verify
+
+    found = verify(folder)
+    typer.echo(json.dumps({"sound": bool(found), **vars(found)}, indent=2) if as_json else found)
+    if not found:
+        raise typer.Exit(1)

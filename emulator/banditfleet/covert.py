@@ -1,0 +1,18 @@
+"""Covert best-arm identification: its bounds, its simulator and its warden. See docs/covert.md."""
+
+from banditfleet.tasks.covert.simulation import simulate_seeds
+from banditfleet.tasks.covert.summary import Aggregate, CovertSummary, Exponent, aggregate, exponent
+from banditfleet.tasks.covert.warden import Watch, warden_floor, watch, watch_modes
+
+__all__ = [
+    "Aggregate",
+    "CovertSummary",
+    "Exponent",
+    "Watch",
+    "aggregate",
+    "exponent",
+    "simulate_seeds",
+    "warden_floor",
+    "watch",
+    "watch_modes",
+]

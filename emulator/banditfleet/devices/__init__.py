@@ -1,1 +1,0 @@
-"""Real hardware in a fleet. See docs/devices.md."""

@@ -1,1 +1,0 @@
-"""Starts a broker, an agent and the machines as real processes, and leaves none behind."""

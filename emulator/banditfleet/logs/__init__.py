@@ -1,0 +1,1 @@
+"""Reading measurements from files, as loggers, databases and spreadsheets save them."""

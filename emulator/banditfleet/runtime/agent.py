@@ -1,0 +1,248 @@
+"""The agent's process: its service, its run folder and its observer."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from banditfleet.record.folder import Record, claim
+from banditfleet.runtime.processes import Parent
+from banditfleet.runtime.status_service import StatusService
+from banditfleet.scenario.plans import Plan
+from banditfleet.tasks.protocol import AnySummary, Notice, Observer, Progress, Update
+from banditfleet_agent.coordinator import Coordinator, RunUntil
+from banditfleet_agent.dispatcher import Health, log
+from banditfleet_agent.journal import Event
+from banditfleet_agent.service import STRANGER, AgentService
+from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.mqtt.endpoint import Endpoint
+from banditfleet_core.protocol.topics import DEFAULT_FLEET
+
+_PROGRESS_EVERY_S = 0.25
+_HEALTH_EVERY_S = 5.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    summary: AnySummary
+    problem: str | None = None  # why the run failed
+
+
+class AgentHost:
+    """It holds at the last recorded round until `run_until`, and calls `on_hold` at each hold."""
+
+    def __init__(
+        self, record: Record, endpoint: Endpoint, fleet: str, watch: Observer, *, timeout_s: float
+    ) -> None:
+        self.on_hold: Callable[[int], None] = lambda round: None
+        with _notices(logging.getLogger("banditfleet.compiling"), logging.INFO, watch):
+            self._hosted = record.plan.task.hosting.open_run(record)
+        self._record, self._database, self._watch = record, record.database, watch
+        self._service = AgentService(
+            self._hosted.coordinator,
+            endpoint,
+            fleet,
+            deadline_s=record.plan.timing.deadline_s,
+            timeout_s=timeout_s,
+        )
+        self._fleet = fleet
+        self._status: StatusService | None = None
+        self._earlier_health = self._database.health()
+        self._problem: str | None = None
+        self._notes: list[Event] = []
+        self._report_hold = True
+        self._show_at = self._save_at = 0.0
+
+    def run_until(self, limit: RunUntil) -> None:
+        self._hosted.coordinator.run_until(limit)
+        self._report_hold = True
+        self._service.link.wake()
+
+    def play_to_the_end(self) -> None:
+        self.run_until(RunUntil(started=set(self._record.plan.machine_ids) - self._hosted.missing))
+
+    def lose(self, machine: str, why: str) -> None:
+        """A program has exited. One that does so before any round is recorded fails the run."""
+        coordinator = self._hosted.coordinator
+        if self._hosted.round == 0:
+            self.stop(why)
+        elif isinstance(coordinator, Coordinator) and not coordinator.finished:
+            log.warning("%s", why)
+            coordinator.give_up_on(machine)
+            self._service.link.wake()
+
+    def note(self, event: Event) -> None:
+        self._notes.append(event)
+
+    def stop(self, problem: str | None = None) -> None:
+        """End as `interrupted`, or with a problem as `failed`. Either can be resumed."""
+        self._problem = self._problem or problem
+        self._service.stop()
+
+    async def run(self) -> Ending:
+        self._database.on_event = self._on_event
+        try:
+            self._begin()
+            with _notices(log, logging.WARNING, self._watch):
+                await self._serve()
+        except RunError as error:
+            # What is in memory may be ahead of the record, if writing is what failed.
+            self._database.rollback()
+            self._problem = str(error)
+            health = self._health()
+            self._hosted = self._record.plan.task.hosting.open_run(self._record)
+        else:
+            health = self._health()
+        return self._end(health)
+
+    async def _serve(self) -> None:
+        async with AsyncExitStack() as stack:
+            if isinstance(coordinator := self._hosted.coordinator, Coordinator):
+                lasting = self._fleet == (self._record.plan.fleet or DEFAULT_FLEET)
+                self._status = StatusService(
+                    coordinator, self._service, self._database, self._fleet, lasting=lasting
+                )
+                await stack.enter_async_context(self._status.serving(on_failure=self.stop))
+            await self._service.run(self._after_step)
+
+    def _begin(self) -> None:
+        # Devices outlast a power cut here, and their readings cannot be played again.
+        self._database.begin_recording(durable=bool(self._record.plan.devices))
+        if self._database.get("begun"):
+            self._database.write_events(
+                [Event(self._hosted.round, "resumed", None, "The run resumes.")]
+            )
+        self._database.set("begun", time.time())
+        self._database.commit()
+        plan = self._record.plan
+        if plan.changes and plan.changes[-1].round == self._hosted.round:
+            self._watch(plan.change_event())  # it was recorded before anyone watched
+        self._check_premise()
+
+    def _check_premise(self) -> None:
+        if premise := self._hosted.check_premise(self._notes):
+            if premise.breach and premise.is_new:
+                self.note(Event(self._hosted.round, "premise", None, premise.breach))
+            self._service.announce_premise(premise.injections, premise.breach)
+
+    def _after_step(self) -> None:
+        if self._status:
+            self._status.after_step()
+        now = time.monotonic()
+        if self._notes or now >= self._save_at:
+            self._save_at = now + _HEALTH_EVERY_S
+            self._save(self._health())
+        if now >= self._show_at:
+            self._watch(self._hosted.progress())
+            # In a large fleet this takes a while, so it gets at most 2% of the time.
+            self._show_at = now + max(_PROGRESS_EVERY_S, 50 * (time.monotonic() - now))
+        coordinator = self._hosted.coordinator
+        if self._report_hold and coordinator.holding and not coordinator.finished:
+            self._report_hold = False
+            self.on_hold(self._hosted.round)
+
+    def _save(self, health: dict[str, Health]) -> None:
+        self._database.write_events(self._notes)
+        self._notes = []
+        self._database.write_health(health)
+        self._database.commit()
+
+    def _end(self, health: dict[str, Health]) -> Ending:
+        finished = self._hosted.coordinator.finished
+        summary = self._hosted.summary("failed" if self._problem else "interrupted")
+        problem = None if finished else self._problem
+        try:
+            self._save(health)
+            self._record.write_summary(summary, final=finished)
+        except RunError as error:
+            problem = problem or str(error)
+        self._watch(self._hosted.progress())
+        log.info("The run ends: %s. %s", summary.outcome, problem or "")
+        return Ending(summary, problem)
+
+    def _health(self) -> dict[str, Health]:
+        dispatcher = self._hosted.coordinator.dispatcher
+        health = {peer.name: peer.health for peer in dispatcher.peers}
+        health[""] = Health(dropped=dispatcher.drops.counts[STRANGER])
+        earlier = self._earlier_health
+        return earlier | {id: new + earlier.get(id, Health()) for id, new in health.items()}
+
+    def _on_event(self, event: Event) -> None:
+        log.info("Round %d, %s: %s: %s", event.round, event.kind, event.machine or "-", event.text)
+        self._watch(event)
+        if self._status:
+            self._status.on_event(event)
+        if event.kind == "injected":
+            self._check_premise()
+
+
+@dataclass(frozen=True)
+class Held:
+    """From the agent's process: it has played as far as it was told, and waits after this round."""
+
+    round: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    """To the agent's process."""
+
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Lose:
+    """To the agent's process."""
+
+    machine: str
+    why: str
+
+
+async def agent_job(
+    plan: Plan, folder: Path, endpoint: Endpoint, fleet: str, timeout_s: float, parent: Parent
+) -> Ending:
+    def watch(update: Update) -> None:
+        if not (isinstance(update, Progress) and parent.channel.congested):
+            parent.channel.send(update)
+
+    def on_command(command: RunUntil | Event | Lose | Stop) -> None:
+        if isinstance(command, RunUntil):
+            host.run_until(command)
+        elif isinstance(command, Event):
+            host.note(command)
+        elif isinstance(command, Lose):
+            host.lose(command.machine, command.why)
+        else:
+            host.stop(command.problem)
+
+    with claim(folder, plan) as record:
+        host = AgentHost(record, endpoint, fleet, watch, timeout_s=timeout_s)
+        host.on_hold = lambda round: parent.channel.send(Held(round))
+        parent.on_command, parent.on_stop = on_command, host.stop
+        return await host.run()
+
+
+@contextmanager
+def _notices(log: logging.Logger, level: int, watch: Observer) -> Iterator[None]:
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            watch(Notice(record.getMessage()))
+
+    handler = Forward(level)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+def refuse_outages(plan: Plan) -> None:
+    """An agent alone does not control the other processes, so it cannot take them down."""
+    if fault := next((fault for fault in plan.faults if fault.needs_launcher), None):
+        raise InputError(
+            f'The scenario would {fault.do} "{fault.target}" at round {fault.at:,}, which only '
+            "`run` and `simulate` can do. Use one of them (`run --compose` plays in containers), "
+            "or keep only set-noise and readmit."
+        )

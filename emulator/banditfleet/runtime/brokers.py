@@ -1,0 +1,177 @@
+"""Which broker a run uses, its process, and how devices reach it."""
+
+import json
+import secrets
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from banditfleet.runtime.processes import Parent
+from banditfleet.scenario.plans import Plan
+from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.listeners import device_url, parse_listen, secured
+from banditfleet_broker.serving import serve
+from banditfleet_core.errors import InputError
+from banditfleet_core.mqtt.credentials import new_secret, password
+from banditfleet_core.mqtt.device_file import DeviceFile, device_file_name, host_and_port
+from banditfleet_core.mqtt.endpoint import (
+    account_secret,
+    endpoint,
+    is_loopback,
+    refuse_one_client_id,
+    split_url,
+)
+from banditfleet_core.mqtt.link import connected
+from banditfleet_core.names import checked_name, listing
+from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET, agent_topic, machine_user
+
+COMPOSE_ENROLL = ("docker", "compose", "run", "--rm", "enroll")
+
+_REACH_TIMEOUT_S = 3.0
+_MOST_LISTED = 8
+
+
+def own_broker(
+    plan: Plan, broker: str, listen: str | None, *, no_tls: bool = False
+) -> BrokerSettings | None:
+    """The settings of the broker to start, or None if `broker` is the URL of the user's own."""
+    if broker in ("embedded", "mosquitto"):
+        host, port = parse_listen(listen) if listen else ("127.0.0.1", 0)
+        # A device keeps its password from run to run. Emulated machines need none that lasts.
+        secret = account_secret()[0] if plan.hardware else new_secret()
+        settings = BrokerSettings(
+            kind="embedded" if broker == "embedded" else "mosquitto",
+            host=host,
+            port=port,
+            secret=secret,
+            machines=plan.machine_ids,
+        )
+        return settings if no_tls else secured(settings)
+    if "://" not in broker:
+        raise InputError(
+            f'There is no broker "{broker}". Write embedded, mosquitto or mqtt://HOST:PORT.'
+        )
+    if no_tls:
+        raise InputError(
+            "--no-tls is for a broker that the run starts. For your own, set BANDITFLEET_NO_TLS=1."
+        )
+    endpoint(broker, AGENT_USER)
+    if plan.emulated_ids or plan.programs:
+        refuse_one_client_id()
+    if listen:
+        raise InputError("--listen is for a broker that the run starts. Drop it, or drop the URL.")
+    if any(fault.target == "broker" for fault in plan.faults):
+        raise InputError(
+            "The scenario has a fault on the broker, and a run can stop only a broker that it "
+            "started. Use --broker embedded or --broker mosquitto."
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class Listening:
+    """From the broker's process, once it accepts logins."""
+
+    port: int
+
+
+async def broker_job(settings: BrokerSettings, parent: Parent) -> None:
+    await serve(settings, lambda port: parent.channel.send(Listening(port)))
+
+
+def local_url(settings: BrokerSettings) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"mqtt://{host_and_port(host, settings.port)}"
+
+
+def fleet_name(plan: Plan, *, shared_broker: bool) -> str:
+    """On a shared broker, a fleet that no outsider must find gets a name of its own."""
+    if shared_broker and not plan.hardware:
+        return plan.fleet or f"run-{secrets.token_hex(4)}"
+    return plan.fleet or DEFAULT_FLEET
+
+
+async def check_reachable(url: str, fleet: str) -> None:
+    """Raise `RunError` within seconds if the agent could not use this broker."""
+    async with connected(endpoint(url, AGENT_USER), [agent_topic(fleet)], _REACH_TIMEOUT_S):
+        pass
+
+
+def device_file(id: str, fleet: str, url: str, secret: str) -> DeviceFile:
+    """All of it but the certificate."""
+    id, fleet, address = checked_name("ID", id), checked_name("--fleet", fleet), split_url(url)
+    if address.websocket_path or address.host in ("0.0.0.0", "::"):
+        raise InputError(
+            f"--broker {url}: write mqtts://HOST:PORT, with the name or address by which the "
+            "device reaches this computer."
+        )
+    return DeviceFile(
+        id=id,
+        fleet=fleet,
+        host=address.host,
+        port=address.port,
+        password=password(secret, machine_user(id)),
+        no_tls=address.scheme == "mqtt",
+    )
+
+
+def directions(
+    plan: Plan, url: str, own: BrokerSettings | None = None, started: Iterable[str] = ()
+) -> list[str]:
+    """How to connect the devices. `own` is the broker at `url`, if the run itself started that."""
+    if own and (own.tls or not is_loopback(own.host)):
+        url = device_url(replace(own, port=split_url(url).port))
+        fleet = plan.fleet or DEFAULT_FLEET
+        options = [f"--broker={url}"] + ([f"--fleet={fleet}"] if fleet != DEFAULT_FLEET else [])
+        return enrolling(plan, url, ["banditfleet", "enroll", *options], started)
+    if not (ids := _devices(plan, started)):
+        return []
+    lines = [f"{_waiting(plan, ids)}. On each device, set BANDITFLEET_PASSWORD and call:"]
+    for id in ids[:_MOST_LISTED]:
+        command = _with_id(["banditfleet", "password"], id)
+        lines += [
+            f"  {_call(id, url, plan.fleet or DEFAULT_FLEET)}",
+            f"    It logs in as {machine_user(id)}. For its password: {command}",
+        ]
+    if own:
+        lines.append("Only this computer can reach the broker. For others: --listen 0.0.0.0:8883")
+    else:
+        lines += [
+            "If the broker has logins of its own, use one, and set BANDITFLEET_USERNAME.",
+            "If it is `banditfleet broker --host`, use a device file: banditfleet enroll ID",
+        ]
+    return lines
+
+
+def enrolling(
+    plan: Plan, url: str, command: Sequence[str], started: Iterable[str] = ()
+) -> list[str]:
+    """How to connect devices on other computers. Given an id, `command` writes a device file."""
+    if not (ids := _devices(plan, started)):
+        return []
+    name = json.dumps(device_file_name(ids[0]))
+    return [
+        f"{_waiting(plan, ids)} at {url}. For a new device, write its file here:",
+        *(f"  {_with_id(command, id)}" for id in ids[:_MOST_LISTED]),
+        f"Copy the file to the device, and there call: banditfleet.serve(read, device_file={name})",
+    ]
+
+
+def _devices(plan: Plan, started: Iterable[str]) -> list[str]:
+    awaited = plan.devices.difference(started)
+    return [id for id in plan.machine_ids if id in awaited]
+
+
+def _waiting(plan: Plan, ids: list[str]) -> str:
+    return f"Waiting up to {plan.timing.start_timeout_s:g} s for {listing(ids, _MOST_LISTED)}"
+
+
+def _with_id(command: Sequence[str], id: str) -> str:
+    is_option = id.startswith("-") and command != COMPOSE_ENROLL  # whose entry point ends in --id
+    return shlex.join([*command, *(["--"] if is_option else []), id])
+
+
+def _call(id: str, url: str, fleet: str) -> str:
+    arguments = {"id": id, "broker": url} | ({} if fleet == DEFAULT_FLEET else {"fleet": fleet})
+    text = ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
+    return f"banditfleet.serve(read, {text})"

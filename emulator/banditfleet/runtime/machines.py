@@ -1,0 +1,115 @@
+"""Any number of emulated machines in one process, each with its own task and connection."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from banditfleet.runtime.processes import Parent, allow_open_files
+from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.plans import Plan
+from banditfleet_core.errors import BanditfleetError, InputError, RunError
+from banditfleet_core.mqtt.endpoint import Endpoint, endpoint
+from banditfleet_core.mqtt.impairment import Impairment, Wire
+from banditfleet_core.names import suggest
+from banditfleet_core.protocol.topics import machine_user
+from banditfleet_machines.machine import Player
+from banditfleet_machines.service import MachineService
+
+
+@dataclass(frozen=True)
+class MachineSpec:
+    """All that one machine is told. It can be pickled, and runs no user's code until started."""
+
+    id: str
+    make_player: Callable[[], Player]
+    endpoint: Endpoint
+    impairment: Impairment | None
+
+
+def machine_spec(plan: Plan, id: str, url: str, secret: str | None = None) -> MachineSpec:
+    if id not in plan.machine_ids:
+        raise InputError(f'The scenario has no machine "{id}"; {suggest(id, plan.machine_ids)}')
+    if id in plan.programs:
+        raise InputError(f'"{id}" is a program. Start its command yourself, or use `run`.')
+    if id in plan.devices:
+        raise InputError(
+            f'"{id}" is a real device. Start it on the device, with banditfleet.serve.'
+        )
+    return MachineSpec(id, plan.player(id), endpoint(url, machine_user(id), secret), plan.link(id))
+
+
+def services(
+    specs: Iterable[MachineSpec], fleet: str, *, timeout_s: float, retry_refusals: bool
+) -> dict[str, MachineService]:
+    return {
+        spec.id: MachineService(
+            spec.id,
+            spec.make_player(),
+            spec.endpoint,
+            fleet,
+            timeout_s=timeout_s,
+            retry_refusals=retry_refusals,
+            impairment=spec.impairment,
+        )
+        for spec in specs
+    }
+
+
+class Cuttable(Protocol):
+    def cut(self) -> None: ...
+    def heal(self) -> None: ...
+
+
+def apply_to_link(fault: Fault, wire: Wire, connection: Cuttable) -> None:
+    """The connection is an emulated machine's own, or a program's relay."""
+    match fault.do:
+        case "set-link":
+            wire.impairment = None if fault.link == Impairment() else fault.link
+        case "partition" if fault.direction:
+            wire.blocked = fault.direction
+        case "partition":
+            connection.cut()
+        case "heal":
+            wire.blocked = None
+            connection.heal()
+        case "disconnect":
+            connection.cut()
+            connection.heal()
+        case _:
+            raise NotImplementedError(fault.do)
+
+
+async def machines_job(
+    specs: Sequence[MachineSpec], fleet: str, parent: Parent, *, retry_refusals: bool
+) -> None:
+    allow_open_files(len(specs))
+    # The launcher decides when a run is over, so they wait as long as they must.
+    hosted = services(specs, fleet, timeout_s=math.inf, retry_refusals=retry_refusals)
+
+    def apply(fault: Fault) -> None:
+        machine = hosted[fault.target]
+        apply_to_link(fault, machine.wire, machine.link)
+        parent.channel.send(fault)  # it has taken effect
+
+    parent.on_command = apply
+    await serve_all(list(hosted.values()))
+
+
+async def serve_all(machines: Sequence[MachineService]) -> None:
+    """Until the run ends, or until one of them fails."""
+    tasks = [asyncio.create_task(_serve(machine)) for machine in machines]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def _serve(machine: MachineService) -> None:
+    try:
+        await machine.run()
+    except BanditfleetError as error:
+        raise RunError(f"{machine.id}: {error}") from error

@@ -1,0 +1,108 @@
+"""`banditfleet.simulate`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from banditfleet.scenario.loading import Source, load
+from banditfleet.scenario.plans import Plan
+from banditfleet.simulation.folder import Recorder, claim, recorded_seed
+from banditfleet.simulation.grid import Grid, check_vary, lay_out
+from banditfleet.simulation.result import KeptRun, Sweep, settings_text
+from banditfleet.simulation.workers import Cores, Workers, connect, play_all
+from banditfleet_core.errors import InputError
+from banditfleet_core.files import expanded
+
+
+def simulate(
+    scenario: Source = None,
+    *,
+    runs: int = 1,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    scheduler: str | None = None,
+    universal: bool = False,
+    warden: bool = False,
+    progress: Callable[[Sweep], None] = lambda sweep: None,
+) -> Sweep:
+    """Play a scenario with no network, on the seeds `seed`, `seed + 1` and so on.
+
+    Each run's summary is the one that `run` gives for its seed. `vary` maps dotted keys to lists
+    of values, and every combination gets `runs` runs. With `out`, the runs are kept in that folder
+    and the same call resumes. `scheduler` is a Dask scheduler's address. `universal` also plays
+    every other placement of the faulty machines, and `warden` has a warden watch a covert task.
+    `progress` is called with the sweep at the start, and whenever it has grown.
+    """
+    folder = None if out is None else expanded(out)
+    values = check_vary(vary or {})
+    base = _base(scenario, seed, overrides or {}, values)
+    if folder and not base.seed_given and (begun_with := recorded_seed(folder)) is not None:
+        base = base.with_seed(begun_with)
+    if warden and base.task.sweep.play_warden is None:
+        raise InputError('--warden is for a scenario with task = "covert"')
+    grid, plans = lay_out(base, runs, values, universal=universal)
+    sweep = Sweep(grid, folder)
+    sweep.warnings += _warnings(grid, plans)
+    sweep.notes += dict.fromkeys(note for plan in plans if plan.trace for note in plan.trace.notes)
+    with ExitStack() as stack:
+        if scheduler is None:
+            workers: Workers = stack.enter_context(closing(Cores()))
+        else:
+            workers = stack.enter_context(connect(scheduler))
+        recorder = stack.enter_context(claim(folder, sweep, base, plans)) if folder else None
+        _play(sweep, plans, workers, recorder, progress)
+        if warden:
+            _play_wardens(sweep, plans, recorder)
+    return sweep
+
+
+def _base(
+    scenario: Source, seed: int | None, overrides: Mapping[str, Any], vary: dict[str, list[Any]]
+) -> Plan:
+    try:
+        return load(scenario, seed=seed, overrides=overrides)
+    except InputError:
+        # A scenario may lack a key that is varied. If something else is wrong, this raises too.
+        first = {key: values[0] for key, values in vary.items()}
+        return load(scenario, seed=seed, overrides={**overrides, **first})
+
+
+def _warnings(grid: Grid, plans: list[Plan]) -> Iterator[str]:
+    for variant, plan in zip(grid.variants, plans, strict=True):
+        if variant.placement == 0:
+            cell = settings_text(variant.settings)
+            for warning in filter(None, [plan.breach(), plan.unsimulated()]):
+                yield f"{cell}: {warning}" if cell else warning
+
+
+def _play(
+    sweep: Sweep,
+    plans: list[Plan],
+    workers: Workers,
+    recorder: Recorder | None,
+    progress: Callable[[Sweep], None],
+) -> None:
+    def finished(variant: int, seeds: list[int], runs: list[KeptRun]) -> None:
+        if recorder:
+            recorder.add_runs(variant, runs)
+        sweep.kept[variant].update(zip(seeds, runs, strict=True))
+        progress(sweep)
+
+    missing = [
+        [seed for seed in range(plan.seed, plan.seed + sweep.grid.runs) if seed not in done]
+        for plan, done in zip(plans, sweep.kept, strict=True)
+    ]
+    progress(sweep)
+    play_all(workers, plans, missing, finished)
+
+
+def _play_wardens(sweep: Sweep, plans: list[Plan], recorder: Recorder | None) -> None:
+    for variant, plan in enumerate(plans):
+        if variant not in sweep.wardens and (play := plan.task.sweep.play_warden):
+            warden = play(sweep.grid, plan)
+            if recorder:
+                recorder.add_warden(variant, warden)
+            sweep.wardens[variant] = warden

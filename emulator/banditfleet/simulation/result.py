@@ -1,0 +1,185 @@
+"""What a sweep gives back."""
+
+import json
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from banditfleet.result import notebook_table
+from banditfleet.simulation.curves import curve_rounds
+from banditfleet.simulation.estimates import Estimate, mean
+from banditfleet.simulation.grid import Grid
+from banditfleet.tasks.protocol import AnySummary, find_task
+
+
+class KeptRun(NamedTuple):
+    """Both as JSON, which takes a seventh of the memory."""
+
+    summary: str
+    curves: str
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One combination of the varied values."""
+
+    variant: int  # its place in the grid
+    settings: dict[str, Any]
+    runs: int  # those that are finished
+    figures: Any  # the task's own; see docs/simulating.md
+    warden: dict[str, Any] | None = None  # by mode: a `banditfleet.covert.Watch`, as a dictionary
+
+
+class Sweep:
+    """The finished runs of a grid."""
+
+    def __init__(self, grid: Grid, folder: Path | None = None) -> None:
+        self.grid = grid
+        self.folder = folder
+        self.kept: list[dict[int, KeptRun]] = [{} for _ in grid.variants]  # by seed
+        self.wardens: dict[int, dict[str, Any]] = {}  # by variant
+        self.warnings: list[str] = []  # where the guarantee does not hold, or a link is ignored
+        self.notes: list[str] = []  # what was skipped or assumed in reading a trace
+        self.task = find_task(grid.task).sweep
+
+    @property
+    def done(self) -> int:
+        return sum(map(len, self.kept))
+
+    @property
+    def total(self) -> int:
+        return self.grid.runs * len(self.grid.variants)
+
+    @property
+    def runs(self) -> list[AnySummary]:
+        """Each run's summary, cell by cell and seed by seed. Other placements are left out."""
+        return [run for number in self._cell_starts() for run in self._runs_of(number)]
+
+    @property
+    def cells(self) -> list[Cell]:
+        """The cells that have a finished run."""
+        starts = self._cell_starts()
+        cells = []
+        for start, end in zip(starts, [*starts[1:], len(self.kept)], strict=True):
+            if runs := len(self.kept[start]):
+                placed = [(self.grid.variants[n], self._runs_of(n)) for n in range(start, end)]
+                figures = self.task.figures(self.grid, placed)
+                settings = placed[0][0].settings
+                cells.append(Cell(start, settings, runs, figures, self.wardens.get(start)))
+        return cells
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """One flat row for each run, as in runs.csv. `pandas.DataFrame` takes them."""
+        for number in range(len(self.kept)):
+            for run in self._runs_of(number):
+                yield self.row(number, run)
+
+    def row(self, number: int, run: AnySummary) -> dict[str, Any]:
+        variant = self.grid.variants[number]
+        placement = {"placement": "; ".join(variant.faulty)} if self.grid.universal else {}
+        return {**variant.settings, **placement, **self.task.row(variant, run)}
+
+    def curves(self) -> Iterator[dict[str, Any]]:
+        """One flat row for each run and point, as in curves.csv. `pandas.DataFrame` takes them."""
+        for run, columns in self.curves_by_run():
+            for values in zip(*columns.values(), strict=True):
+                yield run | dict(zip(columns, values, strict=True))
+
+    def curves_by_run(self) -> Iterator[tuple[dict[str, Any], dict[str, list[Any]]]]:
+        """Each run's settings and seed, with the columns of its points."""
+        for number in self._cell_starts():
+            variant = self.grid.variants[number]
+            rounds = curve_rounds(variant.rounds)
+            for seed, curves in self._curves_of(number):
+                columns = {
+                    name: curves.get(name, [None] * len(rounds)) for name in self.task.CURVES
+                }
+                yield variant.settings | {"seed": seed}, {"round": rounds} | columns
+
+    def mean_curves(self, cell: Cell) -> dict[str, dict[int, Estimate]]:
+        """A cell's curves, each by round, with Student's intervals."""
+        by_run = defaultdict(list)
+        for _, curves in self._curves_of(cell.variant):
+            for name, values in curves.items():
+                by_run[name].append(array("d", values))
+        rounds = curve_rounds(self.grid.variants[cell.variant].rounds)
+        means = {}
+        for name, runs in by_run.items():
+            estimate = partial(mean, least=0, most=1) if self.task.CURVES[name].is_share else mean
+            means[name] = dict(zip(rounds, map(estimate, zip(*runs, strict=True)), strict=True))
+        return means
+
+    def overview(self) -> dict[str, Any]:
+        """Everything but the runs themselves, as plain data."""
+        cells = [
+            {"settings": cell.settings, "runs": cell.runs, **cell.figures.model_dump(mode="json")}
+            | ({"warden": cell.warden} if cell.warden else {})
+            for cell in self.cells
+        ]
+        grid = self.grid.model_dump(include={"task", "seed", "vary"})
+        return {**grid, "finished": self.done == self.total, "cells": cells}
+
+    def json_parts(self) -> Iterator[str]:
+        """The text of `--json`, in pieces, so that it is never in memory twice."""
+        yield '{"runs":['
+        runs = (run.summary for n in self._cell_starts() for _, run in sorted(self.kept[n].items()))
+        for position, text in enumerate(runs):
+            yield f",{text}" if position else text
+        yield f"],{to_json(self.overview()).decode()[1:]}\n"
+
+    def table(self) -> list[list[str]]:
+        """The headings and a row for each cell. An interval is on its entry's second line."""
+        cells = self.cells
+        uneven = any(cell.runs < self.grid.runs for cell in cells)
+        rows = [
+            {key: value_text(value) for key, value in cell.settings.items()}
+            | ({"runs": f"{cell.runs:,}"} if uneven else {})
+            | {
+                heading: figure.text(form) if figure else "-"
+                for heading, (figure, form) in cell.figures.columns().items()
+            }
+            for cell in cells
+        ]
+        headings = list(dict.fromkeys(heading for row in rows for heading in row))
+        return [headings, *([row.get(heading, "-") for heading in headings] for row in rows)]
+
+    @property
+    def caption(self) -> str:
+        each = " of each setting" if self.grid.vary else ""
+        if self.grid.runs == 1:
+            return f"One run{each}. More runs give confidence intervals."
+        if self.done < self.total:
+            return f"{self.done:,} of {self.total:,} runs, with 95% confidence intervals."
+        return f"{self.grid.runs:,} runs{each}, with 95% confidence intervals."
+
+    def __repr__(self) -> str:
+        return f"<Sweep of {self.done:,} runs in {len(self._cell_starts()):,} cells>"
+
+    def _repr_html_(self) -> str:
+        return notebook_table(self.caption, self.table())
+
+    def _cell_starts(self) -> list[int]:
+        return [n for n, variant in enumerate(self.grid.variants) if variant.placement == 0]
+
+    def _runs_of(self, number: int) -> Iterator[AnySummary]:
+        return (self.task.parse(run.summary) for _, run in sorted(self.kept[number].items()))
+
+    def _curves_of(self, number: int) -> Iterator[tuple[int, dict[str, list[float]]]]:
+        for seed, run in sorted(self.kept[number].items()):
+            if curves := from_json(run.curves):
+                yield seed, curves
+
+
+def value_text(value: object) -> str:
+    """A varied value as a table or a plot shows it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def settings_text(settings: dict[str, Any], but: str | None = None) -> str:
+    return ", ".join(f"{key} = {value_text(each)}" for key, each in settings.items() if key != but)

@@ -1,0 +1,316 @@
+"""Where runs are played: on this computer's cores, or on a Dask cluster.
+
+Runs are dealt out in chunks, each small enough that an interruption loses next to nothing.
+"""
+
+import math
+import os
+import pickle
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from itertools import islice, repeat
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Event, Thread
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from pydantic_core import to_json
+
+from banditfleet.scenario.plans import Plan
+from banditfleet.simulation.result import KeptRun
+from banditfleet_core.errors import BanditfleetError, InputError, RunError
+
+T = TypeVar("T")
+
+_CHUNK_S = 0.25
+_MOST_IN_CHUNK = 1_000
+_GROWTH = 8  # one short run says little about the next
+_ANSWER_S = 10
+_NO_WORKERS_S = 60
+
+
+class Played(NamedTuple):
+    runs: list[KeptRun]
+    seconds: float
+
+
+def play(plan: Plan, seeds: Sequence[int], abandoned: Event | None = None) -> Played:
+    """One chunk, on one core."""
+    start = time.perf_counter()
+    runs = [
+        KeptRun(run.summary.model_dump_json(), to_json(run.curves).decode())
+        for run in plan.task.sweep.play(plan, seeds, abandoned)
+    ]
+    return Played(runs, time.perf_counter() - start)
+
+
+class Workers(Protocol):
+    def capacity(self) -> int:
+        """How many chunks to have under way. It is asked at least once a second."""
+
+    def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]: ...
+
+
+def play_all(
+    workers: Workers,
+    plans: Sequence[Plan],
+    seeds: Sequence[list[int]],
+    finished: Callable[[int, list[int], list[KeptRun]], None],
+) -> None:
+    """Play each plan on its seeds. `finished` gets a plan's number, seeds and their runs."""
+    sizes = [1] * len(plans)
+    chunks = _chunks(seeds, sizes, workers)
+    running: dict[Future[Played], tuple[int, list[int]]] = {}
+
+    def top_up() -> None:
+        room = workers.capacity() - sum(not future.done() for future in running)
+        for number, chunk in islice(chunks, max(room, 0)):
+            running[workers.submit(plans[number], chunk)] = number, chunk
+
+    try:
+        top_up()
+        while running:
+            done, _ = wait(running, timeout=1, return_when=FIRST_COMPLETED)
+            for future in done:
+                (number, chunk), seconds = running[future], future.result().seconds
+                fitting = int(len(chunk) * _CHUNK_S / seconds)
+                sizes[number] = max(1, min(fitting, _GROWTH * len(chunk), _MOST_IN_CHUNK))
+            top_up()  # first, so that no core waits for the disk
+            for future in done:
+                finished(*running[future], future.result().runs)
+                del running[future]
+    except BaseException:  # whatever stops the sweep, keep the chunks that are done or nearly so
+        for future in wait(running, timeout=2 * _CHUNK_S).done:
+            if not future.cancelled() and not future.exception():
+                finished(*running[future], future.result().runs)
+        raise
+
+
+def _chunks(
+    seeds: Sequence[list[int]], sizes: list[int], workers: Workers
+) -> Iterator[tuple[int, list[int]]]:
+    """`sizes` changes as the runs are timed. The last chunks shrink, so that all end together."""
+    left = sum(map(len, seeds))
+    for number, pending in enumerate(seeds):
+        start = 0
+        while start < len(pending):
+            size = min(sizes[number], math.ceil(left / workers.capacity()))
+            chunk = pending[start : start + size]
+            start, left = start + len(chunk), left - len(chunk)
+            yield number, chunk
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def map_seeds(
+    job: Callable[[int, Event], T],
+    seeds: Sequence[int],
+    threads: int | None,
+    abandoned: Event | None = None,
+) -> list[T]:
+    """`job(seed, abandoned)` for each seed, in order.
+
+    Compiled code cannot see Ctrl-C. So a job works in short slices, and gives up between two once
+    `abandoned` is set, here or by the caller. What it returns then must be thrown away.
+    """
+    abandoned = abandoned or Event()
+    workers = min(threads or usable_cores(), len(seeds))
+    if workers <= 1:
+        return [job(seed, abandoned) for seed in seeds]
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return list(pool.map(job, seeds, repeat(abandoned)))
+    except BaseException:
+        abandoned.set()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Cores:
+    """A thread for each compiled chunk, and a process for each other. `close` stops them all."""
+
+    def __init__(self) -> None:
+        self._abandoned = Event()
+        self._processes: list[_Process] = []
+        self._idle: SimpleQueue[_Process] = SimpleQueue()
+
+    def close(self) -> None:
+        self._abandoned.set()
+        for process in self._processes:
+            process.end()
+
+    def capacity(self) -> int:
+        return usable_cores()
+
+    def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
+        future: Future[Played] = Future()
+        in_notebook = any(name.startswith("__main__:") for name in plan.classes)  # exists only here
+        process = None if in_notebook or plan.task.sweep.is_compiled(plan) else self._borrow()
+
+        def work() -> None:
+            try:
+                if process:
+                    played = process.play(plan, seeds)
+                    self._idle.put(process)
+                else:
+                    played = play(plan, seeds, self._abandoned)
+                future.set_result(played)
+            except BaseException as error:
+                future.set_exception(error)
+
+        # Not an executor's thread: that is joined at exit, so Ctrl-C would wait for the compiler.
+        Thread(target=work, daemon=True).start()
+        return future
+
+    def _borrow(self) -> "_Process":
+        try:
+            return self._idle.get_nowait()
+        except Empty:
+            self._processes.append(_Process())
+            return self._processes[-1]
+
+
+class _Process:
+    """A process that runs `_serve`. Nobody else can reach its socket pair, so pickles are safe.
+
+    `multiprocessing` would run a script without a `__main__` guard again. loky's workers outlive
+    `kill -9` of the sweep, and print tracebacks on a Ctrl-C while they start.
+    """
+
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        code = f"from {__name__} import _serve; _serve({theirs.fileno()})"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # a class's `print` must not end up in the JSON
+                start_new_session=True,  # Ctrl-C is for the sweep, which keeps what is nearly done
+                env={**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
+            )
+
+    def play(self, plan: Plan, seeds: Sequence[int]) -> Played:
+        try:
+            self._connection.send((plan, seeds))
+            answer: Played | Exception = self._connection.recv()
+        except (EOFError, OSError):
+            raise RunError(
+                f"The process that played from seed {seeds[0]} on died with exit code "
+                f"{self._process.wait()}. It ran out of memory, or one of your classes ended it."
+            ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def _serve(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    chunks: SimpleQueue[tuple[Plan, list[int]]] = SimpleQueue()
+
+    def listen() -> None:
+        """In a thread of its own, so that even `kill -9` of the sweep ends a run under way."""
+        try:
+            while True:
+                chunks.put(connection.recv())
+        finally:
+            os._exit(1)
+
+    Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            connection.send(play(*chunks.get()))
+        except BanditfleetError as error:
+            connection.send(error)
+
+
+class Cluster:
+    """Dask plays a lost worker's chunks again on another."""
+
+    def __init__(self, client: Any, address: str) -> None:
+        self._client = client
+        self._address = address
+        self._executor = client.get_executor(pure=False)
+        self._sent: tuple[Plan, object] | None = None
+        self._threads = 0
+        self._asked_at = -float("inf")
+        self._had_workers_at = time.monotonic()
+
+    def capacity(self) -> int:
+        now = time.monotonic()
+        if now - self._asked_at > 1:
+            self._threads = sum(self._client.nthreads(callback_timeout=_ANSWER_S).values())
+            self._asked_at = now
+        if self._threads:
+            self._had_workers_at = now
+        elif now - self._had_workers_at > _NO_WORKERS_S:
+            raise RunError(
+                f"The scheduler has had no worker for {_NO_WORKERS_S} s. "
+                f"Start one with: dask worker {self._address}"
+            )
+        return 2 * max(self._threads, 1)  # one at work and one waiting
+
+    def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
+        if self._sent is None or self._sent[0] is not plan:
+            # A task and not scattered data, which would be lost with the worker that holds it.
+            sent = self._client.submit(_receive, pickle.dumps(plan), version("banditfleet"))
+            self._sent = plan, sent
+        future: Future[Played] = self._executor.submit(play, self._sent[1], seeds)
+        return future
+
+
+def _receive(pickled: bytes, sent_by: str) -> object:
+    if (ours := version("banditfleet")) != sent_by:
+        raise RunError(f"A worker has banditfleet {ours}. Install {sent_by} on every worker.")
+    return pickle.loads(pickled)
+
+
+@contextmanager
+def connect(address: str) -> Iterator[Cluster]:
+    if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d{1,5}", address):
+        raise InputError(f"--scheduler {address}: write the address as tcp://HOST:8786")
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("--scheduler needs Dask: pip install 'banditfleet[dask]'") from None
+    client_class: Any = Client  # Dask's own annotations are incomplete
+    try:
+        client = client_class(address, timeout=_ANSWER_S, set_as_default=False)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"--scheduler {address}: {error}") from None
+    except (OSError, RuntimeError):
+        raise RunError(
+            f"No Dask scheduler answers at {address}. Check the address, or run: dask scheduler"
+        ) from None
+    try:
+        yield Cluster(client, address)
+    except BanditfleetError:
+        raise
+    except Exception as error:
+        lost = isinstance(error, OSError | CancelledError)
+        cause = "the connection was lost" if lost else f"{error!r:.300}"
+        raise RunError(
+            f"The cluster at {address} failed: {cause}.\n"
+            "Check that it is up, and that its scheduler and workers have banditfleet. "
+            "With --out, the same command goes on from the finished runs."
+        ) from error
+    finally:
+        with suppress(TimeoutError):
+            client.close(timeout=_ANSWER_S)

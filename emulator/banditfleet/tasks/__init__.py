@@ -1,0 +1,1 @@
+"""What a run is for: one folder for each task."""

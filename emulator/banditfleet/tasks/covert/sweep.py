@@ -1,0 +1,196 @@
+"""A sweep of covert runs: steps, divergence and wrong answers."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from threading import Event
+from typing import Any
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from banditfleet.display.text import counted
+from banditfleet.scenario.loading import load
+from banditfleet.simulation.curves import CurveKind, Run
+from banditfleet.simulation.estimates import Estimate, mean, share
+from banditfleet.simulation.grid import Grid, Variant
+from banditfleet.simulation.result import Cell, settings_text
+from banditfleet.tasks.covert import simulation
+from banditfleet.tasks.covert.planning import CovertPlan
+from banditfleet.tasks.covert.summary import Aggregate, CovertSummary, aggregate
+from banditfleet.tasks.covert.warden import Watch, watch, watch_modes
+from banditfleet_agent.covert.state import Mode
+
+COST, COST_TITLE = "steps", "The mean number of steps"
+AXIS_TITLES = {"spent": "mean divergence spent, in nats", "wrong": "share of wrong answers"}
+CURVES: dict[str, CurveKind] = {}
+
+_FALSE_ALARMS = (0.01, 0.1, 0.5)
+
+parse = CovertSummary.model_validate_json
+placements = None
+
+
+class CovertFigures(Aggregate):
+    steps: Estimate
+    spent: Estimate
+    error_rate: Estimate
+    measured_exponent: Estimate | None  # `exponent` with its interval
+
+    def columns(self) -> dict[str, tuple[Estimate | None, str]]:
+        """The table's headings, each with its figure and format."""
+        undecided = share(self.undecided, self.runs), ".1%"
+        return {
+            "mean steps": (self.steps, ".3g"),
+            "spent": (self.spent, ".3g"),
+            "wrong": (self.error_rate, ".1%"),
+            "exponent": (self.measured_exponent, ".3g"),
+            "γ*": (None if self.gamma is None else Estimate(value=self.gamma), ".3g"),
+            **({"undecided": undecided} if self.undecided else {}),
+        }
+
+
+def _plan_of(grid: Grid, settings: dict[str, Any]) -> CovertPlan:
+    plan = load(grid.scenario, overrides=settings)
+    assert isinstance(plan, CovertPlan)
+    return plan
+
+
+def is_compiled(plan: CovertPlan) -> bool:
+    return True
+
+
+def play(plan: CovertPlan, seeds: Sequence[int], abandoned: Event | None) -> list[Run]:
+    return [Run(each, {}) for each in simulation.simulate_seeds(plan, seeds, 1, abandoned)]
+
+
+def play_warden(grid: Grid, plan: CovertPlan) -> dict[str, Any]:
+    """The warden watches every mode, unless the modes are cells of their own."""
+    watches = {plan.mode: watch(plan)} if "mode" in grid.vary else watch_modes(plan)
+    return {mode: each.model_dump(mode="json") for mode, each in watches.items()}
+
+
+def ground_truth(plan: CovertPlan) -> dict[str, Any]:
+    """Nothing, since the grid's scenario is enough to load the plan again."""
+    return {}
+
+
+def row(variant: Variant, run: CovertSummary) -> dict[str, Any]:
+    return {"seed": run.seed, **run.model_dump(exclude={"counts"})}
+
+
+def figures(grid: Grid, placed: Sequence[tuple[Variant, Iterable[CovertSummary]]]) -> CovertFigures:
+    ((variant, summaries),) = placed
+    runs = list(summaries)
+    totals = aggregate(_plan_of(grid, variant.settings), runs)
+    steps = mean([run.steps for run in runs], least=0)
+    return CovertFigures(
+        **dict(totals),
+        steps=steps,
+        spent=mean([run.spent for run in runs], least=0),
+        error_rate=share(totals.wrong, len(runs)),
+        measured_exponent=None if totals.exponent is None else _exponent(totals.exponent, steps),
+    )
+
+
+def _exponent(value: float, steps: Estimate) -> Estimate:
+    """The exponent goes as 1/√τ, so the interval of the mean steps carries over."""
+    if steps.low is None or steps.high is None or steps.low <= 0:
+        return Estimate(value=value)
+    low, high = (value * math.sqrt(steps.value / end) for end in (steps.high, steps.low))
+    return Estimate(value=value, low=low, high=high)
+
+
+def error_counts(cells: Sequence[Cell]) -> Iterator[str]:
+    runs = counted(sum(cell.runs for cell in cells), "run")
+    wrong = sum(cell.figures.wrong for cell in cells)
+    yield f"Of {runs}, {f'{wrong:,}' if wrong else 'none'} named a wrong arm."
+    if undecided := sum(cell.figures.undecided for cell in cells):
+        yield f"{counted(undecided, 'run')} ended undecided."
+
+
+def notes(grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
+    if any(cell.figures.undecided for cell in cells):
+        yield "An undecided run counts only its steps up to max_steps or max_pulls."
+
+
+def details(grid: Grid, cells: Sequence[Cell]) -> Iterator[RenderableType]:
+    for cell in cells:
+        if cell.warden or len(cells) == 1:
+            watches: dict[Any, Watch] = {
+                mode: Watch.model_validate(each) for mode, each in (cell.warden or {}).items()
+            }
+            yield Text("\n" * bool(cell.settings) + settings_text(cell.settings), "bold")
+            yield tables(_plan_of(grid, cell.settings), cell.figures, watches)
+
+
+def tables(
+    plan: CovertPlan, figures: Aggregate, watches: Mapping[Mode, Watch] | None = None
+) -> RenderableType:
+    """What was measured, beside what theory and the scenario ask for."""
+    measured = _table("", "measured", "against")
+    measured.add_row(
+        "wrong answers", f"{figures.wrong:,} of {figures.runs:,}", f"δ = {plan.delta:g}"
+    )
+    if figures.undecided:
+        measured.add_row("undecided", f"{figures.undecided:,} of {figures.runs:,}", "")
+    measured.add_row("mean steps τ", f"{figures.mean_steps:,.0f}", "")
+    measured.add_row("mean pulls", f"{figures.mean_pulls:,.0f}", "")
+    measured.add_row("exponent", _text(figures.exponent, "-"), f"γ* = {_text(figures.gamma, '∞')}")
+    measured.add_row("mean spent", f"{figures.mean_spent:.3g}", "")
+    measured.add_row("most spent", f"{figures.max_spent:.3g}", f"η = {plan.eta:g}")
+
+    shares = _table("arm", "mean", "warden's mean", "share of pulls", "optimal share")
+    columns = plan.arms, plan.warden, figures.measured_proportions, figures.proportions
+    for arm, (arm_mean, side_mean, part, optimal) in enumerate(zip(*columns, strict=True)):
+        shares.add_row(str(arm), f"{arm_mean:g}", f"{side_mean:g}", f"{part:.4f}", f"{optimal:.6f}")
+
+    parts: list[RenderableType] = [measured, "", shares]
+    if figures.max_spent > plan.eta:
+        warning = f'Not covert: mode = "{plan.mode}" went past η. Only "budgeted" never does.'
+        parts += ["", Text(warning)]
+    if figures.undecided:
+        parts += ["", _undecided(plan)]
+    if watches:
+        parts += ["", *_warden(watches)]
+    return Group(*parts)
+
+
+def _warden(watches: Mapping[Mode, Watch]) -> list[RenderableType]:
+    rates = ", ".join(f"{rate:.0%}" for rate in _FALSE_ALARMS)
+    table = _table(
+        "warden against", "runs", "false alarms + misses", "floor", f"detects at {rates}"
+    )
+    for mode, seen in watches.items():
+        detections = np.interp(_FALSE_ALARMS, *np.transpose(seen.roc))
+        table.add_row(
+            mode,
+            f"{seen.trials:,}",
+            f"{seen.error:.3f} ± {seen.standard_error:.3f}",
+            f"{seen.floor:.3f}",
+            " ".join(f"{rate:4.0%}" for rate in detections),
+        )
+    note = (
+        "Guessing scores 1, and ± is one standard error.\n"
+        "The floor, 1 − √(η/2), holds for an agent that keeps within η.\n"
+        "The last column is the ROC curve at three false-alarm rates. --json has it all."
+    )
+    return [table, Text(note, "dim")]
+
+
+def _table(first: str, *others: str) -> Table:
+    columns = (Column(header, justify="right") for header in others)
+    return Table(first, *columns, box=None, pad_edge=False)
+
+
+def _text(value: float | None, otherwise: str) -> str:
+    return otherwise if value is None else f"{value:.6g}"
+
+
+def _undecided(plan: CovertPlan) -> Text:
+    fix = "The best arms tie, so no limit is enough." if plan.tied else "Raise the limit, η or δ."
+    return Text(
+        f"A run is undecided at max_steps = {plan.max_steps:,} or max_pulls = {plan.max_pulls:,}. "
+        + fix
+    )

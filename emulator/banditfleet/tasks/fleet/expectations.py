@@ -1,0 +1,195 @@
+"""Holds a fleet's run to `[expect]`, and finds the machines that fell silent for no known cause."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from banditfleet.display.text import counted, named
+from banditfleet.scenario.faults import UNDOES, VERBS
+from banditfleet.scenario.plans import Expectation
+from banditfleet_agent.journal import Event
+from banditfleet_agent.roster import longest_pause
+
+if TYPE_CHECKING:
+    from banditfleet.tasks.fleet.plan import FleetPlan
+    from banditfleet.tasks.fleet.summary import Summary
+
+
+def judge(plan: "FleetPlan", summary: "Summary", events: Sequence[Event]) -> list[Expectation]:
+    checks = _excluded, _active, _caught_within, _back_within, _max_regret, _max_missed
+    return [found for check in checks for found in check(plan, summary, events)]
+
+
+def unexplained(plan: "FleetPlan", summary: "Summary", events: Sequence[Event]) -> dict[str, int]:
+    """The machines that end silent though no fault accounts for it, and since which round."""
+    found = {}
+    for id, history in _histories(events, summary.rounds).items():
+        if not history.is_silent or history.is_down or history.degraded or plan.link(id):
+            continue
+        lost, _ = history.silences[-1]
+        pause = longest_pause(len(history.silences)) * plan.agent.exclusion.check_every
+        # One that is back from a fault may still be sitting out its checks.
+        if not any(
+            start <= lost < end and summary.rounds <= lost + pause for start, end in history.outages
+        ):
+            found[id] = lost
+    return found
+
+
+@dataclass
+class _History:
+    """One machine's. A span (a, b) holds the rounds after a, up to b."""
+
+    silences: list[tuple[int, int]] = field(default_factory=list)
+    outages: list[tuple[int, int]] = field(default_factory=list)
+    is_silent: bool = False  # at the end
+    is_down: bool = False  # at the end
+    degraded: bool = False  # a fault has changed its link
+
+    def delays(self) -> Iterator[tuple[int, int]]:
+        """The spans in which it was silent, and no fault held it down."""
+        for lost, back in self.silences:
+            for start, end in self.outages:
+                if start < back and end > lost:
+                    if start > lost:
+                        yield lost, start
+                    lost = end
+            if lost < back:
+                yield lost, back
+
+
+def _histories(events: Iterable[Event], last: int) -> dict[str, _History]:
+    histories: dict[str, _History] = defaultdict(_History)
+    for event in events:
+        for id in event.detail["removed"] if event.kind == "changed" else ():
+            histories.pop(id, None)
+        if event.machine is None:
+            continue
+        history, do = histories[event.machine], event.detail.get("do", "")
+        if event.kind == "unreachable" and event.detail.get("cause") != "failed reads":
+            history.silences.append((event.round, last))
+            history.is_silent = True
+        elif event.kind in ("back", "excluded") and history.is_silent:
+            history.silences[-1] = history.silences[-1][0], event.round
+            history.is_silent = False
+        elif event.kind != "fault" or do not in VERBS:
+            continue
+        elif do in UNDOES and history.is_down:
+            history.outages[-1] = history.outages[-1][0], event.round
+            history.is_down = False
+        elif VERBS[do].undone_by:
+            history.outages.append((event.round, last))
+            history.is_down = True
+        elif VERBS[do].needs == "link":
+            history.degraded = True
+    return histories
+
+
+def _excluded(plan: "FleetPlan", summary: "Summary", _: Sequence[Event]) -> Iterator[Expectation]:
+    if (expected := plan.expect.excluded) is None:
+        return
+    if set(expected) == set(summary.excluded):
+        yield Expectation("excluded", True, named(expected))
+    else:
+        got = _listed(summary.excluded)
+        yield Expectation("excluded", False, f"expected {_listed(expected)}, but got {got}")
+
+
+def _active(
+    plan: "FleetPlan", summary: "Summary", events: Sequence[Event]
+) -> Iterator[Expectation]:
+    """Without the key, it is expected that no machine is lost for no known cause."""
+    if (expected := plan.expect.active) is None:
+        if lost := list(unexplained(plan, summary, events)):
+            text = (
+                f"expected {named(lost)} to answer at the end. If machines may drop out, "
+                "list those that may not in expect.active"
+            )
+            yield Expectation("active", False, text)
+        return
+    others = {
+        id: machine for id in expected if (machine := summary.machines[id]).status != "active"
+    }
+    for id, machine in others.items():
+        ended = "as a suspect" if machine.status == "suspect" else machine.status
+        yield Expectation("active", False, f"expected {id} to end active, but it ended {ended}")
+    if expected and not others:
+        yield Expectation("active", True, named(expected))
+
+
+def _caught_within(
+    plan: "FleetPlan", summary: "Summary", events: Sequence[Event]
+) -> Iterator[Expectation]:
+    turned_after, took = plan.turns(events), {}
+    limits = plan.expect.caught_within or {}
+    first_excluded = {id: machine.excluded_at for id, machine in summary.machines.items()}
+    first_excluded |= {e.machine or "": e.round for e in reversed(events) if e.kind == "excluded"}
+    for id, within in limits.items():
+        turned, caught = turned_after.get(id, 0), first_excluded.get(id)
+        if caught is None:
+            but = "it never was"
+        elif caught <= turned:
+            but = f"it was excluded at round {caught:,}, while still honest"
+        elif caught - turned > within:
+            but = f"it took {caught - turned:,}"
+        else:
+            took[id] = caught - turned
+            continue
+        text = (
+            f"expected {id} to be excluded within {within:,} rounds "
+            f"of turning after round {turned:,}, but {but}"
+        )
+        yield Expectation("caught_within", False, text)
+    if limits and len(took) == len(limits):
+        yield Expectation("caught_within", True, _closest(took, limits))
+
+
+def _back_within(
+    plan: "FleetPlan", summary: "Summary", events: Sequence[Event]
+) -> Iterator[Expectation]:
+    histories, took = _histories(events, summary.rounds), {}
+    limits = plan.expect.back_within or {}
+    for id, within in limits.items():
+        spans = histories[id].delays()
+        free, back = max(spans, key=lambda span: span[1] - span[0], default=(0, 0))
+        if back - free <= within:
+            took[id] = back - free
+            continue
+        but = "it never was" if back == summary.rounds else f"it took {back - free:,}"
+        text = f"expected {id} to be back within {within:,} rounds of round {free:,}, but {but}"
+        yield Expectation("back_within", False, text)
+    if limits and len(took) == len(limits):
+        yield Expectation("back_within", True, _closest(took, limits))
+
+
+def _max_regret(plan: "FleetPlan", summary: "Summary", _: Sequence[Event]) -> Iterator[Expectation]:
+    if (most := plan.expect.max_regret) is None:
+        return
+    if summary.regret is None:
+        yield Expectation("max_regret", False, "this run has no ground truth, and so no regret")
+    elif summary.regret > most:
+        text = f"expected at most {most:,g}, but the regret was {summary.regret:,.1f}"
+        yield Expectation("max_regret", False, text)
+    else:
+        yield Expectation("max_regret", True, f"{summary.regret:,.1f}, of at most {most:,g}")
+
+
+def _max_missed(plan: "FleetPlan", summary: "Summary", _: Sequence[Event]) -> Iterator[Expectation]:
+    if (most := plan.expect.max_missed) is None:
+        return
+    if summary.missed > most:
+        text = f"expected at most {most:,}, but {summary.missed:,} pulls were missed"
+        yield Expectation("max_missed", False, text)
+    else:
+        yield Expectation("max_missed", True, f"{summary.missed:,}, of at most {most:,}")
+
+
+def _closest(took: dict[str, int], limits: dict[str, int]) -> str:
+    """The machine that came nearest to its limit stands for them all."""
+    id = min(took, key=lambda id: limits[id] - took[id])
+    return f"{id} took {counted(took[id], 'round')}, of at most {limits[id]:,}"
+
+
+def _listed(ids: Iterable[str]) -> str:
+    return ", ".join(ids) or "nobody"

@@ -1,0 +1,278 @@
+"""What a fleet's run comes to. One scenario and seed give one summary, wherever they run.
+
+The regret is measured against the true means, which the agent never sees.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from banditfleet.tasks.fleet.plan import FleetPlan, MachinePlan
+from banditfleet_agent.agent import Agent, Totals
+from banditfleet_agent.evidence import Evidence
+from banditfleet_agent.journal import Batch, MachineBatch
+from banditfleet_agent.roster import Roster, Status
+from banditfleet_agent.saving import Saved
+from banditfleet_core.arrays import Floats, Ints
+from banditfleet_machines.emulated import BanditSettings
+
+Outcome = Literal["completed", "all-excluded", "no-pulls", "interrupted", "failed"]
+
+_MOST_OWN_CELLS = 1_000_000
+
+
+class MachineSummary(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    status: Status | Literal["removed"]
+    excluded_at: int | None  # the last round whose evidence was used
+    rule: str | None  # the rule behind the verdict, if it is excluded or a suspect
+    pulls: int
+    failed: int = 0  # reads that gave no reward. They count among the run's missed pulls.
+    readmissions: int = 0  # verdicts that were lifted
+    reward: float
+    commands: list[int]  # how often it commanded each arm
+
+
+class Summary(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    outcome: Outcome
+    seed: int
+    rounds: int  # those played
+    pulls: int
+    missed: int
+    reward: float
+    regret: float | None  # None where there is no ground truth
+    best_arm: str | None  # None before the first pull
+    machines: dict[str, MachineSummary]
+    resumed_at: list[int]
+
+    @property
+    def succeeded(self) -> bool:
+        return self.outcome == "completed" and self.pulls > 0
+
+    @property
+    def excluded(self) -> list[str]:
+        """The excluded machines, in the scenario's order."""
+        return [id for id, machine in self.machines.items() if machine.status == "excluded"]
+
+    def with_absent(self, ids: Iterable[str]) -> "Summary":
+        """A device that is still awaited when the run stops is not active."""
+        absent = {
+            id: self.machines[id].model_copy(update={"status": "unreachable"})
+            for id in ids
+            if self.machines[id].status == "active"
+        }
+        return self.model_copy(update={"machines": self.machines | absent})
+
+
+@dataclass(frozen=True)
+class Tally:
+    """All that a summary is made from. Machines are numbered in the scenario's order."""
+
+    outcome: Outcome
+    rounds: int
+    evidence: Evidence
+    roster: Roster
+    pulled: Sequence[Ints | None]
+    """For each machine, its pulls by phase and arm really pulled. The last column is no arm.
+
+    It is empty for a machine whose pulls are in another's table: see `table_owners`.
+    """
+    verdicts: Mapping[int, tuple[int, str]]  # the round and the rule
+    resumed_at: Sequence[int] | None = None  # None: wherever the scenario kills the agent
+    removed: Mapping[str, Totals] = field(default_factory=dict)
+
+
+def table_owners(bandits: Sequence[BanditSettings | None]) -> list[int]:
+    """For each machine, the one in whose table its pulls are counted.
+
+    A table has a cell for each phase and arm. Where one each would take much memory, machines that
+    share means share the first one's table, which changes only the regret's last digit.
+    """
+    if sum(bandit.rewards.means.size for bandit in bandits if bandit) <= _MOST_OWN_CELLS:
+        return list(range(len(bandits)))
+    first: dict[int, int] = {}
+    return [
+        first.setdefault(id(bandit.rewards), machine) if bandit else machine
+        for machine, bandit in enumerate(bandits)
+    ]
+
+
+def count_pulled(entry: MachineBatch, starts: Sequence[int]) -> list[tuple[int, int, int]]:
+    """How many rewards the entry has in each phase from each arm that was really pulled."""
+    rounds, rewards, pulled = entry.rounds, entry.rewards or [], entry.pulled or []
+    phase = bisect_right(starts, rounds[0]) - 1
+    if bisect_right(starts, rounds[-1]) - 1 == phase and None not in rewards:
+        return [(phase, arm, pulled.count(arm)) for arm in set(pulled)]
+    pulls = zip(rounds, rewards, pulled, strict=True)
+    return [(bisect_right(starts, r) - 1, arm, 1) for r, reward, arm in pulls if reward is not None]
+
+
+class Scorekeeper:
+    """Counts the arms that were really pulled, batch by batch."""
+
+    def __init__(self, plan: FleetPlan) -> None:
+        self._plan = plan
+        columns = len(plan.agent.arms) + 1
+        self._starts = [m.bandit.rewards.starts if m.bandit else () for m in plan.machines.values()]
+        self._owners = table_owners([machine.bandit for machine in plan.machines.values()])
+        self._has_truth = plan.has_truth
+        self._pulled = {
+            owner: [[0] * columns for _ in self._starts[owner] if self._has_truth]
+            for owner in sorted(set(self._owners))
+        }
+
+    def add(self, batch: Batch) -> None:
+        for entry in (*batch.late, *batch.entries) if self._has_truth else ():
+            starts, table = self._starts[entry.machine], self._pulled[self._owners[entry.machine]]
+            if entry.rewards is None or not table:
+                continue
+            if entry.pulled is None:
+                table.clear()  # something other than the emulated machine answered
+                continue
+            for phase, arm, count in count_pulled(entry, starts):
+                table[phase][arm] += count
+
+    def save(self) -> Saved:
+        tables = self._pulled.values()
+        rows = np.array([row for table in tables for row in table], np.int64)
+        return {"rows": rows, "lengths": list(map(len, tables))}
+
+    def restore(self, saved: Saved) -> None:
+        rows = iter(saved["rows"].tolist())
+        for table, length in zip(self._pulled.values(), saved["lengths"], strict=True):
+            table[:] = islice(rows, length)
+
+    def summarize(
+        self, agent: Agent, unfinished: Outcome, resumed_at: Sequence[int] | None = None
+    ) -> Summary:
+        """`unfinished` is the outcome to give if the agent has not reached one."""
+        tally = Tally(
+            agent.outcome or unfinished,
+            agent.round,
+            agent.evidence,
+            agent.roster,
+            [self._table(machine) for machine in range(len(self._owners))],
+            agent.verdicts,
+            resumed_at,
+            agent.removed,
+        )
+        return summarize(self._plan, tally)
+
+    def _table(self, machine: int) -> Ints | None:
+        table = self._pulled.get(machine, [])
+        is_known = self._pulled[self._owners[machine]]
+        return np.array(table, dtype=np.int64) if is_known else None
+
+
+def summarize(plan: FleetPlan, tally: Tally) -> Summary:
+    machines = {id: _summarize_machine(tally, m) for m, id in enumerate(plan.machine_ids)}
+    kept = [machine.status != "excluded" for machine in machines.values()]
+    counts = tally.evidence.counts
+    commands = (counts[kept] if any(kept) else counts).sum(axis=0)
+    machines |= {id: _removed(tally.removed[id]) for id in plan.all_ids[len(machines) :]}
+    pulls = sum(machine.pulls for machine in machines.values())
+    agent_kills = [f.at for f in plan.faults if (f.do, f.target) == ("kill", "agent")]
+    return Summary(
+        outcome="no-pulls" if tally.outcome == "completed" and not pulls else tally.outcome,
+        seed=plan.seed,
+        rounds=tally.rounds,
+        pulls=pulls,
+        missed=plan.pulls_due(tally.rounds) - pulls,
+        reward=math.fsum(machine.reward for machine in machines.values()),
+        regret=_regret(plan, tally),
+        best_arm=plan.agent.arms[commands.argmax()] if commands.any() else None,
+        machines=machines,
+        resumed_at=list(
+            [at for at in agent_kills if at < tally.rounds]
+            if tally.resumed_at is None
+            else tally.resumed_at
+        ),
+    )
+
+
+def favoured_arms(plan: FleetPlan, summary: Summary) -> list[str]:
+    """`best_arm` and the arms that tie with it.
+
+    An arm ties if it has the same true means, or was commanded as often but for one pull on each
+    machine. All do if none paid anything.
+    """
+    ids = [id for id in plan.machines if summary.machines[id].status != "excluded"]
+    ids = ids or list(plan.machines)
+    commands = np.sum([summary.machines[id].commands for id in ids], axis=0)
+    best = commands.argmax()
+    tied = (commands > 0) & (commands >= commands[best] - len(ids))
+    if not any(summary.machines[id].reward for id in ids):
+        tied = commands > 0
+    bandits = [bandit for name in ids if (bandit := plan.machines[name].bandit)]
+    if len(bandits) == len(ids):
+        tables = {id(bandit.rewards): bandit.rewards.means for bandit in bandits}.values()
+        tied |= np.all([(means == means[:, [best]]).all(axis=0) for means in tables], axis=0)
+    return [plan.agent.arms[arm] for arm in np.flatnonzero(tied)]
+
+
+def ideal_means(
+    plan: FleetPlan, faulty: Callable[[MachinePlan], bool] = attrgetter("faulty")
+) -> Floats:
+    """What one pull should earn in each phase: the mean best arm of the h best sound machines."""
+    emulated = [machine for machine in plan.machines.values() if machine.bandit]
+    sound = [machine for machine in emulated if not faulty(machine)] or emulated
+    sources = [machine.bandit.rewards for machine in sound if machine.bandit]
+    best_of = {key: each.means.max(axis=1) for key, each in {id(s): s for s in sources}.items()}
+    best = np.array([best_of[id(source)] for source in sources])
+    means: Floats = np.sort(best, axis=0)[-plan.agent.h :].mean(axis=0)
+    return means
+
+
+def worth(means: Floats) -> Floats:
+    """A machine's true means, with a last column for a reward from no arm: that of its worst."""
+    return np.column_stack([means, means.min(axis=1)])
+
+
+def _regret(plan: FleetPlan, tally: Tally) -> float | None:
+    earned = []
+    for machine, pulled in zip(plan.machines.values(), tally.pulled, strict=True):
+        if machine.bandit is None or pulled is None:
+            return None
+        if pulled.size:
+            earned.append(float((worth(machine.bandit.rewards.means) * pulled).sum()))
+        starts = machine.bandit.rewards.starts
+    # With everyone excluded, the pulls that were never made count as earning nothing.
+    rounds = plan.agent.rounds if tally.outcome == "all-excluded" else tally.rounds
+    lengths = np.diff(np.minimum([*starts, rounds + 1], rounds + 1))
+    return plan.agent.h * float(ideal_means(plan) @ lengths) - math.fsum(earned)
+
+
+def _summarize_machine(tally: Tally, machine: int) -> MachineSummary:
+    (round, rule), evidence = tally.verdicts.get(machine, (None, None)), tally.evidence
+    return MachineSummary(
+        status=tally.roster.status(machine),
+        excluded_at=round if tally.roster.excluded[machine] else None,
+        rule=rule,
+        pulls=int(evidence.counts[machine].sum()),
+        failed=int(evidence.failures[machine]),
+        readmissions=int(tally.roster.readmissions[machine]),
+        reward=math.fsum(evidence.sums[machine]),
+        commands=evidence.counts[machine].tolist(),
+    )
+
+
+def _removed(totals: Totals) -> MachineSummary:
+    return MachineSummary(
+        status="removed",
+        excluded_at=totals.excluded_at,
+        rule=totals.rule,
+        pulls=sum(totals.counts),
+        failed=totals.failed,
+        reward=math.fsum(totals.sums),
+        commands=totals.counts,
+    )

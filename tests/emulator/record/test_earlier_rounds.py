@@ -1,0 +1,28 @@
+from banditfleet.record.migrations import EarlierRounds
+from banditfleet.scenario.loading import load
+from banditfleet_agent.agent import Agent
+from banditfleet_agent.journal import Batch, BatchHeader, Event, MachineBatch
+from tests.support.commands import small
+
+
+def replayed(exclusion, earlier, rounds):
+    """Two machines that are always selected, and always earn 1 with command 1."""
+    scenario = small(rounds=100, machines=[{"id": "m", "count": 2}], exclusion=exclusion)
+    agent = Agent(load(scenario).agent)
+    for round in range(1, rounds + 1):
+        entries = [MachineBatch(machine, [round], [1], [1.0]) for machine in range(2)]
+        assert earlier.replay(agent, Batch(BatchHeader(round, round), entries)) == []
+    return agent
+
+
+def test_line_18_sees_no_change_of_leader_where_the_earlier_rounds_end():
+    agent = replayed({"rules": "paper", "lines": [18]}, EarlierRounds(60), 70)
+    assert agent.roster.pool == [0, 1]
+
+
+def test_only_the_recorded_verdicts_hold_in_the_earlier_rounds():
+    """Today's rules would convict both as `wasteful`."""
+    events = [Event(16, "suspect", "m-2", "", {"rule": "gone"})]
+    agent = replayed({"check_every": 16}, EarlierRounds(40, events), 40)
+    assert agent.verdicts == {1: (16, "gone")}
+    assert [agent.roster.status(machine) for machine in range(2)] == ["active", "suspect"]

@@ -1,0 +1,168 @@
+"""The files of a Compose project. `test_in_docker.py` runs them."""
+
+import re
+import resource
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from banditfleet.runtime.compose import PACKAGES, Address, compose_file, write_project
+from banditfleet.runtime.containers import machine_services
+from banditfleet.scenario.loading import load
+from banditfleet_core.errors import InputError
+from tests.support.commands import banditfleet, small
+
+CHECKOUT = Path(__file__).parents[3]
+
+
+def fleet(*ids):
+    return load(small(h=1, machines=[{"id": id} for id in ids]))
+
+
+def test_the_checkouts_files_are_the_commands_output(tmp_path):
+    assert banditfleet("compose", "--out=project", cwd=tmp_path).returncode == 0
+    for name in "docker-compose.yml", "Dockerfile", ".dockerignore":
+        assert (CHECKOUT / name).read_text() == (tmp_path / "project" / name).read_text(), (
+            f"run `banditfleet compose --out DIR`, and copy {name} from there"
+        )
+    ours, theirs = (
+        tomllib.loads((folder / "pyproject.toml").read_text())
+        for folder in (CHECKOUT, tmp_path / "project")
+    )
+    assert ours["build-system"] == theirs["build-system"]
+    assert ours["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"] == list(PACKAGES)
+
+
+names = st.text("aA2-_ é漢😀$\"'\\:#{}/", min_size=1, max_size=4).map(str.strip).filter(bool)
+
+
+@settings(max_examples=30)
+@given(st.lists(names | st.sampled_from(["agent", "broker", "x" * 100]), min_size=1, unique=True))
+def test_any_ids_get_distinct_plain_services_and_stay_text(ids):
+    plan = fleet(*ids)
+    services = yaml.safe_load(compose_file(plan))["services"]
+    assert list(services) == ["setup", "broker", "agent", *machine_services(plan)]
+    assert all(re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", name) for name in services)
+    given_ids = [services[name]["command"][-1] for name in machine_services(plan)]
+    assert given_ids == [f"--id={id}".replace("$", "$$") for id in ids]
+
+
+def test_a_project_holds_the_trace_and_the_users_classes_and_no_drawn_seed(tmp_path):
+    (tmp_path / "links.csv").write_text("machine,arm,reward\na,x,1\na,y,0\nb,x,1\nb,y,0\n")
+    (tmp_path / "mine.py").write_text("class First:\n    def command(self, history): return 0\n")
+    scenario = tmp_path / "fleet.toml"
+    scenario.write_text('rounds = 9\nh = 1\ntrace = "links.csv"\npolicy.name = "mine:First"\n')
+    plan = load(scenario)
+    write_project(plan, tmp_path / "project")
+    (tmp_path / "links.csv").unlink()
+
+    copy = load(tmp_path / "project/scenario/scenario.toml")
+    assert not copy.seed_given
+    assert copy.with_seed(plan.seed) == plan
+    assert (copy.folder / "mine.py").is_file()
+
+
+def test_a_project_is_rewritten_in_place_but_no_other_folder_is(tmp_path):
+    write_project(fleet("a"), tmp_path)
+    (tmp_path / "runs/kept").touch()
+    write_project(fleet("b"), tmp_path)
+    assert "machine-b" in (tmp_path / "docker-compose.yml").read_text()
+    assert (tmp_path / "runs/kept").exists()
+
+    (tmp_path / "pyproject.toml").write_text("[project]\n")
+    with pytest.raises(InputError, match="holds other files"):
+        write_project(fleet("a"), tmp_path)
+    with pytest.raises(InputError, match="Cannot write"):
+        write_project(fleet("a"), tmp_path / "pyproject.toml")
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"machines": [{"id": "a"}, {"id": "pi", "device": True}]}, "Add --publish"),
+        ({"faults": [{"at": 5, "do": "kill", "target": "evil"}]}, "only `run` and `simulate`"),
+        ({"machines": [{"id": "m", "count": 1_001}]}, "about 1,000 containers"),
+    ],
+)
+def test_what_containers_cannot_play_is_refused_before_anything_is_written(
+    tmp_path, changes, complaint
+):
+    with pytest.raises(InputError, match=complaint):
+        write_project(load(small(**changes)), tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("typed", "mapping"),
+    [
+        ("Lab.example.org", "8883:8883"),
+        ("192.168.1.20:443", "443:8883"),
+        ("localhost:9000", "127.0.0.1:9000:8883"),
+    ],
+)
+def test_only_the_tls_port_is_ever_published(typed, mapping):
+    plan = load(small(machines=[{"id": "a"}, {"id": "pi", "device": True}]))
+    services = yaml.safe_load(compose_file(plan, Address.parse(typed)))["services"]
+    assert {name: s["ports"] for name, s in services.items() if "ports" in s} == {
+        "broker": [mapping]
+    }
+    assert "machine-pi" not in services
+    assert services["agent"]["command"][-1] == f"--url={Address.parse(typed).url}"
+
+
+@pytest.mark.parametrize(
+    "typed", ["", "8883", ":8883", "0.0.0.0", "a,DNS:b", "mqtts://lab", "lab:0", "lab:x", "lab/x"]
+)
+def test_a_bad_address_is_shown_the_right_form(typed):
+    with pytest.raises(InputError, match=r"such as lab\.example\.org"):
+        Address.parse(typed)
+
+
+def test_only_a_traces_rewards_are_copied(tmp_path):
+    rows = ["=a;x,0,0.25", "=a;x,1,0.1", "北,0,1", "北,1,0", "北,1,0.5", "hidden,0,1"]
+    lines = ["machine,arm,reward,token", *(f"{row},hunter2" for row in rows)]
+    (tmp_path / "log.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    plan = load({"trace": str(tmp_path / "log.csv"), "omit": ["hidden"], "rounds": 9, "h": 1})
+    write_project(plan, tmp_path / "project")
+    folder = tmp_path / "project/scenario"
+    assert not any(re.search(b"hunter2|hidden", path.read_bytes()) for path in folder.iterdir())
+    assert load(folder / "scenario.toml").trace.digest == plan.trace.digest
+    write_project(fleet("a"), tmp_path / "project")
+    assert [path.name for path in folder.iterdir()] == ["scenario.toml"]
+
+
+@pytest.mark.parametrize("room", [0, 3_000])
+def test_what_a_full_disk_left_is_taken_up_again(tmp_path, room):
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    done = banditfleet("compose", "--out=project", cwd=tmp_path, preexec_fn=fill)
+    assert "Cannot write to project" in done.stderr
+    write_project(load(), tmp_path / "project")
+    assert (tmp_path / "project/scenario/scenario.toml").is_file()
+
+
+def test_every_bind_mount_is_labelled_for_selinux():
+    services = yaml.safe_load(compose_file(load(), Address.parse("lab")))["services"].values()
+    mounts = [mount for service in services for mount in service["volumes"] if mount[0] == "."]
+    assert {mount.split(":")[-1] for mount in mounts} == {"z", "ro,z"}
+
+
+@pytest.mark.parametrize(("heading", "zone"), [("when", ""), ("last_changed", "+02:00")])
+def test_a_trace_in_order_is_copied_with_its_times_and_its_range_applied(tmp_path, heading, zone):
+    rows = [
+        f"2026-03-01T10:{minute:02}:07{zone},{id},{minute % 9 - 3},hunter2\n"
+        for id in "ba"
+        for minute in [*range(20), *range(30, 50)]
+    ]
+    (tmp_path / "log.csv").write_text(f"{heading},node,celsius,token\n{''.join(rows)}")
+    keys = {"columns": {"machine": "node", "reward": "celsius"}, "reward_range": [-10, 30]}
+    plan = load({"trace": str(tmp_path / "log.csv"), "in_order": True, "h": 1, **keys})
+    write_project(plan, tmp_path / "project")
+    copy = load(tmp_path / "project/scenario/scenario.toml")
+    assert (copy.trace.digest, copy.time_of(9)) == (plan.trace.digest, plan.time_of(9))
+    assert "hunter2" not in copy.trace.path.read_text()

@@ -1,0 +1,108 @@
+"""`run --compose` and `start_fleet(compose=True)`, in real containers."""
+
+import json
+import secrets
+import signal
+import sys
+
+import pytest
+
+import banditfleet
+from banditfleet.runtime.compose import write_image
+from banditfleet.runtime.docker import LABEL
+from banditfleet.scenario.loading import load
+from tests.support.commands import recorded_round, small, started, wait_until, write
+from tests.support.containers import compose_command, docker
+
+pytestmark = [pytest.mark.compose, pytest.mark.timeout(900), pytest.mark.xdist_group("compose")]
+
+SENSOR = "import banditfleet; banditfleet.serve([0.9, 0.5, 0.1].__getitem__)"
+
+
+@pytest.fixture(autouse=True)
+def _needs_docker():
+    compose_command()
+
+
+@pytest.fixture
+def image(tmp_path):
+    """One that has banditfleet, for a device to build on."""
+    (folder := tmp_path / "image").mkdir()
+    write_image(load(), folder)
+    docker("build", "--quiet", "--tag", tag := f"test-{secrets.token_hex(4)}", folder)
+    yield tag
+    docker("rmi", "--no-prune", tag)
+
+
+def label_of(folder):
+    """That of the run whose agent records to this folder."""
+    [agent] = docker("ps", "--all", "--quiet", f"--filter=volume={folder}").split()
+    return f"--filter=label={LABEL}={inspect([agent])[0]['Config']['Labels'][LABEL]}"
+
+
+def inspect(ids):
+    return json.loads(docker("inspect", *ids))
+
+
+def left_behind(label):
+    return docker("ps", "--all", "--quiet", label) + docker("network", "ls", "--quiet", label)
+
+
+async def test_faults_land_on_containers_as_they_do_on_processes(start_fleet, image, tmp_path):
+    (tmp_path / "porch").mkdir()
+    (tmp_path / "porch/Dockerfile").write_text(
+        f"FROM {image}\nCMD {json.dumps(['python', '-c', SENSOR])}\n"
+    )
+    machines = [{"id": "good", "count": 2}, {"id": "porch", "build": "porch"}]
+    scenario = small(rounds=400, h=2, machines=machines, deadline_s=4, read_s=0)
+    fleet = await start_fleet(write(tmp_path, scenario), compose=True)
+    await fleet.advance(to=100)
+    await fleet.partition("good-1")
+    await fleet.freeze("porch")
+    label = label_of(fleet.folder)
+    containers = inspect(docker("ps", "--quiet", label).split())
+    await fleet.advance(to=150)
+    await fleet.heal("good-1")
+    await fleet.thaw("porch")
+    await fleet.kill("porch")
+    await fleet.restart("porch")
+    await fleet.inject("good-2", kind="defective", rate=0.1)
+    await fleet.kill("agent", for_s=0)
+    await fleet.kill("broker", for_s=0)
+    summary = (await fleet.finish()).summary
+
+    def roles(condition):
+        return sorted(c["Name"].split("-")[2] for c in containers if condition(c))
+
+    assert roles(bool) == ["agent", "broker", "device", "machine", "machine", "relay"]
+    assert roles(lambda c: c["State"]["Paused"]) == ["device"]
+    # The device has no network of its own, and the machine has lost its one.
+    assert roles(lambda c: not c["NetworkSettings"]["Networks"]) == ["device", "machine"]
+    assert [m["Source"] for c in containers for m in c["Mounts"]] == [str(fleet.folder)]
+    assert not left_behind(label)
+    as_process = {
+        "machines.porch.build": None,
+        "machines.porch.command": [sys.executable, "-c", SENSOR],
+    }
+    again = await banditfleet.run_async(
+        fleet.folder / "replay.toml", overrides=as_process, out=tmp_path / "again"
+    )
+    assert summary.missed > 0
+    assert summary == again.summary
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_nothing_is_left_behind_however_the_run_ends(number, code, image, tmp_path):
+    machines = [{"id": "porch", "image": image, "command": ["python", "-c", SENSOR]}]
+    faults = [{"at": 1, "do": "freeze", "target": "porch"}]
+    scenario = write(tmp_path, small(h=1, machines=machines, faults=faults, deadline_s=600))
+    with started("run", scenario, "--compose", "--out=out", cwd=tmp_path) as run:
+        wait_until(lambda: recorded_round(tmp_path / "out") or run.poll(), timeout_s=600)
+        label = label_of(tmp_path / "out")
+        wait_until(lambda: docker("ps", "--quiet", "--filter=status=paused", label))
+        run.send_signal(number)
+        assert run.wait() == code
+        if number == signal.SIGKILL:
+            wait_until(lambda: not left_behind(label))
+        assert not left_behind(label)
+    assert banditfleet.load(tmp_path / "out").summary.rounds == 1

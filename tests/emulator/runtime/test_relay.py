@@ -1,0 +1,37 @@
+"""A plain MQTT client behind a relay, on a real broker."""
+
+import asyncio
+from types import SimpleNamespace
+
+from banditfleet.runtime.relay import Relay
+from banditfleet_core.mqtt.impairment import Impairment, Wire
+from tests.support.brokers import Broker
+from tests.support.clients import client, next_payload, packet
+
+REQUESTS, REPORTS = "banditfleet/f/m/request", "banditfleet/f/m/report"
+
+
+async def test_messages_of_any_qos_and_size_feel_the_wire(broker_kind):
+    wire = Wire(None)
+    with Broker(broker_kind, ["m"]) as broker:
+        async with Relay(broker.endpoint("machine.m"), wire) as relay:
+            near = SimpleNamespace(port=int(relay.url.rpartition(":")[2]), secret=broker.secret)
+            async with client(near, "machine.m") as machine, client(broker, "agent") as agent:
+                await machine.subscribe(REQUESTS, qos=1)
+                await agent.subscribe(REPORTS, qos=1)
+                wire.blocked = "to-agent"
+                for qos in 0, 1, 2:  # each is acknowledged, though it is lost
+                    await machine.publish(REPORTS, b"lost", qos)
+                wire.blocked = None
+                for wire.impairment, copies in (None, 1), (Impairment(duplicate=1), 2):
+                    for qos, size in (0, 0), (1, 200), (1, 300_000):
+                        await machine.publish(REPORTS, b"r" * size, qos)
+                        await agent.publish(REQUESTS, b"q" * size, qos)
+                        for _ in range(copies):
+                            assert await next_payload(agent) == b"r" * size
+                            assert await next_payload(machine) == b"q" * size
+
+            reader, writer = await asyncio.open_connection("127.0.0.1", near.port)
+            writer.write(packet(0x30, length=2**20 + 1)[:4])
+            assert await reader.read() == b""  # it hangs up on a packet past the broker's limit
+            writer.close()

@@ -1,0 +1,304 @@
+"""Users' files and classes give one summary, compiled or not, and a record's readers run none."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import tomli_w
+from typer.testing import CliRunner
+
+import banditfleet
+from banditfleet import InputError, RunError
+from banditfleet.cli import app
+from banditfleet.scenario.loading import check_classes, load
+from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet_core.policies import ct_ucb
+from banditfleet_machines.noise import defective
+
+EXAMPLES = Path(__file__).parents[4] / "examples"
+
+FILES = {
+    "smallest.py": """
+def index(total, count, exploration):
+    return total / count + exploration / count
+""",
+    "bumpy.py": """
+def index(total, count, exploration):
+    return total / count + (exploration + count % 7 * 9) / count
+""",
+    "weak.py": """
+from banditfleet_core.registry import Setting
+
+NEEDS_ROUND = True
+SETTINGS = {"gain": Setting(float, 0.5, "what it multiplies each reading by.")}
+
+def reported(noise, pull, reading):
+    return noise.gain * reading if pull.round > 10 else reading
+""",
+    "faint.py": """
+SUMMARY = "The machine earns less than 0.4 a pull."
+
+def holds(state, machine):
+    return state.evidence.sums[machine].sum() < 0.4 * state.evidence.counts[machine].sum() - 5
+
+def explain(verdict):
+    return "its rewards are faint", {"pulls": verdict.state.evidence.counts[verdict.machine].sum()}
+""",
+    "classes.py": """
+class Fixed:
+    def __init__(self, arm):
+        self.arm = arm
+
+    def command(self, history):
+        return self.arm
+
+class WinStay:
+    arm = 0
+
+    def command(self, history):
+        return self.arm if history.random.random() < 0.9 else 0
+
+    def update(self, command, reward):
+        self.arm = command if reward else (command + 1) % 3
+
+class Grudge:
+    def __init__(self, every):
+        self.every, self.seen = every, []
+
+    def pull(self, command, history):
+        return 2 if sum(reward for _, reward in self.seen) % self.every == 1 else command
+
+    def update(self, command, reward):
+        self.seen.append((command, reward))
+
+class Shared:
+    calls = []
+
+    def command(self, history):
+        self.calls.append(1)
+        return len(self.calls) % 3
+""",
+}
+GOOD = {"id": "good", "count": 3}
+
+
+def attack(name, **keys):
+    return {"id": "bad", "noise": {"kind": "corrupted", "attack": name, **keys}}
+
+
+@pytest.fixture(autouse=True)
+def _restore_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One for all tests, so that each file is compiled once."""
+    folder = tmp_path_factory.mktemp("own")
+    for name, source in FILES.items():
+        (folder / name).write_text(source)
+    for path in ct_ucb.__file__, defective.__file__, *EXAMPLES.glob("[ts][hl]*.py"):
+        shutil.copy(path, folder)
+    return folder
+
+
+def scenario(folder, *machines, **keys):
+    document = {"rounds": 1_500, "h": 3, "seed": 1, "arms": [0.9, 0.6, 0.2], **keys}
+    (folder / "s.toml").write_text(tomli_w.dumps(document | {"machines": machines or [GOOD]}))
+    return folder / "s.toml"
+
+
+def cli(*arguments):
+    done = CliRunner().invoke(app, list(map(str, arguments)))
+    assert done.exit_code == 0, done.output
+    return " ".join(done.output.split())
+
+
+def played(path):
+    plan = load(path)
+    check_classes(plan)
+    [summary] = simulate_seeds(plan, [plan.seed])
+    assert summary == inprocess.play(plan)
+    return summary
+
+
+def test_copies_of_built_in_files_give_the_built_in_summary(folder):
+    stuck = {"id": "stuck", "noise": {"kind": "stuck-command", "arm": 1, "after": 200}}
+    flaky = {"id": "bad", "noise": {"kind": "defective", "rate": 0.7}}
+    built_in = played(scenario(folder, GOOD, stuck, flaky))
+    assert built_in.excluded == ["stuck", "bad"]
+    assert built_in.machines["stuck"].rule == "wasteful"
+    copy = attack("defective.py", options={"rate": 0.7})
+    assert played(scenario(folder, GOOD, stuck, copy, policy={"name": "ct_ucb.py"})) == built_in
+
+
+@pytest.mark.parametrize("name", ["smallest.py", "ct-ucb", "bumpy.py"])
+def test_exploration_sets_the_constant(folder, name):
+    eager = played(scenario(folder, policy={"name": name, "exploration": 1e9}))
+    assert eager.machines["good-1"].commands == [500, 500, 500]
+    keen = played(scenario(folder, GOOD | {"count": 4}, policy={"name": name, "exploration": 2}))
+    assert keen.regret < eager.regret / 3
+    assert {machine.rule for machine in keen.machines.values()} == {None}
+
+
+def test_a_window_follows_a_change_that_thompson_sampling_is_slow_to_see(folder):
+    window = {"name": "sliding_window.py", "options": {"window": 100}}
+    machines = {"id": "window", "policy": window}, {"id": "t", "policy": {"name": "thompson.py"}}
+    drift = [{"at": 1_200, "arms": [0.1, 0.6, 0.2]}]
+    summary = played(scenario(folder, *machines, h=2, drift=drift, exclusion={"rules": "none"}))
+    assert summary.machines["t"].commands[0] > 1_200
+    assert summary.machines["window"].commands[1] > summary.machines["t"].commands[1] + 150
+
+
+def test_state_outlasts_restarts_and_any_batch(folder):
+    machines = (
+        {"id": "window", "policy": {"name": "sliding_window.py"}},
+        {"id": "stay", "policy": {"name": "classes:WinStay"}},
+        attack("classes:Grudge", options={"every": 5}, after=100),
+    )
+    whole = played(scenario(folder, *machines, rounds=500))
+    assert whole != played(scenario(folder, *machines[:2], {"id": "bad"}, rounds=500))
+    faults = [
+        {"at": 256, "do": verb, "target": each["id"]}
+        for each in machines
+        for verb in ("kill", "restart")
+    ]
+    assert played(scenario(folder, *machines, rounds=500, faults=faults, batch=7)) == whole
+
+
+def test_no_honest_machine_is_convicted_for_running_another_policy(folder):
+    others = [
+        {"id": "fixed", "policy": {"name": "classes:Fixed", "options": {"arm": 2}}},
+        {"id": "eager", "policy": {"exploration": 1e6}},
+        {"id": "kl", "policy": {"name": "kl-ucb"}},
+    ]
+    stuck = {"id": "stuck", "noise": {"kind": "stuck-command", "arm": 2}}
+    plan = load(
+        scenario(folder, GOOD, *others, stuck, rounds=30_000, policy={"name": "thompson.py"})
+    )
+    for summary in simulate_seeds(plan, range(5)):
+        assert {id: m.rule for id, m in summary.machines.items() if m.rule} == {"stuck": "stubborn"}
+
+
+def test_each_machine_has_its_own_copy_of_a_class(folder):
+    summary = played(scenario(folder, policy={"name": "classes:Shared"}, batch=1, rounds=90))
+    assert [machine.commands for machine in summary.machines.values()] == [[30, 30, 30]] * 3
+
+
+def test_a_class_without_update_loses_its_state_at_a_restart(folder):
+    faults = [{"at": 64, "do": verb, "target": "good-1"} for verb in ("kill", "restart")]
+    summary = played(scenario(folder, policy={"name": "classes:Shared"}, rounds=66, faults=faults))
+    assert summary.machines["good-1"].commands == [21, 23, 22]
+    assert summary.machines["good-2"].commands == [22, 22, 22]
+
+
+class Counting:
+    calls = 0
+
+    def command(self, history):
+        Counting.calls += 1
+        return 0
+
+
+def test_state_that_cannot_be_copied_is_refused(folder):
+    plan = load(scenario(folder, policy={"name": f"{__name__}:Counting"}))
+    for play in inprocess.play, lambda plan: simulate_seeds(plan, [1]):
+        with pytest.raises(RunError, match="Counting changes calls, which all machines"):
+            play(plan)
+
+
+def test_a_run_keeps_the_files_and_its_readers_run_none(tmp_path, folder):
+    machines = GOOD, attack("weak.py", options={"gain": 0.25})
+    machines += ({"id": "stuck", "noise": {"kind": "stuck-command", "arm": 0}},)
+    keys = {"policy": {"name": "smallest.py"}, "exclusion": {"extra_rules": ["faint.py"]}}
+    path = scenario(folder, *machines, rounds=400, **keys)
+    summary = played(path)
+    assert {id: m.rule for id, m in summary.machines.items() if m.rule} == {
+        "bad": "faint.py",
+        "stuck": "wasteful",
+    }
+    assert load(path).agent.exclusion.honest == 3
+    assert banditfleet.run(path, out=tmp_path / "run").summary == summary
+
+    for name in "smallest.py", "weak.py", "faint.py":
+        kept = tmp_path / "run" / name
+        assert kept.read_text() == FILES[name]
+        kept.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n{FILES[name]}")
+    assert banditfleet.load(tmp_path / "run").summary == summary
+    assert "taken as recorded" in cli("verify", tmp_path / "run")
+    cli("export", tmp_path / "run", "--out", tmp_path / "pulls.csv")
+    cli("report", tmp_path / "run")
+    assert "earns less than 0.4 a pull" in (tmp_path / "run/report.html").read_text()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_sweep_keeps_each_file_that_it_compares(tmp_path, folder):
+    vary = {"policy.name": ["smallest.py", "thompson.py"]}
+    sweep = banditfleet.simulate(scenario(folder, rounds=50), vary=vary, out=tmp_path)
+    assert banditfleet.simulate(tmp_path / "scenario.toml", vary=vary).runs == sweep.runs
+
+
+def test_a_large_runs_compiled_check_calls_the_users_rule_and_index(folder):
+    machines = GOOD | {"count": 22}, attack("weak.py", options={"gain": 0.25})
+    machines += ({"id": "stuck", "noise": {"kind": "stuck-command", "arm": 0}},)
+    keys = {"policy": {"name": "smallest.py"}, "exclusion": {"extra_rules": ["faint.py"]}}
+    summary = played(scenario(folder, *machines, rounds=200, h=20, **keys))
+    assert [m.rule for m in summary.machines.values() if m.rule] == ["faint.py", "wasteful"]
+
+
+def test_an_edited_file_is_compiled_again(tmp_path):
+    for arm in 1, 2:
+        (tmp_path / "mine.py").write_text(f"def choose(policy, turn):\n    return {arm}\n")
+        summary = played(scenario(tmp_path, policy={"name": "mine.py"}, rounds=9))
+        assert summary.best_arm == str(arm)
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "complaint"),
+    [
+        (
+            "return json.loads('0')",
+            InputError,
+            "mine.py, line 5: Numba cannot compile.*'loads' of json. Keep",
+        ),
+        ("return helper(turn)", InputError, "mine.py, line 7: Numba cannot compile.*count"),
+        ("import os", InputError, "mine.py, line 5: Numba cannot compile"),
+        ("return random.randrange(2)", InputError, r"no seed fixes \(mine.py, line 5\)"),
+        ("pass", InputError, "mine.py, line 3: choose returns no number"),
+        ("return 'first'", InputError, "mine.py, line 3: choose returns no number"),
+        ("if turn.number < 9: return 0", RunError, "mine.py: choose returned None"),
+        ("return 3", RunError, "mine.py: choose returned no command"),
+        ("return 1 // (9 - turn.number)", RunError, r"ZeroDivisionError.*\(mine.py, line 5\)"),
+        ("return turn.counts[3]", RunError, r"IndexError.*\(mine.py, line 5\)"),
+        ("return 1 +", InputError, "policy.name: mine.py, line 5: invalid syntax"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named(tmp_path, line, kind, complaint):
+    (tmp_path / "mine.py").write_text(
+        f"import json, random\n\ndef choose(policy, turn):\n    arms = 3\n    {line}\n"
+        "def helper(turn):\n    return turn.counts.count(0)\n"
+    )
+    with pytest.raises(kind, match=complaint):
+        played(scenario(tmp_path, policy={"name": "mine.py"}))
+
+
+@pytest.mark.parametrize(
+    ("machine", "keys", "complaint"),
+    [
+        (GOOD, {"policy": {"name": "absent.py"}}, "policy.name: cannot read absent.py"),
+        (GOOD, {"policy": {"name": "../x.py"}}, "not a file beside the scenario"),
+        (GOOD, {"policy": {"name": "weak.py"}}, "is no policy; add def index"),
+        (GOOD, {"policy": {"name": "thompson.py", "options": {"prio": 1}}}, "prior"),
+        (GOOD, {"policy": {"name": "classes:Fixed", "exploration": 1}}, "put it in options"),
+        (GOOD, {"exclusion": {"extra_rules": ["weak.py"]}}, "is no rule; add def holds"),
+        (attack("faint.py"), {}, "machines.bad.noise: faint.py has no step"),
+        (attack("weak.py", options={"gain": "x"}), {}, "weak.py: options.gain: .*number"),
+        (attack("shift", options={"gain": 1}), {}, "takes no options"),
+        (GOOD | {"policy": {"name": "kl-ucb"}}, {"exclusion": {"rules": "paper"}}, "one policy"),
+    ],
+)
+def test_a_mistake_in_the_scenario_is_found_before_a_run(folder, machine, keys, complaint):
+    with pytest.raises(InputError, match=complaint):
+        check_classes(load(scenario(folder, machine, h=1, **keys)))
