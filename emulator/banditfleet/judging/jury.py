@@ -6,6 +6,7 @@ once, and what lies past the first verdict among them is worked out again.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -129,16 +130,31 @@ class Jury:
     def _compare(self, block: slice) -> None:
         readings, survey = self._values[block], self._survey
         middle = middle_of(readings[:, ~self.faulty] if self.faulty.any() else readings)
-        spread = 0 * middle.spread if survey.tolerance_given else middle.spread
-        # The agent's rewards lie in [0, 1]. A log's unit is anything, so ε serves as the unit.
-        unit = survey.tolerance or 1.0
-        margin = margin_of(spread / unit, survey.slack / unit)
-        margin = unit * np.maximum(margin, margin_of(0.0, survey.tolerance / unit))
+        margin = self._margin_at(middle.spread)
+        margin = np.maximum(margin, self._clipped_margin * survey.clipping.is_at_an_end(middle))
         self.median[block], self.margin[block] = middle.median, margin
         gap = middle.upper - middle.lower
         self.split[block] = gap > np.maximum(margin, self._usual_difference)
         self.beyond[block] = readings < (middle.lower - margin)[:, None]
         self.beyond[block] |= readings > (middle.upper + margin)[:, None]
+
+    def _margin_at(self, spread: Floats) -> Floats:
+        survey = self._survey
+        spread = 0 * spread if survey.tolerance_given else spread
+        # The agent's rewards lie in [0, 1]. A log's unit is anything, so ε serves as the unit.
+        unit = survey.tolerance or 1.0
+        margin = margin_of(spread / unit, survey.slack / unit)
+        floored: Floats = np.maximum(margin, margin_of(0.0, survey.tolerance / unit))
+        return unit * floored
+
+    @cached_property
+    def _clipped_margin(self) -> float:
+        """Clipping hides the spread. So this covers each offset that the usual margin does."""
+        survey, offsets = self._survey, self._survey.clipping.offsets
+        if survey.tolerance_given:
+            return 0.0
+        sound = np.abs(offsets) <= self._margin_at(middle_of(offsets[None]).spread)
+        return survey.tolerance + float(np.abs(offsets[sound]).max(initial=0))
 
     @property
     def _usual_difference(self) -> float:

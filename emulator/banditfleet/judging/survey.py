@@ -42,6 +42,28 @@ def middle_of(readings: Floats, fewest: int = 2) -> Middle:
     return Middle(lower, upper, ordered[steps, rank])
 
 
+class Clipping(NamedTuple):
+    """Sensors stop at the ends of their range, as hygrometers do in fog. That is no fault.
+
+    One that reads high stops before the others do. Once most have stopped, they seem to agree
+    better than they do.
+    """
+
+    bottom: float  # the median's lowest value in the log
+    top: float
+    offsets: Floats  # by sensor: how far it usually reads above the median, in between
+
+    def felt_by(self, sensor: int, reading: float, median: Floats) -> Floats:
+        """The median's course, without the part that would leave a sound sensor at `reading`."""
+        stops_at = reading - float(self.offsets[sensor])
+        if reading >= self.top:
+            return np.minimum(median, stops_at)
+        return np.maximum(median, stops_at) if reading <= self.bottom else median
+
+    def is_at_an_end(self, middle: Middle) -> Flags:
+        return (middle.upper >= self.top) | (middle.lower <= self.bottom)
+
+
 @dataclass(frozen=True)
 class Survey:
     tolerance: float  # ε, the least margin: as given, or else `slack` or more
@@ -51,6 +73,7 @@ class Survey:
     noise: float  # σ of a usual sensor about the median
     changed: Flags  # by step and sensor: the reading differs from the one before
     frozen: Flags  # by step and sensor
+    clipping: Clipping
 
 
 class _Run(NamedTuple):
@@ -58,6 +81,7 @@ class _Run(NamedTuple):
 
     sensor: int
     steps: slice
+    reading: float
     odd: bool  # it otherwise changes at most readings, and is not at an end of its range
 
 
@@ -89,8 +113,19 @@ def survey(
         tolerance = max(slack, 2 * usual(resolutions))
         if slack < noise:  # the quantity stands still, so its span says nothing of what matters
             tolerance = max(tolerance, min(10 * noise, usual(np.abs(median)) / 20))
-    frozen = _frozen(values, median, runs, tolerance, resolutions)
-    return Survey(tolerance, slack, given, usual(middle.spread), noise, changed, frozen)
+    clipping = _clipping(values, median, changed)
+    frozen = _frozen(values, median, runs, tolerance, resolutions, clipping)
+    return Survey(tolerance, slack, given, usual(middle.spread), noise, changed, frozen, clipping)
+
+
+def _clipping(values: Floats, median: Floats, changed: Flags) -> Clipping:
+    bottom, top = np.nanmin(median, initial=np.inf), np.nanmax(median, initial=-np.inf)
+    between = np.flatnonzero((bottom < median) & (median < top))
+    if not len(between):
+        return Clipping(bottom, top, np.zeros(values.shape[1]))
+    steps = between[:: len(between) // _SAMPLE + 1]
+    offsets = np.where(changed[steps], values[steps] - median[steps, None], np.nan)
+    return Clipping(bottom, top, np.nan_to_num(middle_of(offsets.T, LASTING).median))
 
 
 def _blocks(values: Floats) -> list[slice]:
@@ -99,7 +134,12 @@ def _blocks(values: Floats) -> list[slice]:
 
 
 def _frozen(
-    values: Floats, median: Floats, runs: list[_Run], tolerance: float, resolutions: Floats
+    values: Floats,
+    median: Floats,
+    runs: list[_Run],
+    tolerance: float,
+    resolutions: Floats,
+    clipping: Clipping,
 ) -> Flags:
     """The runs in which the others moved.
 
@@ -114,9 +154,9 @@ def _frozen(
     for block in _blocks(values):
         if odd[block].any():
             moving[block] = middle_of(np.where(odd[block], np.nan, values[block]), 1).median
-    for sensor, steps, is_odd in runs:
-        digit = resolutions[sensor]
-        if ranges_over(median[steps], 2 * max(tolerance, digit)) or (
+    for sensor, steps, reading, is_odd in runs:
+        digit, felt = resolutions[sensor], clipping.felt_by(sensor, reading, median[steps])
+        if ranges_over(felt, 2 * max(tolerance, digit)) or (
             is_odd and ranges_over(moving[steps], max(tolerance, 10 * digit))
         ):
             frozen[steps, sensor] = True
@@ -155,7 +195,8 @@ def _equal_runs(sensor: int, steps: Ints, readings: Floats, moved: Ints) -> list
     stuck_at = readings[edges[lasting]]
     odd = lively & (readings.min() < stuck_at) & (stuck_at < readings.max())
     firsts, lasts = steps[edges[lasting]], steps[edges[lasting + 1] - 1]
-    return [_Run(sensor, slice(a, b + 1), c) for a, b, c in zip(firsts, lasts, odd, strict=True)]
+    runs = zip(map(slice, firsts, lasts + 1), stuck_at, odd, strict=True)
+    return [_Run(sensor, *run) for run in runs]
 
 
 def _are_unlikely(readings: Floats, values: Floats, lengths: Ints) -> Flags:

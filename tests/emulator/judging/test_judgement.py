@@ -211,6 +211,29 @@ def test_light_sensors_rest_at_zero_all_night():
     assert troubles(judge(log)) == {"s3": "faulty"}
 
 
+def hygrometers(offsets):
+    """Each is within its data sheet. They stop at 100% in every night's fog."""
+    log = sound(len(offsets), level=95, swing=5, noise=0.3, bias=0, digits=1)
+    log.iloc[:, 1:] = (log.iloc[:, 1:] + offsets).clip(upper=100).round(1)
+    return log
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("offsets", [[0, 1, 4], [3, 2, -1], [2, 3, 1, -2, 4], [0, -1, 1, -2, 4]])
+def test_sensors_that_stop_at_the_end_of_their_range_are_sound(offsets, sign):
+    log = hygrometers(offsets)
+    log.iloc[:, 1:] *= sign
+    assert troubles(judge(log)) == {}
+
+
+@pytest.mark.parametrize("sensor", ["s0", "s4"])
+@pytest.mark.parametrize("since", [0, 700])
+def test_a_sensor_that_stays_at_the_end_of_its_range_is_not(sensor, since):
+    log = hygrometers([0, -1, 1, -2, 4])
+    log.loc[since:, sensor] = 100
+    assert troubles(judge(log)) == {sensor: "faulty"}
+
+
 @pytest.mark.parametrize("sensors", [3, 5, 9])
 @pytest.mark.parametrize("mean", [0.7, 0.8, 0.9, 0.97])
 def test_rewards_of_0_and_1_have_long_runs_by_chance(sensors, mean):
