@@ -23,7 +23,12 @@ _CLOCK = re.compile(
     r"T?(?<![\d:])(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*(?:([AaPp])\.?\s?[Mm]\b\.?)?"
     r"\s*((?:UTC|GMT)?[-+]\d\d?(?::?\d\d)?|[A-Z]{1,5}\b)?(?: \(.*\)| [A-Z]{3,5}$)?"
 )
-_CLOCK_WITHOUT_COLONS = re.compile(r"(?<=\d\d)[ _T](\d\d?)([-.])(\d\d)\2(\d\d)$")
+_CLOCKS_WITHOUT_COLONS = (  # with no date before them, 10.30 and 1030 are numbers
+    re.compile(r"(.*\d\d)[ _T](\d\d?)[-.](\d\d)(?:[-.](\d\d))?"),
+    re.compile(r"(\d+[-/.]\d+[-/.]\d+)[ _T](\d\d)(\d\d)(\d\d)?"),
+    re.compile(r"(?:(.*)[ _T])?(\d\d?) ?h ?(\d\d)(?: ?m(?:in)?)?(?: ?(\d\d) ?s)?"),
+)
+_DATE_IN_DIGITS = re.compile(r"(19\d\d|20\d\d)(0[1-9]|1[0-2])([0-3]\d)")
 _THREE_NUMBERS = re.compile(r"(?:[^\W\d]+,? )?(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d?)\.?")
 _MONTH = re.compile(
     r"(?=.*\d\D+\d).*(?<![a-z])(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)", re.I
@@ -68,12 +73,13 @@ def has_clock(cell: str) -> bool:
 
 def has_date(cell: str) -> bool:
     day = _parts(cell)[0]
-    return bool(_THREE_NUMBERS.fullmatch(day) or _MONTH.match(day) or _ISO.fullmatch(cell))
+    numeric = _THREE_NUMBERS.fullmatch(day) or _DATE_IN_DIGITS.fullmatch(day)
+    return bool(numeric or _MONTH.match(day) or _ISO.fullmatch(cell))
 
 
 def is_time(cell: str) -> bool:
     """Whether the cell is a time in words. A number may be one too."""
-    return len(cell) <= _LONGEST and (has_date(cell) or bool(_CLOCK.fullmatch(cell)))
+    return len(cell) <= _LONGEST and (has_date(cell) or (has_clock(cell) and not _parts(cell)[0]))
 
 
 def to_times(column: pd.Series, heading: str, mark: Mark, order: Order | None) -> Times:
@@ -137,7 +143,9 @@ def _from_numbers(numbers: Floats, heading: str) -> Times:
 def _parts(cell: str) -> tuple[str, str]:
     """The date, and the time of day."""
     if ":" not in cell:
-        cell = _CLOCK_WITHOUT_COLONS.sub(r" \1:\3:\4", cell)
+        for spelling in _CLOCKS_WITHOUT_COLONS:
+            if match := spelling.fullmatch(cell):
+                return match[1] or "", ":".join(match.groups("00")[1:])
     if clock := _CLOCK.search(cell):
         return (cell[: clock.start()] + cell[clock.end() :]).strip(" ,-_'"), clock[0]
     return cell.strip(" '"), ""
@@ -229,7 +237,7 @@ def _midnight(text: str, *, day_first: bool) -> int:
             else:
                 year = third if third > 99 else 1969 + (third - 69) % 100
                 day = date(year, second, first) if day_first else date(year, first, second)
-        elif _MONTH.match(text):
+        elif _MONTH.match(text) or _DATE_IN_DIGITS.fullmatch(text):
             day = pd.Timestamp(text).date()
         else:
             return NO_TIME
