@@ -8,6 +8,7 @@ import inspect
 import logging
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -44,6 +45,14 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _USER_OPTIONS: dict[str, Any] = {**_OPTIONS, "error_model": "python", "boundscheck": True}
 _TYPES = {int: types.int64, float: types.float64, bool: types.boolean}
 _TAUGHT = streams.wrap, call_back, *compiled_lanes.FUNCTIONS  # not compiled from their source
+_PLAINER = {  # Numba's reasons
+    r"Function\(<(?:built-in )?(?:function|class) '?([\w.]+)[^>]*>\)": r"\1",
+    r"of type Module\(<module '([\w.]+)'.*": r"of \1",
+    r"^'(\w+)'$": r"\1 is unknown here, or is a setting that is no number",
+    r".*STORE_GLOBAL.*": "it changes a global",
+    r".*OverloadSelector.*\((\w+?)(?:Type)?,\)": r"a global \1",
+    r".*`@overload` has an unexpected type.*": "a call with arguments that it does not support",
+}
 
 _linked: dict[tuple[int, str], Any] = {}  # keeps the machine code alive
 
@@ -163,11 +172,14 @@ def _complaint(name: str, error: Exception, theirs: list[FunctionType]) -> str:
         place, text = f"{found[1]}, line {found[2]}", text[: found.end()]
     elif theirs and isinstance(error, TypingError):  # in our check of its result
         return f"{place}: {theirs[0].__name__} returns no number; end each path with one"
+    else:  # Numba itself failed, and only its frames know what it was typing
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            at = getattr(frame.f_locals.get("constraint"), "loc", None)
+            if at and Path(at.filename).name in files:
+                place = f"{Path(at.filename).name}, line {at.line}"
     reason = re.split(r"Failed in nopython mode pipeline.*\n", text)[-1].strip().splitlines()[0]
-    reason = re.sub(
-        r"Function\(<(?:built-in )?(?:function|class) '?([\w.]+)[^>]*>\)", r"\1", reason
-    )
-    reason = re.sub(r"of type Module\(<module '([\w.]+)'.*", r"of \1", reason)
+    for numbas, ours in _PLAINER.items():
+        reason = re.sub(numbas, ours, reason)
     return (
         f"{place}: Numba cannot compile this: {reason.rstrip('.: '):.200}. "
         "Keep to numbers, arrays and math, or write it as a module:Class"

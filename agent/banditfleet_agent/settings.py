@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from banditfleet_agent.journal import Event
 from banditfleet_core.protocol.messages import Policy
+from banditfleet_core.usermodules import UserModules
 from banditfleet_core.userpolicy import UserPolicy
 
 
@@ -72,7 +72,7 @@ class AgentSettings:
     runs_user_code: bool = False  # some emulated machine runs a class or a file of the user's
     most_machines: int = 0  # in an earlier fleet of this run, if it was changed
     changed_draw: Draw | None = None
-    folder: Path = field(default=Path(), compare=False)  # where users' rules are
+    modules: UserModules = field(default_factory=UserModules, compare=False)  # for users' rules
     # Given when a record is only read. No user's code runs then: its verdicts are taken from these.
     recorded: Sequence[Event] | None = None
 

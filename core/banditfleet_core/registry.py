@@ -1,15 +1,18 @@
 """Finds the algorithms that are one file each, and calls one of them by its number."""
 
 import importlib
+import inspect
 import pkgutil
 from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from banditfleet_core.usercode import SharedState, guarded
+from banditfleet_core.errors import InputError
+from banditfleet_core.sharedstate import SharedState
+from banditfleet_core.usercode import guarded
 
 USER_STEPS = (
     *("index", "choose", "update"),
@@ -69,11 +72,24 @@ class UserSteps:
     ) -> None:
         self.name, self.module, self.checked = name, module, checked
         self.plain = {step: guarded(f"{name}: {step}", each) for step, each in checked.items()}
+        for step, each in checked.items():
+            _check_arguments(name, vars(module).get(step), list(inspect.signature(each).parameters))
         own = (vars(module).get(step) for step in USER_STEPS)
         self.shared = SharedState(name, filter(callable, own), copied=False)
         self.addresses = array("q", [0] * len(USER_STEPS))
         self.number = self.addresses.buffer_info()[0]
         self.by_number[self.number] = self
+
+
+def _check_arguments(name: str, function: object, arguments: list[str]) -> None:
+    if isinstance(function, FunctionType):
+        try:
+            inspect.signature(function).bind(*arguments)
+        except TypeError:
+            raise InputError(
+                f"{name}, line {function.__code__.co_firstlineno}: the arguments are wrong; "
+                f"write def {function.__name__}({', '.join(arguments)})"
+            ) from None
 
 
 def switch(functions: Iterable[Callable[..., Any]], step: str, returns: type) -> Callable[..., Any]:

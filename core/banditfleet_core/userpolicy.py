@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from banditfleet_core.policies import Run, exploration_of
 from banditfleet_core.registry import UserSteps, switch
 from banditfleet_core.streams import bits
 from banditfleet_core.usercode import ResultError, guarded
+from banditfleet_core.usermodules import UserModules
 
 MAX_MEMORY = 2_048  # so many numbers fit in a memo
 
@@ -55,7 +55,7 @@ class UserPolicy:
     """A file or a class, as a scenario names it. Its code runs only once `loaded` is read."""
 
     name: str
-    folder: Path = field(compare=False)
+    modules: UserModules = field(compare=False)
     options: Mapping[str, Any]
     run: Run
     exploration: float | None = None
@@ -70,7 +70,7 @@ class UserPolicy:
 
     @cached_property
     def loaded(self) -> "LoadedPolicy":
-        steps = usercode.load_file(self.name, self.folder, _steps)
+        steps = self.modules.load_file(self.name, _steps)
         module, taken = steps.module, ["exploration", *Run.__annotations__]
         run = Run(**vars(self.run), **usercode.settings(self.name, module, self.options, taken))
         exploration = self.exploration

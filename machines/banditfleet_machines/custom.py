@@ -1,26 +1,24 @@
 """Users' own classes on one machine: what they are shown, and how their state is kept."""
 
 import base64
-import io
 import operator
 import pickle
-import pickletools
 import zlib
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from random import Random
+from types import MemberDescriptorType
 from typing import Any
-
-import numpy as np
 
 from banditfleet_core.errors import RunError
 from banditfleet_core.protocol.messages import MessageError
+from banditfleet_core.sharedstate import SharedState, generators
 from banditfleet_core.streams import bits
-from banditfleet_core.usercode import SharedState, describe, failure, load_class
+from banditfleet_core.usercode import describe, failure
+from banditfleet_core.usermodules import UserModules
 from banditfleet_core.userpolicy import UserPolicy
+from banditfleet_machines import plaindata
 from banditfleet_machines.noise import Noise
 
 MAX_STATE_BYTES = 24_000  # compressed. As text, that leaves a memo room for the rest.
@@ -64,18 +62,45 @@ class History:
 class UserObject:
     """An instance of a user's class, whose every failure becomes a `RunError` that names it."""
 
-    def __init__(self, name: str, folder: Path, options: Mapping[str, Any], arms: int) -> None:
+    def __init__(
+        self, name: str, modules: UserModules, options: Mapping[str, Any], arms: int
+    ) -> None:
         self.name, self._arms = name, arms
-        self._class, self._options = load_class(name, folder), pickle.dumps(dict(options))
+        self._class, self._options = modules.load_class(name), pickle.dumps(dict(options))
         self.shared = SharedState(name, self._class.__mro__[:-1], copied=True)
         self.learns = callable(getattr(self._class, "update", None))
         self.start_afresh()
+        if first := generators(self.instance):
+            self.start_afresh()
+            if generators(self.instance) != first:
+                raise RunError(
+                    f"{name} holds a generator that no seed fixes. Draw from history.random"
+                )
 
     def start_afresh(self) -> None:
         try:  # each instance gets its own copy of the options, which it may change
             self.instance = self._class(**pickle.loads(self._options))
         except (Exception, SystemExit) as error:
             raise RunError(f"{self.name} could not be created: {describe(error)}") from error
+
+    def state(self) -> object:
+        state = self.instance.__getstate__()
+        is_own = any("__getstate__" in vars(each) for each in self._class.__mro__[:-1])
+        if is_own and not (isinstance(state, dict | None) or hasattr(self._class, "__setstate__")):
+            raise TypeError("its __getstate__ returns no dict, and it has no __setstate__")
+        return state
+
+    def set_state(self, state: Any) -> None:
+        """As pickle does."""
+        if hasattr(self._class, "__setstate__"):
+            self.instance.__setstate__(state)
+            return
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        if attributes:
+            vars(self.instance).update(attributes)
+        for key, value in slots.items():
+            if isinstance(getattr(self._class, key), MemberDescriptorType):
+                setattr(self.instance, key, value)
 
     def ask(self, method: str, *arguments: object) -> int:
         """The arm that the method returns."""
@@ -102,7 +127,7 @@ class UserObjects:
         self,
         policy: UserPolicy | None,
         noises: Iterable[Noise],
-        folder: Path,
+        modules: UserModules,
         arms: int,
         rounds: int,
         keys: tuple[int, int],
@@ -110,10 +135,10 @@ class UserObjects:
         self._rounds, (self._policy_key, self._noise_key) = rounds, keys
         self.policy = None
         if policy and not policy.is_file:
-            self.policy = UserObject(policy.name, folder, policy.options, arms)
+            self.policy = UserObject(policy.name, modules, policy.options, arms)
         self._attacks: dict[str, UserObject] = {}
         self.attacks = {
-            noise: self._attack(noise, folder, arms) for noise in noises if noise.is_class
+            noise: self._attack(noise, modules, arms) for noise in noises if noise.is_class
         }
         self._all = [*filter(None, [self.policy]), *self._attacks.values()]
         self.learners = [each for each in self._all if each.learns]
@@ -152,15 +177,15 @@ class UserObjects:
 
     def save(self, memory: list[float]) -> str:
         """The attributes of each object that has `update`, and a file's memory, as text."""
-        names, file = " and ".join(each.name for each in self.learners), io.BytesIO()
+        names = " and ".join(each.name for each in self.learners)
         try:
-            _Pickler(file).dump([memory, *(each.instance.__getstate__() for each in self.learners)])
+            data = plaindata.dumps([memory, *(each.state() for each in self.learners)])
         except Exception as error:
             raise RunError(
                 f"The state of {names} cannot be saved: {error!s:.200}. Keep numbers, text, NumPy "
                 "arrays and containers of them, or leave the rest out in __getstate__"
             ) from None
-        if len(packed := zlib.compress(file.getvalue(), 1)) > MAX_STATE_BYTES:
+        if len(packed := zlib.compress(data, 1)) > MAX_STATE_BYTES:
             raise RunError(
                 f"The state of {names or 'the policy'} has outgrown the {MAX_STATE_BYTES:,} "
                 "compressed bytes that a run keeps. Keep totals or a window, or use simulate"
@@ -175,44 +200,15 @@ class UserObjects:
             return None
         try:
             data = zlib.decompressobj().decompress(base64.b64decode(state), _MAX_UNPACKED_BYTES)
-            if any(opcode.name == "BUILD" for opcode, *_ in pickletools.genops(data)):
-                raise pickle.UnpicklingError  # it could set an attribute of one of the makers
-            memory, *saved = _Unpickler(io.BytesIO(data)).load()
+            memory, *saved = plaindata.loads(data)
             for learner, attributes in zip(self.learners, saved, strict=True):
-                vars(learner.instance).update(attributes or {})
+                learner.set_state(attributes)
             return list(map(float, memory))
         except Exception:
             raise MessageError("the memo does not hold this machine's state") from None
 
-    def _attack(self, noise: Noise, folder: Path, arms: int) -> UserObject:
+    def _attack(self, noise: Noise, modules: UserModules, arms: int) -> UserObject:
         """Noises with one class and the same options share an object."""
         if (key := f"{noise.attack} {noise.options}") not in self._attacks:
-            self._attacks[key] = UserObject(noise.attack or "", folder, noise.options or {}, arms)
+            self._attacks[key] = UserObject(noise.attack or "", modules, noise.options or {}, arms)
         return self._attacks[key]
-
-
-def _array(dtype: str, shape: tuple[int, ...], data: bytes, scalar: bool) -> Any:
-    array = np.frombuffer(data, dtype).reshape(shape).copy()
-    return array[()] if scalar else array
-
-
-_CONTAINERS = deque, defaultdict, Counter, OrderedDict, list, dict, set, int, float, complex
-_MAKERS: dict[tuple[str, str], Callable[..., Any]] = {
-    (each.__module__, each.__name__): each for each in (*_CONTAINERS, _array)
-}
-"""All that a saved state can call. It comes back in a message, which must never run other code."""
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            scalar = isinstance(value, np.generic)
-            return _array, (value.dtype.str, value.shape, value.tobytes(), scalar)
-        if type(value) in _CONTAINERS or any(value is each for each in _MAKERS.values()):
-            return NotImplemented
-        raise TypeError(f"it holds a {type(value).__name__}")
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _MAKERS[module, name]

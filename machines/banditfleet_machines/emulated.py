@@ -3,9 +3,8 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, groupby, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from banditfleet_core.policies import Commands, commander
 from banditfleet_core.protocol.messages import NO_ARM, Hello, MessageError, Request, Reward, Round
 from banditfleet_core.registry import UserSteps
 from banditfleet_core.streams import derive
+from banditfleet_core.usermodules import UserModules
 from banditfleet_core.userpolicy import Turn, UserPolicy, turn_key
 from banditfleet_machines.custom import UserObjects
 from banditfleet_machines.machine import Bandit, ReplyBody
@@ -32,7 +32,7 @@ class BanditSettings:
     rewards: Rewards
     noises: tuple[tuple[int, Noise], ...] = ((0, Noise()),)  # each holds after its round
     custom_policy: UserPolicy | None = None
-    folder: Path = Path()  # where module:Class is looked up
+    modules: UserModules = field(default_factory=UserModules)
 
     @property
     def has_files(self) -> bool:
@@ -42,7 +42,7 @@ class BanditSettings:
     def create_objects(self, rounds: int, machine_seed: int) -> UserObjects:
         noises, arms = (noise for _, noise in self.noises), self.rewards.means.shape[1]
         keys = policy_key(machine_seed), stream_keys(machine_seed)[0]
-        return UserObjects(self.custom_policy, noises, self.folder, arms, rounds, keys)
+        return UserObjects(self.custom_policy, noises, self.modules, arms, rounds, keys)
 
 
 class _Memo(BaseModel):

@@ -45,8 +45,8 @@ class Pull(NamedTuple):
     key: int  # of its noise stream. The pull's own draw is `uniform(key, number)`.
     number: int  # of pulls before this one
     table: Floats  # a number for each arm, as the model's `prepare` left it
-    round: int  # 0 unless the model has `NEEDS_ROUND`
-    last: float  # the last reward reported. NaN before the first, and without `NEEDS_LAST`
+    round: int  # from 1. A built-in model must have `NEEDS_ROUND`.
+    last: float  # the last reward reported. NaN before the first. Likewise `NEEDS_LAST`.
 
 
 def check_arm(noise: NoiseParams, arms: int) -> None:

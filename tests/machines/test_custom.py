@@ -1,6 +1,5 @@
 import base64
 import pickle
-import sys
 import zlib
 from fractions import Fraction
 
@@ -11,15 +10,16 @@ from hypothesis import strategies as st
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.policies import Run
 from banditfleet_core.protocol.messages import MessageError
-from banditfleet_core.usercode import load_class
+from banditfleet_core.usermodules import UserModules
 from banditfleet_core.userpolicy import UserPolicy
 from banditfleet_machines.custom import History
 from tests.support.numerics import CUSTOM, Player
 
 
-@pytest.fixture(autouse=True)
-def _restore_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+def modules(folder, name="mine:Mine"):
+    found = UserModules(folder)
+    found.read(name)
+    return found
 
 
 def policy_player(folder, body, *, options=None, **settings):
@@ -33,8 +33,8 @@ class Mine:
     (folder / "mine.py").write_text(source)
     return Player(
         policy=CUSTOM,
-        custom_policy=UserPolicy("mine:Mine", folder, options or {}, Run()),
-        folder=folder,
+        custom_policy=UserPolicy("mine:Mine", modules(folder), options or {}, Run()),
+        modules=modules(folder),
         **settings,
     )
 
@@ -59,7 +59,7 @@ def test_an_attack_obeys_after_and_budget(tmp_path):
         "class Back:\n    def pull(self, command, history):\n        return (command - 1) % 3\n"
     )
     noise = {"kind": "corrupted", "attack": "evil:Back", "after": 1, "budget": 1}
-    assert Player(noise=noise, folder=tmp_path).play(3).pulled == [0, 0, 2]
+    assert Player(noise=noise, modules=modules(tmp_path, "evil:Back")).play(3).pulled == [0, 0, 2]
 
 
 LEARNER = """import collections, os, numpy
@@ -78,7 +78,9 @@ class Mine:
 def learner(folder, more="pass"):
     (folder / "mine.py").write_text(LEARNER.format(more=more))
     return Player(
-        policy=CUSTOM, custom_policy=UserPolicy("mine:Mine", folder, {}, Run()), folder=folder
+        policy=CUSTOM,
+        custom_policy=UserPolicy("mine:Mine", modules(folder), {}, Run()),
+        modules=modules(folder),
     )
 
 
@@ -100,12 +102,65 @@ def test_what_update_has_learnt_outlasts_reboots_and_lost_replies(tmp_path_facto
     [
         ("self.f = lambda: 0", "state of mine:Mine cannot be saved: it holds a function"),
         ("self.junk = os.urandom(30_000)", "state of mine:Mine has outgrown the 24,000"),
+        (
+            "pass\n    def __getstate__(self): return 1",
+            "returns no dict, and it has no __setstate__",
+        ),
         ("1 / 0", r"mine:Mine.update failed: ZeroDivisionError.*line 10"),
     ],
 )
 def test_an_update_that_cannot_be_kept_is_named(tmp_path, more, complaint):
     with pytest.raises(RunError, match=complaint):
         learner(tmp_path, more).play(1)
+
+
+KEPT_OTHERWISE = {
+    "in slots": """
+    __slots__ = "wins", "last"
+    def __init__(self):
+        self.wins, self.last = numpy.zeros(3), collections.deque(maxlen=3)""",
+    "by its own methods": """
+    def __getstate__(self):
+        return self.wins.tolist(), self.last
+    def __setstate__(self, state):
+        self.wins, self.last = numpy.array(state[0]), state[1]""",
+    "in views of one array": """
+    def __init__(self):
+        table = numpy.zeros((3, 2))
+        self.wins, self.flat, self.last = table[::-1, 1], table.ravel(), collections.deque(maxlen=3)
+    def command(self, history):
+        return (int(self.flat.sum()) + sum(self.last)) % 3""",
+}
+
+
+@pytest.mark.parametrize("how", KEPT_OTHERWISE)
+def test_state_outlasts_a_reboot_however_it_is_kept(tmp_path, how):
+    whole = learner(tmp_path).play(40).commands
+    player = learner(tmp_path, KEPT_OTHERWISE[how])
+    first = player.play(15).commands
+    player.reboot()
+    assert first + player.play(25).commands == whole
+
+
+@pytest.mark.parametrize("make", ["numpy.random.default_rng", "__import__('random').Random"])
+def test_a_generator_of_its_own_needs_a_seed(tmp_path, make):
+    body = "return 0\n    def __init__(self, seed=None):\n        self.draws = " + make + "(seed)"
+    assert policy_player(tmp_path, body, options={"seed": 1}).play(1).commands == [0]
+    with pytest.raises(RunError, match="mine:Mine holds a generator that no seed fixes"):
+        policy_player(tmp_path, body)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "from numpy.random import randint; return randint(3)",
+        "import random; return random.randrange(3)",
+        "import numpy as np; return np.random.randint(3)",
+    ],
+)
+def test_a_draw_from_a_generator_that_a_method_imports_is_refused(tmp_path, body):
+    with pytest.raises(InputError, match=r"no seed fixes \(mine.py, line 6\)"):
+        policy_player(tmp_path, body)
 
 
 def test_a_memo_can_name_no_code(tmp_path):
@@ -139,37 +194,3 @@ def test_a_failing_class_is_named_with_its_cause(tmp_path, body, complaint):
 def test_an_option_that_the_class_lacks_is_named(tmp_path):
     with pytest.raises(RunError, match=r"mine:Mine could not be created: TypeError.*'stride'"):
         policy_player(tmp_path, "pass", options={"stride": 2})
-
-
-@pytest.mark.parametrize(
-    ("name", "source", "complaint"),
-    [
-        ("yours:Mine", "", "no module yours; put yours.py in"),
-        ("yours.sub:Mine", "", "put yours/sub.py in"),
-        ("mine:Mien", "class Mine: pass", "has no class Mien; it defines Mine"),
-        ("mine:Mine", "class Mine pass", r"SyntaxError.*mine.py, line 1"),
-        ("mine:Mine", "\nimport not_there", r"No module named 'not_there' \(mine.py, line 2\)"),
-    ],
-)
-def test_a_class_that_cannot_be_loaded_is_bad_input(tmp_path, name, source, complaint):
-    (tmp_path / "mine.py").write_text(source)
-    with pytest.raises(InputError, match=complaint):
-        load_class(name, tmp_path)
-
-
-def test_files_of_one_name_and_edited_files_stay_apart(tmp_path):
-    for number, folder in enumerate([tmp_path / "a", tmp_path / "b", tmp_path / "a"]):
-        folder.mkdir(exist_ok=True)
-        (folder / "mine.py").write_text(f"class Mine: number = {number}")
-        assert load_class("mine:Mine", folder).number == number
-
-
-def test_a_file_may_import_its_neighbours_and_shadows_nothing(tmp_path):
-    (tmp_path / "neighbour_of_random.py").write_text("NUMBER = 7")
-    source = "import random, neighbour_of_random as n\nclass Mine: made = random.Random, n.NUMBER"
-    (tmp_path / "random.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
-    assert load_class("random:Mine", tmp_path).made == (sys.modules["random"].Random, 7)
-
-
-def test_an_installed_module_is_found(tmp_path):
-    assert load_class("fractions:Fraction", tmp_path) is Fraction

@@ -16,7 +16,6 @@ from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.policies import POLICY_NUMBERS
 from banditfleet_core.registry import UserSteps
 from banditfleet_core.streams import bits, derive
-from banditfleet_core.usercode import load_file
 
 MOST_WITHOUT_A_PANEL = 64
 PANEL_SEATS = 32
@@ -169,7 +168,7 @@ def _note_policies(settings: AgentSettings, machines: NDArray[np.void]) -> None:
 def user_rules(settings: AgentSettings) -> list[UserSteps]:
     """Loads them, unless a record is only being read."""
     names = settings.exclusion.extra_rules if settings.recorded is None else ()
-    return [load_file(name, settings.folder, _rule_steps) for name in names]
+    return [settings.modules.load_file(name, _rule_steps) for name in names]
 
 
 def _rule_steps(name: str, module: ModuleType) -> UserSteps:

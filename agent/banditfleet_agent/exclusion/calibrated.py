@@ -127,9 +127,8 @@ def _exclude(state: State) -> None:
 
 def _explain_as_user(rule: ModuleType, verdict: Verdict) -> Explanation:
     """A user's rule need not explain itself. Its figures are kept apart from those that we draw."""
-    sentence, figures = "your own rule holds for it", {}
-    if hasattr(rule, "explain"):
-        sentence, figures = rule.explain(verdict)
+    answer: Any = getattr(rule, "explain", lambda _: "your own rule holds for it")(verdict)
+    sentence, figures = (answer, {}) if isinstance(answer, str) else answer
     leader = int(verdict.state.machines[verdict.machine]["leader"])
     text = json.dumps(figures, default=lambda number: number.tolist(), allow_nan=False)
     return str(sentence), {

@@ -231,12 +231,8 @@ def _record_change(folder: Path, plan: Plan, database: Database) -> None:
 
 def _edited_modules(plan: Plan, recorded: Plan) -> list[str]:
     """The user's modules that are no longer as they were copied into the folder."""
-    return [
-        str(module)
-        for module in plan.modules
-        if module in recorded.modules
-        and (plan.folder / module).read_bytes() != (recorded.folder / module).read_bytes()
-    ]
+    kept = recorded.modules.sources
+    return [path for path, now in plan.modules.sources.items() if kept.get(path, now) != now]
 
 
 def _check_writable(folder: Path) -> None:
@@ -256,7 +252,7 @@ def _refuse_emptied(folder: Path) -> None:
 
 
 def _refuse_to_overwrite(folder: Path, plan: Plan) -> None:
-    for name in SCENARIO_FILE, TRACE_FILE, SUMMARY_FILE, *map(str, plan.modules):
+    for name in SCENARIO_FILE, TRACE_FILE, SUMMARY_FILE, *plan.modules.sources:
         if (folder / name).exists():
             raise InputError(
                 f"{folder} is not a run folder, and a run would overwrite its {name}. "

@@ -14,7 +14,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -146,14 +146,11 @@ class ContainerSupervisor(Supervisor):
             await self._docker.call("network", "disconnect", self._inside, child.container)
 
     async def _start_agent(self, work: Work) -> Child:
-        container = await self._create(
-            "agent", [f"--network={self._inside}", *_mounts([self._folder])]
-        )
+        container = await self._create("agent", [f"--network={self._inside}", _mount(self._folder)])
         return await self._attach("the agent", container, "agent.log", work)
 
     async def _start_host(self, name: str, work: Work) -> Child:
-        mounts = _mounts([self._plan.folder / m for m in self._plan.modules], "readonly")
-        container = await self._create("machine", [f"--network={self._inside}", *mounts])
+        container = await self._create("machine", [f"--network={self._inside}"])
         return await self._attach(name, container, "machines.log", work)
 
     async def _start_program(self, id: str) -> None:
@@ -251,14 +248,11 @@ async def relay_job(broker: Endpoint, wire: Wire, parent: Parent) -> None:
         await asyncio.Event().wait()
 
 
-def _mounts(paths: Iterable[Path], *flags: str) -> list[str]:
-    """Each at its own path, so that a plan means the same inside. Docker reads them as CSV."""
-    options = []
-    for path in paths:
-        line = io.StringIO()
-        csv.writer(line).writerow(["type=bind", f"source={path}", f"target={path}", *flags])
-        options.append(f"--mount={line.getvalue().rstrip()}")
-    return options
+def _mount(path: Path) -> str:
+    """At its own path, so that a plan means the same inside. Docker reads the option as CSV."""
+    line = io.StringIO()
+    csv.writer(line).writerow(["type=bind", f"source={path}", f"target={path}"])
+    return f"--mount={line.getvalue().rstrip()}"
 
 
 def _free_port() -> int:

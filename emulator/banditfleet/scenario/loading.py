@@ -19,7 +19,7 @@ from banditfleet.tasks.protocol import DEFAULT_TASK, find_task, task_names
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
 from banditfleet_core.names import suggest
-from banditfleet_core.usercode import SharedState, load_class
+from banditfleet_core.sharedstate import SharedState
 from banditfleet_machines.noise import Noise
 
 DEFAULT_SCENARIO = Path(__file__).with_name("default.toml")
@@ -115,7 +115,7 @@ def parse_noise(text: str) -> Noise:
 def check_classes(plan: Plan) -> None:
     """Import the user's classes and files, so that a mistake is found before any run starts."""
     for name, method in plan.classes.items():
-        if not hasattr(found := load_class(name, plan.folder), method.partition("(")[0]):
+        if not hasattr(found := plan.modules.load_class(name), method.partition("(")[0]):
             raise InputError(f"{name} lacks a method; add def {method}")
         SharedState(name, found.__mro__[:-1], copied=True)
     plan.check_files()

@@ -19,6 +19,7 @@ from banditfleet_agent.journal import Event
 from banditfleet_agent.settings import Timing
 from banditfleet_core.files import replacing
 from banditfleet_core.mqtt.impairment import Impairment
+from banditfleet_core.usermodules import UserModules
 from banditfleet_machines.machine import Player
 
 SCENARIO_FILE = "scenario.toml"
@@ -68,13 +69,14 @@ class Plan(ABC):
     seed: int
     fleet: str | None
     timing: Timing
-    folder: Path = field(repr=False)  # where a trace and `module:Class` are looked up
+    folder: Path = field(repr=False)  # where a trace and the user's modules are looked up
     written: Document = field(repr=False)  # as the user gave it, so that overrides apply afresh
     resolved: Document = field(repr=False)  # with its defaults, and without its seed
     trace: Trace | None = field(default=None, repr=False)
     # each `module:Class` that it names, and the method that the class must have
     classes: dict[str, str] = field(default_factory=dict, repr=False)
     files: tuple[str, ...] = field(default=(), repr=False)  # each `file.py` that it names
+    modules: UserModules = field(default_factory=UserModules, repr=False)
     faults: tuple[Fault, ...] = ()
     devices: frozenset[str] = field(default=frozenset(), repr=False)  # all that are not emulated
     programs: dict[str, Program] = field(default_factory=dict, repr=False)
@@ -187,13 +189,6 @@ class Plan(ABC):
     def with_seed(self, seed: int) -> Self:
         return replace(self, seed=seed, written={**self.written, "seed": seed})
 
-    @property
-    def modules(self) -> list[Path]:
-        """The files in `folder` that hold the user's code, relative to it."""
-        paths = {Path(name.partition(":")[0].replace(".", "/") + ".py") for name in self.classes}
-        paths.update(map(Path, self.files))
-        return sorted(path for path in paths if (self.folder / path).is_file())
-
     def save(self, folder: Path, *, as_written: bool = False, name: str = SCENARIO_FILE) -> Path:
         """Write a scenario that loads as this plan, beside copies of its trace and its modules."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -205,8 +200,12 @@ class Plan(ABC):
         return folder / name
 
     def save_modules(self, folder: Path) -> None:
-        for module in self.modules:
-            _copy(self.folder / module, folder / module)
+        if folder.resolve() == self.folder:
+            return
+        for path, source in self.modules.sources.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(folder / path) as draft:
+                draft.write_bytes(source)
 
     def text(self, *, as_written: bool = False) -> str:
         """The scenario that `save` writes."""
@@ -230,7 +229,6 @@ class Plan(ABC):
 
 
 def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
     if not (target.exists() and target.samefile(source)):
         with replacing(target) as draft:
             shutil.copyfile(source, draft)

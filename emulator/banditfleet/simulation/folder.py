@@ -102,7 +102,7 @@ def _begin(folder: Path, sweep: Sweep, base: Plan, plans: Sequence[Plan]) -> Rec
         _check_same(folder, sweep.grid)
     else:
         ours = SCENARIO_FILE, TRACE_FILE, RECORD_FILE, ROWS_FILE, CURVES_FILE, SUMMARY_FILE
-        for name in *ours, *(str(module) for plan in by_code for module in plan.modules):
+        for name in *ours, *(path for plan in by_code for path in plan.modules.sources):
             if (folder / name).exists():
                 raise InputError(f"A sweep would overwrite {folder / name}. Give a new --out.")
     whole = _read_record(sweep, folder)

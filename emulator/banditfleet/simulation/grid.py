@@ -126,6 +126,6 @@ def lay_out(
 
 def _digest(plan: Plan) -> str:
     digest = hashlib.sha256(json.dumps(plan.fingerprint(), sort_keys=True).encode())
-    for module in plan.modules:
-        digest.update((plan.folder / module).read_bytes())
+    for _, source in sorted(plan.modules.sources.items()):
+        digest.update(source)
     return digest.hexdigest()[:16]

@@ -5,7 +5,8 @@ simulator compiles: `forced_command`, `pulled_arm` and `reported`. All else is o
 
 ATTACK                                  True for an attack of kind = "corrupted", with a `budget`
 SETTINGS                                its own keys, each a `Setting`
-NEEDS_ROUND, NEEDS_LAST                 True if it reads `pull.round`, or `pull.last`
+NEEDS_ROUND, NEEDS_LAST                 True if it reads `pull.round`, or `pull.last`. A user's
+                                        file needs neither.
 FALSIFIES                               False if it has `reported` and makes up no reward
 check(noise, arms)                      raises `ValueError` if the settings do not fit the arms
 harmless(noise)                         whether these settings never change a pull
@@ -17,7 +18,6 @@ leaves_alone(noise, key, first, pulls)  True only if so many pulls from number `
 import sys
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
@@ -28,6 +28,7 @@ from banditfleet_core import usercode
 from banditfleet_core.arrays import Floats
 from banditfleet_core.registry import Setting, UserSteps, discover, settings_of, switch
 from banditfleet_core.usercode import CLASS_NAME, FILE_NAME, guarded
+from banditfleet_core.usermodules import UserModules
 from banditfleet_machines import usernoise
 from banditfleet_machines.noise import honest
 from banditfleet_machines.noise_types import UNLIMITED, Count, NoiseParams
@@ -86,7 +87,7 @@ class Noise(_ModelKeys):
     options: dict[str, Any] | None = Field(
         None, description="Your own file's settings, or your class's keyword arguments."
     )
-    _folder: Path = PrivateAttr(Path())  # where a user's file is
+    _modules: UserModules | None = PrivateAttr(None)  # for a user's file
     _outline: dict[str, Any] = PrivateAttr({})
 
     def __hash__(self) -> int:
@@ -104,11 +105,11 @@ class Noise(_ModelKeys):
     def is_class(self) -> bool:
         return self.is_custom and not self.is_file
 
-    def locate(self, folder: Path) -> None:
-        """Read a user's file, and run none of it. Raise `ValueError` if it is no noise model."""
-        if self.attack and self.is_file:
-            self._folder, self._outline = folder, usercode.outline(self.attack, folder)
-            if self._outline.keys().isdisjoint(usernoise.STEPS):
+    def locate(self, modules: UserModules) -> None:
+        """Read a user's code, and run none of it. Raise `ValueError` if it is no noise model."""
+        if self.attack and self.is_custom:
+            self._modules, self._outline = modules, modules.outline(self.attack)
+            if self.is_file and self._outline.keys().isdisjoint(usernoise.STEPS):
                 raise ValueError(f"{self.attack} has no step; add def pulled_arm(noise, pull)")
 
     @property
@@ -140,12 +141,13 @@ class Noise(_ModelKeys):
         return params, table
 
     def _prepare_file(self, name: str, params: NoiseParams, table: Floats, rounds: int) -> None:
-        steps: UserSteps = usercode.load_file(name, self._folder, usernoise.checked_steps)
+        assert self._modules
+        steps: UserSteps = self._modules.load_file(name, usernoise.checked_steps)
         names = vars(steps.module)
         vars(params).update(usercode.settings(name, steps.module, self.options or {}, _TAKEN))
         params.model, params.arms = steps.number, len(table)
-        params.needs_round = bool(names.get("NEEDS_ROUND"))
-        params.needs_last = bool(names.get("NEEDS_LAST"))
+        params.needs_round = self._modules.mention("round")
+        params.needs_last = self._modules.mention("last")
         for step, arguments in ("check", (len(table),)), ("prepare", (table, rounds)):
             if step in names:
                 guarded(f"{name}: {step}", names[step])(params, *arguments)

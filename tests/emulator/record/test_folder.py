@@ -87,10 +87,10 @@ def test_a_database_that_another_program_has_locked_is_named_as_such(unfinished)
 
 def test_a_module_that_was_edited_is_refused_and_the_folders_copy_is_not(tmp_path):
     (tmp_path / "mine.py").write_text("class Mine: ...")
-    plan = load(write(tmp_path, small(policy={"name": "mine:Mine"})))
-    with claim(tmp_path / "out", plan):
+    path = write(tmp_path, small(policy={"name": "mine:Mine"}))
+    with claim(tmp_path / "out", load(path)):
         (tmp_path / "mine.py").write_text("class Mine: greedy = True")
-    assert_refused(tmp_path / "out", plan, r"differs in mine\.py")
+    assert_refused(tmp_path / "out", load(path), r"differs in mine\.py")
     with claim(tmp_path / "out", load(tmp_path / "out/scenario.toml")) as record:
         assert record.plan.folder == tmp_path / "out"
 

@@ -19,7 +19,6 @@ from banditfleet.tasks.fleet.summary import ideal_means, worth
 from banditfleet_agent.exclusion.calibrated import RULES
 from banditfleet_agent.journal import Event
 from banditfleet_core.arrays import Flags, Floats, Ints
-from banditfleet_core.usercode import outline
 
 _PAPER_RULES = {
     "line-12": "The machine's best mean is η or more below the fleet's best mean.",
@@ -175,7 +174,7 @@ def explain(
 
 def _summary(plan: FleetPlan, rule: str) -> str:
     if rule in plan.agent.exclusion.extra_rules:
-        summary = outline(rule, plan.folder).get("SUMMARY")
+        summary = plan.modules.outline(rule).get("SUMMARY")
         return summary if isinstance(summary, str) else ""
     return str(RULES[rule].SUMMARY if rule in RULES else _PAPER_RULES.get(rule, ""))
 

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import cast
 
 from banditfleet.scenario.errors import ScenarioError
@@ -16,6 +15,7 @@ from banditfleet.tasks.fleet.plan import MachinePlan
 from banditfleet_agent.settings import MachinePolicy
 from banditfleet_core.names import check_name, members, suggest
 from banditfleet_core.protocol import MAX_MACHINES
+from banditfleet_core.usermodules import UserModules
 from banditfleet_machines.emulated import BanditSettings
 from banditfleet_machines.noise import Noise
 from banditfleet_machines.rewards import Bernoulli, Gaussian, InOrder, Rewards
@@ -118,7 +118,7 @@ def plan_machines(
     faults: Iterable[Fault],
     *,
     policies: Mapping[str, MachinePolicy],
-    folder: Path,
+    modules: UserModules,
 ) -> dict[str, MachinePlan]:
     emulated = [id for id, entry in entries.items() if not entry.is_device]
     for key, given in ("drift", bool(keys.drift)), ("reward_sd", keys.reward_sd is not None):
@@ -138,7 +138,7 @@ def plan_machines(
             rewards=rewards[id],
             noises=((0, entries[id].noise or honest), *changes[id].items()),
             custom_policy=policies[id].own if id in policies else None,
-            folder=folder,
+            modules=modules,
         )
         for id in emulated
     }

@@ -31,6 +31,7 @@ from banditfleet_core.policies import defaults
 from banditfleet_core.policies.ct_ucb import c1
 from banditfleet_core.protocol import MAX_ROUNDS
 from banditfleet_core.protocol.messages import Policy
+from banditfleet_core.usermodules import UserModules
 from banditfleet_machines.noise import Noise
 
 KEYS = FleetKeys
@@ -59,9 +60,10 @@ def make_plan(
         faults = schedule(listed, rounds, named, devices, hardware)
     except FaultError as error:
         raise ScenarioError(*error.args) from None
-    shared, policies = plan_policies(keys, entries, len(arms), folder)
-    attacks = _check_noises(keys, len(arms), folder)
-    machines = plan_machines(keys, entries, trace, faults, policies=policies, folder=folder)
+    modules = UserModules(folder)
+    shared, policies = plan_policies(keys, entries, len(arms), modules)
+    attacks = _check_noises(keys, len(arms), modules)
+    machines = plan_machines(keys, entries, trace, faults, policies=policies, modules=modules)
     _check_paper_keys(keys.exclusion)
     _check_readmissions(keys)
     resolved = _resolve(keys, machines.values(), len(arms), folder, hardware=bool(hardware))
@@ -74,11 +76,11 @@ def make_plan(
     agent = replace(
         agent,
         policies=policies,
-        folder=folder,
+        modules=modules,
         readmissions=readmissions,
         runs_user_code=bool(code),
     )
-    files = [name for name in code if name.endswith(".py")] + _rule_files(keys.exclusion, folder)
+    files = [name for name in code if name.endswith(".py")] + _rule_files(keys.exclusion, modules)
     return FleetPlan(
         seed=seed,
         fleet=keys.fleet,
@@ -89,6 +91,7 @@ def make_plan(
         trace=trace,
         classes={name: method for name, method in code.items() if name not in files},
         files=tuple(dict.fromkeys(files)),
+        modules=modules,
         agent=agent,
         machines=machines,
         faults=faults,
@@ -155,17 +158,17 @@ def _check_size(h: int, machines: int, arms: int) -> None:
         )
 
 
-def _rule_files(exclusion: ExclusionKeys, folder: Path) -> list[str]:
+def _rule_files(exclusion: ExclusionKeys, modules: UserModules) -> list[str]:
     key, names = "exclusion.extra_rules", exclusion.extra_rules or []
     if names and exclusion.rules != "calibrated":
         raise ScenarioError(key, 'go only with rules = "calibrated"; remove one of the two')
     for name in names:
-        if "holds" not in outline_at(key, name, folder):
+        if "holds" not in outline_at(key, name, modules):
             raise ScenarioError(key, f"{name} is no rule; add def holds(state, machine)")
     return names
 
 
-def _check_noises(keys: FleetKeys, arms: int, folder: Path) -> list[str | None]:
+def _check_noises(keys: FleetKeys, arms: int, modules: UserModules) -> list[str | None]:
     """Check that each noise fits the number of arms, and list users' own attacks."""
     noises: dict[str, Noise | None] = {f"machines.{m.id}.noise": m.noise for m in keys.machines}
     noises |= {f"faults.{n}.noise": fault.noise for n, fault in enumerate(keys.faults)}
@@ -173,7 +176,7 @@ def _check_noises(keys: FleetKeys, arms: int, folder: Path) -> list[str | None]:
         try:
             if noise is not None:
                 noise.check(arms)
-                noise.locate(folder)
+                noise.locate(modules)
         except ValueError as error:
             raise ScenarioError(key, str(error)) from None
     return [noise.attack for noise in noises.values() if noise and noise.is_custom]

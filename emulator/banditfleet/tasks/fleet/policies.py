@@ -1,7 +1,6 @@
 """From `[policy]`, and machines' own, to the policy that each machine runs. No user's code runs."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from banditfleet.scenario.errors import ScenarioError
@@ -10,7 +9,8 @@ from banditfleet_agent.settings import MachinePolicy
 from banditfleet_core.names import suggest
 from banditfleet_core.policies import POLICIES, POLICY_SETTINGS, Run, defaults, exploration
 from banditfleet_core.protocol.messages import Policy
-from banditfleet_core.usercode import CLASS_NAME, FILE_NAME, outline
+from banditfleet_core.usercode import CLASS_NAME, FILE_NAME
+from banditfleet_core.usermodules import UserModules
 from banditfleet_core.userpolicy import UserPolicy
 
 
@@ -20,7 +20,7 @@ def budget_defaults(keys: FleetKeys) -> dict[str, float]:
 
 
 def plan_policies(
-    keys: FleetKeys, entries: Mapping[str, MachineKeys], arms: int, folder: Path
+    keys: FleetKeys, entries: Mapping[str, MachineKeys], arms: int, modules: UserModules
 ) -> tuple[Policy, dict[str, MachinePolicy]]:
     """The fleet's policy, and that of each machine that runs another one or a user's."""
     made: dict[str, MachinePolicy] = {}
@@ -38,7 +38,7 @@ def plan_policies(
                 delta=keys.exclusion.delta,
                 **{setting: given[setting] for setting in defaults(policy.name)},
             )
-            made[same] = _policy(key, policy, run, folder)
+            made[same] = _policy(key, policy, run, modules)
         return made[same]
 
     shared, policies = plan("policy", keys.policy), {}
@@ -57,17 +57,17 @@ def plan_policies(
     return shared.told, policies
 
 
-def outline_at(key: str, name: str, folder: Path) -> dict[str, Any]:
-    """The outline of the file that this key names."""
-    if not FILE_NAME.fullmatch(name):
+def outline_at(key: str, name: str, modules: UserModules) -> dict[str, Any]:
+    """Read the code that this key names, and give a file's outline."""
+    if not (FILE_NAME.fullmatch(name) or CLASS_NAME.fullmatch(name)):
         raise ScenarioError(key, f'{name!r:.100} is not a file beside the scenario, like "mine.py"')
     try:
-        return outline(name, folder)
+        return modules.outline(name)
     except ValueError as error:
         raise ScenarioError(key, str(error)) from None
 
 
-def _policy(key: str, policy: PolicyKeys, run: Run, folder: Path) -> MachinePolicy:
+def _policy(key: str, policy: PolicyKeys, run: Run, modules: UserModules) -> MachinePolicy:
     name, given = policy.name, policy.exploration
     is_file, is_class = name.endswith(".py"), CLASS_NAME.fullmatch(name)
     if not (is_file or is_class or name in POLICIES):
@@ -89,7 +89,7 @@ def _policy(key: str, policy: PolicyKeys, run: Run, folder: Path) -> MachinePoli
         )
     if is_class and given is not None:
         raise ScenarioError(f"{key}.exploration", "does not reach a class; put it in options")
-    names = outline_at(f"{key}.name", name, folder) if is_file else {}
+    names = outline_at(f"{key}.name", name, modules)
     if is_file and names.keys().isdisjoint(["index", "choose"]):
         raise ScenarioError(
             f"{key}.name",
@@ -97,5 +97,9 @@ def _policy(key: str, policy: PolicyKeys, run: Run, folder: Path) -> MachinePoli
             f'def choose(policy, turn). A class is named as "{name[:-3]}:Class"',
         )
     has_index = "index" in names and "choose" not in names
-    own = UserPolicy(name, folder, policy.options, run, given, has_index)
+    if has_index and "update" in names:
+        raise ScenarioError(
+            f"{key}.name", f"{name}: update goes only with choose, not with index; rename it"
+        )
+    own = UserPolicy(name, modules, policy.options, run, given, has_index)
     return MachinePolicy(Policy(name="custom", exploration=0.0), own)

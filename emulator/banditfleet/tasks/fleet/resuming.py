@@ -59,8 +59,17 @@ class Replay:
             self.scorekeeper.restore(saved["pulled"])
 
     def _settings(self) -> AgentSettings:
+        """An earlier plan runs the latest one's modules, which have their data beside them."""
         settings, latest = self._plan.history[self._changes][1].agent, self._plan.agent
-        return replace(settings, recorded=latest.recorded, folder=latest.folder)
+        moved = {  # machines that share a policy must go on sharing it
+            id(each): replace(each, own=replace(each.own, modules=latest.modules))
+            for each in settings.policies.values()
+            if each.own
+        }
+        policies = {name: moved.get(id(each), each) for name, each in settings.policies.items()}
+        return replace(
+            settings, recorded=latest.recorded, modules=latest.modules, policies=policies
+        )
 
 
 class Resumed(Replay):

@@ -1,7 +1,6 @@
 """Users' files and classes give one summary, compiled or not, and a record's readers run none."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -31,7 +30,6 @@ def index(total, count, exploration):
     "weak.py": """
 from banditfleet_core.registry import Setting
 
-NEEDS_ROUND = True
 SETTINGS = {"gain": Setting(float, 0.5, "what it multiplies each reading by.")}
 
 def reported(noise, pull, reading):
@@ -45,6 +43,13 @@ def holds(state, machine):
 
 def explain(verdict):
     return "its rewards are faint", {"pulls": verdict.state.evidence.counts[verdict.machine].sum()}
+""",
+    "terse.py": """
+def holds(state, machine):
+    return machine == 0
+
+def explain(verdict):
+    return "it came first"
 """,
     "classes.py": """
 class Fixed:
@@ -86,11 +91,6 @@ GOOD = {"id": "good", "count": 3}
 
 def attack(name, **keys):
     return {"id": "bad", "noise": {"kind": "corrupted", "attack": name, **keys}}
-
-
-@pytest.fixture(autouse=True)
-def _restore_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 @pytest.fixture(scope="module")
@@ -202,10 +202,17 @@ class Counting:
         return 0
 
 
-def test_state_that_cannot_be_copied_is_refused(folder):
-    plan = load(scenario(folder, policy={"name": f"{__name__}:Counting"}))
+class Hoarding:
+    def command(self, history, calls=[]):  # noqa: B006
+        calls.append(1)
+        return 0
+
+
+@pytest.mark.parametrize(("name", "what"), [("Counting", "calls"), ("Hoarding", "a default .*")])
+def test_state_that_cannot_be_copied_is_refused(folder, name, what):
+    plan = load(scenario(folder, policy={"name": f"{__name__}:{name}"}))
     for play in inprocess.play, lambda plan: simulate_seeds(plan, [1]):
-        with pytest.raises(RunError, match="Counting changes calls, which all machines"):
+        with pytest.raises(RunError, match=f"{name} changes {what}, which all machines"):
             play(plan)
 
 
@@ -234,6 +241,11 @@ def test_a_run_keeps_the_files_and_its_readers_run_none(tmp_path, folder):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_rule_may_explain_itself_by_a_sentence_alone(tmp_path, folder):
+    path = scenario(folder, rounds=64, exclusion={"extra_rules": ["terse.py"]})
+    assert "it came first" in cli("run", path, "--out", tmp_path / "run")
+
+
 def test_a_sweep_keeps_each_file_that_it_compares(tmp_path, folder):
     vary = {"policy.name": ["smallest.py", "thompson.py"]}
     sweep = banditfleet.simulate(scenario(folder, rounds=50), vary=vary, out=tmp_path)
@@ -255,6 +267,76 @@ def test_an_edited_file_is_compiled_again(tmp_path):
         assert summary.best_arm == str(arm)
 
 
+WITH_HELPER = """
+from pathlib import Path
+from helper import bonus
+
+SCALE = float(Path(__file__).with_name("scale.txt").read_text())
+
+def index(total, count, exploration):
+    return total / count + SCALE * bonus(count)
+"""
+
+
+def with_helper(folder, bonus, scale=1, **keys):
+    (folder / "mine.py").write_text(WITH_HELPER)
+    (folder / "helper.py").write_text(f"def bonus(count):\n    return {bonus} * count ** -1\n")
+    (folder / "scale.txt").write_text(str(scale))
+    return scenario(folder, policy={"name": "mine.py"}, **keys)
+
+
+def test_an_edit_to_what_a_file_imports_or_reads_takes_effect(tmp_path, folder):
+    for bonus, scale in (2, 1), (64, 1), (64, 8):
+        same = {"name": "smallest.py", "exploration": bonus * scale}
+        assert played(with_helper(tmp_path, bonus, scale)) == played(scenario(folder, policy=same))
+
+
+def test_an_edit_reaches_no_run_that_has_begun(tmp_path):
+    source = "class Mine:\n    def command(self, history):\n        return {}\n"
+    (tmp_path / "mine.py").write_text(source.format(1))
+    plan = load(scenario(tmp_path, policy={"name": "mine:Mine"}, rounds=9))
+    (tmp_path / "mine.py").write_text(source.format(2))
+    assert banditfleet.run(plan, out=tmp_path / "run").summary.best_arm == "1"
+    assert banditfleet.simulate(plan).runs[0].best_arm == "1"
+    assert (tmp_path / "run/mine.py").read_text() == source.format(1)
+
+
+def test_a_run_and_a_sweep_go_on_only_with_the_helper_that_they_began_with(tmp_path):
+    path, run, sweep = with_helper(tmp_path, 2, rounds=64), tmp_path / "run", tmp_path / "sweep"
+    cli("run", path, "--out", run)
+    cli("run", path, "--out", run, "--set", "rounds=128")
+    assert banditfleet.load(run).summary.rounds == 128
+    banditfleet.simulate(path, out=sweep)
+    assert (sweep / "helper.py").read_text() == (tmp_path / "helper.py").read_text()
+    with pytest.raises(InputError, match=r"differs in helper\.py"):
+        banditfleet.run(with_helper(tmp_path, 3, rounds=256), out=run)
+    with pytest.raises(InputError, match="one of your modules"):
+        banditfleet.simulate(with_helper(tmp_path, 3, rounds=64), runs=2, out=sweep)
+
+
+def test_an_attack_knows_the_round_and_its_last_reward(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "def reported(noise, pull, reading):\n"
+        "    return 1.0 if pull.round < 11 else pull.last / 2\n"
+    )
+    summary = played(scenario(tmp_path, attack("late.py"), h=1, rounds=12))
+    assert summary.machines["bad"].reward == 10.75
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("def choose(turn): pass", r"line 1: .* write def choose\(policy, turn\)"),
+        ("def index(t, c, e): pass\ndef update(): pass", "update goes only with choose"),
+        ("SETTINGS = ['c']\ndef choose(policy, turn): pass", "write SETTINGS as"),
+    ],
+)
+def test_a_file_of_the_wrong_form_is_refused(tmp_path, source, complaint):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(InputError, match=complaint):
+        check_classes(load(scenario(tmp_path, policy={"name": "mine.py"})))
+
+
 @pytest.mark.parametrize(
     ("line", "kind", "complaint"),
     [
@@ -264,6 +346,9 @@ def test_an_edited_file_is_compiled_again(tmp_path):
             "mine.py, line 5: Numba cannot compile.*'loads' of json. Keep",
         ),
         ("return helper(turn)", InputError, "mine.py, line 7: Numba cannot compile.*count"),
+        ("return policy.mode", InputError, "line 5: .*mode is unknown here, or is a setting"),
+        ("global n; n = 1; return n", InputError, "line 5: .*: it changes a global. Keep"),
+        ("return sorted({'a': 1, 'b': 'x'}, key=str)", InputError, "line 5: .* not support"),
         ("import os", InputError, "mine.py, line 5: Numba cannot compile"),
         ("return random.randrange(2)", InputError, r"no seed fixes \(mine.py, line 5\)"),
         ("pass", InputError, "mine.py, line 3: choose returns no number"),
