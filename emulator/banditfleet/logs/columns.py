@@ -19,6 +19,7 @@ from banditfleet.logs.times import (
     has_clock,
     has_date,
     is_time,
+    may_be_time,
     past_restarts,
     to_times,
 )
@@ -26,6 +27,7 @@ from banditfleet_core.names import nearest
 
 # Headings, in lower case and without punctuation, the most telling first.
 _TIME = "time timestamp datetime lastchanged createdat lastupdated ts epoch unixtime t date"
+_DATE_OR_CLOCK = "date day datum data fecha time heure hora"
 _ONE_SENSOR = "machine entity sensor"
 _MACHINE = f"{_ONE_SENSOR} mote device node station series probe logger host feed id name topic"
 _VALUE = "reward value state reading val mean"
@@ -111,7 +113,11 @@ class Columns:
         return {(time,): [each for each in own if each in sensors] for time, *own in headings}
 
     def _find_time(self) -> list[str]:
-        spoken = [each for each in self._unclaimed() if self._mostly(each, is_time)]
+        spoken = [
+            each
+            for each in self._unclaimed()
+            if self._mostly(each, may_be_time if _known([each], _DATE_OR_CLOCK) else is_time)
+        ]
         dates = [each for each in spoken if self._mostly(each, has_date)]
         if whole := [each for each in dates if self._mostly(each, _is_moment)]:
             return [_known(whole, _TIME) or max(whole, key=self._variety)]

@@ -23,10 +23,11 @@ _CLOCK = re.compile(
     r"T?(?<![\d:])(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*(?:([AaPp])\.?\s?[Mm]\b\.?)?"
     r"\s*((?:UTC|GMT)?[-+]\d\d?(?::?\d\d)?|[A-Z]{1,5}\b)?(?: \(.*\)| [A-Z]{3,5}$)?"
 )
+_CLOCK_WITH_H = re.compile(r"(?:(.*)[ _T])?(\d\d?) ?h ?(\d\d)(?: ?m(?:in)?)?(?: ?(\d\d) ?s)?")
 _CLOCKS_WITHOUT_COLONS = (  # with no date before them, 10.30 and 1030 are numbers
     re.compile(r"(.*\d\d)[ _T](\d\d?)[-.](\d\d)(?:[-.](\d\d))?"),
-    re.compile(r"(\d+[-/.]\d+[-/.]\d+)[ _T](\d\d)(\d\d)(\d\d)?"),
-    re.compile(r"(?:(.*)[ _T])?(\d\d?) ?h ?(\d\d)(?: ?m(?:in)?)?(?: ?(\d\d) ?s)?"),
+    re.compile(r"(\d+[-/.]\d+[-/.]\d+|\d{8})[ _T](\d\d)(\d\d)(\d\d)?"),
+    _CLOCK_WITH_H,
 )
 _DATE_IN_DIGITS = re.compile(r"(19\d\d|20\d\d)(0[1-9]|1[0-2])([0-3]\d)")
 _THREE_NUMBERS = re.compile(r"(?:[^\W\d]+,? )?(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d?)\.?")
@@ -79,7 +80,13 @@ def has_date(cell: str) -> bool:
 
 def is_time(cell: str) -> bool:
     """Whether the cell is a time in words. A number may be one too."""
-    return len(cell) <= _LONGEST and (has_date(cell) or (has_clock(cell) and not _parts(cell)[0]))
+    is_dated = len(cell) <= _LONGEST and has_date(cell) and not cell.isdigit()
+    return is_dated or bool(_CLOCK.fullmatch(cell))
+
+
+def may_be_time(cell: str) -> bool:
+    """Also 20260504 and 10h30, which could as well be a serial number and a room."""
+    return is_time(cell) or bool(_DATE_IN_DIGITS.fullmatch(cell) or _CLOCK_WITH_H.fullmatch(cell))
 
 
 def to_times(column: pd.Series, heading: str, mark: Mark, order: Order | None) -> Times:

@@ -86,6 +86,7 @@ SAVED_BY = {
     "a file's name": wide(row="{t:%F_%H-%M-%S},{a},{b},{c}"),
     "a file's name in digits": wide(row="{t:%Y%m%d_%H%M%S},{a},{b},{c}"),
     "a clock in digits": wide(row="{t:%F %H%M},{a},{b},{c}"),
+    "all in digits": wide(row="{t:%Y%m%d %H%M},{a},{b},{c}"),
     "a date in digits": wide(row="{t:%Y%m%d %T},{a},{b},{c}"),
     "a date in digits, apart": wide("date,time,a,b,c", "{t:%Y%m%d,%T},{a},{b},{c}") + ",,,,\n",
     "hand, in France": wide(row="{t:%d/%m/%Y %Hh%M},{a},{b},{c}"),
@@ -112,6 +113,17 @@ def test_every_program_gives_the_same_log(read, program):
     assert_whole(log)
     unused = {"ThingSpeak": "field4", "HOBO": "Stopped"}.get(program)
     assert log.notes == ((f"Left out, since they hold no number: {unused}.",) if unused else ())
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("installed,date,time,a,b,c", "20230101,{t:%F,%T},{a},{b},{c}"),
+        ("ts,uptime,a,b,c", "{u},{n}h00m,{a},{b},{c}"),
+    ],
+)
+def test_what_only_looks_like_a_date_or_a_clock_is_not_the_time(read, header, row):
+    assert_whole(read(wide(header, row), only="[abc]"))
 
 
 def test_names_may_be_numbers_or_missing(read):
