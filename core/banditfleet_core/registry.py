@@ -75,7 +75,7 @@ class UserSteps:
         for step, each in checked.items():
             _check_arguments(name, vars(module).get(step), list(inspect.signature(each).parameters))
         own = (vars(module).get(step) for step in USER_STEPS)
-        self.shared = SharedState(name, filter(callable, own), copied=False)
+        self.shared = SharedState(name, filter(callable, own))
         self.addresses = array("q", [0] * len(USER_STEPS))
         self.number = self.addresses.buffer_info()[0]
         self.by_number[self.number] = self

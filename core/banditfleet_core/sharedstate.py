@@ -1,10 +1,11 @@
 """Finding state and draws in a user's code that would give one seed several answers."""
 
 import dis
+import io
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -15,36 +16,38 @@ import numpy as np
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.usercode import is_users
 
+BESIDE = "__beside_the_scenario__"  # among the globals of such a module
+
 
 class SharedState:
     """Refuses code that lets one machine's pulls reach another's, or escape the seed.
 
     Machines share a process in some ways of running and not in others, so such code would give one
-    seed several answers. With `copied`, each machine has its own copy of the scenario's modules.
+    seed several answers. Each machine has its own copy of the modules named in `copied`.
     """
 
-    def __init__(self, name: str, owners: Iterable[Any], *, copied: bool) -> None:
+    def __init__(self, name: str, owners: Iterable[Any], copied: Collection[str] = ()) -> None:
         self._name, self._looks = name, 0
         self._places: list[tuple[Mapping[str, Any], str]] = []
         functions = []
         for owner in owners:
             members = [getattr(each, "__func__", each) for each in vars(owner).values()]
             functions += [each for each in [owner, *members] if isinstance(each, FunctionType)]
-            if isinstance(owner, type) and (not copied or owner.__module__ in sys.modules):
+            if isinstance(owner, type) and owner.__module__ not in copied:
                 self._places += [(vars(owner), key) for key in vars(owner) if key[:2] != "__"]
         functions = list(filter(is_users, functions))
         for function in functions:
-            if not copied or function.__module__ in sys.modules:
+            if is_shared := function.__module__ not in copied:
                 default = f"a default argument of {function.__name__}"
                 given = function.__defaults__, function.__kwdefaults__
                 self._places.append(({default: given}, default))
             for key, used, line in _globals(function.__code__, function.__globals__):
                 self._refuse_global_draws(used, function, line)
-                if not copied or function.__module__ in sys.modules:
+                if is_shared:
                     self._places.append((function.__globals__, key))
                 if isinstance(used, FunctionType) and used not in functions and is_users(used):
                     own_package = used.__module__.split(".")[0] == function.__module__.split(".")[0]
-                    if own_package or used.__module__ not in sys.modules:
+                    if own_package or BESIDE in used.__globals__:
                         functions.append(used)
         self._first = self._values()
 
@@ -81,8 +84,19 @@ def generators(instance: object) -> list[object]:
 
 def contents(value: object) -> bytes | None:
     with suppress(Exception):  # what cannot be pickled is not data
-        return None if callable(value) else pickle.dumps(value)
+        if not callable(value):
+            _ByName(file := io.BytesIO()).dump(value)
+            return file.getvalue()
     return None
+
+
+class _ByName(pickle.Pickler):
+    """Pickle itself would look a class up, and may find another copy of its module."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType) and value is not str:
+            return str, (value.__qualname__,)
+        return NotImplemented
 
 
 def _globals(code: CodeType, names: Mapping[str, Any]) -> Iterator[tuple[str, object, int]]:

@@ -1,7 +1,8 @@
 """The user's modules beside a scenario: read once, and then imported from memory.
 
-They travel with the plan, so an edit never reaches a run or a sweep that has begun. Python's own
-import system never sees them, so no machine and no scenario gets another's.
+They travel with the plan, so an edit never reaches a run or a sweep that has begun. They import
+each other past `sys.modules`, so no machine and no scenario gets another's. The latest copy is left
+there all the same, for pickle, `typing` and Numba's cache, which look modules up by name.
 
 `read` and `outline` run nothing. The `load` methods do, so no reader of a record may call them.
 """
@@ -15,21 +16,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, resolve_name
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec, resolve_name, spec_from_file_location
 from pathlib import Path
 from threading import RLock
 from types import CodeType, ModuleType
 from typing import Any, TypeVar, cast
 
 from banditfleet_core.errors import InputError
-from banditfleet_core.sharedstate import contents
+from banditfleet_core.sharedstate import BESIDE, contents
 from banditfleet_core.usercode import describe
 
 T = TypeVar("T")
 
 _lock = RLock()  # a sweep's threads each load what they play
 _made: dict[tuple[object, ...], Any] = {}
+_left: dict[str, tuple[Path, ModuleType]] = {}  # in `sys.modules`, each with its scenario's folder
 
 
 @dataclass
@@ -46,13 +48,15 @@ class UserModules:
 
     def read(self, name: str) -> None:
         """Take in a `file.py` or a `module:Class`, with its neighbours, or raise `ValueError`."""
-        module, is_class, _ = name.partition(":")
-        if not is_class:
-            self._read_file(name, "")
-        elif "." not in module and (self.folder / f"{module}.py").is_file():
-            self._read_file(f"{module}.py", "")
-        else:
-            self._read_neighbour(module)
+        self._read_neighbour(module := _module_of(name))
+        path = f"{module}.py" if ":" in name else name
+        if ":" not in name or (self.folder / path).is_file():  # even if it is called random.py
+            self._read_file(path, "")
+
+    @property
+    def names(self) -> set[str]:
+        """What the modules are called once they are imported."""
+        return {*self.neighbours, *map(_private_name, self.sources)}
 
     def outline(self, name: str) -> dict[str, Any]:
         """`read`, and the names that a file defines, each with its value if that is a literal."""
@@ -72,7 +76,7 @@ class UserModules:
             if (name, make) not in self._loaded:
                 copy = _Copy(self, compiled=True)
                 with _importing(name, self.folder):
-                    module = copy.execute(name)
+                    module = copy.module(name, _module_of(name))
                 same = name, make, self.folder, *copy.fingerprint()
                 if same not in _made:
                     _made[same] = make(name, module)
@@ -83,10 +87,8 @@ class UserModules:
         """The class called `module:Class`. Unless it is installed, each call gives a fresh copy."""
         module_name, _, class_name = name.partition(":")
         with _lock, _importing(name, self.folder):
-            if module_name in self.neighbours:
-                module = _Copy(self).neighbour(module_name)
-            elif f"{module_name}.py" in self.sources:
-                module = _Copy(self).execute(f"{module_name}.py")
+            if module_name in self.neighbours or f"{module_name}.py" in self.sources:
+                module = _Copy(self).module(f"{module_name}.py", module_name)
             else:
                 module = importlib.import_module(module_name)
         if isinstance(found := getattr(module, class_name, None), type):
@@ -119,16 +121,21 @@ class UserModules:
         parent, place = name.rpartition(".")[0], name.replace(".", "/")
         if parent:
             self._read_neighbour(parent)
-        if name in self.neighbours or (parent and parent not in self.neighbours):
+        if not name or name in self.neighbours or (parent and parent not in self.neighbours):
             return
+        if name.endswith(".*"):
+            with suppress(SyntaxError, TypeError):
+                source = self.sources.get(self.neighbours[parent], b"")
+                for each in _outline(source).get("__all__", ()):
+                    self._read_neighbour(f"{parent}.{each}")
         paths = f"{place}/__init__.py", f"{place}.py"
         path = next((each for each in paths if (self.folder / each).is_file()), "")
         if not (path or (self.folder / place).is_dir()):
             return
-        if parent or not _is_installed(name, package=path != paths[1]):
+        if parent or not _is_installed(name, is_bare=not path):
             self.neighbours[name] = path
             if path:
-                self._read_file(path, _package(name, path))
+                self._read_file(path, name if path == paths[0] else parent)
 
 
 class _Copy:
@@ -138,42 +145,57 @@ class _Copy:
         self._modules, self._compiled = modules, compiled
         self._builtins = vars(builtins) | {"__import__": self._import}
         self._imported: dict[str, ModuleType] = {}
-        self._executed: dict[str, ModuleType] = {}
+        self._paths: list[str] = []
+        for name, (folder, module) in list(_left.items()):
+            if folder != modules.folder and sys.modules.get(name) is module:
+                del sys.modules[name], _left[name]
 
-    def execute(self, path: str, name: str = "") -> ModuleType:
-        """Run a file, as the neighbour `name` if that is given."""
-        # Under a name that Python can import, Numba would import a second copy and keep it.
-        module = ModuleType(f"{name or Path(path).stem}_of_the_user")
-        module.__file__ = str(file := self._modules.folder / path)
-        vars(module).update(__package__=_package(name, path), __builtins__=self._builtins)
-        if name:
-            self._imported[name] = module
-        if path:
-            self._executed[path] = module
-            sys.modules[module.__name__] = module  # a dataclass looks for its module there
-            try:
-                exec(_compile(self._modules.sources[path], file, self._compiled), vars(module))
-            finally:
-                sys.modules.pop(module.__name__, None)
-        return module
+    def module(self, path: str, name: str) -> ModuleType:
+        """The one that a scenario names."""
+        found = self._modules.neighbours.get(name)
+        if found == path or (found is not None and path not in self._modules.sources):
+            return self._neighbour(name)
+        return self._execute(_private_name(path), path)
 
-    def neighbour(self, name: str) -> ModuleType:
+    def fingerprint(self) -> Iterator[object]:
+        """Each file's text, and its constants, which it may have read from other files."""
+        yield from sorted((path, self._modules.sources[path]) for path in self._paths)
+        for module in self._imported.values():
+            yield from (contents(value) for key, value in vars(module).items() if key[:2] != "__")
+
+    def _neighbour(self, name: str) -> ModuleType:
         with _lock:
             parent, _, child = name.rpartition(".")
-            package = self.neighbour(parent) if parent else None
-            if name not in self._modules.neighbours:
-                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+            package = self._neighbour(parent) if parent else None
             if name not in self._imported:
-                module = self.execute(self._modules.neighbours[name], name)
+                if name in self._modules.neighbours:
+                    module = self._execute(name, self._modules.neighbours[name])
+                else:  # an extension module, if anything
+                    module = self._imported[name] = importlib.import_module(name)
                 if package:
                     setattr(package, child, module)
             return self._imported[name]
 
-    def fingerprint(self) -> Iterator[object]:
-        """Each file's text, and its constants, which it may have read from other files."""
-        for path, module in self._executed.items():
-            yield path, self._modules.sources[path]
-            yield from (contents(value) for key, value in vars(module).items() if key[:2] != "__")
+    def _execute(self, name: str, path: str) -> ModuleType:
+        folder, before = self._modules.folder, sys.modules.get(name)
+        bare = ModuleSpec(name, None)
+        bare.submodule_search_locations = [str(folder.joinpath(*name.split(".")))]
+        module = module_from_spec((path and spec_from_file_location(name, folder / path)) or bare)
+        vars(module).update({"__builtins__": self._builtins, BESIDE: True})
+        self._imported[name] = sys.modules[name] = module
+        try:
+            if path:
+                self._paths.append(path)
+                source = self._modules.sources[path]
+                exec(_compile(source, folder / path, self._compiled), vars(module))
+        except BaseException:
+            del self._imported[name], sys.modules[name]
+            raise
+        finally:
+            if before and BESIDE not in vars(before):  # the caller's own import stays
+                sys.modules[name] = before
+        _left[name] = folder, module
+        return module
 
     def _import(
         self,
@@ -186,24 +208,33 @@ class _Copy:
         name = resolve_name("." * level + name, (globals or {}).get("__package__"))
         if (top := name.partition(".")[0]) not in self._modules.neighbours:
             return builtins.__import__(name, globals, locals, fromlist or ())
-        module = self.neighbour(name)
-        for child in fromlist or ():
-            if not hasattr(module, child) and f"{name}.{child}" in self._modules.neighbours:
-                setattr(module, child, self.neighbour(f"{name}.{child}"))
+        module, children = self._neighbour(name), list(fromlist or ())
+        if "*" in children:
+            children = list(getattr(module, "__all__", ()))
+        for child in children if hasattr(module, "__path__") else ():
+            if not hasattr(module, child):  # in a cycle, it is set before it has run to its end
+                setattr(module, child, self._neighbour(f"{name}.{child}"))
         return module if fromlist else self._imported[top]
 
 
-def _package(name: str, path: str) -> str:
-    return name if Path(path).name in ("", "__init__.py") else name.rpartition(".")[0]
+def _module_of(name: str) -> str:
+    """Of `module:Class` or `file.py`. A file in a folder is imported on its own, as a script is."""
+    if ":" in name:
+        return name.partition(":")[0]
+    return "" if "/" in name else name.removesuffix(".py")
 
 
-def _is_installed(name: str, *, package: bool) -> bool:
-    """A neighbour shadows nothing installed. That is any package that Python finds by itself."""
+def _private_name(path: str) -> str:
+    return f"{Path(path).stem}_of_the_user"
+
+
+def _is_installed(name: str, *, is_bare: bool) -> bool:
+    """A neighbour shadows no library. A bare folder yields to any module that Python can find."""
     if name in (*sys.stdlib_module_names, "__main__") or name.startswith("banditfleet"):
         return True
+    found = (finder.find_spec(name, None) for finder in sys.meta_path if is_bare)
     libraries = [*site.getsitepackages(), site.getusersitepackages()]
-    found = find_spec(name) if package else PathFinder.find_spec(name, libraries)
-    return bool(found and found.origin)
+    return bool(PathFinder.find_spec(name, libraries) or any(s and s.origin for s in found))
 
 
 @contextmanager

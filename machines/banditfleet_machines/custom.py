@@ -4,6 +4,7 @@ import base64
 import operator
 import pickle
 import zlib
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -67,7 +68,8 @@ class UserObject:
     ) -> None:
         self.name, self._arms = name, arms
         self._class, self._options = modules.load_class(name), pickle.dumps(dict(options))
-        self.shared = SharedState(name, self._class.__mro__[:-1], copied=True)
+        self.shared = SharedState(name, self._class.__mro__[:-1], modules.names)
+        self._has_getstate = any("__getstate__" in vars(c) for c in self._class.__mro__[:-1])
         self.learns = callable(getattr(self._class, "update", None))
         self.start_afresh()
         if first := generators(self.instance):
@@ -85,17 +87,21 @@ class UserObject:
 
     def state(self) -> object:
         state = self.instance.__getstate__()
-        is_own = any("__getstate__" in vars(each) for each in self._class.__mro__[:-1])
-        if is_own and not (isinstance(state, dict | None) or hasattr(self._class, "__setstate__")):
-            raise TypeError("its __getstate__ returns no dict, and it has no __setstate__")
+        if not hasattr(self._class, "__setstate__"):
+            if self._has_getstate and not isinstance(state, dict | None):
+                raise TypeError("its __getstate__ returns no dict, and it has no __setstate__")
+            if isinstance(self.instance, dict | list | set | deque):
+                raise TypeError("it is itself a container, and only its attributes are kept")
         return state
 
     def set_state(self, state: Any) -> None:
-        """As pickle does."""
+        """Into a new instance, which keeps whatever its own `__getstate__` leaves out."""
         if hasattr(self._class, "__setstate__"):
             self.instance.__setstate__(state)
             return
         attributes, slots = state if isinstance(state, tuple) else (state, {})
+        if not self._has_getstate:
+            getattr(self.instance, "__dict__", {}).clear()
         if attributes:
             vars(self.instance).update(attributes)
         for key, value in slots.items():

@@ -55,19 +55,21 @@ class _Pickler(pickle.Pickler):
         self.dump(data)
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
+        if is_numpy and value.dtype.kind in "biufcSU":
             owner = value.base if isinstance(value.base, np.ndarray) and value.size else value
             self.owners[id(owner)] += 1
             if owner is value or id(owner) not in self._shared:
-                scalar = isinstance(value, np.generic)
-                return _array, (value.dtype.str, value.shape, value.tobytes(), scalar)
+                array = np.asarray(value)
+                return _array, (array.dtype.str, array.shape, array.tobytes(), array is not value)
             if not owner.flags.c_contiguous or owner.dtype != value.dtype:
                 raise TypeError("two arrays share memory, and not as slices of one in C order")
             offset = value.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
             return _view, (owner, value.shape, offset, value.strides)
         if type(value) in _CONTAINERS or any(value is each for each in _MAKERS.values()):
             return NotImplemented
-        raise TypeError(f"it holds a {type(value).__name__}")
+        kind = f"NumPy array of {value.dtype}" if is_numpy else type(value).__name__
+        raise TypeError(f"it holds a {kind}")
 
 
 class _Unpickler(pickle.Unpickler):

@@ -62,6 +62,23 @@ PACKAGE = {
     "lab/half.py": "from . import cycle\ndef half(x): return x / 2",
     "lab/cycle.py": "from . import half",
     "lab/deep/number.py": "from .. import half\nNUMBER = half(14)",
+    "lab/all/__init__.py": "__all__ = ['one']",
+    "lab/all/one.py": "N = 1",
+    "lab/ping.py": "import lab.pong as pong\nN = 7",
+    "lab/pong.py": "import lab.ping as ping",
+    "lab/n": "7",
+    "lab/fast.py": "import not_there",
+    "lab/box.py": """from __future__ import annotations
+import dataclasses
+Count = int
+try:
+    from .fast import FAST
+except ImportError:
+    FAST = 0
+@dataclasses.dataclass
+class Box:
+    n: Count
+""",
     "lab/mine.py": "from .deep.number import NUMBER\nclass Mine: number = NUMBER",
 }
 
@@ -74,6 +91,12 @@ PACKAGE = {
         "from lab.deep import number; n = number.NUMBER",
         "from lab.deep.number import *; n = NUMBER",
         "from lab import half; n = half(14)",
+        "from lab.all import *; n = one.N + 6",
+        "import lab.ping as p; n = p.pong.ping.N",
+        "import lab, importlib.resources as r; n = int(r.files(lab).joinpath('n').read_text())",
+        "import pickle, lab.box as b; n = pickle.loads(pickle.dumps(b.Box(7))).n",
+        "import typing, lab.box as b; n = typing.get_type_hints(b.Box)['n'](7)",
+        "import lab.box as b; n = b.FAST + 7\ntry: import lab.fast; n = 0\nexcept ImportError: ...",
     ],
 )
 def test_a_package_is_imported_as_python_would(tmp_path, lines):
@@ -99,6 +122,19 @@ def test_a_neighbour_is_its_own_folders_whatever_python_has_imported(tmp_path, m
     for number in range(2):
         files = {"mine.py": source, "its_helper.py": f"NUMBER = {number}"}
         assert load_class("mine:Mine", tmp_path / str(number), files).number == number
+    assert sys.modules["its_helper"] is pytest
+
+
+def test_a_package_is_read_though_a_script_beside_it_could_import_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "lab/deep/number.py" in read("lab.mine:Mine", tmp_path, PACKAGE).sources
+
+
+def test_a_scenario_cannot_import_what_another_has_beside_it(tmp_path):
+    files = {"mine.py": "import only_here\nclass Mine: pass"}
+    load_class("mine:Mine", tmp_path / "a", files | {"only_here.py": ""})
+    with pytest.raises(InputError, match="No module named 'only_here'"):
+        load_class("mine:Mine", tmp_path / "b", files)
 
 
 def test_an_installed_package_is_not_shadowed(tmp_path):

@@ -106,6 +106,7 @@ def test_what_update_has_learnt_outlasts_reboots_and_lost_replies(tmp_path_facto
             "pass\n    def __getstate__(self): return 1",
             "returns no dict, and it has no __setstate__",
         ),
+        ("self.masked = numpy.ma.zeros(2)", "it holds a MaskedArray"),
         ("1 / 0", r"mine:Mine.update failed: ZeroDivisionError.*line 10"),
     ],
 )
@@ -124,6 +125,12 @@ KEPT_OTHERWISE = {
         return self.wins.tolist(), self.last
     def __setstate__(self, state):
         self.wins, self.last = numpy.array(state[0]), state[1]""",
+    "with an attribute deleted": """
+    def __init__(self):
+        self.wins, self.last, self.new = numpy.zeros(3), collections.deque(maxlen=3), 0
+        self.names = numpy.array(["a", "bc"])
+    def command(self, history):
+        return vars(self).pop("new", (int(self.wins.sum()) + sum(self.last)) % 3)""",
     "in views of one array": """
     def __init__(self):
         table = numpy.zeros((3, 2))

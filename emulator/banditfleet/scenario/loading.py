@@ -117,7 +117,7 @@ def check_classes(plan: Plan) -> None:
     for name, method in plan.classes.items():
         if not hasattr(found := plan.modules.load_class(name), method.partition("(")[0]):
             raise InputError(f"{name} lacks a method; add def {method}")
-        SharedState(name, found.__mro__[:-1], copied=True)
+        SharedState(name, found.__mro__[:-1], plan.modules.names)
     plan.check_files()
 
 

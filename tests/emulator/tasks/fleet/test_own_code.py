@@ -314,6 +314,27 @@ def test_a_run_and_a_sweep_go_on_only_with_the_helper_that_they_began_with(tmp_p
         banditfleet.simulate(with_helper(tmp_path, 3, rounds=64), runs=2, out=sweep)
 
 
+def test_an_attack_may_borrow_a_built_in_one(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from banditfleet_machines.noise.frozen import NEEDS_LAST, pulled_arm, reported\n"
+    )
+    frozen = {"id": "bad", "noise": {"kind": "frozen", "after": 5}}
+    own = played(scenario(tmp_path, attack("mine.py", after=5), h=1, rounds=50))
+    assert own.machines == played(scenario(tmp_path, frozen, h=1, rounds=50)).machines
+
+
+def test_a_constant_is_not_taken_for_state_when_its_module_is_imported_again(tmp_path):
+    (tmp_path / "arms.py").write_text(
+        "import typing\nclass Arms(typing.NamedTuple):\n    best: int\nARMS = Arms(0)\n"
+        "class Back:\n    def pull(self, command, history):\n        return 1\n"
+    )
+    (tmp_path / "mine.py").write_text(
+        "from arms import ARMS\ndef choose(policy, turn):\n    return ARMS.best\n"
+    )
+    path = scenario(tmp_path, GOOD, attack("arms:Back"), policy={"name": "mine.py"}, rounds=9)
+    assert played(path).best_arm == "0"
+
+
 def test_an_attack_knows_the_round_and_its_last_reward(tmp_path):
     (tmp_path / "late.py").write_text(
         "def reported(noise, pull, reading):\n"
