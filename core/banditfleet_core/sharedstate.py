@@ -112,10 +112,11 @@ def _globals(code: CodeType, names: Mapping[str, Any]) -> Iterator[tuple[str, ob
             used = sys.modules.get(step.argval.partition(".")[0])
         elif step.opname == "IMPORT_FROM":
             used = getattr(source, step.argval, None)
-        elif step.opname == "STORE_FAST" and not key:
-            imported[step.argval], used = used, None
-        elif step.opname.startswith("LOAD_FAST") and step.argval in imported:
-            key, used = "", imported[step.argval]
+        elif "_FAST" in step.opname:  # from Python 3.13 on, one step may store and then load
+            variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            if step.opname.startswith("STORE") and not key:
+                imported[variables[0]] = used
+            key, used = "", imported.get(variables[-1]) if "LOAD" in step.opname else None
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(used, ModuleType):
             used = getattr(used, step.argval, None)
         else:
