@@ -19,6 +19,7 @@ from banditfleet_core.protocol.messages import (
     Answer,
     Decoder,
     End,
+    Hello,
     MessageError,
     Presence,
     Refusal,
@@ -30,6 +31,7 @@ STRANGER = "a sender outside the fleet"
 
 _FIRST_ECHO_S = 5.0
 _SIGN_OFF_S = 2.0
+_WATCHED = 128  # the first requests. A sample alone could miss a broker's limit for a long time.
 _decode_announcement: Decoder[Announcement] = Decoder.of(Announcement)
 _REWARDS = re.compile(rb'"rewards"\s*:\s*\[([^][]+)\]')
 
@@ -113,6 +115,7 @@ class AgentService:
         self._muted: set[int] = set()
         self._throttle = Throttle()
         self._dropped = 0  # by the broker
+        self._requests = 0
         self._held: dict[tuple[int, type], bytes] = {}  # a machine's latest of each kind, in line
         self._stepped_at = 0.0
         self.link = Link(
@@ -177,13 +180,14 @@ class AgentService:
         for machine, message in self._dispatcher.outbox:
             self._held[machine, type(message)] = message.encode()
         self._dispatcher.outbox.clear()
-        leaving = []
+        leaving, watched = [], self._requests < _WATCHED
         for machine, kind in list(self._held):
             if not self._throttle.take(real):
                 break
             self._quotas[machine].ask(len(payload := self._held.pop((machine, kind))))
             leaving.append((self._request_topics[machine], payload))
-        self.link.post_all(leaving)
+            self._requests += kind is not Hello
+        self.link.post_all(leaving, watched=watched)
 
     def _mute(self) -> None:
         """Listen to each machine by name, but for those set aside. This works on any broker."""

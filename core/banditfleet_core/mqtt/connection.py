@@ -87,12 +87,12 @@ class Connection(aiomqtt.Client):
         self._receive, self._paho_read = self._client._sock_recv, self._client._packet_read
         self._client._packet_read = self._read  # type: ignore[method-assign]
 
-    def post_all(self, messages: Iterable[tuple[str, bytes]]) -> None:
+    def post_all(self, messages: Iterable[tuple[str, bytes]], *, watched: bool = False) -> None:
         """Small ones leave in one write, which wakes the broker once."""
         data = bytearray()
         for topic, payload in messages:
             self._posts += 1
-            sampled = self.qos and self._posts % self._sample_every == 0
+            sampled = self.qos and (watched or self._posts % self._sample_every == 0)
             if sampled or len(data) + len(payload) > _WRITE_BYTES:
                 self._send(data)
                 data = bytearray()

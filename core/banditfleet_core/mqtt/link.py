@@ -94,10 +94,10 @@ class Link:
     def post(self, topic: str, payload: bytes) -> None:
         self.post_all([(topic, payload)])
 
-    def post_all(self, messages: Sequence[tuple[str, bytes]]) -> None:
-        """Cheaper than one by one."""
+    def post_all(self, messages: Sequence[tuple[str, bytes]], *, watched: bool = False) -> None:
+        """Cheaper than one by one. If `watched`, all go at QoS 1, so that any drop is noticed."""
         if self._connection:
-            self._connection.post_all(messages)
+            self._connection.post_all(messages, watched=watched)
 
     def subscribe(self, topic: str) -> None:
         """For this connection only."""
