@@ -12,10 +12,10 @@ from scipy.optimize import minimize
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.covert.simulation import simulate_seeds
 from banditfleet.tasks.covert.summary import settings_of
-from banditfleet_agent.compiling import compiled
 from banditfleet_agent.covert import modes, planner
 from banditfleet_agent.covert.ledger import overlaps
 from banditfleet_agent.covert.strategy import Strategy
+from banditfleet_agent.jit.compiling import compiled
 from banditfleet_core.streams import machine_seed
 from banditfleet_machines.covert import gaussian_reward, reward_key
 from benchmarks.targets import at_least, at_most

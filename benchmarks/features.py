@@ -14,7 +14,7 @@ import pandas as pd
 
 from banditfleet.scenario.faults import UNDOES
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.policies import POLICIES
 from banditfleet_machines.noise import ATTACKS, MODELS
 from benchmarks.simulator import ARMS, reference_fleet, run_time_s

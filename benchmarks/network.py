@@ -13,8 +13,8 @@ import psutil
 
 from banditfleet.runtime.launch import Launch
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.plan import FleetPlan
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet_core.mqtt.credentials import password
 from banditfleet_core.protocol.topics import AGENT_USER, machine_user

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.policies import ct_ucb
 from benchmarks.simulator import pulls_per_s, reference_fleet, run_time_s
 from benchmarks.targets import at_least, at_most

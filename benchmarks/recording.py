@@ -11,7 +11,7 @@ from banditfleet.record.folder import DATABASE_FILE, claim, read
 from banditfleet.runtime.launch import Launch
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.hosting import SqliteJournal
-from banditfleet.tasks.fleet.plan import FleetPlan
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from benchmarks.targets import at_most
 
 

@@ -14,8 +14,8 @@ import venv
 from pathlib import Path
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.planning import MAX_MACHINE_ARMS
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.scenario.planning import MAX_MACHINE_ARMS
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_agent.comparison.state import new_state
 from banditfleet_agent.evidence import new_evidence
 from banditfleet_agent.roster import new_roster

@@ -9,8 +9,8 @@ import sys
 
 from banditfleet import InputError
 from banditfleet.scenario.loading import json_schema, load
-from banditfleet.tasks.fleet import inprocess
-from banditfleet.tasks.fleet.simulation import is_compiled, simulate_seeds
+from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet.tasks.fleet.simulator.simulation import is_compiled, simulate_seeds
 
 PACKAGES = ["banditfleet", *(f"banditfleet_{n}" for n in ("agent", "broker", "core", "machines"))]
 

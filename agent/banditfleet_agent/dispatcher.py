@@ -9,7 +9,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 
-from banditfleet_core.logs import Drops, printable
 from banditfleet_core.protocol import HEARTBEAT_S
 from banditfleet_core.protocol.messages import (
     Answer,
@@ -20,6 +19,7 @@ from banditfleet_core.protocol.messages import (
     Question,
     Reply,
 )
+from banditfleet_core.service_log import Drops, printable
 
 log = logging.getLogger("banditfleet.agent")
 

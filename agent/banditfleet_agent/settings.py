@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from banditfleet_agent.journal import Event
 from banditfleet_core.protocol.messages import Policy
-from banditfleet_core.usermodules import UserModules
-from banditfleet_core.userpolicy import UserPolicy
+from banditfleet_core.usercode.loading import UserModules
+from banditfleet_core.usercode.policies import UserPolicy
 
 
 @dataclass(frozen=True)

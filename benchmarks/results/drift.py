@@ -6,8 +6,8 @@ from statistics import NormalDist
 from typing import Any
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.plan import FleetPlan
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_machines.rewards import Bernoulli, Gaussian, Replay, Rewards, clamped
 from benchmarks.results.figures import table
 from benchmarks.results.fleets import ARMS, PRECISE_ARMS, Means, dimmed, fleet, in_turn

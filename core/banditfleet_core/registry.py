@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import Field
 
 from banditfleet_core.errors import InputError
-from banditfleet_core.sharedstate import SharedState
-from banditfleet_core.usercode import guarded
+from banditfleet_core.usercode.calling import guarded
+from banditfleet_core.usercode.repeatability import SharedState
 
 USER_STEPS = (
     *("index", "choose", "update"),

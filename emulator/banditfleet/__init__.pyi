@@ -10,12 +10,12 @@ from .device import RunError as RunError
 from .device import serve as serve
 from .device import serve_async as serve_async
 from .display.report import write_report as write_report
-from .judging.judgement import Judgement as Judgement
-from .judging.judgement import judge as judge
 from .record.verify import Verification as Verification
 from .record.verify import verify as verify
 from .result import Result as Result
 from .result import load as load
+from .sensors.judging.judgement import Judgement as Judgement
+from .sensors.judging.judgement import judge as judge
 from .simulation.api import simulate as simulate
 from .simulation.folder import read_sweep as read_sweep
 from .simulation.result import Sweep as Sweep

@@ -14,11 +14,11 @@ from typing import Any
 
 from banditfleet_core.errors import RunError
 from banditfleet_core.protocol.messages import MessageError
-from banditfleet_core.sharedstate import SharedState, generators
 from banditfleet_core.streams import bits
-from banditfleet_core.usercode import describe, failure
-from banditfleet_core.usermodules import UserModules
-from banditfleet_core.userpolicy import UserPolicy
+from banditfleet_core.usercode.calling import describe, failure
+from banditfleet_core.usercode.loading import UserModules
+from banditfleet_core.usercode.policies import UserPolicy
+from banditfleet_core.usercode.repeatability import SharedState, generators
 from banditfleet_machines import plaindata
 from banditfleet_machines.noise import Noise
 

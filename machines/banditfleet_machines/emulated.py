@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from banditfleet_core import userpolicy
 from banditfleet_core.arrays import Floats
 from banditfleet_core.policies import Commands, commander
 from banditfleet_core.protocol.messages import NO_ARM, Hello, MessageError, Request, Reward, Round
 from banditfleet_core.registry import UserSteps
 from banditfleet_core.streams import derive
-from banditfleet_core.usermodules import UserModules
-from banditfleet_core.userpolicy import Turn, UserPolicy, turn_key
+from banditfleet_core.usercode import policies as userpolicy
+from banditfleet_core.usercode.loading import UserModules
+from banditfleet_core.usercode.policies import Turn, UserPolicy, turn_key
 from banditfleet_machines.custom import UserObjects
 from banditfleet_machines.machine import Bandit, ReplyBody
 from banditfleet_machines.noise import Noise, forced_command, pulled_arm, reported, timeline

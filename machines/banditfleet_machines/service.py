@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from banditfleet_core.errors import RunError
-from banditfleet_core.logs import Drops
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.mqtt.impairment import Impairment, Wire
 from banditfleet_core.mqtt.link import Link
@@ -28,6 +27,7 @@ from banditfleet_core.protocol.messages import (
     Refusal,
 )
 from banditfleet_core.protocol.topics import machine_topic
+from banditfleet_core.service_log import Drops
 from banditfleet_machines.machine import Machine, Player
 from banditfleet_machines.standing import Standing
 

@@ -1,7 +1,7 @@
 """Tells a machine's log when it is excluded, readmitted, or not in the fleet: once each time."""
 
-from banditfleet_core.logs import Log, printable
 from banditfleet_core.protocol.messages import Answer, Hello, Refusal
+from banditfleet_core.service_log import Log, printable
 
 
 class Standing:

@@ -6,7 +6,7 @@ from typing import Any
 
 from banditfleet_core.protocol.messages import NO_ARM
 from banditfleet_core.registry import UserSteps
-from banditfleet_core.usercode import ResultError
+from banditfleet_core.usercode.calling import ResultError
 from banditfleet_machines.noise_types import NoiseParams, Pull
 
 STEPS = "forced_command", "pulled_arm", "reported"

@@ -1,7 +1,7 @@
 import random
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
 from banditfleet_machines.emulated import EmulatedBandit

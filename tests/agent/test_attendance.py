@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from banditfleet.tasks.fleet.invariants import check_run
+from banditfleet.tasks.fleet.verify.invariants import check_run
 from banditfleet_agent.journal import settled
 from tests.support.chaos import Weather
 from tests.support.devices import ARMS

@@ -3,7 +3,7 @@
 import pytest
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.invariants import check_run
+from banditfleet.tasks.fleet.verify.invariants import check_run
 from banditfleet_core.protocol.messages import Presence, Reply, Request
 from banditfleet_machines.emulated import EmulatedBandit
 from banditfleet_machines.machine import Machine

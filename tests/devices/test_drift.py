@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from benchmarks.results import verdicts
 from benchmarks.results.drift import FLEETS
 from benchmarks.results.fleets import (

@@ -5,7 +5,7 @@ import pytest
 import banditfleet
 from banditfleet.display.text import named
 from banditfleet.tasks.fleet import hosting
-from banditfleet.tasks.fleet.display import answer
+from banditfleet.tasks.fleet.views.display import answer
 from banditfleet_agent.journal import Event
 from tests.support import covert
 from tests.support.commands import small

@@ -6,7 +6,7 @@ import pytest
 
 from banditfleet import InputError, simulate
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "algorithm2.toml"
 PAPER = {"exclusion.rules": "paper"}

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
-from banditfleet.tasks.fleet.invariants import check_run
+from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet.tasks.fleet.verify.invariants import check_run
 from banditfleet_agent.coordinator import hello
 from banditfleet_core.protocol.messages import (
     Announcement,

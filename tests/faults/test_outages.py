@@ -6,7 +6,7 @@ import pytest
 
 import banditfleet
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support import commands
 from tests.support.commands import small, write
 from tests.support.fleets import finish_as_if_nothing_happened, happenings, health, log

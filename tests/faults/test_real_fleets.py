@@ -14,7 +14,7 @@ import banditfleet
 from banditfleet import RunError
 from banditfleet.runtime.processes import allow_open_files
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.service import AgentService
 from banditfleet_core.protocol.messages import End, Injection, Reply

@@ -4,7 +4,7 @@ import pytest
 
 from banditfleet import InputError
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.fleets import happenings
 
 BROKEN = {"kind": "stuck-reward", "value": 0.0}

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.policies import Run
 from banditfleet_core.protocol.messages import MessageError
-from banditfleet_core.usermodules import UserModules
-from banditfleet_core.userpolicy import UserPolicy
+from banditfleet_core.usercode.loading import UserModules
+from banditfleet_core.usercode.policies import UserPolicy
 from banditfleet_machines.custom import History
 from tests.support.numerics import CUSTOM, Player
 

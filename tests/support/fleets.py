@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import aiomqtt
 
 from banditfleet.record.folder import read
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 
 
 async def finish_as_if_nothing_happened(fleet):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banditfleet_agent import lanes
+from banditfleet_agent.jit import lanes
 from banditfleet_core.arrays import Floats
 
 STAKES = 9

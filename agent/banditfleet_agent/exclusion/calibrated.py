@@ -37,7 +37,7 @@ from banditfleet_agent.saving import Kept, Saved, fill
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats
 from banditfleet_core.registry import UserSteps, discover, switch
-from banditfleet_core.usercode import guarded
+from banditfleet_core.usercode.calling import guarded
 
 # Below both of these, loading the compiled check would take longer than it saves.
 _MOST_MACHINES_INTERPRETED = 20
@@ -55,7 +55,7 @@ def rule_names(settings: AgentSettings) -> list[str]:
 
 def link_user_code(state: State) -> None:
     """Compile the users' rules and indices that a compiled check of this state calls."""
-    from banditfleet_agent.compiling import link
+    from banditfleet_agent.jit.compiling import link
 
     for number in state.extra_rules.tolist():
         link(UserSteps.by_number[number], holds=(state, 0))
@@ -163,7 +163,7 @@ class CalibratedRules(Rules):
 
     def _compile(self) -> None:
         if self._find is find_verdicts and find_spec("numba"):  # a 32-bit Raspberry Pi has none
-            from banditfleet_agent.compiling import compiled_for
+            from banditfleet_agent.jit.compiling import compiled_for
 
             link_user_code(self._state)
             self._find = compiled_for(find_verdicts, self._state, 0)

@@ -14,10 +14,10 @@ import aiomqtt
 from paho.mqtt.reasoncodes import ReasonCode
 
 from banditfleet_core.errors import RunError
-from banditfleet_core.logs import Log
 from banditfleet_core.mqtt.connection import Connection, explain, hung_up, wrong_scheme
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
+from banditfleet_core.service_log import Log
 
 MAX_BACKOFF_S = 2.0
 _FIRST_BACKOFF_S = 0.05

@@ -31,7 +31,7 @@ from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
 
 if TYPE_CHECKING:
-    from banditfleet.tasks.fleet.plan import FleetPlan
+    from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 
 FAILED_RUN = "run"
 

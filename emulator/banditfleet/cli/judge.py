@@ -42,7 +42,7 @@ def judge(
     Example: banditfleet judge greenhouse.csv --out greenhouse.html
     """
     from banditfleet.display.terminal import Terminal
-    from banditfleet.judging import judgement, wording
+    from banditfleet.sensors.judging import judgement, wording
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out writes a web page, so name a file that ends in .html, not {out}.")

@@ -145,9 +145,9 @@ def machine(
     from banditfleet.runtime.machines import machine_spec, serve_all, services
     from banditfleet.runtime.processes import allow_open_files, collect_rarely
     from banditfleet.scenario.loading import check_classes
-    from banditfleet_core.logs import log_to
     from banditfleet_core.mqtt.endpoint import refuse_one_client_id
     from banditfleet_core.protocol.topics import DEFAULT_FLEET
+    from banditfleet_core.service_log import log_to
 
     plan = load_plan(scenario, None, settings)
     specs = [machine_spec(plan, id, broker) for id in dict.fromkeys(ids)]
@@ -220,9 +220,9 @@ def _play_agent(
     from banditfleet.runtime.brokers import COMPOSE_ENROLL, directions, enrolling
     from banditfleet.tasks.protocol import Notice
     from banditfleet_core.files import expanded
-    from banditfleet_core.logs import log_to
     from banditfleet_core.mqtt.endpoint import endpoint
     from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET
+    from banditfleet_core.service_log import log_to
 
     plan = load_plan(scenario, seed, settings)
     refuse_outages(plan)

@@ -17,12 +17,12 @@ from banditfleet.conformance.probe import EXPLORATION, Fields, FlawError, Probe,
 from banditfleet.scenario.plans import Program
 from banditfleet_agent.rules.wasteful import ROUNDING_SLACK
 from banditfleet_agent.settings import Timing
-from banditfleet_core.logs import printable
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.mqtt.link import connected
 from banditfleet_core.policies import POLICY_NUMBERS, index
 from banditfleet_core.protocol.messages import SESSIONS
 from banditfleet_core.protocol.topics import agent_topic, machine_topic, machine_user
+from banditfleet_core.service_log import printable
 
 PROGRAM_LOG = "program.log"
 

@@ -23,7 +23,7 @@ from banditfleet.record.checksums import (
     check_chain,
 )
 from banditfleet.record.connections import DamagedError, Reader, Writer
-from banditfleet.record.migrations import FORMAT, check_earlier_format, earlier_rounds
+from banditfleet.record.legacy import FORMAT, check_earlier_format, earlier_rounds
 from banditfleet_agent.dispatcher import Health
 from banditfleet_agent.journal import Batch, BatchHeader, Event, MachineBatch
 from banditfleet_core.errors import InputError

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from banditfleet.record.checksums import Row
 from banditfleet.record.connections import DamagedError, backup_of
 from banditfleet.record.database import Database
-from banditfleet.record.migrations import add_failed_reads, with_earlier_defaults
+from banditfleet.record.legacy import add_failed_reads, with_earlier_defaults
 from banditfleet.record.recovery import recover
 from banditfleet.record.snapshots import covered
 from banditfleet.scenario.loading import load, load_beside

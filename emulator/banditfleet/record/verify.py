@@ -16,7 +16,7 @@ from banditfleet.tasks.protocol import UNFINISHED, AnySummary
 from banditfleet_agent.journal import Event
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
-from banditfleet_core.logs import printable
+from banditfleet_core.service_log import printable
 
 MOST_VIOLATIONS = 5  # of one invariant, since the first usually brings on all the others
 FILES = "the folder's files can be read and agree"

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.logs import printable
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.mqtt.link import Link, connected
 from banditfleet_core.names import listing
@@ -20,6 +19,7 @@ from banditfleet_core.protocol.messages import (
     Readmission,
 )
 from banditfleet_core.protocol.topics import agent_topic, fleet_of, fleet_topic, machine_topic
+from banditfleet_core.service_log import printable
 from banditfleet_machines.noise import Noise
 
 TIMEOUT_S = 5.0

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from banditfleet_core.errors import BanditfleetError, RunError
-from banditfleet_core.logs import log_to
+from banditfleet_core.service_log import log_to
 
 NO_THREADS = {"OPENBLAS_NUM_THREADS": "1"}
 """The environment in which NumPy starts no thread. A process with threads cannot safely fork."""

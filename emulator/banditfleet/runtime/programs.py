@@ -25,7 +25,6 @@ from banditfleet.runtime.relay import Relay
 from banditfleet.scenario.faults import Fault, fault_event
 from banditfleet.scenario.plans import Program
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.logs import printable
 from banditfleet_core.mqtt.endpoint import (
     ANY_CLIENT_ID,
     KEEPALIVE_S,
@@ -36,6 +35,7 @@ from banditfleet_core.mqtt.endpoint import (
 )
 from banditfleet_core.mqtt.impairment import Wire
 from banditfleet_core.protocol.topics import AGENT_USER, machine_user
+from banditfleet_core.service_log import printable
 
 _GRACE_S = 1.0  # between SIGTERM and SIGKILL; less than the fork server gives the host
 _POLL_S = 0.005

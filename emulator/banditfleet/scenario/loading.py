@@ -19,7 +19,7 @@ from banditfleet.tasks.protocol import DEFAULT_TASK, find_task, task_names
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
 from banditfleet_core.names import suggest
-from banditfleet_core.sharedstate import SharedState
+from banditfleet_core.usercode.repeatability import SharedState
 from banditfleet_machines.noise import Noise
 
 DEFAULT_SCENARIO = Path(__file__).with_name("default.toml")

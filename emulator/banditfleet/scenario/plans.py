@@ -19,7 +19,7 @@ from banditfleet_agent.journal import Event
 from banditfleet_agent.settings import Timing
 from banditfleet_core.files import replacing
 from banditfleet_core.mqtt.impairment import Impairment
-from banditfleet_core.usermodules import UserModules
+from banditfleet_core.usercode.loading import UserModules
 from banditfleet_machines.machine import Player
 
 SCENARIO_FILE = "scenario.toml"

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from banditfleet.logs.moments import SECOND, moment
 from banditfleet.scenario.errors import ScenarioError
+from banditfleet.sensors.reading.moments import SECOND, moment
 from banditfleet_core.arrays import Floats
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing, lookalikes, suggest
 from banditfleet_machines.rewards import Replay
 
 if TYPE_CHECKING:
-    from banditfleet.logs.reading import Log
+    from banditfleet.sensors.reading.reading import Log
 
 _Rewards = dict[str, dict[str, Floats]]  # by machine, then by arm
 
@@ -68,7 +68,7 @@ class Trace:
 
 
 def read_trace(path: Path, options: Options | None = None) -> Trace:
-    from banditfleet.logs.measurements import read_measurements  # it loads pandas
+    from banditfleet.sensors.reading.measurements import read_measurements  # it loads pandas
 
     options = options or Options()
     read = read_measurements(
@@ -128,7 +128,7 @@ def _refuse_missing_arms(
 
 
 def _course(log: "Log", rows: _Rewards, arms: list[str], path: Path) -> Course:
-    from banditfleet.logs.steps import TooManyStepsError, on_steps
+    from banditfleet.sensors.reading.steps import TooManyStepsError, on_steps
 
     try:
         steps = on_steps(log, bridge=True)

@@ -33,7 +33,7 @@ from banditfleet_core.protocol.topics import OPERATOR_USER
 from banditfleet_machines.noise import Noise
 
 if TYPE_CHECKING:
-    from banditfleet.tasks.fleet.plan import FleetPlan
+    from banditfleet.tasks.fleet.scenario.plan import FleetPlan
     from banditfleet.tasks.fleet.summary import Summary
 
 __tracebackhide__ = True

@@ -14,9 +14,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Self, SupportsFloat
 
-from banditfleet_core.logs import printable, worth_logging
 from banditfleet_core.policies import POLICIES, chooser
 from banditfleet_core.protocol.messages import Hello, MessageError, Request
+from banditfleet_core.service_log import printable, worth_logging
 from banditfleet_machines.machine import Bandit, ReplyBody
 
 log = logging.getLogger("banditfleet.machine")

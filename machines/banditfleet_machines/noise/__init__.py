@@ -24,11 +24,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model, model_validator
 
-from banditfleet_core import usercode
 from banditfleet_core.arrays import Floats
 from banditfleet_core.registry import Setting, UserSteps, discover, settings_of, switch
-from banditfleet_core.usercode import CLASS_NAME, FILE_NAME, guarded
-from banditfleet_core.usermodules import UserModules
+from banditfleet_core.usercode import calling as usercode
+from banditfleet_core.usercode.calling import CLASS_NAME, FILE_NAME, guarded
+from banditfleet_core.usercode.loading import UserModules
 from banditfleet_machines import usernoise
 from banditfleet_machines.noise import honest
 from banditfleet_machines.noise_types import UNLIMITED, Count, NoiseParams

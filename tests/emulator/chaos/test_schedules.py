@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from banditfleet.chaos.schedules import Episode, draw, faults_of, last_round, shrink
 from banditfleet.scenario.faults import UNDOES, Fault, as_table
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.commands import small
 
 IDS = ["node-1", "node-2", "node-3"]

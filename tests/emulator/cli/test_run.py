@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.brokers import free_port
 from tests.support.commands import (
     banditfleet,

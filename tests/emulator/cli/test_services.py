@@ -7,7 +7,7 @@ import pytest
 
 from banditfleet.record.folder import read
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.brokers import Broker, free_port
 from tests.support.commands import banditfleet, small, started, summary_of, wait_until, write
 

@@ -14,8 +14,9 @@ from banditfleet.record.checksums import START
 from banditfleet.record.database import Database
 from banditfleet.record.export import export
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import report, resuming
+from banditfleet.tasks.fleet import resuming
 from banditfleet.tasks.fleet.hosting import FleetRun
+from banditfleet.tasks.fleet.views import report
 from banditfleet_agent.comparison.state import panel_quorum
 from banditfleet_agent.coordinator import RunUntil, hello
 from banditfleet_agent.exclusion.calibrated import CalibratedRules

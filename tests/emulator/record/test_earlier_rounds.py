@@ -1,4 +1,4 @@
-from banditfleet.record.migrations import EarlierRounds
+from banditfleet.record.legacy import EarlierRounds
 from banditfleet.scenario.loading import load
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.journal import Batch, BatchHeader, Event, MachineBatch

@@ -7,7 +7,7 @@ import pytest
 import banditfleet
 from banditfleet.record.folder import claim, new_folder, read
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet_core.errors import InputError, RunError
 from tests.support.commands import small, write
 

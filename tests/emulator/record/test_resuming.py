@@ -5,8 +5,8 @@ from banditfleet import load as load_result
 from banditfleet import verify
 from banditfleet.record.folder import claim
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
 from banditfleet.tasks.fleet.hosting import FleetRun
+from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet_agent.coordinator import RunUntil
 from tests.support.brokers import Broker
 from tests.support.commands import (

@@ -14,7 +14,7 @@ from banditfleet import load as load_run
 from banditfleet import verify
 from banditfleet.record.folder import read, recorded_summary
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.mqtt.credentials import password
 from banditfleet_core.mqtt.device_file import DeviceFile
 from tests.support.brokers import free_port

@@ -8,7 +8,7 @@ import banditfleet
 from banditfleet import Fleet, InputError
 from banditfleet.scenario.faults import UNDOES, VERBS
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.commands import small
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.loading import check_classes, load, parse_noise
-from banditfleet.tasks.fleet.plan import Expect
+from banditfleet.tasks.fleet.scenario.plan import Expect
 from banditfleet_core.errors import InputError
 from banditfleet_machines.noise import Noise
 

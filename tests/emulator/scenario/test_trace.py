@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet.logs import tables
 from banditfleet.record import export
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.trace import read_trace
+from banditfleet.sensors.reading import tables
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import to_cell
 

@@ -10,7 +10,7 @@ from banditfleet import read_sweep, simulate
 from banditfleet.display.curves import panels
 from banditfleet.scenario.loading import load
 from banditfleet.simulation.curves import curve_rounds
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.commands import small
 
 STUCK = {"kind": "stuck-reward", "value": 0.0}

@@ -9,7 +9,7 @@ import pytest
 import banditfleet
 from banditfleet import InputError, RunError, covert, simulate
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
+from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet.tasks.fleet.sweep import interchangeable, placements
 from tests.support.commands import small
 

@@ -16,15 +16,15 @@ def test_the_tasks_are_the_folders_with_the_default_first():
 def test_a_task_has_every_part(name):
     task = find_task(name)
     for part in PARTS:
-        assert getattr(task, part).__name__ == f"banditfleet.tasks.{name}.{part}"
+        assert getattr(task, part).__name__.startswith(f"banditfleet.tasks.{name}.")
     assert task.report.TEMPLATE.is_file()
 
 
 def test_loading_a_scenario_imports_no_other_part_or_task():
     code = "import sys, banditfleet.scenario.loading as s; s.load(); print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    parts = {f"banditfleet.tasks.{name}.{part}" for name in task_names() for part in PARTS}
-    assert parts & modules == {"banditfleet.tasks.fleet.planning"}
+    parts = {getattr(find_task(name), part).__name__ for name in task_names() for part in PARTS}
+    assert parts & modules == {"banditfleet.tasks.fleet.scenario.planning"}
 
 
 @pytest.mark.parametrize("task", ["protocol", "fleet.keys", "", 1, ["fleet"]])

@@ -81,7 +81,7 @@ def _play(
 
 @cache
 def _kernel() -> Callable[..., tuple[int, Ledger]]:
-    from banditfleet_agent.compiling import compiled  # it loads Numba
+    from banditfleet_agent.jit.compiling import compiled  # it loads Numba
 
     return compiled(_play_slice)
 

@@ -1,16 +1,17 @@
 """The fleet task: bandit machines, and an agent that excludes the faulty ones."""
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from types import ModuleType
 
-import lazy_loader
+_FOLDERS = {
+    "planning": ".scenario",
+    "invariants": ".verify",
+    "display": ".views",
+    "report": ".views",
+}
 
-from banditfleet.tasks.protocol import PARTS, Task
 
-if TYPE_CHECKING:  # mypy holds this folder to the protocol
-    from banditfleet.tasks import fleet
-    from banditfleet.tasks.fleet import display, hosting, invariants, planning, report, sweep
-
-    __all__ = ["display", "hosting", "invariants", "planning", "report", "sweep"]
-    _: Task = fleet
-else:
-    __getattr__, __dir__, __all__ = lazy_loader.attach(__name__, PARTS)
+def __getattr__(part: str) -> ModuleType:
+    if part.startswith("_"):
+        raise AttributeError(part)
+    return import_module(f"{_FOLDERS.get(part, '')}.{part}", __name__)

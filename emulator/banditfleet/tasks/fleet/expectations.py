@@ -12,7 +12,7 @@ from banditfleet_agent.journal import Event
 from banditfleet_agent.roster import longest_pause
 
 if TYPE_CHECKING:
-    from banditfleet.tasks.fleet.plan import FleetPlan
+    from banditfleet.tasks.fleet.scenario.plan import FleetPlan
     from banditfleet.tasks.fleet.summary import Summary
 
 

@@ -16,9 +16,9 @@ from banditfleet.record.folder import Record
 from banditfleet.record.pace import Pace
 from banditfleet.record.snapshots import standing_events
 from banditfleet.scenario.faults import describe_noise, fault_event
-from banditfleet.tasks.fleet import premise
-from banditfleet.tasks.fleet.plan import FleetPlan
 from banditfleet.tasks.fleet.resuming import Resumed
+from banditfleet.tasks.fleet.scenario import premise
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet.tasks.protocol import Premise, Progress, Unfinished
 from banditfleet_agent.coordinator import Coordinator

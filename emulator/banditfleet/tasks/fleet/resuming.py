@@ -5,9 +5,9 @@ from dataclasses import replace
 from banditfleet.record.checksums import START
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
-from banditfleet.record.migrations import EarlierRounds, earlier_rounds
+from banditfleet.record.legacy import EarlierRounds, earlier_rounds
 from banditfleet.record.snapshots import read_snapshot, size_of, write_snapshot
-from banditfleet.tasks.fleet.plan import FleetPlan
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Scorekeeper
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.journal import Batch, Event

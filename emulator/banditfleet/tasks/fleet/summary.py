@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from banditfleet.tasks.fleet.plan import FleetPlan, MachinePlan
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
 from banditfleet_agent.agent import Agent, Totals
 from banditfleet_agent.evidence import Evidence
 from banditfleet_agent.journal import Batch, MachineBatch

@@ -16,8 +16,8 @@ from banditfleet.simulation.curves import CurveKind, Run
 from banditfleet.simulation.estimates import Estimate, largest_mean, mean, median, share
 from banditfleet.simulation.grid import Grid, Variant
 from banditfleet.simulation.result import Cell, settings_text
-from banditfleet.tasks.fleet import simulation
-from banditfleet.tasks.fleet.plan import FleetPlan
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+from banditfleet.tasks.fleet.simulator import simulation
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing

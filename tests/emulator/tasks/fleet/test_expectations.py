@@ -2,8 +2,8 @@ import pytest
 
 from banditfleet.scenario.faults import VERBS
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
-from banditfleet.tasks.fleet.display import answer
+from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet.tasks.fleet.views.display import answer
 from banditfleet_agent.journal import Event
 from tests.support.commands import banditfleet, small, summary_of, write
 

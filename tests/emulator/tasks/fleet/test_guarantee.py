@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.policies import POLICIES
 from tests.support.numerics import NOISES
 

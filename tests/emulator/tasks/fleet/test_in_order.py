@@ -10,13 +10,13 @@ import pytest
 import banditfleet
 from banditfleet.display.report import write_report
 from banditfleet.display.sweep import show
-from banditfleet.logs.reading import read_log
 from banditfleet.record.export import export
 from banditfleet.record.folder import read
 from banditfleet.runtime.compose import write_project
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.sensors.reading.reading import read_log
+from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 
 START, STEPS, TURN = datetime(2024, 3, 11), 1_200, 500
 GAP = range(100, 120)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.invariants import check_run
+from banditfleet.tasks.fleet.verify.invariants import check_run
 from banditfleet_agent.journal import Event, MachineBatch
 from tests.support.chaos import Weather, World
 from tests.support.commands import eventful, small

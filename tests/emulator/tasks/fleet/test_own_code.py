@@ -11,8 +11,8 @@ import banditfleet
 from banditfleet import InputError, RunError
 from banditfleet.cli import app
 from banditfleet.scenario.loading import check_classes, load
-from banditfleet.tasks.fleet import inprocess
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.policies import ct_ucb
 from banditfleet_machines.noise import defective
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from banditfleet import run, simulate, verify
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import premise
+from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.tasks.protocol import PremiseWarning
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.comparison.peers import seat_peers

@@ -16,8 +16,9 @@ from banditfleet.display.charts import Chart, Curve, Mark
 from banditfleet.display.report import network
 from banditfleet.record.folder import claim, read
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import explanations, hosting, report
-from banditfleet.tasks.fleet.explanations import Comparison, Scan
+from banditfleet.tasks.fleet import hosting
+from banditfleet.tasks.fleet.views import explanations, report
+from banditfleet.tasks.fleet.views.explanations import Comparison, Scan
 from banditfleet_agent.dispatcher import Health
 from banditfleet_agent.exclusion.calibrated import RULES
 from banditfleet_agent.journal import Event

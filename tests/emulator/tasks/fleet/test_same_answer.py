@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from banditfleet.scenario.faults import UNDOES
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import inprocess, simulation
-from banditfleet.tasks.fleet.simulation import is_compiled, simulate_seeds
+from banditfleet.tasks.fleet.simulator import inprocess, simulation
+from banditfleet.tasks.fleet.simulator.simulation import is_compiled, simulate_seeds
 from banditfleet_agent.agent import RULE_SETS
 from banditfleet_core.policies import POLICIES
 from tests.support.numerics import NOISES

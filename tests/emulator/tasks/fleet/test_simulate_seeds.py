@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import simulation
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.simulator import simulation
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.errors import InputError
 
 PAIR = {"rounds": 200, "h": 1, "arms": [0.9, 0.1], "machines": [{"id": "a"}, {"id": "b"}]}

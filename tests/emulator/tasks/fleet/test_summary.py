@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet import display, inprocess
-from banditfleet.tasks.fleet.simulation import simulate_seeds
+from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet.tasks.fleet.summary import Tally, summarize
+from banditfleet.tasks.fleet.views import display
 from banditfleet_agent.agent import Agent
 from tests.support.numerics import set_totals
 

@@ -1,0 +1,1 @@
+"""Compiling the numeric steps with Numba, for the agent and the simulator."""

@@ -1,0 +1,1 @@
+"""Users' own policies, attacks and rules: loading them, calling them, and checking them."""

@@ -1,0 +1,1 @@
+"""Ordinary sensors: reading their logs, and judging which of them are bad."""

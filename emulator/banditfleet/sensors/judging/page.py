@@ -1,0 +1,199 @@
+"""A judgement as one self-contained HTML page."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from banditfleet.display import charts
+from banditfleet.display.charts import Axis, Chart, Curve, Tile
+from banditfleet.display.report import render, save
+from banditfleet.sensors.judging import wording
+from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.files import expanded
+
+if TYPE_CHECKING:
+    from banditfleet.sensors.judging.judgement import Hearing, Judgement, Sensor
+
+_TEMPLATE = Path(__file__).with_name("template.html")
+_COLUMNS = 400  # across a chart. Each keeps its lowest and its highest reading.
+_MOST_CURVES = 40
+_MOST_LANES = 40
+_MOST_CARDS = 40
+_MOST_TICKS = 6
+_EPISODES = "bad thin episodes"  # the style of a curve that has nothing else, and often many spikes
+_TICKS = {  # pandas' frequencies, each with its length in seconds and its labels' format
+    **{f"{n}s": (n, "%H:%M:%S") for n in (1, 5, 15, 30)},
+    **{f"{n}min": (60 * n, "%H:%M") for n in (1, 2, 5, 15, 30)},
+    **{f"{n}h": (3_600 * n, "%H:%M") for n in (1, 2, 3, 6, 12)},
+    **{f"{n}D": (86_400 * n, "%-d %b") for n in (1, 2, 3, 4, 7, 10, 14)},
+    **{f"{n}MS": (2_630_000 * n, "%b %Y") for n in (1, 2, 3, 6)},
+    **{f"{n}YS": (31_560_000 * n, "%Y") for n in (1, 2, 5, 10, 100)},
+}
+
+
+class Card(NamedTuple):
+    name: str
+    status: str
+    findings: list[str]
+    chart: Chart
+
+
+class Lane(NamedTuple):
+    name: str
+    bars: list[tuple[str, float, float]]  # a CSS class, and its ends in percent
+
+
+def write_page(judgement: "Judgement", path: Path) -> Path:
+    hearing = judgement.hearing
+    columns = {name: column for column, name in enumerate(judgement.machines)}
+    sensors = wording.by_urgency(judgement)
+    troubled = [(name, sensor) for name, sensor in sensors if _is_troubled(sensor)]
+    whole = _Window(hearing, 0, len(hearing.times))
+    title = judgement.columns.get("value", "reading")
+    statuses: list[str] = [sensor.status for _, sensor in sensors]
+    answer = wording.answer(judgement)
+    if len(judgement.faulty) == 1:
+        answer.insert(1, f"It {sensors[0][1].episodes[-1].text}.")
+    content = {
+        "name": judgement.name,
+        "version": version("banditfleet"),
+        "answer": answer,
+        "tiles": [Tile(f"{n:,}", each) for each in wording.STATUSES if (n := statuses.count(each))],
+        "overview": _overview(whole, title, [columns[name] for name, _ in sensors[:_MOST_CURVES]]),
+        "lanes": [Lane(name, whole.bars(columns[name])) for name, _ in sensors[:_MOST_LANES]],
+        "name_chars": max(len(name) for name, _ in sensors[:_MOST_LANES]),
+        "cards": [
+            Card(
+                name,
+                sensor.status,
+                wording.findings(sensor),
+                _close_up(hearing, title, columns[name]),
+            )
+            for name, sensor in troubled[:_MOST_CARDS]
+        ],
+        "troubled": len(troubled),
+        "rows": [
+            [
+                name,
+                each.status,
+                *(f"{n:,}" for n in (len(each.episodes), each.readings, each.strays)),
+            ]
+            for name, each in sensors
+        ],
+        "choices": wording.choices(judgement),
+        "notes": judgement.notes,
+    }
+    return save(render(_TEMPLATE, content), expanded(path))
+
+
+def _is_troubled(sensor: "Sensor") -> bool:
+    return sensor.status != "ok" or sensor.strays >= sensor.readings / 20
+
+
+class _Window:
+    """Some rows of a log, cut into the columns of a chart. Its x is in seconds from the first."""
+
+    def __init__(self, hearing: "Hearing", start: int, stop: int) -> None:
+        self.hearing, self.rows = hearing, slice(start, stop)
+        self._origin, self._step_s = int(hearing.times[start]), hearing.steps.step / 1e9
+        self._x: Floats = (hearing.times[start:stop] - self._origin) / 1e9
+        self.axis = self._time_axis()
+        self._width = max(self.axis.high / _COLUMNS, self._step_s)
+        self._starts: Ints = np.unique(self._x // self._width, return_index=True)[1]
+
+    def curve(self, label: str, values: Floats, style: str) -> Curve:
+        """`values` is by row of the whole log. The line breaks only at a long gap."""
+        lows, highs = (f.reduceat(values[self.rows], self._starts) for f in (np.fmin, np.fmax))
+        x, lows, highs = (each[~np.isnan(lows)] for each in (self._x[self._starts], lows, highs))
+        falling = np.diff(lows + highs, append=np.inf) < 0
+        y = np.where(falling[:, None], np.c_[highs, lows], np.c_[lows, highs])
+        gaps = np.diff(x, append=np.inf) > self._longest_gap(x)
+        drawn = np.c_[np.ones(len(x), bool), lows < highs, gaps]
+        points = np.c_[x, x + self._width / 2, x][drawn], np.c_[y, x * np.nan][drawn]
+        return Curve(label, points[0].tolist(), points[1].tolist(), style)
+
+    def chart(self, title: str, curves: list[Curve], periods: list[tuple[float, float]]) -> Chart:
+        """A few wild readings run off the scale, so that they do not flatten the rest."""
+        drawn = [curve for curve in curves if curve.y]
+        ends = ([25, 75] if curve.style == _EPISODES else [5, 95] for curve in drawn)
+        usual = np.array([*map(np.nanpercentile, (c.y for c in drawn), ends)] or np.zeros(1))
+        low, high, room = usual.min(), usual.max(), np.ptp(usual) or np.inf
+        shown = [y for curve in drawn for y in curve.y if low - room <= y <= high + room]
+        return Chart(self.axis, charts.around(title, shown), drawn, periods=periods)
+
+    def episodes(self, column: int) -> list[tuple[float, float]]:
+        times = self.hearing.times
+        return [
+            ((times[each.start] - self._origin) / 1e9, (times[each.end or -1] - self._origin) / 1e9)
+            for each in self.hearing.jury.stretches[column]
+        ]
+
+    def bars(self, column: int) -> list[tuple[str, float, float]]:
+        spans = [("active", *span) for span in self._times_heard(column)]
+        spans += [("episode", *span) for span in self.episodes(column)]
+        return [(kind, self.axis.at(start), self.axis.at(end)) for kind, start, end in spans]
+
+    def _times_heard(self, column: int) -> Iterator[tuple[float, float]]:
+        x = self._x[~np.isnan(self.hearing.values[self.rows, column])]
+        for part in np.split(x, np.flatnonzero(np.diff(x) > self._longest_gap(x)) + 1):
+            if len(part):
+                yield part[0], part[-1]
+
+    def _longest_gap(self, x: Floats) -> float:
+        return 4 * max(self._width, float(np.median(np.diff(x))) if len(x) > 1 else 0.0)
+
+    def _time_axis(self) -> Axis:
+        span, log = max(float(self._x[-1]), self._step_s), self.hearing.log
+        first, last = (pd.Timestamp(log.moment(self._origin + int(s * 1e9))) for s in (0, span))
+        frequency = next(key for key, (s, _) in _TICKS.items() if span / s <= _MOST_TICKS)
+        seconds, form = _TICKS[frequency]
+        # Ticks are round on the wall clock, which a zone's summer time shifts.
+        wall = first.tz_localize(None)
+        begin = wall.floor(frequency) if seconds < 86_400 else wall.normalize()
+        ticks = pd.date_range(begin, last.tz_localize(None), freq=frequency)
+        ticks = ticks.tz_localize(first.tz, ambiguous="NaT", nonexistent="NaT").dropna()
+        labels = {
+            (tick - first).total_seconds(): tick.strftime(
+                "%-d %b" if seconds < 86_400 and tick == tick.normalize() else form
+            )
+            for tick in ticks[ticks >= first]
+        }
+        clock = self.hearing.clock
+        return Axis(f"{clock(first, year=True)} to {clock(last, year=True)}", 0, span, labels)
+
+
+def _overview(window: _Window, title: str, columns: list[int]) -> Chart:
+    """Each sensor's readings, in another colour within its episodes."""
+    hearing = window.hearing
+    sound: list[Curve] = []
+    wrong: list[Curve] = []
+    for column in columns:
+        values, within = hearing.values[:, column], np.zeros(len(hearing.times), bool)
+        for stretch in hearing.jury.stretches[column]:
+            within[stretch.start : stretch.end] = True
+        label = "" if sound else "each sensor"
+        sound.append(window.curve(label, np.where(within, np.nan, values), "c0 thin crowd"))
+        if within.any():
+            label = "" if wrong else "in an episode"
+            wrong.append(window.curve(label, np.where(within, values, np.nan), _EPISODES))
+    return window.chart(title, sound + wrong, [])
+
+
+def _close_up(hearing: "Hearing", title: str, column: int) -> Chart:
+    """One sensor beside the median, around its episodes."""
+    values, rows = hearing.values[:, column], len(hearing.times)
+    start, stop = 0, rows
+    if stretches := hearing.jury.stretches[column]:
+        start, stop = stretches[0].start, stretches[-1].end or rows
+        room = max(stop - start, 100)
+        start, stop = max(start - room, 0), min(stop + room, rows)
+    window = _Window(hearing, start, stop)
+    curves = [
+        window.curve("median of the sound sensors", hearing.jury.median, "c0 thin"),
+        window.curve("this sensor", values, "bad thin"),
+    ]
+    return window.chart(title, curves, window.episodes(column))

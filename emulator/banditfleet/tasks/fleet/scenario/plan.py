@@ -1,0 +1,194 @@
+"""A fleet's plan: its machines, its agent's settings, and what the run is expected to come to."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Self, cast
+
+from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.plans import Change, Expectation, Plan
+from banditfleet.tasks.fleet.scenario import changes, premise
+from banditfleet_agent.comparison.changes import following
+from banditfleet_agent.comparison.state import user_rules
+from banditfleet_agent.dispatcher import RESENDS_PER_DEADLINE
+from banditfleet_agent.journal import Event
+from banditfleet_agent.settings import AgentSettings
+from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.mqtt.impairment import Impairment
+from banditfleet_core.names import listing
+from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
+from banditfleet_machines.machine import Player
+
+if TYPE_CHECKING:
+    from banditfleet.tasks.fleet.summary import Summary
+
+_NEGLIGIBLE_MISSES = 0.001  # deadlines that one link is expected to miss in a run
+
+
+@dataclass(frozen=True, eq=False)
+class MachinePlan:
+    id: str
+    bandit: BanditSettings | None  # None for a real device
+    link: Impairment | None
+
+    @property
+    def faulty(self) -> bool:
+        return self.turns_after is not None
+
+    @property
+    def turns_after(self) -> int | None:
+        """The last round in which the machine is honest, or None if it always is."""
+        noises = self.bandit.noises if self.bandit else ()
+        for position, (at, noise) in enumerate(noises, 1):
+            turn = max(at, noise.after)
+            if noise.faulty and (position == len(noises) or turn < noises[position][0]):
+                return turn
+        return None
+
+
+@dataclass(frozen=True)
+class Expect:
+    excluded: tuple[str, ...] | None = None
+    active: tuple[str, ...] | None = None
+    max_regret: float | None = None
+    max_missed: int | None = None
+    caught_within: dict[str, int] | None = None
+    back_within: dict[str, int] | None = None
+
+    def __bool__(self) -> bool:
+        return self != Expect()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FleetPlan(Plan):
+    task_name = "fleet"
+
+    agent: AgentSettings
+    machines: dict[str, MachinePlan] = field(repr=False)
+    expect: Expect
+
+    @property
+    def machine_ids(self) -> tuple[str, ...]:
+        return self.agent.machines
+
+    @property
+    def arm_names(self) -> tuple[str, ...]:
+        return self.agent.arms
+
+    @property
+    def is_endless(self) -> bool:
+        """It has no `rounds`. Its agent and its machines go by the protocol's last round."""
+        return "rounds" not in self.resolved
+
+    @property
+    def has_truth(self) -> bool:
+        """Whether its run has only ever had emulated machines, whose true means are known."""
+        return not any(plan.devices for _, plan in self.history)
+
+    def pulls_due(self, rounds: int) -> int:
+        """h for each of the run's first so many rounds."""
+        ends = [*(change.round for change in self.changes), rounds]
+        return sum(
+            plan.agent.h * max(min(end, rounds) - after, 0)
+            for (after, plan), end in zip(self.history, ends, strict=True)
+        )
+
+    def with_changes(self, changes: tuple[Change, ...]) -> Self:
+        if not changes:
+            return self
+        before = cast(FleetPlan, changes[-1].before)
+        return replace(self, changes=changes, agent=following(self.agent, before.agent))
+
+    def fixed_differences(self, before: Self, played: int) -> list[str]:
+        return changes.fixed_differences(self, before, played)
+
+    def goes_beyond(self, before: Self) -> bool:
+        return self.agent.rounds > before.agent.rounds
+
+    def change_event(self) -> Event:
+        round, before = self.history[-1][0], self.history[-2][1]
+        return changes.change_event(self, before, round)
+
+    def player(self, id: str) -> Callable[[], Player]:
+        bandit = self.machines[id].bandit
+        assert bandit
+        return partial(EmulatedBandit, bandit)
+
+    def check_files(self) -> None:
+        bandits = [machine.bandit for machine in self.machines.values() if machine.bandit]
+        try:
+            for own in (bandit.custom_policy for bandit in bandits):
+                if own and own.is_file:
+                    _ = own.loaded
+            for noise in {
+                noise for bandit in bandits for _, noise in bandit.noises if noise.is_file
+            }:
+                noise.resolve(1, len(self.agent.arms), self.agent.rounds)
+            user_rules(self.agent)
+        except RunError as error:
+            raise InputError(str(error)) from None
+
+    def as_recorded(self, events: Iterable[Event]) -> Self:
+        """The plan for reading a record with these events, whose agent runs no user's code."""
+        return replace(
+            self, agent=replace(self.agent, recorded=[e for e in events if e.is_verdict])
+        )
+
+    def link(self, id: str) -> Impairment | None:
+        return self.machines[id].link
+
+    def breach(self, injected: Iterable[Fault] = ()) -> str | None:
+        return premise.breach(self, injected)
+
+    def unsimulated(self) -> str | None:
+        links = [(id, machine.link) for id, machine in self.machines.items()]
+        links += [(fault.target, fault.link) for fault in self.faults]
+        risky = {link for link in {link for _, link in links} if link and self._is_risky(link)}
+        if not (ids := list(dict.fromkeys(id for id, link in links if link in risky))):
+            return None
+        return (
+            f"The simulator ignores links, and that of {listing(ids)} is bad enough to make it "
+            "miss a deadline. Use `run` to see what comes of that."
+        )
+
+    def _is_risky(self, link: Impairment) -> bool:
+        """The copies that count are those sent in time for the slowest round trip."""
+        in_time = max(1 - 2 * link.delay_ms[1] / 1000 / self.timing.deadline_s, 0)
+        requests = math.ceil(self.agent.rounds / self.agent.batch)
+        copies = math.ceil(RESENDS_PER_DEADLINE * in_time)
+        return requests * link.chance_of_silence(copies) > _NEGLIGIBLE_MISSES
+
+    def time_of(self, round: int) -> datetime | None:
+        course = self.trace.course if self.trace else None
+        return course.time_of(round, self.agent.rounds) if course else None
+
+    @property
+    def has_own_arms(self) -> bool:
+        """Whether machines have means of their own, so that one with no noise can be weak."""
+        sources = {id(m.bandit.rewards) for m in self.machines.values() if m.bandit}
+        return self.trace is not None or len(sources) > 1
+
+    def with_seed(self, seed: int) -> Self:
+        return replace(super().with_seed(seed), agent=replace(self.agent, seed=seed))
+
+    def turns(self, events: Iterable[Event]) -> dict[str, int]:
+        """The last honest round of each machine that gets a noise, scheduled or injected."""
+        found = {
+            id: at for id, each in self.machines.items() if (at := each.turns_after) is not None
+        }
+        for event in injected_noises(events):
+            id, at = event.machine or "", max(event.round, event.detail.get("after", 0))
+            found[id] = min(at, found.get(id, at))
+        return found
+
+    def expectations(self, summary: "Summary", events: Sequence[Event]) -> list[Expectation]:
+        from banditfleet.tasks.fleet.expectations import judge  # a machine's process has no need
+
+        return judge(self, summary, events)
+
+
+def injected_noises(events: Iterable[Event]) -> Iterator[Event]:
+    """An injected noise is recorded without its defaults, so an honest one has no kind."""
+    return (event for event in events if event.kind == "injected" and "kind" in event.detail)

@@ -1,0 +1,1 @@
+"""The compiled simulator, which plays a fleet with no network."""

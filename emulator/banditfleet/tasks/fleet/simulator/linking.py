@@ -1,0 +1,111 @@
+"""Puts users' code where the compiled kernel finds it: files compiled, and classes called back."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from banditfleet.tasks.fleet.simulator.pulling import Records, World
+from banditfleet_agent.evidence import Evidence
+from banditfleet_agent.jit.compiling import link
+from banditfleet_core.registry import UserSteps
+from banditfleet_core.usercode.policies import Turn
+from banditfleet_machines.custom import UserObjects
+from banditfleet_machines.emulated import BanditSettings
+from banditfleet_machines.noise import timeline
+from banditfleet_machines.noise_types import Pull
+
+
+def link_files(
+    bandits: Sequence[BanditSettings], rounds: int, world: World, machines: Records
+) -> None:
+    """Compile each file that these machines run, and write its settings into their rows."""
+    arms = world.tables.shape[1]
+    counts, sums = np.zeros(arms, np.int64), np.zeros(arms)
+    turn = Turn(counts, sums, 0, 0, 0, sums)
+    pull = Pull(0, 0, 0, counts, sums, 0, 0, sums, 0, 0.0)
+    for machine, bandit in enumerate(bandits):
+        if (own := bandit.custom_policy) and own.is_file and own.loaded.monotone:
+            link(own.loaded.steps, index=(0.0, 0, 0.0))
+        elif own and own.is_file:
+            steps, policy = own.loaded.steps, _with_settings(machines, machine, own.loaded.params)
+            link(steps, choose=(policy, turn), update=(policy, turn, 0, 0.0))
+            row = machines[machine]
+            row["chooser"], row["updates"] = steps.number, "update" in steps.checked
+            row["memory"] = own.loaded.memory
+    for stretch, bandit in dict(zip(machines["stretch"].tolist(), bandits, strict=True)).items():
+        for place, (first, model) in enumerate(timeline(bandit.noises), stretch):
+            if model.is_file:
+                params = model.resolve(first, arms, rounds)[0]
+                noise = _with_settings(world.stretches, place, params)
+                link(
+                    UserSteps.by_number[params.model],
+                    forced_command=(noise,),
+                    pulled_arm=(noise, pull),
+                    reported=(noise, pull, 0.0),
+                    leaves_alone=(noise, 0, 0, 0),
+                )
+
+
+def _with_settings(table: Records, row: int, params: SimpleNamespace) -> Any:
+    """The row as a user's step sees it: the numbers in `params`, by name, in its spare room."""
+    numbers = {
+        key: value
+        for key, value in vars(params).items()
+        if isinstance(value, int | float | np.number | np.bool_)
+    }
+    spare: Any = table.dtype.fields
+    layout = {
+        "names": list(numbers),
+        "formats": [np.dtype(type(value)) for value in numbers.values()],
+        "offsets": [spare["spare"][1] + 8 * place for place in range(len(numbers))],
+        "itemsize": table.itemsize,
+    }
+    record = table.view(np.dtype(layout))[row]  # type: ignore[call-overload]
+    for key, value in numbers.items():
+        record[key] = value
+    return record
+
+
+class Callbacks:
+    """One machine's objects in one run. Its row holds their addresses, so keep this to the end."""
+
+    def __init__(
+        self,
+        bandit: BanditSettings,
+        create: Callable[[], UserObjects],
+        row: Any,
+        evidence: Evidence,
+        machine: int,
+    ) -> None:
+        self._create, self._row = create, row
+        self._record = evidence.record_counts[machine].tolist, evidence.record_sums[machine].tolist
+        self._noises = list(enumerate(timeline(bandit.noises), int(row["stretch"])))
+        self._boot()
+
+    def reboot(self) -> None:
+        """New objects, with only what a memo would have brought back."""
+        saved = self.objects.save([]) if self.objects.learners else None
+        self._boot()
+        self.objects.restore(saved)
+
+    def _boot(self) -> None:
+        self.objects = objects = self._create()
+        counts, sums = self._record
+        attacks = {at: objects.attacks[noise] for at, (_, noise) in self._noises if noise.is_class}
+        ask_policy, ask_attack = objects.command, objects.pull
+
+        def command(round: int, number: int) -> int:
+            return ask_policy(counts(), sums(), round, number)
+
+        def pull(stretch: int, command: int, round: int, number: int) -> int:
+            return ask_attack(attacks[stretch], command, counts(), sums(), round, number)
+
+        self._kept: dict[str, tuple[Callable[..., int], object]] = {
+            "class_command": (command, objects.policy),
+            "class_pull": (pull, attacks),
+            "class_update": (objects.update, objects.learners),
+        }
+        for field, (function, needed) in self._kept.items():
+            self._row[field] = id(function) if needed else 0

@@ -1,0 +1,1 @@
+"""What `verify` checks in a fleet's record."""

@@ -1,0 +1,1 @@
+"""A fleet's run as people see it: in a terminal, and in the HTML report."""

@@ -1,0 +1,330 @@
+"""What a fleet's page shows: the run's course, each machine's timeline, and the heat maps."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from banditfleet.display import charts, text
+from banditfleet.display.charts import Axis, Chart, Curve, Mark, Tile
+from banditfleet.record.folder import Record, recorded_summary
+from banditfleet.scenario.faults import describe_noise
+from banditfleet.tasks.fleet.hosting import read_pulls
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan, injected_noises
+from banditfleet.tasks.fleet.summary import Summary
+from banditfleet.tasks.fleet.views import display, explanations
+from banditfleet.tasks.fleet.views.explanations import Scan
+from banditfleet.tasks.protocol import UNFINISHED
+from banditfleet_agent.exclusion import paper
+from banditfleet_agent.journal import Event
+from banditfleet_agent.roster import Status, status
+from banditfleet_core.arrays import Floats
+
+TEMPLATE = Path(__file__).with_name("template.html")
+
+FEW_MACHINES = 30  # a larger fleet shows its worst, and folds the others away
+OPEN_ROWS = 12
+OPEN_VERDICTS = 6
+MOST_CHARTED_VERDICTS = 100
+MOST_MACHINES = 1_000
+_MOST_ARMS = 24
+_MOST_CELLS = 16_000
+_MOST_PIECES = 6_000  # in all rows together
+_MOST_PIECES_IN_A_ROW = 300
+_NAME_CHARS = 12
+_STYLES = {"excluded": "bad", "suspect": "c1", "unreachable": "quiet dashed"}
+_FAULTS = ("fault", "injected")
+_PAST_VERBS = ("excluded", "turned", "injected", "added", "removed")
+
+
+def page(record: Record) -> dict[str, Any]:
+    plan, summary = cast(FleetPlan, record.plan), cast(Summary, recorded_summary(record))
+    recorded = record.database.events()
+    events = [plan.with_time(event) for event in with_turns(plan, recorded, summary.rounds)]
+    verdicts = [event for event in events if event.kind in ("excluded", "suspect")]
+    comparisons = [
+        explanations.comparison(plan, event) for event in verdicts[:MOST_CHARTED_VERDICTS]
+    ]
+    scan = Scan(plan, summary.rounds, has_truth=summary.regret is not None)
+    scan.read(read_pulls(record), comparisons)
+
+    few = len(summary.machines) <= FEW_MACHINES
+    ids = list(summary.machines) if few else display.by_concern(summary)[:MOST_MACHINES]
+    rounds = explanations.round_axis(plan, 0, summary.rounds)
+    active = [id for id, machine in summary.machines.items() if machine.status == "active"]
+    pooled = [("all active", active)] if active and not few else []  # to compare the worst with
+    turns = plan.turns(events)
+    return {
+        "plan": plan,
+        "summary": summary,
+        "answer": [*display.answer(plan, summary, events), *_truth(plan, summary, events)],
+        "paper_variant": paper.variant(plan.agent.exclusion),
+        "expectations": [] if summary.outcome in UNFINISHED else plan.expectations(summary, events),
+        "tiles": _tiles(summary),
+        "course": _course(summary, scan, rounds, events),
+        "timeline": timeline(ids, events, summary.rounds, rounds),
+        "census": None if few else census(events, summary.rounds, rounds),
+        "machines": _machine_table(summary, ids, _noises(plan, events)),
+        "verdicts": len(verdicts),
+        "explanations": [
+            explanations.explain(plan, event, scan, compared, turns.get(event.machine or ""))
+            for event, compared in zip_longest(verdicts[:MOST_MACHINES], comparisons)
+        ],
+        "heat_maps": heat_maps(plan, scan, [*pooled, *((id, [id]) for id in ids)]),
+        "pooled": len(pooled),
+        "events": [event for event in events if event.kind != "second-chance"],
+        "chances": [event for event in events if event.kind == "second-chance"],
+        "by_hand": _has_unscheduled_faults(plan, recorded),
+        "name_chars": max(map(len, [*ids, *dict(pooled)])),
+        "open_rows": len(ids) if few else OPEN_ROWS,
+        "open_verdicts": OPEN_VERDICTS,
+    }
+
+
+def _tiles(summary: Summary) -> list[Tile]:
+    tiles = [
+        Tile(f"{len(summary.excluded):,} of {len(summary.machines):,}", "machines excluded"),
+        Tile(f"{summary.rounds:,}", "rounds"),
+        Tile(f"{summary.reward / summary.pulls:.3f}" if summary.pulls else "–", "reward a pull"),
+        Tile(f"{summary.missed:,}", "missed pulls"),
+    ]
+    if failed := display.failed_reads(summary):
+        tiles.append(Tile(f"{failed:,}", "failed reads"))
+    if summary.regret is not None:
+        tiles.insert(2, Tile(text.amount(summary.regret), "regret"))
+    return tiles
+
+
+def _course(summary: Summary, scan: Scan, rounds: Axis, events: Sequence[Event]) -> Chart:
+    if summary.regret is None:
+        curve = Curve("", scan.rewards.middles, scan.rewards.means)
+        y = charts.around("mean reward of a pull", [0, 1])
+    else:
+        curve = Curve("", *scan.regret())
+        y = charts.around("regret so far", curve.y)
+    return Chart(rounds, y, [curve], marks(events))
+
+
+def _noises(plan: FleetPlan, events: Sequence[Event]) -> dict[str, str]:
+    """The noise of each machine that had any."""
+    noises = {
+        id: "; then ".join(
+            describe_noise(noise.model_dump(exclude_defaults=True))
+            for _, noise in machine.bandit.noises
+        )
+        for id, machine in plan.machines.items()
+        if machine.bandit and machine.faulty
+    }
+    for event in injected_noises(events):
+        noises[event.machine or ""] = f"injected: {describe_noise(event.detail)}"
+    return noises
+
+
+def _truth(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterator[str]:
+    """The verdicts beside what the scenario did. A real link can be bad with no noise at all."""
+    if plan.has_own_arms or not plan.has_truth:
+        return
+    faulty = {
+        id
+        for id, turn in plan.turns(events).items()
+        if turn < (summary.machines[id].excluded_at or summary.rounds)
+    }
+    if honest := [id for id in summary.excluded if id not in faulty]:
+        yield f"Excluded while honest: {text.named(honest)}."
+    if summary.outcome == "completed":
+        caught = {event.machine for event in events if event.kind == "excluded"}
+        if missed := [id for id in summary.machines if id in faulty - caught]:
+            yield f"Faulty and not excluded: {text.named(missed)}."
+        elif faulty and not honest:
+            yield "Every faulty machine was excluded, and no honest one."
+
+
+def _machine_table(summary: Summary, ids: Sequence[str], noises: dict[str, str]) -> list[list[str]]:
+    (headings, *rows), _ = display.summary_table(summary, len(summary.machines))
+    by_id = {row[0]: row for row in rows}
+    if not noises:
+        return [headings, *(by_id[id] for id in ids)]
+    return [[*headings, "noise"], *([*by_id[id], noises.get(id, "")[:200]] for id in ids)]
+
+
+def _has_unscheduled_faults(plan: FleetPlan, events: Sequence[Event]) -> bool:
+    """Whether a fault came from `inject`, `readmit` or a test, and so is not in the scenario."""
+    scheduled = {(fault.at, fault.target) for fault in plan.faults}
+    return any(
+        event.kind == "injected"
+        or (
+            (event.kind == "fault" or (event.kind == "readmitted" and not event.detail))
+            and (event.round, event.machine) not in scheduled
+        )
+        for event in events
+    )
+
+
+class HeatMap(NamedTuple):
+    title: str
+    arms: list[str]
+    rows: list[tuple[str, list[int | None]]]  # in hundredths; None where there is nothing to tell
+
+
+def heat_maps(plan: FleetPlan, scan: Scan, rows: Sequence[tuple[str, list[str]]]) -> list[HeatMap]:
+    """Each row is a label and the machines that it pools.
+
+    With too many arms, it shows those commanded most; with too many cells, the first rows.
+    """
+    arms = np.sort(np.argsort(-scan.counts.sum(axis=0), kind="stable")[:_MOST_ARMS])
+    labels, groups = zip(*rows[: _MOST_CELLS // len(arms)], strict=True)
+    places = {id: place for place, id in enumerate(plan.all_ids)}
+    counts, sums = (
+        np.array([table[[places[id] for id in group]].sum(axis=0) for group in groups])
+        for table in (scan.counts, scan.sums)
+    )
+    with np.errstate(invalid="ignore"):
+        tables = {
+            "mean reward": sums / counts,
+            "share of the machine's commands": counts / counts.sum(axis=1, keepdims=True),
+        }
+    names = [plan.agent.arms[arm] for arm in arms]
+    return [
+        HeatMap(title, names, list(zip(labels, map(_hundredths, table[:, arms]), strict=True)))
+        for title, table in tables.items()
+    ]
+
+
+def _hundredths(values: Floats) -> list[int | None]:
+    return [None if math.isnan(value) else round(100 * value) for value in values.tolist()]
+
+
+class Stretch(NamedTuple):
+    status: Status
+    after: int
+    last: int
+
+
+class Row(NamedTuple):
+    machine: str
+    stretches: list[Stretch]
+    faults: list[Event]
+    chances: list[Event]
+
+
+def with_turns(plan: FleetPlan, events: Sequence[Event], rounds: int) -> list[Event]:
+    """Add what the scenario does with no event on record: a noise that begins, and drift."""
+    added, starts = [], set[int]()
+    for id, machine in plan.machines.items():
+        if machine.bandit:
+            starts.update(machine.bandit.rewards.starts[1:])
+            noises = machine.bandit.noises
+            ends = [at for at, _ in noises[1:]]
+            for (at, noise), end in zip(noises, [*ends, rounds], strict=True):
+                if at < noise.after < min(end, rounds) and noise.faulty:
+                    keys = noise.model_dump(exclude_defaults=True, exclude={"after"})
+                    text = f"its noise begins: {describe_noise(keys)}"
+                    added.append(Event(noise.after, "fault", id, text, {"do": "turned"}))
+    drifts = sorted(start - 1 for start in starts if start <= rounds)
+    added += [Event(at, "drift", None, "The arms' means change.") for at in drifts]
+    return sorted([*events, *added], key=lambda event: event.round)
+
+
+def marks(events: Sequence[Event]) -> list[Mark]:
+    """Exclusions, then faults, then drift. Those of one kind and one round share a mark."""
+    together: dict[tuple[str, int, str], list[str]] = defaultdict(list)
+    for event in events:
+        if event.kind == "excluded":
+            together["excluded", event.round, "excluded"].append(event.machine or "")
+        elif event.kind == "readmitted":
+            together["fault", event.round, "readmit"].append(event.machine or "")
+        elif event.kind == "changed":
+            for verb in "added", "removed":
+                for id in event.detail[verb]:
+                    together["fault", event.round, verb].append(id)
+        elif event.kind in _FAULTS and event.detail.get("do") != "readmit":
+            verb = event.detail.get("do", event.kind)
+            together["fault", event.round, verb].append(event.machine or "")
+    found = []
+    for (kind, round, verb), ids in sorted(together.items()):
+        who = text.shortened(ids[0], _NAME_CHARS) if len(ids) == 1 else f"{len(ids):,}"
+        label = f"{who} {verb}" if verb in _PAST_VERBS else f"{verb} {who}"
+        found.append(Mark(round, kind, label))
+    return found + [Mark(e.round, "quiet", "drift") for e in events if e.kind == "drift"]
+
+
+def timeline(ids: Sequence[str], events: Sequence[Event], rounds: int, axis: Axis) -> list[Row]:
+    """A machine that flaps faster than the page can show loses its shortest stretches.
+
+    Faults that would cover each other share one mark, and so do second chances.
+    """
+    by_machine = _by_machine(events)
+    most = min(max(_MOST_PIECES // len(ids), 5), _MOST_PIECES_IN_A_ROW)
+    table = []
+    for id in ids:
+        own = by_machine[id]
+        faults, chances = (
+            {int(axis.at(e.round) * most / 200): e for e in own if e.kind in kinds}
+            for kinds in (_FAULTS, ("second-chance",))
+        )
+        stretches = _coarsened(list(_stretches(own, rounds)), most)
+        table.append(Row(id, stretches, list(faults.values()), list(chances.values())))
+    return table
+
+
+def census(events: Sequence[Event], rounds: int, axis: Axis) -> Chart | None:
+    """How many machines were not active, over time. None if all always were."""
+    moments = np.unique(np.linspace(0, rounds, 400).round())
+    counts: dict[str, Floats] = defaultdict(lambda: np.zeros(len(moments)))
+    for own in _by_machine(events).values():
+        for each in _stretches(own, rounds):
+            counts[each.status] += (each.after < moments) & (moments <= each.last)
+    curves = [
+        Curve(name, moments.tolist(), counts[name].tolist(), style)
+        for name, style in _STYLES.items()
+        if name in counts
+    ]
+    y = charts.around("machines", [0, 5, *(max(curve.y) for curve in curves)])
+    return Chart(axis, y, curves) if curves else None
+
+
+def _by_machine(events: Sequence[Event]) -> dict[str | None, list[Event]]:
+    by_machine = defaultdict(list)
+    for event in events:
+        by_machine[event.machine].append(event)
+        for kind in ("added", "removed") if event.kind == "changed" else ():
+            for id in event.detail[kind]:
+                by_machine[id].append(Event(event.round, kind, id, event.text))
+    return by_machine
+
+
+def _stretches(events: Sequence[Event], rounds: int) -> Iterator[Stretch]:
+    flags = dict.fromkeys(("excluded", "suspect", "unreachable"), False)
+    moves = [event.kind for event in events if event.kind in ("added", "removed")]
+    is_member = moves[:1] != ["added"]
+    current, since = status(**flags) if is_member else None, 0
+    for event in events:
+        if event.kind in ("added", "removed"):
+            is_member, flags = event.kind == "added", dict.fromkeys(flags, False)
+        elif event.kind in flags:
+            flags[event.kind] = True
+        elif event.kind == "back":
+            flags["unreachable"] = False
+        elif event.kind == "readmitted":
+            flags["excluded"] = flags["suspect"] = False
+        if (new := status(**flags) if is_member else None) != current:
+            if current and event.round > since:
+                yield Stretch(current, since, event.round)
+            current, since = new, event.round
+    if current:
+        yield Stretch(current, since, rounds)
+
+
+def _coarsened(stretches: list[Stretch], most: int) -> list[Stretch]:
+    """Keep the first, the last and the longest. Each covers those dropped after it."""
+    if len(stretches) <= most:
+        return stretches
+    inner = sorted(stretches[1:-1], key=lambda each: each.after - each.last)[: most - 2]
+    kept = [stretches[0], *sorted(inner, key=lambda each: each.after), stretches[-1]]
+    ended_before = {later.after: each.last for each, later in pairwise(stretches)}
+    ends = [ended_before[each.after] for each in kept[1:]] + [kept[-1].last]
+    return [each._replace(last=end) for each, end in zip(kept, ends, strict=True)]
