@@ -15,7 +15,7 @@ from banditfleet.runtime.launch import Launch
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
 from banditfleet.tasks.fleet.hosting import FleetProgress, open_run
-from banditfleet.tasks.protocol import Update
+from banditfleet.updates import Update
 from benchmarks.targets import at_most
 
 LARGE = {

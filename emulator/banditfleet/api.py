@@ -10,7 +10,7 @@ from typing import Any
 from banditfleet.result import Result
 from banditfleet.runtime.launch import Launch
 from banditfleet.scenario.loading import Source, load
-from banditfleet.tasks.protocol import Observer, ignore
+from banditfleet.updates import Observer, ignore
 from banditfleet_core.errors import RunError
 
 

@@ -5,15 +5,32 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast
 
 from numpy.typing import NDArray
 
-from banditfleet.record.folder import read, recorded_summary
+from banditfleet.record.folder import hosting_of, read, recorded_summary
 from banditfleet.record.snapshots import standing_events
 from banditfleet.scenario.plans import Expectation, Plan
-from banditfleet.tasks.protocol import UNFINISHED, AnySummary
+from banditfleet.tasks import task_part
 from banditfleet_agent.journal import Event
+
+if TYPE_CHECKING:
+    from banditfleet.tasks.covert.summary import CovertSummary
+    from banditfleet.tasks.fleet.summary import Summary
+
+# Spelled out, so that an editor can complete `result.summary.`
+AnySummary: TypeAlias = "Summary | CovertSummary"
+
+
+class Wording(Protocol):
+    """A task's words for what came of a run."""
+
+    def answer(self, plan: Any, summary: Any, events: Sequence[Event]) -> list[str]:
+        """What came of the run. The first sentence can stand alone."""
+
+    def summary_table(self, summary: Any) -> tuple[list[list[str]], str]:
+        """The headings and the rows, and a note on any rows left out."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +55,7 @@ class Result:
         A covert run has number, step, arm, reward, evidence, threshold and spent.
         """
         with read(self.folder) as record:
-            return self.plan.task.hosting.columns(record)
+            return hosting_of(self.plan).columns(record)
 
     @property
     def machines(self) -> tuple[str, ...]:
@@ -53,17 +70,17 @@ class Result:
     @property
     def finished(self) -> bool:
         """False for a run that can be resumed, or is still going on."""
-        return self.summary.outcome not in UNFINISHED
+        return self.summary.finished
 
     @property
     def answer(self) -> list[str]:
         """What came of the run, in a few sentences."""
-        return self.plan.task.display.answer(self.plan, self.summary, self._telling)
+        return self._wording.answer(self.plan, self.summary, self._closing_events)
 
     @cached_property
     def expectations(self) -> list[Expectation]:
         """Each one's `key`, whether it `held`, and an `account` of what happened."""
-        return self.plan.expectations(self.summary, self._telling)
+        return self.plan.expectations(self.summary, self._closing_events)
 
     @property
     def met(self) -> list[str]:
@@ -81,8 +98,12 @@ class Result:
         stopped = self.plan.is_endless and self.summary.outcome == "interrupted"  # its normal end
         return (self.summary.succeeded or stopped) and not self.problem and not self.unmet
 
+    @property
+    def _wording(self) -> Wording:
+        return cast(Wording, task_part(self.plan.task_name, "display"))
+
     @cached_property
-    def _telling(self) -> list[Event]:
+    def _closing_events(self) -> list[Event]:
         """The events behind the closing words. A run with no end has too many to read them all."""
         if not self.plan.is_endless:
             return self.events
@@ -91,7 +112,7 @@ class Result:
         return list(map(self.plan.with_time, events))
 
     def _repr_html_(self) -> str:
-        table, others = self.plan.task.display.summary_table(self.summary)
+        table, others = self._wording.summary_table(self.summary)
         judged = [f"{each.heading} {each}" for each in self.expectations if self.finished]
         return notebook_table(" ".join([*self.answer, *judged]), table, others)
 
@@ -99,7 +120,7 @@ class Result:
 def load(folder: str | Path) -> Result:
     """Open a run folder, finished or not."""
     with read(Path(folder)) as record:
-        return Result(record.folder, record.plan, recorded_summary(record))
+        return Result(record.folder, record.plan, cast(AnySummary, recorded_summary(record)))
 
 
 def notebook_table(caption: str, rows: Sequence[Sequence[str]], note: str = "") -> str:

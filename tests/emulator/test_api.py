@@ -11,7 +11,7 @@ from banditfleet.runtime.supervisor import RunOverError, Supervisor
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
-from banditfleet.tasks.protocol import Progress, ignore
+from banditfleet.updates import Progress, ignore
 from tests.support.brokers import free_port
 from tests.support.commands import is_alive, small, write
 

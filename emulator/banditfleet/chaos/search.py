@@ -26,7 +26,7 @@ from banditfleet.runtime.supervisor import RunOverError
 from banditfleet.scenario.faults import SERVICES, UNDOES, as_table
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
-from banditfleet.tasks.protocol import Notice, Update
+from banditfleet.updates import Notice, Update
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
 

@@ -73,7 +73,7 @@ def run(
     from banditfleet.display.view import View
     from banditfleet.runtime.brokers import directions
     from banditfleet.runtime.launch import Launch
-    from banditfleet.tasks.protocol import Notice
+    from banditfleet.updates import Notice
 
     plan = load_plan(scenario, seed, settings)
     view = View(plan, to_stderr=as_json)
@@ -218,7 +218,7 @@ def _play_agent(
     from banditfleet.result import Result
     from banditfleet.runtime.agent import AgentHost, Ending, refuse_outages
     from banditfleet.runtime.brokers import COMPOSE_ENROLL, directions, enrolling
-    from banditfleet.tasks.protocol import Notice
+    from banditfleet.updates import Notice
     from banditfleet_core.files import expanded
     from banditfleet_core.mqtt.endpoint import endpoint
     from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET

@@ -9,7 +9,8 @@ from banditfleet.display import charts
 from banditfleet.display.charts import Axis, Chart, Curve
 from banditfleet.simulation.curves import CurveKind
 from banditfleet.simulation.estimates import Estimate
-from banditfleet.simulation.result import Cell, Sweep, settings_text
+from banditfleet.simulation.grid import Cell
+from banditfleet.simulation.result import Sweep, settings_text
 
 MOST_CURVES = 8
 _MOST_PANELS = 8

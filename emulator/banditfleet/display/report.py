@@ -5,16 +5,17 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from banditfleet.display import charts, text
 from banditfleet.display.charts import Chart, Tile, histogram
 from banditfleet.display.sweep import sweep_page
-from banditfleet.record.folder import DATABASE_FILE, SWEEP_FILE, read
+from banditfleet.record.folder import DATABASE_FILE, SWEEP_FILE, Record, read
 from banditfleet.scenario.plans import SCENARIO_FILE
 from banditfleet.simulation.folder import read_sweep
+from banditfleet.tasks import task_part
 from banditfleet_agent.dispatcher import BINS_PER_DECADE, Health
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import expanded, replacing
@@ -24,6 +25,13 @@ REPORT_FILE = "report.html"
 _TEMPLATES = Path(__file__).with_name("templates")
 _MOST_ROWS = 12
 _HEADINGS = ["machine", "requests", "median", "resent", "repeats", "invalid"]
+
+
+class Report(Protocol):
+    @property
+    def TEMPLATE(self) -> Path: ...
+    def page(self, record: Record) -> dict[str, Any]:
+        """The template's variables."""
 
 
 def write_report(folder: str | Path) -> Path:
@@ -40,7 +48,7 @@ def write_report(folder: str | Path) -> Path:
                 "version": record.database.get("version"),
                 "network": network(record.database.health()),
             }
-            report = record.plan.task.report
+            report: Report = task_part(record.plan.task_name, "report")
             page = _render_folder(report.TEMPLATE, folder, facts | report.page(record))
     else:
         raise InputError(

@@ -18,7 +18,8 @@ from banditfleet.display.curves import MOST_CURVES, panels
 from banditfleet.display.text import counted
 from banditfleet.scenario.plans import SCENARIO_FILE
 from banditfleet.simulation.estimates import Estimate
-from banditfleet.simulation.result import Cell, Sweep, settings_text
+from banditfleet.simulation.grid import Cell
+from banditfleet.simulation.result import Sweep, settings_text
 
 _MOST_SPANS = 40
 _MOST_DOTS = 40

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Protocol
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
@@ -16,7 +17,8 @@ from banditfleet.display.terminal import STYLES, Terminal
 from banditfleet.display.text import counted, event_text, named
 from banditfleet.result import Result
 from banditfleet.scenario.plans import Plan
-from banditfleet.tasks.protocol import Notice, Update
+from banditfleet.tasks import task_part
+from banditfleet.updates import Notice, Update
 from banditfleet_agent.journal import Event
 
 _MOST_KEPT = 30
@@ -24,6 +26,28 @@ _MOST_OF_THE_TIME = 0.02
 _LINE_EVERY_S = (2.0, 60.0)  # at first, and at last
 _WIDEST_BOARD = 110
 _FEED_LINES = 6
+
+
+class Board(Protocol):
+    """A run as it goes on. It is shown only once it has had some progress."""
+
+    def on_event(self, event: Event) -> None: ...
+    def advance(self, progress: Any, now: float) -> None: ...
+    def draw(self, width: int, height: int) -> list[Text]: ...
+    def line(self) -> str:
+        """The board in one line, for a pipe."""
+
+
+class Display(Protocol):
+    """A run in a terminal."""
+
+    @property
+    def UNIT(self) -> str:
+        """What the task calls a round."""
+
+    def opening_notes(self, plan: Any) -> list[str]: ...
+    def open_board(self, plan: Any) -> Board: ...
+    def closing_table(self, summary: Any) -> list[RenderableType]: ...
 
 
 class Feed:
@@ -80,7 +104,8 @@ class View:
     """An `Observer`. Events and progress that come before `showing` wait for the opening line."""
 
     def __init__(self, plan: Plan, *, to_stderr: bool) -> None:
-        self._plan, self._display = plan, plan.task.display
+        self._plan = plan
+        self._display: Display = task_part(plan.task_name, "display")
         self._terminal = Terminal(stderr=to_stderr)
         self._feed, self._board = Feed(self._display.UNIT), self._display.open_board(plan)
         self._early: list[Update] | None = []

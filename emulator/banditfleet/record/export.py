@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
-from banditfleet.record.folder import Record
+from banditfleet.record.folder import Record, hosting_of
 from banditfleet.record.pace import paced_times
 from banditfleet.scenario.plans import TRACE_FILE
 from banditfleet_core.errors import InputError, RunError
@@ -30,7 +30,7 @@ def export(record: Record, out: Path) -> int:
             # Excel takes a file with no mark for its own code page. ASCII reads the same in any.
             file.write("" if all(map(str.isascii, names)) else _BYTE_ORDER_MARK)
             file.write(TIMED_HEADER if clock else HEADER)
-            for rows in plan.task.hosting.export_rows(record):
+            for rows in hosting_of(plan).export_rows(record):
                 if clock:
                     rows = [f"{row[:-1]},{clock(row.partition(',')[0])}\n" for row in rows]
                 file.write("".join(rows))

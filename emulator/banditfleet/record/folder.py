@@ -5,13 +5,15 @@ import os
 import secrets
 import time
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol, cast
 
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from banditfleet.record.checksums import Row
@@ -22,7 +24,12 @@ from banditfleet.record.recovery import recover
 from banditfleet.record.snapshots import covered
 from banditfleet.scenario.loading import load, load_beside
 from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE, Change, Plan
-from banditfleet.tasks.protocol import AnySummary
+from banditfleet.summary import RunSummary, Unfinished
+from banditfleet.tasks import task_part
+from banditfleet.updates import Progress
+from banditfleet_agent.coordinator import Coordinator
+from banditfleet_agent.covert.coordinator import CovertCoordinator
+from banditfleet_agent.journal import Event
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import expanded, replacing
 
@@ -125,9 +132,53 @@ def read(folder: Path) -> Iterator[Record]:
         yield Record(folder, _recorded_plan(folder, database), database)
 
 
-def recorded_summary(record: Record) -> AnySummary:
+class Premise(NamedTuple):
+    """Whether a run still meets the premise of its guarantee."""
+
+    injections: int  # how many injected noises this takes into account
+    breach: str | None  # the cause and the fix, if it does not
+    is_new: bool  # the record lacks this breach
+
+
+class HostedRun(Protocol):
+    """The agent's side of a run, rebuilt from the record so far, which may be read-only."""
+
+    @property
+    def coordinator(self) -> Coordinator | CovertCoordinator: ...
+    @property
+    def round(self) -> int:
+        """The last recorded round, or step."""
+
+    @property
+    def missing(self) -> Set[str]:
+        """The machines that were silent when the record ended."""
+
+    def progress(self) -> Progress: ...
+    def summary(self, unfinished: Unfinished) -> RunSummary: ...
+    def check_premise(self, unsaved: Iterable[Event]) -> Premise | None:
+        """By the recorded events and these. None if the run's guarantee has no premise."""
+
+
+class Hosting(Protocol):
+    """A run on the agent's side, and what its record holds."""
+
+    @property
+    def SUMMARY(self) -> type[RunSummary]: ...
+    def open_run(self, record: Record) -> HostedRun: ...
+    def columns(self, record: Record) -> dict[str, NDArray[Any]]:
+        """Every pull, as arrays of one length."""
+
+    def export_rows(self, record: Record) -> Iterator[list[str]]:
+        """Every pull as a line under `record.export.HEADER`, some at a time."""
+
+
+def hosting_of(plan: Plan) -> Hosting:
+    return cast(Hosting, task_part(plan.task_name, "hosting"))
+
+
+def recorded_summary(record: Record) -> RunSummary:
     """A finished run's summary as it was stored, or else that of the rounds so far."""
-    hosting = record.plan.task.hosting
+    hosting = hosting_of(record.plan)
     if (stored := record.database.get("summary")) is None:
         return hosting.open_run(record).summary("interrupted")
     add_failed_reads(stored, record.plan, record.database)
@@ -196,7 +247,7 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> tuple[Plan
         )
     if not changed:
         return plan.with_changes(recorded.changes), False
-    if plan.task.hosting.open_run(Record(folder, plan, database)).coordinator.finished:
+    if hosting_of(plan).open_run(Record(folder, plan, database)).coordinator.finished:
         raise InputError(
             f"The run in {folder} would have only excluded machines left. Keep or add another."
         )

@@ -5,14 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
 from banditfleet.record.connections import DamagedError
-from banditfleet.record.folder import DATABASE_FILE, SUMMARY_FILE, SWEEP_FILE, read
+from banditfleet.record.folder import (
+    DATABASE_FILE,
+    SUMMARY_FILE,
+    SWEEP_FILE,
+    Record,
+    hosting_of,
+    read,
+)
 from banditfleet.record.snapshots import has_true_events
-from banditfleet.tasks.protocol import UNFINISHED, AnySummary
+from banditfleet.summary import RunSummary
+from banditfleet.tasks import task_part
 from banditfleet_agent.journal import Event
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
@@ -59,6 +67,13 @@ class Verification:
         return "\n".join(lines)
 
 
+class Invariants(Protocol):
+    def read_run(self, record: Record, events: list[Event], summary: Any) -> Any:
+        """What `check_run` needs. `summary` is the one that the folder states, or None."""
+
+    def check_run(self, run: Any) -> Verification: ...
+
+
 def check_stages(stages: Iterable[Stage], run: Any) -> Verification:
     """Each stage takes for granted what those before it have shown. `run` has a `summary`."""
     findings: dict[str, list[str] | None] = {}
@@ -69,8 +84,8 @@ def check_stages(stages: Iterable[Stage], run: Any) -> Verification:
     return Verification(findings, is_finished(run.summary))
 
 
-def is_finished(summary: "AnySummary | None") -> bool:
-    return summary is not None and summary.outcome not in UNFINISHED
+def is_finished(summary: RunSummary | None) -> bool:
+    return summary is not None and summary.finished
 
 
 def _first_few(violations: Iterator[str]) -> list[str]:
@@ -104,13 +119,14 @@ def _verify(folder: Path) -> Verification:
     with read(folder) as record:
         # Reading the snapshot checks it, and allows for an agent that has replaced it since.
         record.database.check({"snapshot": record.database.end("snapshot")})
-        task = record.plan.task
+        invariants: Invariants = task_part(record.plan.task_name, "invariants")
+        summary_type = hosting_of(record.plan).SUMMARY
         try:
             stored = record.database.get("summary")
             text = written if stored is None else _summary_text(folder)
             events = TypeAdapter(list[Event]).validate_python(map(vars, record.database.events()))
-            summary = None if text is None else task.hosting.SUMMARY.model_validate_json(text)
-            run = task.invariants.read_run(record, events, summary)
+            summary = None if text is None else summary_type.model_validate_json(text)
+            run = invariants.read_run(record, events, summary)
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
@@ -121,7 +137,7 @@ def _verify(folder: Path) -> Verification:
             return Verification({FILES: [f"{DATABASE_FILE} is damaged: {error}."]}, finished=False)
         except InputError as error:
             return Verification({FILES: [str(error)]}, finished=False)
-        verification = task.invariants.check_run(run)
+        verification = invariants.check_run(run)
         problems = [] if has_true_events(record.database) else ["The snapshot has wrong events."]
     if stored is not None and summary is None:
         problems.append(f"The run is finished, and {SUMMARY_FILE} is missing.")

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-from banditfleet.record.folder import Record, claim
+from banditfleet.record.folder import Record, claim, hosting_of
+from banditfleet.result import AnySummary
 from banditfleet.runtime.processes import Parent
 from banditfleet.runtime.status_service import StatusService
 from banditfleet.scenario.plans import Plan
-from banditfleet.tasks.protocol import AnySummary, Notice, Observer, Progress, Update
+from banditfleet.updates import Notice, Observer, Progress, Update
 from banditfleet_agent.coordinator import Coordinator, RunUntil
 from banditfleet_agent.dispatcher import Health, log
 from banditfleet_agent.journal import Event
@@ -38,7 +40,7 @@ class AgentHost:
     ) -> None:
         self.on_hold: Callable[[int], None] = lambda round: None
         with _notices(logging.getLogger("banditfleet.compiling"), logging.INFO, watch):
-            self._hosted = record.plan.task.hosting.open_run(record)
+            self._hosted = hosting_of(record.plan).open_run(record)
         self._record, self._database, self._watch = record, record.database, watch
         self._service = AgentService(
             self._hosted.coordinator,
@@ -92,7 +94,7 @@ class AgentHost:
             self._database.rollback()
             self._problem = str(error)
             health = self._health()
-            self._hosted = self._record.plan.task.hosting.open_run(self._record)
+            self._hosted = hosting_of(self._record.plan).open_run(self._record)
         else:
             health = self._health()
         return self._end(health)
@@ -160,7 +162,7 @@ class AgentHost:
             problem = problem or str(error)
         self._watch(self._hosted.progress())
         log.info("The run ends: %s. %s", summary.outcome, problem or "")
-        return Ending(summary, problem)
+        return Ending(cast(AnySummary, summary), problem)
 
     def _health(self) -> dict[str, Health]:
         dispatcher = self._hosted.coordinator.dispatcher

@@ -33,7 +33,7 @@ from banditfleet.runtime.relay import Relay
 from banditfleet.runtime.supervisor import Supervisor
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Plan
-from banditfleet.tasks.protocol import Notice, Observer
+from banditfleet.updates import Notice, Observer
 from banditfleet_broker.access import BrokerSettings
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded

@@ -19,7 +19,7 @@ from banditfleet.runtime.supervisor import RunOverError, Supervisor
 from banditfleet.scenario.faults import Fault, Outages, fault_event
 from banditfleet.scenario.loading import check_classes
 from banditfleet.scenario.plans import Plan
-from banditfleet.tasks.protocol import Observer, ignore
+from banditfleet.updates import Observer, ignore
 from banditfleet_agent.coordinator import RunUntil
 from banditfleet_broker import serving
 from banditfleet_core.errors import BanditfleetError, InputError, RunError

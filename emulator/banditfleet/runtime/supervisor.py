@@ -17,7 +17,7 @@ from banditfleet.runtime.processes import Child, Done, Job, ProcessGroup, Work
 from banditfleet.runtime.programs import Exited, log_name, program_job, program_spec
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Plan
-from banditfleet.tasks.protocol import Notice, Observer, Update
+from banditfleet.updates import Notice, Observer, Update
 from banditfleet_broker.access import BrokerSettings
 from banditfleet_core.errors import BanditfleetError
 from banditfleet_core.mqtt.endpoint import endpoint

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from banditfleet.scenario.keys import ARM_FORMS, TaskKeys
-from banditfleet.tasks.protocol import DEFAULT_TASK, find_task, task_names
+from banditfleet.tasks import DEFAULT_TASK, task_names, task_part
 from banditfleet_core.names import nearest, suggest
 from banditfleet_machines.noise import ATTACKS, Noise
 
@@ -101,7 +101,7 @@ def _unknown_key(key: str, table: type[BaseModel], top: type[BaseModel]) -> str:
 
 
 def _of_another_task(key: str, top: type[TaskKeys]) -> str | None:
-    tasks = {find_task(name).planning.KEYS: name for name in task_names()}
+    tasks = {task_part(name, "planning").KEYS: name for name in task_names()}
     owner = next((name for model, name in tasks.items() if key in _keys_of(model)), None)
     if owner and tasks[top] == DEFAULT_TASK:
         return f'belongs to a {owner} scenario; add task = "{owner}"'

@@ -14,8 +14,8 @@ from pydantic_core import core_schema
 
 from banditfleet.scenario.documents import Document, override, parse_value, plain, read_document
 from banditfleet.scenario.errors import ScenarioError, explain
-from banditfleet.scenario.plans import Plan
-from banditfleet.tasks.protocol import DEFAULT_TASK, find_task, task_names
+from banditfleet.scenario.plans import Plan, planning_of
+from banditfleet.tasks import DEFAULT_TASK, task_names
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
 from banditfleet_core.names import suggest
@@ -85,7 +85,7 @@ def _plan(document: Document, folder: Path, earlier: Plan | None) -> Plan:
     name, names = document.get("task", DEFAULT_TASK), task_names()
     if name not in names:
         raise ScenarioError("task", f"is unknown; {suggest(str(name), names)}")
-    planning = find_task(name).planning
+    planning = planning_of(name)
     keys = _validate(planning.KEYS, document)
     seed = keys.seed
     if seed is None:
@@ -143,7 +143,7 @@ class _ForToml(GenerateJsonSchema):
 
 
 def json_schema() -> dict[str, Any]:
-    any_keys = reduce(or_, (find_task(name).planning.KEYS for name in task_names()))
+    any_keys = reduce(or_, (planning_of(name).KEYS for name in task_names()))
     schema = TypeAdapter[Any](any_keys).json_schema(
         ref_template="#/definitions/{model}", schema_generator=_ForToml
     )

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
 
 import tomli_w
 
 from banditfleet.scenario.documents import Document
 from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.keys import TaskKeys
 from banditfleet.scenario.trace import Trace
-from banditfleet.tasks.protocol import Task, find_task
+from banditfleet.tasks import task_part
 from banditfleet_agent.journal import Event
 from banditfleet_agent.settings import Timing
 from banditfleet_core.files import replacing
@@ -81,10 +82,6 @@ class Plan(ABC):
     devices: frozenset[str] = field(default=frozenset(), repr=False)  # all that are not emulated
     programs: dict[str, Program] = field(default_factory=dict, repr=False)
     changes: tuple[Change, ...] = field(default=(), repr=False)  # of its run, the oldest first
-
-    @property
-    def task(self) -> Task:
-        return find_task(self.task_name)
 
     @property
     @abstractmethod
@@ -226,6 +223,21 @@ class Plan(ABC):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and not self.differences(other)
+
+
+class Planning(Protocol):
+    """A task's keys, and the plan that they make."""
+
+    @property
+    def KEYS(self) -> type[TaskKeys]: ...
+    def make_plan(
+        self, keys: Any, written: Document, seed: int, folder: Path, earlier: Plan | None
+    ) -> Plan:
+        """Or raise `ScenarioError`. `earlier` is the plan being overridden, to reuse its files."""
+
+
+def planning_of(task: str) -> Planning:
+    return cast(Planning, task_part(task, "planning"))
 
 
 def _copy(source: Path, target: Path) -> None:

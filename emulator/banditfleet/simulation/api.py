@@ -8,7 +8,7 @@ from typing import Any
 from banditfleet.scenario.loading import Source, load
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.folder import Recorder, claim, recorded_seed
-from banditfleet.simulation.grid import Grid, check_vary, lay_out
+from banditfleet.simulation.grid import Grid, check_vary, lay_out, sweep_of
 from banditfleet.simulation.result import KeptRun, Sweep, settings_text
 from banditfleet.simulation.workers import Cores, Workers, connect, play_all
 from banditfleet_core.errors import InputError
@@ -41,7 +41,7 @@ def simulate(
     base = _base(scenario, seed, overrides or {}, values)
     if folder and not base.seed_given and (begun_with := recorded_seed(folder)) is not None:
         base = base.with_seed(begun_with)
-    if warden and base.task.sweep.play_warden is None:
+    if warden and sweep_of(base.task_name).play_warden is None:
         raise InputError('--warden is for a scenario with task = "covert"')
     grid, plans = lay_out(base, runs, values, universal=universal)
     sweep = Sweep(grid, folder)
@@ -101,7 +101,7 @@ def _play(
 
 def _play_wardens(sweep: Sweep, plans: list[Plan], recorder: Recorder | None) -> None:
     for variant, plan in enumerate(plans):
-        if variant not in sweep.wardens and (play := plan.task.sweep.play_warden):
+        if variant not in sweep.wardens and (play := sweep_of(plan.task_name).play_warden):
             warden = play(sweep.grid, plan)
             if recorder:
                 recorder.add_warden(variant, warden)

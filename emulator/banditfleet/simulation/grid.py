@@ -3,17 +3,21 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, cast
 
 from pydantic import BaseModel, ConfigDict
+from rich.console import RenderableType
 
 from banditfleet.scenario.documents import plain
 from banditfleet.scenario.errors import ScenarioError
 from banditfleet.scenario.loading import check_classes, load
 from banditfleet.scenario.plans import Plan
-from banditfleet.tasks.protocol import task_names
+from banditfleet.simulation.curves import CurveKind, Run
+from banditfleet.tasks import task_names, task_part
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
 
@@ -62,6 +66,76 @@ class Grid(BaseModel):
         return keys
 
 
+@dataclass(frozen=True)
+class Cell:
+    """One combination of the varied values."""
+
+    variant: int  # its place in the grid
+    settings: dict[str, Any]
+    runs: int  # those that are finished
+    figures: Any  # the task's own; see docs/simulating.md
+    warden: dict[str, Any] | None = None  # by mode: a `banditfleet.covert.Watch`, as a dictionary
+
+
+class TaskSweep(Protocol):
+    """Many simulated runs: how they are played, scored and shown."""
+
+    # Playing
+
+    def is_compiled(self, plan: Any) -> bool:
+        """Whether its runs release the GIL, so that a thread will do for a process."""
+
+    def play(
+        self, plan: Any, seeds: Sequence[int], abandoned: threading.Event | None
+    ) -> Sequence[Run]:
+        """For each seed, on one core: the summary that `run` would give, and the curves."""
+
+    @property
+    def placements(self) -> Callable[[Any], Sequence[Any]] | None:
+        """For `--universal`: a plan, and then each other placement of its faulty machines."""
+
+    @property
+    def play_warden(self) -> Callable[[Grid, Any], dict[str, Any]] | None:
+        """For `--warden`: how well a warden does against a plan, by mode."""
+
+    # Scoring
+
+    def ground_truth(self, plan: Any) -> dict[str, Any]:
+        """The fields of `Variant` that `row` and `figures` need, since they get no plan."""
+
+    def parse(self, summary: str) -> Any:
+        """A run's summary from its JSON."""
+
+    def row(self, variant: Variant, run: Any) -> dict[str, Any]:
+        """A run's columns in runs.csv."""
+
+    def figures(self, grid: Grid, placed: Sequence[tuple[Variant, Iterable[Any]]]) -> Any:
+        """A cell's figures, from the runs of each of its placements. The first has some.
+
+        They are a pydantic model, whose `columns()` gives each heading an `Estimate` and a format.
+        """
+
+    # Showing
+
+    COST: str  # what the task keeps low: both a figure and a column of `row`
+    COST_TITLE: str  # as it opens a sentence
+    AXIS_TITLES: dict[str, str]  # for the headings that say too little on a chart
+    CURVES: dict[str, CurveKind]  # by their columns in curves.csv
+
+    def error_counts(self, cells: Sequence[Cell]) -> Iterator[str]:
+        """Sentences for the report, on how many runs went wrong."""
+
+    def notes(self, grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
+        """The terminal's footnotes to the table."""
+
+    def details(self, grid: Grid, cells: Sequence[Cell]) -> Iterator[RenderableType]:
+        """What the terminal shows below them."""
+
+
+def sweep_of(task: str) -> TaskSweep:
+    return cast(TaskSweep, task_part(task, "sweep"))
+
+
 def check_vary(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
     checked = {}
     for key, values in vary.items():
@@ -84,7 +158,7 @@ def lay_out(
     """The grid and each variant's plan. Every one is checked before any is played."""
     if runs < 1:
         raise InputError(f"--runs must be at least 1, not {runs}")
-    task = base.task.sweep
+    task = sweep_of(base.task_name)
     if universal and task.placements is None:
         raise InputError("--universal is for fleets; a covert task has one machine")
     plans: list[Plan] = []
@@ -99,7 +173,7 @@ def lay_out(
                 "Use `run`, and then simulate the trace that `export` makes of it."
             )
         check_classes(cell)
-        if cell.task is not base.task:
+        if cell.task_name != base.task_name:
             raise InputError("--vary task: a sweep has one task. Run one sweep for each.")
         shared: dict[str, Any] = {"settings": settings, "seed": cell.seed, "digest": _digest(cell)}
         placed = task.placements(cell) if universal and task.placements else [cell]

@@ -4,18 +4,16 @@ import json
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from banditfleet.result import notebook_table
+from banditfleet.result import AnySummary, notebook_table
 from banditfleet.simulation.curves import curve_rounds
 from banditfleet.simulation.estimates import Estimate, mean
-from banditfleet.simulation.grid import Grid
-from banditfleet.tasks.protocol import AnySummary, find_task
+from banditfleet.simulation.grid import Cell, Grid, sweep_of
 
 
 class KeptRun(NamedTuple):
@@ -23,17 +21,6 @@ class KeptRun(NamedTuple):
 
     summary: str
     curves: str
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One combination of the varied values."""
-
-    variant: int  # its place in the grid
-    settings: dict[str, Any]
-    runs: int  # those that are finished
-    figures: Any  # the task's own; see docs/simulating.md
-    warden: dict[str, Any] | None = None  # by mode: a `banditfleet.covert.Watch`, as a dictionary
 
 
 class Sweep:
@@ -46,7 +33,7 @@ class Sweep:
         self.wardens: dict[int, dict[str, Any]] = {}  # by variant
         self.warnings: list[str] = []  # where the guarantee does not hold, or a link is ignored
         self.notes: list[str] = []  # what was skipped or assumed in reading a trace
-        self.task = find_task(grid.task).sweep
+        self.task = sweep_of(grid.task)
 
     @property
     def done(self) -> int:

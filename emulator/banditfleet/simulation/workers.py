@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from pydantic_core import to_json
 
 from banditfleet.scenario.plans import Plan
+from banditfleet.simulation.grid import sweep_of
 from banditfleet.simulation.result import KeptRun
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 
@@ -46,7 +47,7 @@ def play(plan: Plan, seeds: Sequence[int], abandoned: Event | None = None) -> Pl
     start = time.perf_counter()
     runs = [
         KeptRun(run.summary.model_dump_json(), to_json(run.curves).decode())
-        for run in plan.task.sweep.play(plan, seeds, abandoned)
+        for run in sweep_of(plan.task_name).play(plan, seeds, abandoned)
     ]
     return Played(runs, time.perf_counter() - start)
 
@@ -157,7 +158,9 @@ class Cores:
     def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
         future: Future[Played] = Future()
         in_notebook = any(name.startswith("__main__:") for name in plan.classes)  # exists only here
-        process = None if in_notebook or plan.task.sweep.is_compiled(plan) else self._borrow()
+        process = (
+            None if in_notebook or sweep_of(plan.task_name).is_compiled(plan) else self._borrow()
+        )
 
         def work() -> None:
             try:

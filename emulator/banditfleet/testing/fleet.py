@@ -21,7 +21,6 @@ from banditfleet.runtime.supervisor import RunOverError
 from banditfleet.scenario import faults
 from banditfleet.scenario.errors import explain
 from banditfleet.scenario.faults import Fault
-from banditfleet.tasks.protocol import PremiseWarning
 from banditfleet.testing.loop import LoopThread
 from banditfleet_agent.agent import RULE_SETS
 from banditfleet_agent.journal import Event
@@ -59,6 +58,10 @@ def _step(method: _Method[P, T]) -> _Method[P, T]:
         return fleet._loop_thread.call(method.__name__, in_turn)
 
     return call
+
+
+class PremiseWarning(UserWarning):
+    """A test's faults let the rules exclude an honest machine with a chance above δ."""
 
 
 class Fleet:

@@ -18,7 +18,7 @@ from banditfleet.scenario.loading import load
 from banditfleet.tasks.covert.hosting import CovertProgress
 from banditfleet.tasks.fleet.hosting import FleetProgress
 from banditfleet.tasks.fleet.views.display import draw_board
-from banditfleet.tasks.protocol import Notice
+from banditfleet.updates import Notice
 from banditfleet_agent.exclusion import Standings
 from banditfleet_agent.journal import Event
 from tests.support import covert

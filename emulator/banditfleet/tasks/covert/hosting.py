@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from banditfleet.record.database import Database
 from banditfleet.record.folder import Record
+from banditfleet.summary import Unfinished
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import CovertSummary, settings_of, summarize
-from banditfleet.tasks.protocol import Progress, Unfinished
+from banditfleet.updates import Progress
 from banditfleet_agent.covert.coordinator import CovertCoordinator
 from banditfleet_agent.covert.strategy import PullRecord
 from banditfleet_agent.journal import Event

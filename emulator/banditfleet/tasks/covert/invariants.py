@@ -8,10 +8,10 @@ from typing import cast
 from banditfleet.record.closeness import differences, is_close
 from banditfleet.record.folder import Record
 from banditfleet.record.verify import Stage, Verification, check_stages
+from banditfleet.summary import UNFINISHED
 from banditfleet.tasks.covert.hosting import read_pulls
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import CovertSummary, settings_of, summarize
-from banditfleet.tasks.protocol import UNFINISHED
 from banditfleet_agent.covert.strategy import PullRecord, Strategy
 from banditfleet_agent.journal import Event
 from banditfleet_core.streams import machine_seed

@@ -7,8 +7,9 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from banditfleet.summary import RunSummary
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet_agent.covert.ledger import Ledger, chi_square, overlaps
 from banditfleet_agent.covert.planner import information, proportions
@@ -52,11 +53,10 @@ Outcome = Literal["identified", "undecided", "interrupted", "failed"]
 _exponent = lru_cache(maxsize=16)(exponent)  # every run of a plan has the same
 
 
-class CovertSummary(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+class CovertSummary(RunSummary):
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
     outcome: Outcome
-    seed: int
     best_arm: str | None
     """The agent's answer, counted from "0". None unless the outcome is `identified`."""
     steps: int
@@ -68,7 +68,7 @@ class CovertSummary(BaseModel):
     """The sum over all steps of the exact KL of that step's side signal from the null, in nats."""
     gamma: float | None
     """γ* at the true means."""
-    resumed_at: list[int] = []
+    resumed_at: list[int] = Field(default_factory=list)
     """The last step on record each time that the run was resumed."""
 
     @property
@@ -77,7 +77,7 @@ class CovertSummary(BaseModel):
 
 
 class Aggregate(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
     runs: int
     wrong: int

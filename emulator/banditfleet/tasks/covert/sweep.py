@@ -14,8 +14,8 @@ from banditfleet.display.text import counted
 from banditfleet.scenario.loading import load
 from banditfleet.simulation.curves import CurveKind, Run
 from banditfleet.simulation.estimates import Estimate, mean, share
-from banditfleet.simulation.grid import Grid, Variant
-from banditfleet.simulation.result import Cell, settings_text
+from banditfleet.simulation.grid import Cell, Grid, Variant
+from banditfleet.simulation.result import settings_text
 from banditfleet.tasks.covert import simulation
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import Aggregate, CovertSummary, aggregate

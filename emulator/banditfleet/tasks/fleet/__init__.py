@@ -1,17 +1,10 @@
 """The fleet task: bandit machines, and an agent that excludes the faulty ones."""
 
-from importlib import import_module
-from types import ModuleType
-
-_FOLDERS = {
-    "planning": ".scenario",
-    "invariants": ".verify",
-    "display": ".views",
-    "report": ".views",
+PARTS = {
+    "planning": "scenario.planning",
+    "hosting": "hosting",
+    "invariants": "verify.invariants",
+    "display": "views.display",
+    "report": "views.report",
+    "sweep": "sweep",
 }
-
-
-def __getattr__(part: str) -> ModuleType:
-    if part.startswith("_"):
-        raise AttributeError(part)
-    return import_module(f"{_FOLDERS.get(part, '')}.{part}", __name__)

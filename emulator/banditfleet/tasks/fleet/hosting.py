@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 
 from banditfleet.record.database import Database
 from banditfleet.record.export import csv_cell
-from banditfleet.record.folder import Record
+from banditfleet.record.folder import Premise, Record
 from banditfleet.record.pace import Pace
 from banditfleet.record.snapshots import standing_events
 from banditfleet.scenario.faults import describe_noise, fault_event
+from banditfleet.summary import Unfinished
 from banditfleet.tasks.fleet.resuming import Resumed
 from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
-from banditfleet.tasks.protocol import Premise, Progress, Unfinished
+from banditfleet.updates import Progress
 from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.exclusion import Standings
 from banditfleet_agent.journal import Batch, BatchHeader, Event, MachineBatch, settled

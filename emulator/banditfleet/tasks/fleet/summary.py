@@ -14,6 +14,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from banditfleet.summary import RunSummary
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
 from banditfleet_agent.agent import Agent, Totals
 from banditfleet_agent.evidence import Evidence
@@ -41,11 +42,8 @@ class MachineSummary(BaseModel):
     commands: list[int]  # how often it commanded each arm
 
 
-class Summary(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Summary(RunSummary):
     outcome: Outcome
-    seed: int
     rounds: int  # those played
     pulls: int
     missed: int

@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict
 from banditfleet.display.text import counted
 from banditfleet.simulation.curves import CurveKind, Run
 from banditfleet.simulation.estimates import Estimate, largest_mean, mean, median, share
-from banditfleet.simulation.grid import Grid, Variant
-from banditfleet.simulation.result import Cell, settings_text
+from banditfleet.simulation.grid import Cell, Grid, Variant
+from banditfleet.simulation.result import settings_text
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import simulation
 from banditfleet.tasks.fleet.summary import Summary

@@ -13,7 +13,7 @@ from banditfleet import run, simulate, verify
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.scenario import premise
-from banditfleet.tasks.protocol import PremiseWarning
+from banditfleet.testing.fleet import PremiseWarning
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.comparison.peers import seat_peers
 from banditfleet_agent.comparison.state import new_state

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from banditfleet.record.closeness import differences
+from banditfleet.summary import UNFINISHED
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
 from banditfleet.tasks.fleet.summary import count_pulled, ideal_means
 from banditfleet.tasks.fleet.verify.recorded import FleetState, Invariant, RecordedRun
-from banditfleet.tasks.protocol import UNFINISHED
 from banditfleet_agent.coordinator import hello
 from banditfleet_agent.journal import Batch, MachineBatch
 from banditfleet_core.protocol.messages import NO_ARM, MessageError, Request

@@ -10,12 +10,12 @@ from rich.text import Text
 
 from banditfleet.display.terminal import STYLES, Pace, duration, meter
 from banditfleet.display.text import MOST_NAMED, amount, counted, named, shortened
+from banditfleet.summary import UNFINISHED
 from banditfleet.tasks.fleet.expectations import unexplained
 from banditfleet.tasks.fleet.hosting import FleetProgress
 from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary, favoured_arms
-from banditfleet.tasks.protocol import UNFINISHED
 from banditfleet_agent.exclusion import Standings
 from banditfleet_agent.journal import Event
 from banditfleet_agent.roster import Status

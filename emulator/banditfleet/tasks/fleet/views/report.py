@@ -13,12 +13,12 @@ from banditfleet.display import charts, text
 from banditfleet.display.charts import Axis, Chart, Curve, Mark, Tile
 from banditfleet.record.folder import Record, recorded_summary
 from banditfleet.scenario.faults import describe_noise
+from banditfleet.summary import UNFINISHED
 from banditfleet.tasks.fleet.hosting import read_pulls
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan, injected_noises
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet.tasks.fleet.views import display, explanations
 from banditfleet.tasks.fleet.views.explanations import Scan
-from banditfleet.tasks.protocol import UNFINISHED
 from banditfleet_agent.exclusion import paper
 from banditfleet_agent.journal import Event
 from banditfleet_agent.roster import Status, status

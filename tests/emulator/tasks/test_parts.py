@@ -1,10 +1,11 @@
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.protocol import PARTS, find_task, task_names
+from banditfleet.tasks import Part, task_names, task_part
 from banditfleet_core.errors import InputError
 
 
@@ -14,16 +15,15 @@ def test_the_tasks_are_the_folders_with_the_default_first():
 
 @pytest.mark.parametrize("name", task_names())
 def test_a_task_has_every_part(name):
-    task = find_task(name)
-    for part in PARTS:
-        assert getattr(task, part).__name__.startswith(f"banditfleet.tasks.{name}.")
-    assert task.report.TEMPLATE.is_file()
+    for part in get_args(Part):
+        assert task_part(name, part).__name__.startswith(f"banditfleet.tasks.{name}.")
+    assert task_part(name, "report").TEMPLATE.is_file()
 
 
 def test_loading_a_scenario_imports_no_other_part_or_task():
     code = "import sys, banditfleet.scenario.loading as s; s.load(); print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    parts = {getattr(find_task(name), part).__name__ for name in task_names() for part in PARTS}
+    parts = {task_part(name, part).__name__ for name in task_names() for part in get_args(Part)}
     assert parts & modules == {"banditfleet.tasks.fleet.scenario.planning"}
 
 
