@@ -25,12 +25,15 @@ def main() -> None:
     parser.add_argument("--docs", type=Path, default=DOCS)
     parser.add_argument("--quick", action="store_true", help="few, short runs, to try the code")
     options = parser.parse_args()
-    folder = options.docs / "results"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = options.docs / "images/results"
+    for needed in (folder, options.docs / "guides", options.docs / "internals"):
+        needed.mkdir(parents=True, exist_ok=True)
 
     start, sections = time.monotonic(), []
-    prose = (DOCS / "drift.md").read_text(encoding="utf-8").partition(drift.HEADING)[0]
-    (options.docs / "drift.md").write_text(prose + drift.measured(options.quick), encoding="utf-8")
+    prose = (DOCS / "guides/drift.md").read_text(encoding="utf-8").partition(drift.HEADING)[0]
+    (options.docs / "guides/drift.md").write_text(
+        prose + drift.measured(options.quick), encoding="utf-8"
+    )
     for name in SECTIONS:
         sections.append(import_module(f"{__package__}.{name}").section(folder, options.quick))
         cpu_s = sum(os.times()[:2])
@@ -41,7 +44,7 @@ def main() -> None:
         "repeat on any hardware. Intervals and bands are 95% confidence intervals."
     )
     page = "\n\n".join(part.strip() for part in (opening, *sections))
-    (options.docs / "results.md").write_text(page + "\n", encoding="utf-8")
+    (options.docs / "internals/results.md").write_text(page + "\n", encoding="utf-8")
 
 
 main()

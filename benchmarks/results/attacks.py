@@ -64,10 +64,10 @@ machines are honest pays {told_ct:,.0f} with `ct-ucb` and {told_kl:,.0f} with `k
 
 {table(header, rows)}
 
-![Regret by fault and rule set](results/attacks.svg)
+![Regret by fault and rule set](../images/results/attacks.svg)
 
 As printed, the `paper` rules exclude every machine, honest ones too, and
-[this is why](rules.md#why-they-exclude-everyone).
+[this is why](../reference/rules.md#why-they-exclude-everyone).
 In {len(calibrated) * runs:,} runs, the `calibrated` rules convicted an honest machine
 in {wronged}.
 """

@@ -48,7 +48,7 @@ Means of {runs} runs:
 
 {table(["Bad commands", *(f"n = {power(n)}" for n in horizons)], rows)}
 
-![Bad commands against the horizon](results/corruption-budget.svg)
+![Bad commands against the horizon](../images/results/corruption-budget.svg)
 
 Plain UCB gives the best arm up for good, so its bad commands grow linearly. CT-UCB's stay
 below the bound c₁·Σ1/Δ²·n^α·ln n, by which the plot on the right divides them. They start far below

@@ -31,7 +31,7 @@ def section(folder: Path, quick: bool) -> str:
     return f"""
 ## Covert best-arm identification
 
-[The task and its modes](covert.md), on three instances.
+[The task and its modes](../guides/covert.md), on three instances.
 
 {table(["Instance", "`arms`", "`warden`", "η"], rows)}
 
@@ -79,7 +79,7 @@ after {NEAR_TIE["max_pulls"]:,} pulls.
 
 {table(["Arms", *(f"δ = {delta}" for delta in LOOSE_DELTAS)], rows)}
 
-![The share of wrong answers against δ](results/covert-errors.svg)"""
+![The share of wrong answers against δ](../images/results/covert-errors.svg)"""
 
 
 def _exponents(folder, runs):
@@ -107,7 +107,7 @@ can be reached as δ → 0.
 
 {table(header, rows)}
 
-![The measured exponent over γ* as δ falls](results/covert-exponent.svg)"""
+![The measured exponent over γ* as δ falls](../images/results/covert-exponent.svg)"""
 
 
 def _ratio(steps, digits, gamma):
@@ -144,7 +144,7 @@ The table has {runs:,} runs a row at δ = 1e-4. `paper` nears its budget only as
 
 {table(header, rows)}
 
-![Divergence spent by each mode as δ falls](results/covert-spent.svg)"""
+![Divergence spent by each mode as δ falls](../images/results/covert-spent.svg)"""
 
 
 def _wardens(folder, trials, names):
@@ -168,7 +168,7 @@ no pull. Guessing scores 1. No warden scores below the floor against an agent th
 
 {table(["Instance", "floor", *(f"`{mode}`" for mode in MODES)], rows)}
 
-![The warden's ROC curve against each mode](results/covert-roc.svg)"""
+![The warden's ROC curve against each mode](../images/results/covert-roc.svg)"""
 
 
 def _label_deltas(axes):

@@ -1,4 +1,4 @@
-"""The guarantee under shared drift and on real sensors: the table of docs/drift.md."""
+"""The guarantee under shared drift and on real sensors: the table of docs/guides/drift.md."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

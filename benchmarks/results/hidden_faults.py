@@ -61,7 +61,7 @@ fresh seeds.
 
 {table(header, rows)}
 
-![Regret by defect rate and by horizon](results/most-harmful.svg)
+![Regret by defect rate and by horizon](../images/results/most-harmful.svg)
 
 The fitted slope of ln(regret) on ln n is **{total_slope:.2f}**, and {last_slope:.2f} between the
 last two horizons. Regret includes the cost of exploring, which grows only as ln n and pulls the
@@ -87,7 +87,7 @@ The rules catch a rate of about 7/√n, so the β they need falls towards ½ as 
 
 {table(["β", *map(str, BETAS)], rows)}
 
-![The share of stealthy machines caught](results/stealth.svg)
+![The share of stealthy machines caught](../images/results/stealth.svg)
 """
 
 

@@ -65,7 +65,7 @@ def section(folder: Path, quick: bool) -> str:
 ## Rounds to a verdict
 
 One machine of five has the fault, with h = 3. The rules are those of a fleet with a device:
-[`allow_drift`](drift.md), and a tolerance of {DEVICE_RULES["tolerance"]}.
+[`allow_drift`](../guides/drift.md), and a tolerance of {DEVICE_RULES["tolerance"]}.
 Each figure is the median, over {runs} runs, of the rounds from the fault's start to the machine's
 exclusion. Where some runs did not catch it, the share that did is in brackets.
 Runs that convicted an honest machine, in both tables: {wronged + also_wronged}.

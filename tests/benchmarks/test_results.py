@@ -13,14 +13,14 @@ def test_a_quick_page_has_the_sections_and_plots_of_the_published_one(tmp_path):
     subprocess.run(command, cwd=ROOT, check=True)
 
     def outline(docs):
-        page = (docs / "results.md").read_text(encoding="utf-8")
-        plots = re.findall(r"\((results/.+?)\)", page)
-        assert sorted(docs / plot for plot in plots) == sorted(docs.glob("results/*"))
+        page = (docs / "internals/results.md").read_text(encoding="utf-8")
+        plots = re.findall(r"\(\.\./(images/results/.+?)\)", page)
+        assert sorted(docs / plot for plot in plots) == sorted(docs.glob("images/results/*"))
         return re.findall(r"(?m)^## .*", page), plots
 
     assert outline(tmp_path) == outline(ROOT / "docs")
 
     def without_figures(docs):
-        return re.sub(r"\d[\d,]*", "", (docs / "drift.md").read_text(encoding="utf-8"))
+        return re.sub(r"\d[\d,]*", "", (docs / "guides/drift.md").read_text(encoding="utf-8"))
 
     assert without_figures(tmp_path) == without_figures(ROOT / "docs")

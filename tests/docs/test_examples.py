@@ -13,7 +13,7 @@ import pytest
 from banditfleet.scenario.loading import load
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n+)?^```(\w+)\n((?s:.*?))^```", re.MULTILINE)
 
 
@@ -65,4 +65,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+    assert [page for page in PAGES[2:] if f"({page.relative_to(ROOT)})" not in readme] == []

@@ -1,4 +1,4 @@
-"""docs/protocol.md is true of every machine that we ship."""
+"""docs/reference/protocol.md is true of every machine that we ship."""
 
 import ast
 import json
@@ -16,7 +16,7 @@ from banditfleet_machines.machine import Machine
 from tests.support.devices import EXAMPLES, micropython, paho
 from tests.support.protocol_schemas import FOLDER, MESSAGES, published, schema_of
 
-PAGE = (FOLDER.parent / "protocol.md").read_text(encoding="utf-8")
+PAGE = (FOLDER.parent / "reference/protocol.md").read_text(encoding="utf-8")
 LINES = re.findall(r"^(boot$|[<>] (?=\{))(.*)", PAGE, re.MULTILINE)
 decode = Decoder.of(*MESSAGES.values())
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import banditfleet
 from tests.support.brokers import free_port
 
-TUTORIAL = Path(__file__).parents[2] / "docs/tutorial.md"
+TUTORIAL = Path(__file__).parents[2] / "docs/tutorial/index.md"
 STEP = re.compile(
     r"(?:Save this as `(.+)`:\n\n(?:<!--.*\n)?)?^```\w+\n((?s:.*?))^```", re.MULTILINE
 )

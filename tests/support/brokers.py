@@ -104,7 +104,7 @@ def mosquitto(folder, settings):
 
 def by_the_manual(folder):
     """ca.crt, and broker.crt and broker.key for localhost, by the recipe in docs/brokers.md."""
-    page = (Path(__file__).parents[2] / "docs/brokers.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/brokers.md").read_text(encoding="utf-8")
     recipe = re.search(r"```sh\n(openssl .*?)```", page, re.DOTALL)[1]
     recipe = recipe.replace("broker.example.org", "localhost")
     subprocess.run(["sh", "-ec", recipe], cwd=folder, check=True, capture_output=True)

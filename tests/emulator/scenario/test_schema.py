@@ -13,7 +13,10 @@ def test_the_published_schema_is_current():
 
 
 def test_the_manual_lists_every_key():
-    pages = [(DOCS / name).read_text(encoding="utf-8") for name in ("scenarios.md", "noise.md")]
+    pages = [
+        (DOCS / "reference" / name).read_text(encoding="utf-8")
+        for name in ("scenarios.md", "noise.md")
+    ]
     listed = set(re.findall(r"`\[*(\w+)", "".join(pages)))
     tables = json_schema()["definitions"].values()
     assert {key for table in tables for key in table["properties"]} <= listed
