@@ -19,7 +19,7 @@ from banditfleet_core.names import listing, lookalikes, suggest
 from banditfleet_machines.rewards import Replay
 
 if TYPE_CHECKING:
-    from banditfleet.sensors.reading.reading import Log
+    from banditfleet.sensors.reading.log import Log
 
 _Rewards = dict[str, dict[str, Floats]]  # by machine, then by arm
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from banditfleet.record import export
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.trace import read_trace
-from banditfleet.sensors.reading import tables
+from banditfleet.sensors.reading import sheet as tables
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import to_cell
 

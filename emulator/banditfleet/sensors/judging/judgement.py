@@ -14,10 +14,10 @@ import pandas as pd
 
 from banditfleet.display.text import counted, named
 from banditfleet.sensors.judging import wording
-from banditfleet.sensors.judging.jury import RECENT, Jury, Rule, Stretch, is_quorum
+from banditfleet.sensors.judging.detector import RECENT, Jury, Rule, Stretch, is_quorum
 from banditfleet.sensors.judging.survey import LASTING, Survey, ranges_over, slack_of, survey
+from banditfleet.sensors.reading.log import Log, read_log
 from banditfleet.sensors.reading.quantities import FEWEST
-from banditfleet.sensors.reading.reading import Log, read_log
 from banditfleet.sensors.reading.steps import Steps, on_steps, without_refills
 from banditfleet_core.arrays import Floats
 from banditfleet_core.errors import InputError

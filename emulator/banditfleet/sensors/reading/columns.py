@@ -9,9 +9,7 @@ from typing import cast, get_args
 import numpy as np
 import pandas as pd
 
-from banditfleet.sensors.reading.numbers import NO_VALUE, is_number
-from banditfleet.sensors.reading.tables import Table
-from banditfleet.sensors.reading.times import (
+from banditfleet.sensors.reading.cells import (
     NO_TIME,
     Order,
     OrderError,
@@ -23,6 +21,8 @@ from banditfleet.sensors.reading.times import (
     past_restarts,
     to_times,
 )
+from banditfleet.sensors.reading.numbers import NO_VALUE, is_number
+from banditfleet.sensors.reading.sheet import Table
 from banditfleet_core.names import nearest
 
 # Headings, in lower case and without punctuation, the most telling first.

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from banditfleet.sensors.reading.cells import is_time
 from banditfleet.sensors.reading.numbers import is_number
-from banditfleet.sensors.reading.times import is_time
 
 MAX_TITLE_LINES = 50
 LINES_TO_SEE = MAX_TITLE_LINES + 30

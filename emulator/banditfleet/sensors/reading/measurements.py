@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from banditfleet.sensors.reading.cells import NO_TIME, Times
 from banditfleet.sensors.reading.columns import Columns, Hints
+from banditfleet.sensors.reading.log import Log, log_of
 from banditfleet.sensors.reading.numbers import to_numbers
-from banditfleet.sensors.reading.reading import Log, log_of
 from banditfleet.sensors.reading.rows import by_group, names_in, strays
-from banditfleet.sensors.reading.tables import FileTable
-from banditfleet.sensors.reading.times import NO_TIME, Times
+from banditfleet.sensors.reading.sheet import FileTable
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.protocol import MAX_ARMS, MAX_MACHINES, MAX_NAME_CHARS
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
-from banditfleet.sensors.reading.tables import Table
+from banditfleet.sensors.reading.sheet import Table
 from banditfleet_core.names import listing
 
 FEWEST = 3  # of two sensors that disagree, either could be wrong

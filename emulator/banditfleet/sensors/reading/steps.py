@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from banditfleet.sensors.reading.log import Log
 from banditfleet.sensors.reading.moments import DAY, SECOND
-from banditfleet.sensors.reading.reading import Log
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.errors import InputError
 

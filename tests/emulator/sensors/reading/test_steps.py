@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from banditfleet.sensors.reading.log import log_of
 from banditfleet.sensors.reading.moments import SECOND
-from banditfleet.sensors.reading.reading import log_of
 from banditfleet.sensors.reading.steps import on_steps
 from banditfleet_core.errors import InputError
 

@@ -14,7 +14,7 @@ from banditfleet.record.export import export
 from banditfleet.record.folder import read
 from banditfleet.runtime.compose import write_project
 from banditfleet.scenario.loading import load
-from banditfleet.sensors.reading.reading import read_log
+from banditfleet.sensors.reading.log import read_log
 from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 

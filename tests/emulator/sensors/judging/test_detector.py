@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditfleet.sensors.judging import jury
+from banditfleet.sensors.judging import detector as jury
 from banditfleet.sensors.judging.survey import middle_of, survey
 from banditfleet_agent.comparison import pairs, scores
 from tests.support.sensor_logs import sound

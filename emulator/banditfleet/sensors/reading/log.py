@@ -11,13 +11,13 @@ from os import PathLike
 import numpy as np
 import pandas as pd
 
+from banditfleet.sensors.reading.cells import NO_TIME
 from banditfleet.sensors.reading.columns import Columns, Hints
 from banditfleet.sensors.reading.moments import moment
 from banditfleet.sensors.reading.numbers import to_numbers
 from banditfleet.sensors.reading.quantities import comparable, without_housekeeping
 from banditfleet.sensors.reading.rows import by_group, names_in, strays
-from banditfleet.sensors.reading.tables import FileTable, FrameTable, Table
-from banditfleet.sensors.reading.times import NO_TIME
+from banditfleet.sensors.reading.sheet import FileTable, FrameTable, Table
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.files import expanded
 from banditfleet_core.names import listing, lookalikes

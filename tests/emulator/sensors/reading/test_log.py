@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet.sensors.reading.reading import read_log
+from banditfleet.sensors.reading.log import read_log
 from banditfleet_core.errors import InputError
 
 TIMES = [datetime(2024, 3, 13, 11, 30) + timedelta(minutes=30 * n) for n in range(30)]
