@@ -7,11 +7,21 @@ import numpy as np
 
 from banditfleet_agent import roster
 from banditfleet_agent.comparison.readmission import PROBATION_CHECKS
+from banditfleet_agent.events import (
+    AllExcluded,
+    Back,
+    Convicted,
+    Event,
+    Excluded,
+    Readmitted,
+    Short,
+    Unreachable,
+)
 from banditfleet_agent.evidence import new_evidence, start_check
 from banditfleet_agent.exclusion import Rules
 from banditfleet_agent.exclusion.calibrated import CalibratedRules
 from banditfleet_agent.exclusion.paper import PaperRules
-from banditfleet_agent.journal import Batch, BatchHeader, Event, MachineBatch
+from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
 from banditfleet_agent.saving import Kept, Saved, arrays, fill, move_rows
 from banditfleet_agent.selection import select_woken_first
 from banditfleet_agent.settings import AgentSettings
@@ -109,19 +119,19 @@ class Agent:
         events = []
         for machine in header.absent:
             text = "it has not woken" if self.roster.sleeps[machine] else "it never showed up"
-            events.append(self._event("unreachable", machine, text))
-        events += (self._event("readmitted", m, _READMITTED) for m in header.readmitted)
+            events.append(self._event(Unreachable, machine, text))
+        events += (self._event(Readmitted, m, _READMITTED) for m in header.readmitted)
         for machine in header.returned:
             sat_out = machine in self.sitting_out
             text = "it has sat out its time, and is tried again" if sat_out else "it answers again"
-            events.append(self._event("back", machine, text))
+            events.append(self._event(Back, machine, text))
             self.sitting_out.discard(machine)
         for entry in *batch.late, *batch.entries:
             if entry.machine in batch.excused:
                 self.roster.uneven_at[entry.machine] = header.last
             elif not (self._add(entry) or self.roster.unreachable[entry.machine]):
                 roster.lose(self.roster, entry.machine)
-                events.append(self._event("unreachable", entry.machine, "it missed its deadline"))
+                events.append(self._event(Unreachable, entry.machine, "it missed its deadline"))
         self.round = header.last
         return events
 
@@ -142,15 +152,16 @@ class Agent:
     def pass_check(self, decisions: Iterable[Event]) -> list[Event]:
         """Put a check's verdicts into force, and tell what that leaves of the fleet."""
         for event in decisions:
-            if event.is_verdict and (machine := self.numbers.get(event.machine or "")) is not None:
-                convicted = self.roster.suspect if event.kind == "suspect" else self.roster.excluded
-                convicted[machine] = True
-                self.verdicts[machine] = self.round, event.detail.get("rule", "")
+            machine = self.numbers.get(event.machine or "")
+            if isinstance(event, Convicted) and machine is not None:
+                is_excluded = isinstance(event, Excluded)
+                (self.roster.excluded if is_excluded else self.roster.suspect)[machine] = True
+                self.verdicts[machine] = self.round, event.rule
         events = []
         roster.pass_check(self.roster)
         self._next_check = self.rules.next_check(self.settings, self.round)
         if self.outcome == "all-excluded":
-            events.append(self._event("all-excluded", None, self.rules.explain_all_excluded()))
+            events.append(self._event(AllExcluded, None, self.rules.explain_all_excluded()))
         pool = int(np.count_nonzero(self.roster.selectable))
         short = pool < self.settings.h and bool(self.roster.missing)
         if short and not self._short:
@@ -158,7 +169,7 @@ class Agent:
                 f"Only {pool} machines take part, fewer than h = {self.settings.h}. "
                 "Pulls are being missed, and a faulty machine may not be outvoted."
             )
-            events.append(self._event("short", None, text))
+            events.append(self._event(Short, None, text))
         self._short = short
         return events
 
@@ -241,8 +252,8 @@ class Agent:
         due = [m for m in self.verdicts if roster.has_served(self.roster, m, self.round, after)]
         for machine in due:
             self._readmit(machine)
-        ids, detail = self.settings.machines, {"cause": "readmit_after"}
-        return [Event(self.round, "readmitted", ids[m], _READMITTED, detail) for m in due]
+        ids = self.settings.machines
+        return [Readmitted(self.round, ids[m], _READMITTED, cause="readmit_after") for m in due]
 
     def _pause_failing(self) -> list[Event]:
         if not any(map(np.count_nonzero, (self.evidence.new_failures, self.roster.deficit))):
@@ -253,10 +264,9 @@ class Agent:
         self.sitting_out.update(failing)
         text, ids = "its reads fail more often than not, so it sits out", self.settings.machines
         return [
-            Event(self.round, "unreachable", ids[machine], text, {"cause": "failed reads"})
-            for machine in failing
+            Unreachable(self.round, ids[machine], text, cause="failed reads") for machine in failing
         ]
 
-    def _event(self, kind: str, machine: int | None, text: str) -> Event:
+    def _event(self, event_type: type[Event], machine: int | None, text: str) -> Event:
         name = None if machine is None else self.settings.machines[machine]
-        return Event(self.round, kind, name, text)
+        return event_type(self.round, name, text)

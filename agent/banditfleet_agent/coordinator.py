@@ -9,7 +9,8 @@ from functools import partial
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.attendance import Attendance
 from banditfleet_agent.dispatcher import Dispatcher
-from banditfleet_agent.journal import Batch, BatchHeader, Event, Journal, MachineBatch
+from banditfleet_agent.events import Event, Unreachable
+from banditfleet_agent.journal import Batch, BatchHeader, Journal, MachineBatch
 from banditfleet_agent.pace import RoundClock, SlowMachines
 from banditfleet_agent.roster import listed
 from banditfleet_agent.settings import AgentSettings
@@ -303,7 +304,7 @@ class Coordinator:
 
     def _explained(self, event: Event) -> Event:
         """The agent sees only silence, where the dispatcher has stopped asking."""
-        silent = event.kind == "unreachable" and not event.detail
+        silent = isinstance(event, Unreachable) and not event.cause
         if silent and self.agent.numbers[event.machine or ""] in self.dispatcher.aside:
             return replace(event, text="it is set aside")
         return event
@@ -312,7 +313,7 @@ class Coordinator:
 def notices(dispatcher: Dispatcher, round: int) -> list[Event]:
     """Take what the dispatcher has to tell of its machines, as events."""
     told, dispatcher.notices = dispatcher.notices, []
-    return [Event(round, kind, dispatcher.peers[m].name, text) for m, kind, text in told]
+    return [event_type(round, dispatcher.peers[m].name, text) for m, event_type, text in told]
 
 
 def _check_reply(request: Request, is_device: bool, reply: Answer) -> None:

@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 
+from banditfleet_agent.events import Event
 from banditfleet_core.protocol import HEARTBEAT_S
 from banditfleet_core.protocol.messages import (
     Answer,
@@ -99,7 +100,7 @@ class Dispatcher:
         self.aside: dict[int, float] = {}  # the machines that nobody listens to, and until when
         self.asleep: dict[int, float] = {}  # and from when on it has overslept
         self.woken: dict[int, None] = {}  # those not asked since they woke, the earliest first
-        self.notices: list[tuple[int, str, str]] = []  # a machine, a kind of event and its text
+        self.notices: list[tuple[int, type[Event], str]] = []  # a machine, an event and its text
         self.drops = Drops(log)
         self.wake_at = 0.0
         self.peers = [_Peer(name, hello) for name, hello in hellos.items()]
@@ -136,11 +137,11 @@ class Dispatcher:
         peer.probe_s = min(_PROBE_S[0], peer.longest_probe_s)
         peer.sent_at = peer.wakes_at = self.wake_at = -math.inf
 
-    def set_aside(self, machine: int, kind: str, reason: str, now: float) -> None:
+    def set_aside(self, machine: int, why: type[Event], reason: str, now: float) -> None:
         """Neither ask it nor listen to it for a while, twice as long each time."""
         peer = self.peers[machine]
         self.aside[machine] = now + peer.aside_s
-        self.notices.append((machine, kind, f"{reason}, so it is set aside for {peer.aside_s:g} s"))
+        self.notices.append((machine, why, f"{reason}, so it is set aside for {peer.aside_s:g} s"))
         peer.aside_s = min(2 * peer.aside_s, _ASIDE_S[1])
         self._pending.pop(machine, None)
         self.forget(machine)

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
+
+from banditfleet_agent.events import Event
 
 
 class BatchHeader(NamedTuple):
@@ -53,21 +54,6 @@ def settled(batches: Iterable[Batch]) -> Iterator[Batch]:
         while held and not any(asking is held[0] for asking, _ in awaited.values()):
             yield held.popleft()
     yield from held
-
-
-@dataclass(frozen=True)
-class Event:
-    """Something worth telling, which holds from the end of `round` on."""
-
-    round: int
-    kind: str
-    machine: str | None
-    text: str
-    detail: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def is_verdict(self) -> bool:
-        return self.kind in ("excluded", "suspect")
 
 
 class Journal(Protocol):

@@ -7,6 +7,7 @@ from heapq import nlargest
 from statistics import median
 
 from banditfleet_agent.dispatcher import Dispatcher
+from banditfleet_agent.events import Dawdling, Slow
 from banditfleet_agent.journal import Batch
 from banditfleet_agent.settings import Timing
 
@@ -64,7 +65,7 @@ class SlowMachines:
                 f"it sets the fleet's pace: it took {peer.took_s:.3g} s for a request of "
                 f"{pulls[slowest]} of the rounds{limit}"
             )
-            self._dispatcher.notices.append((slowest, "slow", text))
+            self._dispatcher.notices.append((slowest, Slow, text))
         for machine in (self._devices & pulls.keys()) - self._dispatcher.aside.keys():
             limit_s = timing.deadline_s / 2 + 2 * timing.read_s * pulls[machine]
             if self._stragglers.dawdles(machine, limit_s):
@@ -72,7 +73,7 @@ class SlowMachines:
                     f"{DAWDLES_IN_A_ROW} replies in a row took over {limit_s:g} s, far more than "
                     "read_s allows for"
                 )
-                self._dispatcher.set_aside(machine, "dawdling", reason, now)
+                self._dispatcher.set_aside(machine, Dawdling, reason, now)
 
     def _name_late(self, batch: Batch, punctual: Set[int]) -> None:
         for machine in punctual:
@@ -85,7 +86,7 @@ class SlowMachines:
                     f"it takes {self._dispatcher.peers[machine].took_s:.3g} s to reply, which is "
                     "longer than a round. Its readings count, and it is selected less often"
                 )
-                self._dispatcher.notices.append((machine, "slow", text))
+                self._dispatcher.notices.append((machine, Slow, text))
 
 
 class Stragglers:

@@ -6,14 +6,13 @@ time. After that it sits out 1, 3, 7, … checks, up to 1,023. So does one whose
 A batch's header may take a machine back sooner, which is how a device's pause ends within an hour.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from banditfleet_agent.events import Status
 from banditfleet_agent.evidence import Evidence, new_rewards
 from banditfleet_core.arrays import Flags, Ints
-
-Status = Literal["active", "excluded", "suspect", "unreachable"]
 
 _MOST_STRIKES = 10
 _MOST_DOUBLINGS = 30  # by then the wait outlasts any run
@@ -24,12 +23,6 @@ _CHECKS_TO_FORGIVE_FAILURES = 8
 # A machine's deficit is the number of its failed reads less the number of its good ones.
 _DEFICIT_TO_SIT_OUT = 48
 _MOST_DEFICIT_IN_A_CHECK = 16
-
-
-def status(*, excluded: bool, suspect: bool, unreachable: bool) -> Status:
-    if excluded:
-        return "excluded"
-    return "suspect" if suspect else "unreachable" if unreachable else "active"
 
 
 class Roster(NamedTuple):
@@ -60,11 +53,11 @@ class Roster(NamedTuple):
         return listed(self.unreachable & ~self.excluded)
 
     def status(self, machine: int) -> Status:
-        return status(
-            excluded=self.excluded[machine],
-            suspect=self.suspect[machine],
-            unreachable=self.unreachable[machine],
-        )
+        if self.excluded[machine]:
+            return "excluded"
+        if self.suspect[machine]:
+            return "suspect"
+        return "unreachable" if self.unreachable[machine] else "active"
 
 
 def listed(flags: Flags) -> list[int]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from banditfleet_agent.dispatcher import Dispatcher, log
+from banditfleet_agent.events import Flooding
 from banditfleet_agent.pace import Throttle
 from banditfleet_core.errors import RunError
 from banditfleet_core.mqtt.endpoint import Endpoint
@@ -245,7 +246,7 @@ class AgentService:
         now = self._clock.read(real)
         if self._quotas[machine].spend(_size(payload), real):
             reason = "it sends more than the protocol's rate limit allows"
-            self._dispatcher.set_aside(machine, "flooding", reason, now)
+            self._dispatcher.set_aside(machine, Flooding, reason, now)
             self._mute()  # at once, since a flood can keep the agent from ever taking a step
             return
         try:

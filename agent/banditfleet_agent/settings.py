@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Convicted
 from banditfleet_core.protocol.messages import Policy
 from banditfleet_core.usercode.loading import UserModules
 from banditfleet_core.usercode.policies import UserPolicy
@@ -74,7 +74,7 @@ class AgentSettings:
     changed_draw: Draw | None = None
     modules: UserModules = field(default_factory=UserModules, compare=False)  # for users' rules
     # Given when a record is only read. No user's code runs then: its verdicts are taken from these.
-    recorded: Sequence[Event] | None = None
+    recorded: Sequence[Convicted] | None = None
 
     def policy_of(self, machine: str) -> Policy:
         return self.policies[machine].told if machine in self.policies else self.policy

@@ -7,28 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditfleet_agent import roster
+from banditfleet_agent import events, roster
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.coordinator import Coordinator
+from banditfleet_agent.events import Condition, Event, Readmitted, ScenarioChanged
 from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
 from banditfleet_core.protocol.status import MachineState, MachineStatus, Status
 
-_STATUS_AFTER: dict[str, MachineState] = {
-    "excluded": "excluded",
-    "suspect": "suspect",
-    "unreachable": "unreachable",
-    "back": "active",
-    "readmitted": "active",
-}
-"""By the kind of event."""
-
-_VERDICTS = ("excluded", "suspect")
 _URGENCY = {"excluded": 0, "suspect": 0, "unreachable": 1, "sleeping": 2, "active": 2}
 _WITHOUT_AN_EVENT = {"unreachable": "it has not shown up yet"}
 _MOST_REASON_CHARS = 500
 
 
-def statuses(coordinator: Coordinator) -> list[roster.Status]:
+def statuses(coordinator: Coordinator) -> list[events.Status]:
     """The roster's, but a device that has yet to show up is not active."""
     agent = coordinator.agent
     found = [agent.roster.status(machine) for machine in range(len(agent.settings.machines))]
@@ -90,17 +81,25 @@ class StatusBoard:
         self.recent = RecentRewards(agent)
         self._agent = agent
         self._spells = [_Spell("active", begun, None)] * len(agent.settings.machines)
+        self._conditions: dict[str, Condition] = {}
         self._told: dict[int, _Spell] = {}  # by the events since the last update
 
-    def note(self, kind: str, id: str | None, text: str, time: float) -> None:
-        machine = self._agent.numbers.get(id or "")
-        if machine is None or kind not in _STATUS_AFTER:
+    def note(self, event: Event, time: float) -> None:
+        if isinstance(event, ScenarioChanged):
+            for id in event.removed:
+                self._conditions.pop(id, None)
+        if event.machine is None or event.machine not in self._agent.numbers:
             return
-        # A verdict hides the machine's comings and goings.
-        if kind in (*_VERDICTS, "readmitted") or self._latest(machine).status not in _VERDICTS:
-            # The event tells of a probation, which the status outlasts.
-            reason = "it was readmitted" if kind == "readmitted" else text[:_MOST_REASON_CHARS]
-            self._told[machine] = _Spell(_STATUS_AFTER[kind], time, reason)
+        before = self._conditions.get(event.machine, Condition())
+        after = self._conditions[event.machine] = before.after(event)
+        # While a verdict stands, it hides the machine's comings and goings.
+        if after == before or (after.verdict and after.verdict == before.verdict):
+            return
+        cause = after.verdict or after.absence or event
+        # A readmission's own text speaks of a probation, which the status outlasts.
+        reason = "it was readmitted" if isinstance(cause, Readmitted) else cause.text
+        machine = self._agent.numbers[event.machine]
+        self._told[machine] = _Spell(after.status, time, reason[:_MOST_REASON_CHARS])
 
     def reason(self, machine: int) -> str | None:
         return self._latest(machine).reason

@@ -13,7 +13,7 @@ from banditfleet.record.folder import hosting_of, read, recorded_summary
 from banditfleet.record.snapshots import standing_events
 from banditfleet.scenario.plans import Expectation, Plan
 from banditfleet.tasks import task_part
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 
 if TYPE_CHECKING:
     from banditfleet.tasks.covert.summary import CovertSummary
@@ -28,6 +28,9 @@ class Wording(Protocol):
 
     def answer(self, plan: Any, summary: Any, events: Sequence[Event]) -> list[str]:
         """What came of the run. The first sentence can stand alone."""
+
+    def expectations(self, plan: Any, summary: Any, events: Sequence[Event]) -> list[Expectation]:
+        """Whether each of the scenario's expectations held."""
 
     def summary_table(self, summary: Any) -> tuple[list[list[str]], str]:
         """The headings and the rows, and a note on any rows left out."""
@@ -80,7 +83,7 @@ class Result:
     @cached_property
     def expectations(self) -> list[Expectation]:
         """Each one's `key`, whether it `held`, and an `account` of what happened."""
-        return self.plan.expectations(self.summary, self._closing_events)
+        return self._wording.expectations(self.plan, self.summary, self._closing_events)
 
     @property
     def met(self) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 
 
 class Progress:

@@ -5,6 +5,7 @@ import jsonschema
 import pytest
 
 from banditfleet_agent.agent import Agent
+from banditfleet_agent.events import Excluded, Slow, Suspected, Unreachable
 from banditfleet_agent.status import StatusBoard
 from banditfleet_core.protocol import MAX_MACHINES, MAX_PAYLOAD_BYTES
 from banditfleet_core.protocol.status import Status
@@ -45,11 +46,11 @@ def test_a_liar_has_no_say_from_its_verdict_to_the_end_of_its_probation():
 
 def test_since_and_why_come_from_the_event_that_set_the_status():
     board = StatusBoard(Script(GOOD, GOOD, GOOD).agent, begun=5)
-    board.note("suspect", "m0", "it lies", 10)
-    board.note("unreachable", "m0", "it missed its deadline", 20)
-    board.note("unreachable", "m1", "it missed its deadline", 30)
-    board.note("slow", "m1", "it sets the pace", 40)
-    board.note("excluded", "removed since", "it lies", 40)
+    board.note(Suspected(1, "m0", "it lies", "outvoted"), 10)
+    board.note(Unreachable(2, "m0", "it missed its deadline"), 20)
+    board.note(Unreachable(3, "m1", "it missed its deadline"), 30)
+    board.note(Slow(4, "m1", "it sets the pace"), 40)
+    board.note(Excluded(4, "removed since", "it lies", "outvoted"), 40)
     assert board.update(["suspect", "unreachable", "active"], 50)
     assert not board.update(["suspect", "unreachable", "active"], 60)
     rows = board.describe(HEADING, [None] * 3, 60).machines

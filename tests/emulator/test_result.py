@@ -6,7 +6,7 @@ import banditfleet
 from banditfleet.display.text import named
 from banditfleet.tasks.fleet import hosting
 from banditfleet.tasks.fleet.views.display import answer
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Undecided
 from tests.support import covert
 from tests.support.commands import small
 from tests.support.records import AWKWARD_NAMES, recorded
@@ -105,7 +105,7 @@ def test_the_answer_tells_of_a_dispute_until_a_verdict_settles_it(tmp_path):
     assert result.answer[1] in banditfleet.write_report(result.folder).read_text(encoding="utf-8")
 
     settled = banditfleet.load(recorded(tmp_path / "four", small()))
-    dispute = Event(64, "undecided", None, "They differ.", {"machines": ["evil", "good-1"]})
+    dispute = Undecided(64, None, "They differ.", ["evil", "good-1"])
     assert answer(settled.plan, settled.summary, [dispute, *settled.events]) == settled.answer
 
 

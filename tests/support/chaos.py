@@ -13,7 +13,7 @@ from banditfleet.record.database import Database
 from banditfleet.tasks.fleet.hosting import FleetRun
 from banditfleet.tasks.fleet.verify.recorded import RecordedRun
 from banditfleet_agent.coordinator import RunUntil
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import RunResumed
 from banditfleet_core.errors import RunError
 from banditfleet_core.protocol.messages import (
     SESSIONS,
@@ -184,7 +184,7 @@ class World:
         self.database.dead, self.database.dies = False, lambda: False
         self.task = FleetRun(self.plan, self.database)
         if self.happened["crash"] or self.happened["gave up"]:
-            self.database.write_events([Event(self.task.round, "resumed", None, "")])
+            self.database.write_events([RunResumed(self.task.round, None, "")])
             self.database.commit()
         self.database.dies = lambda: self._befalls("crash")
         self.task.coordinator.run_until(

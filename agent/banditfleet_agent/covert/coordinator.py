@@ -9,7 +9,7 @@ from banditfleet_agent.covert.ledger import Ledger
 from banditfleet_agent.covert.state import CovertSettings
 from banditfleet_agent.covert.strategy import PullRecord, Strategy
 from banditfleet_agent.dispatcher import Dispatcher
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Back, Event, Unreachable
 from banditfleet_agent.settings import Timing
 from banditfleet_core.errors import RunError
 from banditfleet_core.protocol.messages import Hello, Policy, PullRequest, Reading
@@ -134,7 +134,7 @@ class CovertCoordinator:
     def _on_reading(self, reward: float) -> None:
         self._journal.write_pull(self._observe(reward))
         if self._unreachable:
-            self._write_event("back", "it answers again")
+            self._write_event(Back, "it answers again")
         self._journal.commit()
         self._asked_at, self._unreachable = None, False
 
@@ -152,10 +152,8 @@ class CovertCoordinator:
             )
         if self.last_pull and not self._unreachable:
             self._unreachable = True
-            self._write_event(
-                "unreachable", "it is set aside" if aside else "it missed its deadline"
-            )
+            self._write_event(Unreachable, "it is set aside" if aside else "it missed its deadline")
             self._journal.commit()
 
-    def _write_event(self, kind: str, text: str) -> None:
-        self._journal.write_events([Event(self.recorded.steps, kind, self._machine, text)])
+    def _write_event(self, event_type: type[Event], text: str) -> None:
+        self._journal.write_events([event_type(self.recorded.steps, self._machine, text)])

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from banditfleet_agent.events import Event, Excluded, Suspected
 from banditfleet_agent.evidence import Evidence, leading_command, mean_reward, start_check
-from banditfleet_agent.journal import Event
 from banditfleet_agent.roster import Roster
 from banditfleet_agent.saving import Kept, Saved
 from banditfleet_agent.settings import AgentSettings
@@ -82,6 +82,5 @@ class Rules:
     def _verdict(
         self, round: int, machine: int, rule: str, reason: str, figures: dict[str, Any]
     ) -> Event:
-        kind = "excluded" if self._roster.excluded[machine] else "suspect"
-        detail = {"rule": rule, "evidence": figures}
-        return Event(round, kind, self._settings.machines[machine], reason, detail)
+        verdict = Excluded if self._roster.excluded[machine] else Suspected
+        return verdict(round, self._settings.machines[machine], reason, rule, figures)

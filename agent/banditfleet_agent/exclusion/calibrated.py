@@ -28,9 +28,9 @@ from banditfleet_agent.comparison.state import (
     new_state,
     user_rules,
 )
+from banditfleet_agent.events import Convicted, Event, SecondChance, Undecided
 from banditfleet_agent.evidence import FROZEN, Evidence, is_silent, mean_reward, start_check
 from banditfleet_agent.exclusion import Rules
-from banditfleet_agent.journal import Event
 from banditfleet_agent.roster import Roster, listed
 from banditfleet_agent.rules import outvoted, trailing
 from banditfleet_agent.saving import Kept, Saved, fill
@@ -184,9 +184,7 @@ class CalibratedRules(Rules):
             steps.shared.check()
         for machine, event in self._recorded.get(round, {}).items():
             if judged[machine] and state.machines[machine]["rule"] == NO_RULE:
-                state.machines[machine]["rule"] = rule_names(self._settings).index(
-                    event.detail["rule"]
-                )
+                state.machines[machine]["rule"] = rule_names(self._settings).index(event.rule)
         convicted = listed(judged & (state.machines["rule"] != NO_RULE))
         self._reasons.update({machine: self._explain(round, machine) for machine in convicted})
         suspects = listed(self._roster.suspect)
@@ -233,12 +231,12 @@ class CalibratedRules(Rules):
         self._reasons = {numbers[m]: why for m, why in before._reasons.items() if m in numbers}
         self._told_undecided, self._has_changed = before._told_undecided, True
 
-    def _verdicts_of_user_code(self) -> dict[int, dict[int, Event]]:
+    def _verdicts_of_user_code(self) -> dict[int, dict[int, Convicted]]:
         """By round and machine, those in a record that only a user's rule or index could check."""
-        settings, found = self._settings, defaultdict[int, dict[int, Event]](dict)
+        settings, found = self._settings, defaultdict[int, dict[int, Convicted]](dict)
         for event in settings.recorded or ():
-            if event.is_verdict and event.machine in settings.machines:
-                machine, rule = settings.machines.index(event.machine), event.detail.get("rule")
+            if event.machine in settings.machines:
+                machine, rule = settings.machines.index(event.machine), event.rule
                 by_index = (
                     rule == "wasteful" and self._state.machines[machine]["policy"] == UNJUDGED
                 )
@@ -254,8 +252,8 @@ class CalibratedRules(Rules):
     def _explain(self, round: int, machine: int) -> tuple[str, str, dict[str, Any]]:
         number = self._state.machines[machine]["rule"]
         name, event = rule_names(self._settings)[number], self._recorded.get(round, {}).get(machine)
-        if event and event.detail["rule"] == name:
-            return name, event.text, event.detail.get("evidence", {})
+        if event and event.rule == name:
+            return name, event.text, event.evidence
         verdict = Verdict(self._settings, self._state, self._history, round, machine)
         if name in RULES:
             reason, figures = RULES[name].explain(verdict)
@@ -277,7 +275,7 @@ class CalibratedRules(Rules):
             arm = self._settings.arms[command]
             text = f"its peers do better with command {arm}, so it tries that afresh"
         id = self._settings.machines[machine]
-        return Event(round, "second-chance", id, text, {"command": None if whole else command})
+        return SecondChance(round, id, text, None if whole else command)
 
     def _undecided(self, round: int) -> Iterator[Event]:
         """Say once that two machines disagree, if too few others answer to settle it."""
@@ -298,5 +296,5 @@ class CalibratedRules(Rules):
                     f"{ids[machine]} earns less than {ids[peer]} with the same commands, and too "
                     "few other machines answer to tell which of the two is wrong."
                 )
-                yield Event(round, "undecided", None, text, {"machines": [ids[machine], ids[peer]]})
+                yield Undecided(round, None, text, [ids[machine], ids[peer]])
                 return

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from banditfleet_agent.events import Event
 from banditfleet_agent.evidence import Evidence, leading_command, mean_reward
 from banditfleet_agent.exclusion import Rules, next_multiple
-from banditfleet_agent.journal import Event
 from banditfleet_agent.roster import Roster
 from banditfleet_agent.saving import Saved, fill
 from banditfleet_agent.settings import AgentSettings, Exclusion

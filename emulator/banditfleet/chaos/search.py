@@ -27,6 +27,7 @@ from banditfleet.scenario.faults import SERVICES, UNDOES, as_table
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
 from banditfleet.updates import Notice, Update
+from banditfleet_agent.events import Excluded
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
 
@@ -186,11 +187,11 @@ class Search:
         # `active` is silent about the faulty machines, which must come back all the same, and
         # about a sound one that was excluded and then readmitted.
         unlisted = load(result.plan, overrides={"expect.active": None})
-        judged = unlisted.expectations(result.summary, result.events)
+        judged = replace(result, plan=unlisted).expectations
         return [str(each) for each in judged if not each.held] + [
             f"{event.machine} is sound, and was excluded at round {event.round:,}."
             for event in result.events
-            if event.kind == "excluded" and event.machine in self._sound
+            if isinstance(event, Excluded) and event.machine in self._sound
         ]
 
     def _scenario(self, schedule: Schedule, timing: Timing) -> Plan:

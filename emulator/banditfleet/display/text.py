@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 
 MOST_NAMED = 6
 

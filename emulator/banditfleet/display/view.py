@@ -19,7 +19,7 @@ from banditfleet.result import Result
 from banditfleet.scenario.plans import Plan
 from banditfleet.tasks import task_part
 from banditfleet.updates import Notice, Update
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import AllExcluded, Back, Event, SecondChance, Unreachable
 
 _MOST_KEPT = 30
 _MOST_OF_THE_TIME = 0.02
@@ -64,7 +64,7 @@ class Feed:
         self._chances = 0
 
     def add(self, event: Event) -> None:
-        if event.kind == "second-chance":
+        if isinstance(event, SecondChance):
             self._last_chance = event
             self._chances += 1
         else:
@@ -73,7 +73,7 @@ class Feed:
 
     def line(self, event: Event) -> Text:
         kind = event.kind, STYLES.get(event.kind, "")
-        when = f"{self._unit} {event.round:,}  {event.detail.get('time', '')}".rstrip()
+        when = f"{self._unit} {event.round:,}  {event.time or ''}".rstrip()
         return Text.assemble((when, "dim"), "  ", kind, "  ", event_text(event))
 
     def latest(self, console: Console, height: int) -> list[Text]:
@@ -183,12 +183,12 @@ class View:
                 self._terminal.print(line)
 
     def _on_event(self, event: Event) -> None:
-        if event.kind == "all-excluded":
+        if isinstance(event, AllExcluded):
             return  # the closing words say why
         self._board.on_event(event)
         if self._outage and self._outage[0] != replace(event, machine=self._outage[0].machine):
             self._tell_outage()
-        if event.kind in ("unreachable", "back"):
+        if isinstance(event, Unreachable | Back):
             self._outage.append(event)
         else:
             self._tell(event)
@@ -201,7 +201,7 @@ class View:
 
     def _tell(self, event: Event) -> None:
         self._feed.add(event)
-        if event.kind == "second-chance":
+        if isinstance(event, SecondChance):
             return  # the next progress shows their number
         if self._live:
             self._show()

@@ -25,7 +25,8 @@ from banditfleet.record.checksums import (
 from banditfleet.record.connections import DamagedError, Reader, Writer
 from banditfleet.record.legacy import FORMAT, check_earlier_format, earlier_rounds
 from banditfleet_agent.dispatcher import Health
-from banditfleet_agent.journal import Batch, BatchHeader, Event, MachineBatch
+from banditfleet_agent.events import Event, RunResumed, read_event
+from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
 from banditfleet_core.errors import InputError
 
 _COLUMNS = {
@@ -209,14 +210,15 @@ class Database:
 
     def events(self, rows: Iterable[Row] | None = None) -> list[Event]:
         """All of them, or those in these rows of their table, by round."""
-        events = [
-            Event(round, kind, machine, text, self._parse(detail, f"event {number}"))
-            for number, round, kind, machine, text, detail, _ in (
-                self.log("events") if rows is None else rows
-            )
-        ]
-        if not all(isinstance(event.round, int) for event in events):
-            raise DamagedError(self.path, "an event has no round")
+        events = []
+        for number, round, kind, machine, text, detail, _ in (
+            self.log("events") if rows is None else rows
+        ):
+            what = f"event {number}"
+            try:
+                events.append(read_event(round, kind, machine, text, self._parse(detail, what)))
+            except ValueError as error:
+                raise DamagedError(self.path, f"{what} cannot be read: {error}") from None
         return sorted(events, key=lambda event: event.round)
 
     def write_events(self, events: Sequence[Event]) -> None:
@@ -230,7 +232,7 @@ class Database:
         self._uncommitted += events
 
     def resumed_at(self) -> list[int]:
-        return [event.round for event in self.events() if event.kind == "resumed"]
+        return [event.round for event in self.events() if isinstance(event, RunResumed)]
 
     def health(self) -> dict[str, Health]:
         """By machine. What came from none of them is under the empty name."""

@@ -29,7 +29,7 @@ from banditfleet.tasks import task_part
 from banditfleet.updates import Progress
 from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.covert.coordinator import CovertCoordinator
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import expanded, replacing
 

@@ -13,8 +13,9 @@ from banditfleet.record.connections import DamagedError
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
 from banditfleet_agent import roster
+from banditfleet_agent.events import Convicted, Event, Unreachable
 from banditfleet_agent.evidence import start_check
-from banditfleet_agent.journal import Batch, Event
+from banditfleet_agent.journal import Batch
 
 if TYPE_CHECKING:
     from banditfleet.record.database import Database
@@ -83,9 +84,9 @@ class EarlierRounds:
         self._verdicts: dict[int, list[Event]] = defaultdict(list)
         self._lost: set[tuple[int, str | None]] = set()
         for event in events:
-            if event.is_verdict:
+            if isinstance(event, Convicted):
                 self._verdicts[event.round].append(event)
-            elif event.kind == "unreachable":
+            elif isinstance(event, Unreachable):
                 self._lost.add((event.round, event.machine))
 
     def replay(self, agent: "Agent", batch: Batch) -> list[Event]:

@@ -19,13 +19,14 @@ from banditfleet.record.checksums import LOGS, Row
 from banditfleet.record.closeness import is_close
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
+from banditfleet_agent.events import EVENT_TYPES
 from banditfleet_agent.saving import Saved
 
 LAYOUT = 2
 """Raise it when the saved state changes. A snapshot in another layout is passed over."""
 
 _PIECE_BYTES = 1 << 20
-_ADDING_UP = "resumed", "injected", "changed", "fault"
+_ADDING_UP = {kind for kind, event_type in EVENT_TYPES.items() if event_type.accumulates}
 
 
 class Snapshot(NamedTuple):

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.folder import (
@@ -21,7 +21,7 @@ from banditfleet.record.folder import (
 from banditfleet.record.snapshots import has_true_events
 from banditfleet.summary import RunSummary
 from banditfleet.tasks import task_part
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
 from banditfleet_core.service_log import printable
@@ -124,14 +124,13 @@ def _verify(folder: Path) -> Verification:
         try:
             stored = record.database.get("summary")
             text = written if stored is None else _summary_text(folder)
-            events = TypeAdapter(list[Event]).validate_python(map(vars, record.database.events()))
+            events = record.database.events()
             summary = None if text is None else summary_type.model_validate_json(text)
             run = invariants.read_run(record, events, summary)
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
-            part = SUMMARY_FILE if error.title.endswith("Summary") else "An event"
-            problem = f"{part} is damaged: {where}{where and ': '}{first['msg']}."
+            problem = f"{SUMMARY_FILE} is damaged: {where}{where and ': '}{first['msg']}."
             return Verification({FILES: [problem]}, finished=False)
         except ValueError as error:
             return Verification({FILES: [f"{DATABASE_FILE} is damaged: {error}."]}, finished=False)

@@ -16,7 +16,7 @@ from banditfleet.scenario.plans import Plan
 from banditfleet.updates import Notice, Observer, Progress, Update
 from banditfleet_agent.coordinator import Coordinator, RunUntil
 from banditfleet_agent.dispatcher import Health, log
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event, Injected, PremiseBroken, RunResumed
 from banditfleet_agent.service import STRANGER, AgentService
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.endpoint import Endpoint
@@ -113,9 +113,7 @@ class AgentHost:
         # Devices outlast a power cut here, and their readings cannot be played again.
         self._database.begin_recording(durable=bool(self._record.plan.devices))
         if self._database.get("begun"):
-            self._database.write_events(
-                [Event(self._hosted.round, "resumed", None, "The run resumes.")]
-            )
+            self._database.write_events([RunResumed(self._hosted.round, None, "The run resumes.")])
         self._database.set("begun", time.time())
         self._database.commit()
         plan = self._record.plan
@@ -126,7 +124,7 @@ class AgentHost:
     def _check_premise(self) -> None:
         if premise := self._hosted.check_premise(self._notes):
             if premise.breach and premise.is_new:
-                self.note(Event(self._hosted.round, "premise", None, premise.breach))
+                self.note(PremiseBroken(self._hosted.round, None, premise.breach))
             self._service.announce_premise(premise.injections, premise.breach)
 
     def _after_step(self) -> None:
@@ -176,7 +174,7 @@ class AgentHost:
         self._watch(event)
         if self._status:
             self._status.on_event(event)
-        if event.kind == "injected":
+        if isinstance(event, Injected):
             self._check_premise()
 
 

@@ -17,7 +17,7 @@ from banditfleet.record.database import Database
 from banditfleet.record.snapshots import standing_events
 from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.dispatcher import log
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 from banditfleet_agent.service import AgentService
 from banditfleet_agent.status import StatusBoard, statuses_with_sleep
 from banditfleet_core.errors import RunError
@@ -52,8 +52,9 @@ class StatusService:
         self._database, self._fleet, self._lasting = database, fleet, lasting
         self._topic, self._ids = fleet_topic(fleet, "status"), self._agent.settings.machines
         self._board = StatusBoard(self._agent, database.get("begun") or time.time())
-        for _, _, kind, id, text, _, at in standing_events(database):
-            self._board.note(kind, id, text, at)
+        for row in standing_events(database):
+            [event], written_at = database.events([row]), row[-1]
+            self._board.note(event, written_at)
         self._heard_before: Mapping[str, float] = database.get("last_heard") or {}
         asked = self._agent.numbers.keys() & (database.get("readmitting") or ())
         self._readmitting = {self._agent.numbers[id] for id in asked}  # as on record
@@ -94,7 +95,7 @@ class StatusService:
         self._note_last_heard()
 
     def on_event(self, event: Event) -> None:
-        self._board.note(event.kind, event.machine, event.text, time.time())
+        self._board.note(event, time.time())
 
     def after_step(self) -> None:
         self._board.recent.advance()

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event, FaultApplied
 from banditfleet_core.errors import InputError
 from banditfleet_core.mqtt.impairment import Direction, Impairment
 from banditfleet_core.names import suggest
@@ -234,7 +234,7 @@ def fault_event(fault: Fault) -> Event:
         text += f" to {', '.join(f'{key} = {value}' for key, value in settings) or 'a sound one'}"
     if fault.direction:
         text += f", {fault.direction} only"
-    return Event(fault.at, "fault", fault.target, text, {"do": fault.do})
+    return FaultApplied(fault.at, fault.target, text, fault.do)
 
 
 def describe_noise(noise: dict[str, object]) -> str:

@@ -3,7 +3,7 @@
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -16,7 +16,7 @@ from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.keys import TaskKeys
 from banditfleet.scenario.trace import Trace
 from banditfleet.tasks import task_part
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 from banditfleet_agent.settings import Timing
 from banditfleet_core.files import replacing
 from banditfleet_core.mqtt.impairment import Impairment
@@ -150,10 +150,6 @@ class Plan(ABC):
         """
         return None
 
-    def expectations(self, summary: Any, events: Sequence[Event]) -> list[Expectation]:
-        """How a run fared against each of them."""
-        return []
-
     def unsimulated(self) -> str | None:
         """What the simulator leaves out, if that could change the summary."""
         return None
@@ -175,8 +171,7 @@ class Plan(ABC):
         """`event`, with the trace's time in its text and as `detail["time"]`."""
         if (time := self.time_of(event.round)) is None:
             return event
-        detail = {**event.detail, "time": time.isoformat(" ")}
-        return replace(event, text=self.dated(event.text), detail=detail)
+        return replace(event, text=self.dated(event.text), time=time.isoformat(" "))
 
     @property
     def seed_given(self) -> bool:

@@ -21,9 +21,10 @@ from banditfleet.runtime.supervisor import RunOverError
 from banditfleet.scenario import faults
 from banditfleet.scenario.errors import explain
 from banditfleet.scenario.faults import Fault
+from banditfleet.tasks.fleet.timeline import timelines
 from banditfleet.testing.loop import LoopThread
 from banditfleet_agent.agent import RULE_SETS
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event, Excluded, Injected
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.endpoint import Endpoint, endpoint
 from banditfleet_core.mqtt.impairment import Direction, Impairment
@@ -126,11 +127,9 @@ class Fleet:
         if self._running:
             until = self.plan.agent.rounds if within is None else self.round + within
             await self._play(self._launch.advance(until, until_excluded=machine))
-        for event in reversed([event for event in self.events if event.machine == machine]):
-            if event.kind == "excluded":
-                return event
-            if event.kind == "readmitted":
-                break
+        verdict = timelines(self.events, self.round)[machine].condition.verdict
+        if isinstance(verdict, Excluded):
+            return verdict
         status = self.summary.machines[machine].status
         raise AssertionError(f'"{machine}" is not excluded at round {self.round:,}, but {status}.')
 
@@ -170,7 +169,9 @@ class Fleet:
         # Until a reply has carried it to the agent, an injection lives only in its machine.
         last = {fault.target: fault for fault in self._injected}.get(machine)
         if last:
-            taken = [e.round for e in self.events if (e.kind, e.machine) == ("injected", machine)]
+            taken = [
+                e.round for e in self.events if isinstance(e, Injected) and e.machine == machine
+            ]
             if max(taken, default=-1) < last.at:
                 await self._inject(replace(last, at=self.round))
 

@@ -19,8 +19,8 @@ from banditfleet.tasks.covert.hosting import CovertProgress
 from banditfleet.tasks.fleet.hosting import FleetProgress
 from banditfleet.tasks.fleet.views.display import draw_board
 from banditfleet.updates import Notice
+from banditfleet_agent.events import Back, Excluded, RunResumed, SecondChance, Unreachable
 from banditfleet_agent.exclusion import Standings
-from banditfleet_agent.journal import Event
 from tests.support import covert
 from tests.support.commands import small, wait_until
 from tests.support.records import AWKWARD_NAMES, recorded
@@ -73,7 +73,7 @@ def test_a_thousand_machines_show_as_counts_and_the_most_suspicious():
     nearness = [0.3 * (machine == 899) for machine in range(1_000)]
     with on_screen(plan) as (view, screen), showing(view, plan):
         for machine in range(1, 41):
-            view(Event(64, "excluded", f"m-{machine}", "its best command earns too little"))
+            view(Excluded(64, f"m-{machine}", "its best command earns too little", "trailing"))
         view(progress(means, statuses, nearness=nearness))
         board = wait_until(lambda: screen.showing("m-40: its best"))
         assert not screen.has_scrolled
@@ -106,9 +106,9 @@ def test_rules_with_no_measure_of_nearness_have_no_gauge():
 
 
 def swamp(view):
-    view(Event(64, "excluded", "evil", "it turned", {"rule": "outvoted"}))
+    view(Excluded(64, "evil", "it turned", "outvoted"))
     for round in range(2_000):
-        view(Event(round, "second-chance", "good-2", "it tries afresh"))
+        view(SecondChance(round, "good-2", "it tries afresh", None))
     view(progress([0.9] * 4, ["active"] * 3 + ["excluded"]))
 
 
@@ -138,10 +138,10 @@ def test_machines_that_go_or_return_together_share_a_line(capsys):
     view = View(plan, to_stderr=False)
     with showing(view, plan):
         for id in "good-1", "good-2", "evil":
-            view(Event(64, "unreachable", id, "it missed its deadline"))
-        view(Event(64, "excluded", "evil", "it turned"))
-        view(Event(128, "back", "good-1", "it answers again"))
-        view(Event(192, "back", "good-2", "it answers again"))
+            view(Unreachable(64, id, "it missed its deadline"))
+        view(Excluded(64, "evil", "it turned", "trailing"))
+        view(Back(128, "good-1", "it answers again"))
+        view(Back(192, "good-2", "it answers again"))
     assert capsys.readouterr().out.splitlines()[1:] == [
         "Round 64  unreachable  each of good-1, good-2 and evil: it missed its deadline",
         "Round 64  excluded  evil: it turned",
@@ -178,7 +178,7 @@ def test_names_stay_text_on_the_board_in_events_and_in_the_table(tmp_path):
     result = banditfleet.load(recorded(tmp_path, small(machines=[{"id": id} for id in names])))
     with on_screen(result.plan) as (view, screen):
         with showing(view, result.plan):
-            view(Event(5, "back", "[/red]", "[link=x]it[/link]"))
+            view(Back(5, "[/red]", "[link=x]it[/link]"))
             view(progress([0.9] * 3))
             wait_until(lambda: screen.showing(*(f"\n{id} " for id in names), "[link=x]it[/link]"))
         view.conclude(result)
@@ -224,7 +224,7 @@ def test_a_covert_run_shows_its_evidence_and_its_budget():
 def test_an_early_event_waits_for_the_opening_line_and_a_notice_does_not(capsys):
     plan = load(small())
     view = View(plan, to_stderr=True)
-    view(Event(640, "resumed", None, "The run resumes."))
+    view(RunResumed(640, None, "The run resumes."))
     view(Notice("Plug it in."))
     with showing(view, plan):
         pass

@@ -19,8 +19,8 @@ from banditfleet.tasks.fleet.hosting import FleetRun
 from banditfleet.tasks.fleet.views import report
 from banditfleet_agent.comparison.state import panel_quorum
 from banditfleet_agent.coordinator import RunUntil, hello
+from banditfleet_agent.events import SecondChance
 from banditfleet_agent.exclusion.calibrated import CalibratedRules
-from banditfleet_agent.journal import Event
 from banditfleet_core.errors import InputError
 from banditfleet_core.protocol import MAX_ROUNDS
 from tests.support.commands import eventful, small
@@ -79,7 +79,7 @@ def test_a_run_with_no_end_resumes_and_closes_without_reading_its_old_events(tmp
 
     folder = recorded(tmp_path / "run", greenhouse("a", "b"), 16)
     with folders.claim(folder, load(greenhouse("a", "b"))) as record:
-        record.database.write_events([Event(16, "second-chance", "a", "")] * 1_000)
+        record.database.write_events([SecondChance(16, "a", "", None)] * 1_000)
         record.database.commit()
     before = banditfleet.load(recorded(folder, greenhouse("a", "b"), 400))
     rows_read, whole_log = Counter(), Database.log

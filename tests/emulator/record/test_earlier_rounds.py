@@ -1,7 +1,8 @@
 from banditfleet.record.legacy import EarlierRounds
 from banditfleet.scenario.loading import load
 from banditfleet_agent.agent import Agent
-from banditfleet_agent.journal import Batch, BatchHeader, Event, MachineBatch
+from banditfleet_agent.events import Suspected
+from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
 from tests.support.commands import small
 
 
@@ -22,7 +23,7 @@ def test_line_18_sees_no_change_of_leader_where_the_earlier_rounds_end():
 
 def test_only_the_recorded_verdicts_hold_in_the_earlier_rounds():
     """Today's rules would convict both as `wasteful`."""
-    events = [Event(16, "suspect", "m-2", "", {"rule": "gone"})]
+    events = [Suspected(16, "m-2", "", "gone")]
     agent = replayed({"check_every": 16}, EarlierRounds(40, events), 40)
     assert agent.verdicts == {1: (16, "gone")}
     assert [agent.roster.status(machine) for machine in range(2)] == ["active", "suspect"]

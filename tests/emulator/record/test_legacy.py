@@ -18,6 +18,7 @@ import banditfleet
 from banditfleet.record.export import export
 from banditfleet.record.folder import read
 from banditfleet.tasks.fleet.hosting import FleetRun
+from banditfleet_agent.events import Convicted
 from tests.support.records import forge, recorded
 
 VERDICTS = "verdicts follow from the evidence"
@@ -34,7 +35,7 @@ def stored(tmp_path):
 
 
 def verdicts(result):
-    return [(event.round, event.machine) for event in result.events if event.is_verdict]
+    return [(event.round, event.machine) for event in result.events if isinstance(event, Convicted)]
 
 
 def assert_sound(folder, earlier_rounds):
@@ -55,7 +56,7 @@ def test_a_run_opens_whole_and_is_left_as_it_was(stored, name):
         added = {"machines": {"__all__": {"failed", "readmissions"}}}
         assert result.summary.model_dump(exclude=added) == written
     rows = forge(folder, "SELECT round, kind, machine, text, detail FROM events ORDER BY 1, number")
-    assert [[*vars(event).values()] for event in result.events] == [
+    assert [[e.round, e.kind, e.machine, e.text, e.detail] for e in result.events] == [
         [*row[:4], json.loads(row[4])] for row in rows
     ]
     with read(folder) as record:
@@ -80,7 +81,11 @@ def test_verify_checks_all_but_a_fleets_verdicts_and_says_so(stored, name):
         ("DELETE FROM events WHERE kind = 'excluded'", "machines.evil.status is 'excluded'"),
         ("DELETE FROM events WHERE round = 123", "porch should be recorded as unreachable"),
         ("UPDATE events SET machine = 'good-1' WHERE round = 123", "good-1 is recorded as unreach"),
-        ("UPDATE events SET kind = 'second-chance' WHERE round = 128", "given a second chance"),
+        (
+            "UPDATE events SET kind = 'second-chance', detail = json_object('command', 0) "
+            "WHERE round = 128",
+            "given a second chance",
+        ),
     ],
 )
 def test_a_doctored_earlier_run_is_still_caught(stored, statement, account):
@@ -127,10 +132,10 @@ def test_a_device_that_its_failed_reads_made_unreachable_is_back_once_the_run_re
 def test_an_unfinished_run_resumes_and_keeps_its_verdicts(stored, name, stop, caught):
     folder = stored(name)
     before = banditfleet.load(folder)
-    given = [event for event in before.events if event.is_verdict]
+    given = [event for event in before.events if isinstance(event, Convicted)]
     result = banditfleet.run(folder / "scenario.toml", out=folder, processes=1)
     assert (result.summary.outcome, result.summary.resumed_at[-1]) == ("completed", stop)
-    assert [e for e in result.events if e.is_verdict and e.round <= stop] == given
+    assert [e for e in result.events if isinstance(e, Convicted) and e.round <= stop] == given
     faulty = {id for id, machine in result.plan.machines.items() if machine.faulty}
     assert caught in result.summary.excluded
     assert set(result.summary.excluded) - set(before.summary.excluded) <= faulty

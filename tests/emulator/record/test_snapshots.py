@@ -15,7 +15,7 @@ from banditfleet.record.folder import claim, read
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet import resuming
 from banditfleet.tasks.fleet.hosting import FleetRun
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import RunResumed
 from tests.support.commands import eventful, small
 from tests.support.records import forge, recorded
 
@@ -84,7 +84,7 @@ def test_only_a_large_runs_resume_reads_no_old_row_and_it_knows_its_events(tmp_p
     scenario = small(rounds=2_000)
     folder = recorded(tmp_path / "run", scenario, until=64)
     with claim(folder, load(scenario)) as record:
-        record.database.write_events([Event(64, "resumed", None, "")])
+        record.database.write_events([RunResumed(64, None, "")])
         record.database.commit()
     recorded(folder, scenario, until=1_900)
     with closing(sqlite3.connect(folder / "run.db")) as database, database:

@@ -7,10 +7,11 @@ from rich.text import Text
 
 from banditfleet.display.terminal import meter
 from banditfleet.display.text import counted
+from banditfleet.scenario.plans import Expectation
 from banditfleet.tasks.covert.hosting import CovertProgress
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import CovertSummary
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 
 UNIT = "Step"
 
@@ -35,6 +36,13 @@ def answer(plan: CovertPlan, summary: CovertSummary, events: Sequence[Event] = (
         f"{spent}.",
         "The best arms tie, so no limit is enough." if plan.tied else f"Raise {limit}, η or δ.",
     ]
+
+
+def expectations(
+    plan: CovertPlan, summary: CovertSummary, events: Sequence[Event]
+) -> list[Expectation]:
+    """A covert scenario has no `[expect]`."""
+    return []
 
 
 def summary_table(summary: CovertSummary) -> tuple[list[list[str]], str]:

@@ -15,7 +15,7 @@ from banditfleet.tasks.covert.summary import CovertSummary, settings_of, summari
 from banditfleet.updates import Progress
 from banditfleet_agent.covert.coordinator import CovertCoordinator
 from banditfleet_agent.covert.strategy import PullRecord
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event
 
 SUMMARY = CovertSummary
 

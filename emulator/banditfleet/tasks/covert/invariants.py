@@ -13,7 +13,7 @@ from banditfleet.tasks.covert.hosting import read_pulls
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import CovertSummary, settings_of, summarize
 from banditfleet_agent.covert.strategy import PullRecord, Strategy
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event, RunResumed
 from banditfleet_core.streams import machine_seed
 from banditfleet_machines.covert import gaussian_reward, reward_key
 
@@ -58,7 +58,7 @@ def summary_adds_up(run: RecordedCovertRun) -> Iterator[str]:
         return
     strategy = Strategy(settings_of(run.plan))
     ledger = strategy.ledger._replace(steps=0, pulls=0, spent=0.0)
-    resumed_at = [event.round for event in run.events if event.kind == "resumed"]
+    resumed_at = [event.round for event in run.events if isinstance(event, RunResumed)]
     unfinished = summary.outcome in UNFINISHED
     for pull in run.pulls():
         if unfinished and pull.number > summary.pulls:  # it was resumed since, and got further

@@ -1,92 +1,38 @@
 """Holds a fleet's run to `[expect]`, and finds the machines that fell silent for no known cause."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from banditfleet.display.text import counted, named
-from banditfleet.scenario.faults import UNDOES, VERBS
 from banditfleet.scenario.plans import Expectation
-from banditfleet_agent.journal import Event
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+from banditfleet.tasks.fleet.summary import Summary
+from banditfleet.tasks.fleet.timeline import timelines
+from banditfleet_agent.events import Event, Excluded
 from banditfleet_agent.roster import longest_pause
 
-if TYPE_CHECKING:
-    from banditfleet.tasks.fleet.scenario.plan import FleetPlan
-    from banditfleet.tasks.fleet.summary import Summary
 
-
-def judge(plan: "FleetPlan", summary: "Summary", events: Sequence[Event]) -> list[Expectation]:
+def expectations(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> list[Expectation]:
     checks = _excluded, _active, _caught_within, _back_within, _max_regret, _max_missed
     return [found for check in checks for found in check(plan, summary, events)]
 
 
-def unexplained(plan: "FleetPlan", summary: "Summary", events: Sequence[Event]) -> dict[str, int]:
+def unexplained(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> dict[str, int]:
     """The machines that end silent though no fault accounts for it, and since which round."""
     found = {}
-    for id, history in _histories(events, summary.rounds).items():
-        if not history.is_silent or history.is_down or history.degraded or plan.link(id):
+    for id, timeline in timelines(events, summary.rounds).items():
+        silences, outages = timeline.silences, timeline.outages
+        if not silences.holds or outages.holds or timeline.has_link_fault or plan.link(id):
             continue
-        lost, _ = history.silences[-1]
-        pause = longest_pause(len(history.silences)) * plan.agent.exclusion.check_every
-        # One that is back from a fault may still be sitting out its checks.
-        if not any(
-            start <= lost < end and summary.rounds <= lost + pause for start, end in history.outages
-        ):
+        lost, _ = silences.spans[-1]
+        pause = longest_pause(len(silences.spans)) * plan.agent.exclusion.check_every
+        # A machine that went silent during a fault may still be sitting out its pause.
+        lost_to_a_fault = any(start <= lost < end for start, end in outages.spans)
+        if not (lost_to_a_fault and summary.rounds <= lost + pause):
             found[id] = lost
     return found
 
 
-@dataclass
-class _History:
-    """One machine's. A span (a, b) holds the rounds after a, up to b."""
-
-    silences: list[tuple[int, int]] = field(default_factory=list)
-    outages: list[tuple[int, int]] = field(default_factory=list)
-    is_silent: bool = False  # at the end
-    is_down: bool = False  # at the end
-    degraded: bool = False  # a fault has changed its link
-
-    def delays(self) -> Iterator[tuple[int, int]]:
-        """The spans in which it was silent, and no fault held it down."""
-        for lost, back in self.silences:
-            for start, end in self.outages:
-                if start < back and end > lost:
-                    if start > lost:
-                        yield lost, start
-                    lost = end
-            if lost < back:
-                yield lost, back
-
-
-def _histories(events: Iterable[Event], last: int) -> dict[str, _History]:
-    histories: dict[str, _History] = defaultdict(_History)
-    for event in events:
-        for id in event.detail["removed"] if event.kind == "changed" else ():
-            histories.pop(id, None)
-        if event.machine is None:
-            continue
-        history, do = histories[event.machine], event.detail.get("do", "")
-        if event.kind == "unreachable" and event.detail.get("cause") != "failed reads":
-            history.silences.append((event.round, last))
-            history.is_silent = True
-        elif event.kind in ("back", "excluded") and history.is_silent:
-            history.silences[-1] = history.silences[-1][0], event.round
-            history.is_silent = False
-        elif event.kind != "fault" or do not in VERBS:
-            continue
-        elif do in UNDOES and history.is_down:
-            history.outages[-1] = history.outages[-1][0], event.round
-            history.is_down = False
-        elif VERBS[do].undone_by:
-            history.outages.append((event.round, last))
-            history.is_down = True
-        elif VERBS[do].needs == "link":
-            history.degraded = True
-    return histories
-
-
-def _excluded(plan: "FleetPlan", summary: "Summary", _: Sequence[Event]) -> Iterator[Expectation]:
+def _excluded(plan: FleetPlan, summary: Summary, _: Sequence[Event]) -> Iterator[Expectation]:
     if (expected := plan.expect.excluded) is None:
         return
     if set(expected) == set(summary.excluded):
@@ -96,9 +42,7 @@ def _excluded(plan: "FleetPlan", summary: "Summary", _: Sequence[Event]) -> Iter
         yield Expectation("excluded", False, f"expected {_listed(expected)}, but got {got}")
 
 
-def _active(
-    plan: "FleetPlan", summary: "Summary", events: Sequence[Event]
-) -> Iterator[Expectation]:
+def _active(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterator[Expectation]:
     """Without the key, it is expected that no machine is lost for no known cause."""
     if (expected := plan.expect.active) is None:
         if lost := list(unexplained(plan, summary, events)):
@@ -119,12 +63,14 @@ def _active(
 
 
 def _caught_within(
-    plan: "FleetPlan", summary: "Summary", events: Sequence[Event]
+    plan: FleetPlan, summary: Summary, events: Sequence[Event]
 ) -> Iterator[Expectation]:
     turned_after, took = plan.turns(events), {}
     limits = plan.expect.caught_within or {}
     first_excluded = {id: machine.excluded_at for id, machine in summary.machines.items()}
-    first_excluded |= {e.machine or "": e.round for e in reversed(events) if e.kind == "excluded"}
+    first_excluded |= {
+        e.machine or "": e.round for e in reversed(events) if isinstance(e, Excluded)
+    }
     for id, within in limits.items():
         turned, caught = turned_after.get(id, 0), first_excluded.get(id)
         if caught is None:
@@ -146,12 +92,12 @@ def _caught_within(
 
 
 def _back_within(
-    plan: "FleetPlan", summary: "Summary", events: Sequence[Event]
+    plan: FleetPlan, summary: Summary, events: Sequence[Event]
 ) -> Iterator[Expectation]:
-    histories, took = _histories(events, summary.rounds), {}
+    by_machine, took = timelines(events, summary.rounds), {}
     limits = plan.expect.back_within or {}
     for id, within in limits.items():
-        spans = histories[id].delays()
+        spans = by_machine[id].unforced_silences()
         free, back = max(spans, key=lambda span: span[1] - span[0], default=(0, 0))
         if back - free <= within:
             took[id] = back - free
@@ -163,7 +109,7 @@ def _back_within(
         yield Expectation("back_within", True, _closest(took, limits))
 
 
-def _max_regret(plan: "FleetPlan", summary: "Summary", _: Sequence[Event]) -> Iterator[Expectation]:
+def _max_regret(plan: FleetPlan, summary: Summary, _: Sequence[Event]) -> Iterator[Expectation]:
     if (most := plan.expect.max_regret) is None:
         return
     if summary.regret is None:
@@ -175,7 +121,7 @@ def _max_regret(plan: "FleetPlan", summary: "Summary", _: Sequence[Event]) -> It
         yield Expectation("max_regret", True, f"{summary.regret:,.1f}, of at most {most:,g}")
 
 
-def _max_missed(plan: "FleetPlan", summary: "Summary", _: Sequence[Event]) -> Iterator[Expectation]:
+def _max_missed(plan: FleetPlan, summary: Summary, _: Sequence[Event]) -> Iterator[Expectation]:
     if (most := plan.expect.max_missed) is None:
         return
     if summary.missed > most:

@@ -23,9 +23,10 @@ from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet.updates import Progress
 from banditfleet_agent.coordinator import Coordinator
+from banditfleet_agent.events import Event, Injected, RunResumed, Status
 from banditfleet_agent.exclusion import Standings
-from banditfleet_agent.journal import Batch, BatchHeader, Event, MachineBatch, settled
-from banditfleet_agent.roster import Status, listed
+from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch, settled
+from banditfleet_agent.roster import listed
 from banditfleet_agent.status import statuses
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.protocol.messages import NO_ARM
@@ -75,7 +76,7 @@ class SqliteJournal:
         if injected and injected != self._injected.get(machine) and injected[0] >= header.first:
             noise = injected[1].model_dump(exclude_defaults=True, mode="json")
             text = f"its noise is now {describe_noise(noise):.200}"
-            event = Event(injected[0] - 1, "injected", self._machines[machine], text, noise)
+            event = Injected(injected[0] - 1, self._machines[machine], text, noise)
             self.write_events([event])
         self._injected[machine] = injected
 
@@ -125,7 +126,7 @@ class FleetRun:
         )
 
     def summary(self, unfinished: Unfinished) -> Summary:
-        resumed_at = [e.round for e in self._standing_events() if e.kind == "resumed"]
+        resumed_at = [e.round for e in self._standing_events() if isinstance(e, RunResumed)]
         resumed, header = self._resumed, self._database.unfinished()
         if header and header.readmitted:  # the agent has lifted a verdict that the record has not
             resumed = Resumed(self._plan, self._database)

@@ -10,7 +10,8 @@ from banditfleet.record.snapshots import read_snapshot, size_of, write_snapshot
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Scorekeeper
 from banditfleet_agent.agent import Agent
-from banditfleet_agent.journal import Batch, Event
+from banditfleet_agent.events import Event
+from banditfleet_agent.journal import Batch
 from banditfleet_agent.saving import Saved
 from banditfleet_agent.settings import AgentSettings
 

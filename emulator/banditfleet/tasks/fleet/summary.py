@@ -17,9 +17,10 @@ from pydantic import BaseModel, ConfigDict
 from banditfleet.summary import RunSummary
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
 from banditfleet_agent.agent import Agent, Totals
+from banditfleet_agent.events import Status
 from banditfleet_agent.evidence import Evidence
 from banditfleet_agent.journal import Batch, MachineBatch
-from banditfleet_agent.roster import Roster, Status
+from banditfleet_agent.roster import Roster
 from banditfleet_agent.saving import Saved
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_machines.emulated import BanditSettings

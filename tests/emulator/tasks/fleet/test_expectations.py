@@ -2,9 +2,10 @@ import pytest
 
 from banditfleet.scenario.faults import VERBS
 from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet.expectations import expectations
 from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet.tasks.fleet.views.display import answer
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import FaultApplied, Injected, read_event
 from tests.support.commands import banditfleet, small, summary_of, write
 
 WORST = {"kind": "corrupted", "attack": "worst-arm"}
@@ -22,7 +23,7 @@ def summary():
 
 def unmet(summary, events=(), machines=TURNS, faults=(), **expect):
     plan = load(small(machines=machines, faults=list(faults), expect=expect))
-    return [str(each) for each in plan.expectations(summary, events) if not each.held]
+    return [str(each) for each in expectations(plan, summary, events) if not each.held]
 
 
 def test_each_limit_is_met_when_it_is_reached(summary):
@@ -62,20 +63,20 @@ def test_a_machine_turns_by_the_schedule_or_by_hand(summary):
 
     assert unmet(summary, faults=scheduled(1_200), **honest) == []
     assert "while still honest" in unmet(summary, faults=scheduled(1_300), **honest)[0]
-    turned = Event(1_200, "injected", "evil", "", WORST)
+    turned = Injected(1_200, "evil", "", WORST)
     assert unmet(summary, [turned], **honest) == []
-    stayed_honest = Event(10, "injected", "evil", "", {})
+    stayed_honest = Injected(10, "evil", "", {})
     assert unmet(summary, [stayed_honest, turned], **honest) == []
-    turns_later = Event(10, "injected", "evil", "", WORST | {"after": 1_200})
+    turns_later = Injected(10, "evil", "", WORST | {"after": 1_200})
     assert unmet(summary, [turns_later], **honest) == []
 
 
 def story(*steps):
     """What happened to good-1, as pairs of a round and a verb or an event's kind."""
     return [
-        Event(at, "fault", "good-1", "", {"do": what})
+        FaultApplied(at, "good-1", "", what)
         if what in VERBS
-        else Event(at, what, "good-1", "")
+        else read_event(at, what, "good-1", "", {"rule": "trailing"})
         for at, what in steps
     ]
 

@@ -6,7 +6,8 @@ import pytest
 
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.verify.invariants import check_run
-from banditfleet_agent.journal import Event, MachineBatch
+from banditfleet_agent.events import Excluded, ScenarioChanged, Suspected, read_event
+from banditfleet_agent.journal import MachineBatch
 from tests.support.chaos import Weather, World
 from tests.support.commands import eventful, small
 
@@ -97,7 +98,7 @@ def add_third_pull(entries):
 
 
 def frame_an_honest_machine(history):
-    framed = Event(640, "excluded", "good-1", "", {"rule": "trailing"})
+    framed = Excluded(640, "good-1", "", "trailing")
     return replace(history, events=[*history.events, framed])
 
 
@@ -159,7 +160,7 @@ DOCTORS = {
     "changes are recorded": [
         (
             lambda history: replace(
-                history, events=[*history.events, Event(9, "changed", None, "")]
+                history, events=[*history.events, ScenarioChanged(9, None, "", [], [], {})]
             ),
             "a change that never was",
         ),
@@ -168,13 +169,13 @@ DOCTORS = {
         (frame_an_honest_machine, "good-1 is recorded as excluded by the rule trailing"),
         (with_events("excluded", lambda _: None), "evil should be recorded as excluded"),
         (with_events("excluded", lambda e: replace(e, round=e.round - 32)), "do not bear out"),
-        (with_events("excluded", lambda e: replace(e, kind="suspect")), "recorded as suspect"),
+        (with_events("excluded", lambda e: Suspected(**vars(e))), "recorded as suspect"),
         (
-            with_events("excluded", lambda e: replace(e, detail=e.detail | {"rule": "wasteful"})),
+            with_events("excluded", lambda e: replace(e, rule="wasteful")),
             "by the rule wasteful",
         ),
         (
-            with_events("excluded", lambda e: replace(e, detail=e.detail | {"evidence": {}})),
+            with_events("excluded", lambda e: replace(e, evidence={})),
             "the figures against evil are wrong",
         ),
     ],
@@ -230,11 +231,11 @@ def eventful_history(tmp_path_factory):
 
 
 def with_event(*fields):
-    return lambda history: replace(history, events=[*history.events, Event(*fields)])
+    return lambda history: replace(history, events=[*history.events, read_event(*fields)])
 
 
 def with_command(command):
-    return with_events("second-chance", lambda e: replace(e, detail={"command": command}))
+    return with_events("second-chance", lambda e: replace(e, command=command))
 
 
 @pytest.mark.parametrize(
@@ -243,13 +244,22 @@ def with_command(command):
         (with_events("second-chance", lambda _: None), "should be recorded as given a second"),
         (with_event(320, "second-chance", "good-1", "", {"command": None}), "good-1 is recorded"),
         (with_event(960, "second-chance", "good-1", "", {"command": 1}), "good-1 is recorded"),
-        (with_event(7, "second-chance", None, ""), "None is recorded as given a second chance"),
+        (
+            with_event(7, "second-chance", None, "", {"command": None}),
+            "None is recorded as given a second chance",
+        ),
         (with_events("second-chance", lambda e: replace(e, round=e.round + 16)), "not bear out"),
-        (with_events("second-chance", lambda e: replace(e, detail={})), "on every command, which"),
+        (
+            with_events("second-chance", lambda e: replace(e, command=None)),
+            "on every command, which",
+        ),
         *((with_command(c), f"on command {c!r}, which") for c in (2, 9, -1, "0", [0, 1], 0.5, {})),
         (with_events("unreachable", lambda _: None), "should be recorded as sitting out"),
-        (with_events("unreachable", lambda e: replace(e, detail={})), "recorded as sitting out"),
-        (with_event(960, "unreachable", "good-1", "", {"cause": 1}), "is recorded as sitting out"),
+        (with_events("unreachable", lambda e: replace(e, cause=None)), "recorded as sitting out"),
+        (
+            with_event(960, "unreachable", "good-1", "", {"cause": "failed reads"}),
+            "is recorded as sitting out",
+        ),
     ],
 )
 def test_a_forged_or_missing_decision_is_caught(eventful_history, doctor, account):

@@ -20,8 +20,15 @@ from banditfleet.tasks.fleet import hosting
 from banditfleet.tasks.fleet.views import explanations, report
 from banditfleet.tasks.fleet.views.explanations import Comparison, Scan
 from banditfleet_agent.dispatcher import Health
+from banditfleet_agent.events import (
+    Back,
+    Excluded,
+    Injected,
+    SecondChance,
+    Suspected,
+    read_event,
+)
 from banditfleet_agent.exclusion.calibrated import RULES
-from banditfleet_agent.journal import Event
 from tests.support.commands import small
 from tests.support.records import recorded
 
@@ -124,7 +131,7 @@ def test_a_new_rule_needs_only_a_summary_a_span_and_a_command(tmp_path, monkeypa
     scenario = small(machines=[{"id": "good", "count": 3}])
     with claim(recorded(tmp_path, scenario, until=500), load(scenario)) as record:
         detail = {"rule": "novel", "evidence": {"span": [400, 400], "command": 1}}
-        record.database.write_events([Event(400, "suspect", "good-2", "it is odd", detail)])
+        record.database.write_events([Suspected(400, "good-2", "it is odd", **detail)])
         record.database.commit()
     monkeypatch.setitem(RULES, "novel", SimpleNamespace(SUMMARY="It is unlike the others."))
     html = banditfleet.write_report(tmp_path).read_text(encoding="utf-8")
@@ -134,8 +141,8 @@ def test_a_new_rule_needs_only_a_summary_a_span_and_a_command(tmp_path, monkeypa
 
 def test_second_chances_crowd_out_no_other_event_and_do_not_swell_the_page(tmp_path):
     with claim(recorded(tmp_path, small(), until=1_900), load(small())) as record:
-        chances = [Event(n // 10, "second-chance", "good-1", "afresh") for n in range(19_000)]
-        record.database.write_events([*chances, Event(1_900, "back", "good-2", "the last word")])
+        chances = [SecondChance(n // 10, "good-1", "afresh", None) for n in range(19_000)]
+        record.database.write_events([*chances, Back(1_900, "good-2", "the last word")])
         record.database.commit()
     html = banditfleet.write_report(tmp_path).read_text(encoding="utf-8")
     assert "the last word" in html
@@ -159,8 +166,8 @@ def test_a_fault_by_hand_is_marked_and_counts_as_one(tmp_path):
     scenario = small(machines=[{"id": "good", "count": 3}])
     with claim(recorded(tmp_path, scenario, until=500), load(scenario)) as record:
         noise = {"kind": "defective", "rate": 0.01}
-        record.database.write_events([Event(400, "injected", "good-2", "its noise is now", noise)])
-        later = Event(400, "injected", "good-3", "its noise is now", noise | {"after": 5_000})
+        record.database.write_events([Injected(400, "good-2", "its noise is now", noise)])
+        later = Injected(400, "good-3", "its noise is now", noise | {"after": 5_000})
         record.database.write_events([later])
         record.database.commit()
     content = page(recorded(tmp_path, scenario))
@@ -195,7 +202,7 @@ def test_every_rule_has_its_picture_and_its_words(rule, numbers, texts):
     scan = Scan(plan, 64, has_truth=False)
     scan.counts[3], scan.sums[3] = [4, 4, 0], [2, 3, 0]
     found = {"span": [1, 64], "command": 1, "count": 30, "mean": 0.5} | numbers
-    event = Event(64, "excluded", "evil", "why", {"rule": rule, "evidence": found})
+    event = Excluded(64, "evil", "why", rule, found)
     case = explanations.explain(plan, event, scan, explanations.comparison(plan, event), None)
     gauge = case.gauge
     for span, text in zip(gauge.spans, texts, strict=True):
@@ -204,11 +211,15 @@ def test_every_rule_has_its_picture_and_its_words(rule, numbers, texts):
     assert case.summary.endswith(".")
 
 
+def happening(round, kind, machine):
+    return read_event(round, kind, machine, "", {"rule": "trailing", "do": "kill"})
+
+
 @given(st.lists(st.sampled_from(["unreachable", "back", "suspect", "fault"]), max_size=400))
 def test_a_timeline_has_no_gap_and_is_bounded_however_a_machine_flaps(kinds):
-    events = [Event(2 * round, kind, "m-0", "") for round, kind in enumerate(kinds)]
+    events = [happening(2 * round, kind, "m-0") for round, kind in enumerate(kinds)]
     ids = [f"m-{number}" for number in range(1_000)]
-    row = report.timeline(ids, events, 1_000, charts.exact("round", 0, 1_000))[0]
+    row = report.timeline_rows(ids, events, 1_000, charts.exact("round", 0, 1_000))[0]
     assert (row.stretches[0].after, row.stretches[-1].last) == (0, 1_000)
     assert all(one.last == other.after for one, other in pairwise(row.stretches))
     assert (row.stretches[-1].status == "suspect") == ("suspect" in kinds)
@@ -218,7 +229,7 @@ def test_a_timeline_has_no_gap_and_is_bounded_however_a_machine_flaps(kinds):
 def test_the_census_counts_the_machines_in_each_kind_of_trouble():
     happenings = [(1, "unreachable", "a"), (2, "unreachable", "b"), (3, "back", "a")]
     happenings += [(3, "fault", "broker"), (4, "excluded", "b")]
-    events = [Event(*each, "") for each in happenings]
+    events = [happening(*each) for each in happenings]
     axis = charts.exact("round", 0, 6)
     assert {curve.label: curve.y for curve in report.census(events, 6, axis).curves} == {
         "unreachable": [0, 0, 1, 2, 1, 0, 0],

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event, ScenarioChanged
 from banditfleet_agent.settings import Timing
 from banditfleet_core.names import listing, members
 
@@ -75,8 +75,8 @@ def change_event(plan: FleetPlan, before: FleetPlan, round: int) -> Event:
     parts = [f"{listing(added)} added"] if added else []
     parts += [f"{listing(removed)} removed"] if removed else []
     parts += (f"{key} from {_shown(old)} to {_shown(new)}" for key, (old, new) in keys.items())
-    detail = {"added": added, "removed": removed, "keys": keys}
-    return Event(round, "changed", None, f"The scenario changes: {'; '.join(parts)}.", detail)
+    text = f"The scenario changes: {'; '.join(parts)}."
+    return ScenarioChanged(round, None, text, added, removed, keys)
 
 
 def _shown(value: object) -> str:

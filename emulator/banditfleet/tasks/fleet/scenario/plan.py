@@ -1,19 +1,19 @@
 """A fleet's plan: its machines, its agent's settings, and what the run is expected to come to."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Self, cast
 
 from banditfleet.scenario.faults import Fault
-from banditfleet.scenario.plans import Change, Expectation, Plan
+from banditfleet.scenario.plans import Change, Plan
 from banditfleet.tasks.fleet.scenario import changes, premise
 from banditfleet_agent.comparison.changes import following
 from banditfleet_agent.comparison.state import user_rules
 from banditfleet_agent.dispatcher import RESENDS_PER_DEADLINE
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Convicted, Event, Injected
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.impairment import Impairment
@@ -22,7 +22,7 @@ from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
 from banditfleet_machines.machine import Player
 
 if TYPE_CHECKING:
-    from banditfleet.tasks.fleet.summary import Summary
+    pass
 
 _NEGLIGIBLE_MISSES = 0.001  # deadlines that one link is expected to miss in a run
 
@@ -133,7 +133,8 @@ class FleetPlan(Plan):
     def as_recorded(self, events: Iterable[Event]) -> Self:
         """The plan for reading a record with these events, whose agent runs no user's code."""
         return replace(
-            self, agent=replace(self.agent, recorded=[e for e in events if e.is_verdict])
+            self,
+            agent=replace(self.agent, recorded=[e for e in events if isinstance(e, Convicted)]),
         )
 
     def link(self, id: str) -> Impairment | None:
@@ -179,16 +180,11 @@ class FleetPlan(Plan):
             id: at for id, each in self.machines.items() if (at := each.turns_after) is not None
         }
         for event in injected_noises(events):
-            id, at = event.machine or "", max(event.round, event.detail.get("after", 0))
+            id, at = event.machine or "", max(event.round, event.noise.get("after", 0))
             found[id] = min(at, found.get(id, at))
         return found
 
-    def expectations(self, summary: "Summary", events: Sequence[Event]) -> list[Expectation]:
-        from banditfleet.tasks.fleet.expectations import judge  # a machine's process has no need
 
-        return judge(self, summary, events)
-
-
-def injected_noises(events: Iterable[Event]) -> Iterator[Event]:
-    """An injected noise is recorded without its defaults, so an honest one has no kind."""
-    return (event for event in events if event.kind == "injected" and "kind" in event.detail)
+def injected_noises(events: Iterable[Event]) -> Iterator[Injected]:
+    """The injections that made a machine faulty, and not those that made one honest again."""
+    return (event for event in events if isinstance(event, Injected) and not event.is_honest)

@@ -15,7 +15,7 @@ import numpy as np
 
 from banditfleet.scenario.faults import Fault
 from banditfleet_agent.comparison.state import MOST_WITHOUT_A_PANEL, PANEL_SEATS
-from banditfleet_agent.journal import Event
+from banditfleet_agent.events import Event, Injected, PremiseBroken
 from banditfleet_machines.noise import Noise, timeline
 
 if TYPE_CHECKING:
@@ -39,15 +39,15 @@ def breach(plan: FleetPlan, injected: Iterable[Fault] = ()) -> str | None:
 
 def injections(events: Iterable[Event]) -> list[Fault]:
     return [
-        Fault(event.round, "set-noise", event.machine, noise=Noise.model_validate(event.detail))
+        Fault(event.round, "set-noise", event.machine, noise=Noise.model_validate(event.noise))
         for event in events
-        if event.kind == "injected" and event.machine
+        if isinstance(event, Injected) and event.machine
     ]
 
 
 def recorded_breach(events: Iterable[Event]) -> str | None:
     """The last word of a run's record on its premise."""
-    return [None, *(event.text for event in events if event.kind == "premise")][-1]
+    return [None, *(event.text for event in events if isinstance(event, PremiseBroken))][-1]
 
 
 def _noises(plan: FleetPlan, injected: Iterable[Fault]) -> Iterator[tuple[str, list[Noise]]]:

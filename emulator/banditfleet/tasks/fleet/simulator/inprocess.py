@@ -11,7 +11,8 @@ from banditfleet.scenario.faults import Outages
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Scorekeeper, Summary
 from banditfleet_agent.coordinator import Coordinator, RunUntil
-from banditfleet_agent.journal import Batch, BatchHeader, Event
+from banditfleet_agent.events import Event
+from banditfleet_agent.journal import Batch, BatchHeader
 from banditfleet_core.protocol.messages import End, Hello, Question
 from banditfleet_machines.machine import Machine
 

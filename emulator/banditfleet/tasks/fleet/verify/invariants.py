@@ -26,7 +26,16 @@ from banditfleet.tasks.fleet.verify.recorded import (
 )
 from banditfleet.tasks.fleet.verify.replay import PullsReplay, SummaryAddsUp
 from banditfleet.tasks.fleet.verify.shape import LateReplies, Rounds, flaws, span
-from banditfleet_agent.journal import Batch, Event
+from banditfleet_agent.events import (
+    Back,
+    Convicted,
+    Event,
+    Readmitted,
+    ScenarioChanged,
+    SecondChance,
+    Unreachable,
+)
+from banditfleet_agent.journal import Batch
 from banditfleet_agent.selection import select_woken_first
 from banditfleet_core.errors import InputError
 from banditfleet_core.service_log import printable
@@ -99,7 +108,7 @@ class SilenceIsRecorded(Invariant):
         return ()
 
     def at_the_end(self) -> Iterator[str]:
-        told = (e for e in self.run.events if e.kind in ("unreachable", "back") and not sits_out(e))
+        told = (e for e in self.run.events if isinstance(e, Unreachable | Back) and not sits_out(e))
         return _compare(self._due, [(e.round, e.machine, e.kind) for e in told])
 
 
@@ -120,7 +129,7 @@ class ReadmissionsAreRecorded(Invariant):
         self._due += [(at, id, "readmitted") for id in lifted]
 
     def at_the_end(self) -> Iterator[str]:
-        readmitted = (event for event in self.run.events if event.kind == "readmitted")
+        readmitted = (event for event in self.run.events if isinstance(event, Readmitted))
         asked = (event for event in readmitted if not is_readmitted_unasked(event))
         return _compare(self._due, [(event.round, event.machine, event.kind) for event in asked])
 
@@ -129,7 +138,11 @@ class ChangesAreRecorded(Invariant):
     """The events tell of each scenario that the run was resumed with, and of no other."""
 
     def at_the_end(self) -> Iterator[str]:
-        told = [(event.round, event.detail) for event in self.run.events if event.kind == "changed"]
+        told = [
+            (event.round, event.detail)
+            for event in self.run.events
+            if isinstance(event, ScenarioChanged)
+        ]
         for (_, before), (round, plan) in pairwise(self.run.plan.history):
             if round > self.state.round:
                 yield f"Round {round:,}: the scenario changes, but the record ends before."
@@ -169,7 +182,9 @@ class VerdictsFollow(Invariant):
         if self._snapshot:
             yield "The snapshot is of a round at which no batch ends."
         due, last = self._due, self.run.earlier_rounds
-        events = (e for e in self.run.events if not (e.is_verdict and 0 < e.round <= last))
+        events = (
+            e for e in self.run.events if not (isinstance(e, Convicted) and 0 < e.round <= last)
+        )
         recorded = _decisions(events)
         for entry, detail in recorded:
             if entry in due and not is_close(due[entry], detail):
@@ -180,10 +195,10 @@ class VerdictsFollow(Invariant):
 def _decisions(events: Iterable[Event]) -> list[tuple[_Entry, Any]]:
     decisions: list[tuple[_Entry, Any]] = []
     for event in events:
-        if event.is_verdict:
-            what = f"{event.kind} by the rule {event.detail.get('rule')}"
-        elif event.kind == "second-chance":
-            command = event.detail.get("command")
+        if isinstance(event, Convicted):
+            what = f"{event.kind} by the rule {event.rule}"
+        elif isinstance(event, SecondChance):
+            command = event.command
             cleared = "every command" if command is None else f"command {command!r:.20}"
             what = f"given a second chance on {cleared}"
         elif sits_out(event):

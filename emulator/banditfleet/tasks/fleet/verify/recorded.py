@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet_agent.agent import RULE_SETS
-from banditfleet_agent.journal import Batch, Event
+from banditfleet_agent.events import (
+    Convicted,
+    Event,
+    Excluded,
+    Readmitted,
+    SecondChance,
+    Unreachable,
+)
+from banditfleet_agent.journal import Batch
 from banditfleet_agent.saving import Saved
 
 
@@ -25,7 +33,7 @@ class RecordedRun:
 
     @property
     def verdicts(self) -> list[Event]:
-        return [event for event in self.events if event.is_verdict]
+        return [event for event in self.events if isinstance(event, Convicted)]
 
 
 class Reported:
@@ -122,18 +130,18 @@ class FleetState:
     def _apply_decisions(self, *, at_check: bool) -> None:
         unasked = []
         for id, event in self._decided.get(self.round, ()):
-            if event.is_verdict:
-                self.rules[id] = event.detail.get("rule")
-            if event.kind == "excluded":
+            if isinstance(event, Convicted):
+                self.rules[id] = event.rule
+            if isinstance(event, Excluded):
                 self.excluded.setdefault(id, self.round)
             elif is_readmitted_unasked(event):
                 unasked.append(id)
             elif sits_out(event):
                 self.unreachable.add(id)
-            elif event.kind == "second-chance":
+            elif isinstance(event, SecondChance):
                 own = self.reported[id]
                 for command in range(len(own.counts)):
-                    if event.detail.get("command") in (None, command):
+                    if event.command in (None, command):
                         own.record_counts[command], own.record_sums[command] = 0, 0.0
         if self.round % self.plan.agent.period == 0:
             self._start_check()
@@ -169,7 +177,7 @@ class FleetState:
     def _lost_to_failed_reads(self, batch: Batch) -> list[str]:
         """Under the earlier rules, failed reads could make a machine unreachable at any batch."""
         events = self._decided.get(batch.header.first - 1, ())
-        told = {id for id, event in events if event.kind == "unreachable"}
+        told = {id for id, event in events if isinstance(event, Unreachable)}
         failing = self.named(e.machine for e in batch.entries if None in (e.rewards or ()))
         return [id for id in failing if id in told]
 
@@ -198,8 +206,8 @@ class Invariant:
 
 def sits_out(event: Event) -> bool:
     """Whether a machine became unreachable for its failed reads, and not for silence."""
-    return event.kind == "unreachable" and "cause" in event.detail
+    return isinstance(event, Unreachable) and event.cause is not None
 
 
 def is_readmitted_unasked(event: Event) -> bool:
-    return event.kind == "readmitted" and "cause" in event.detail
+    return isinstance(event, Readmitted) and event.cause is not None

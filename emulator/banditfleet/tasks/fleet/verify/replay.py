@@ -11,6 +11,7 @@ from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
 from banditfleet.tasks.fleet.summary import count_pulled, ideal_means
 from banditfleet.tasks.fleet.verify.recorded import FleetState, Invariant, RecordedRun
 from banditfleet_agent.coordinator import hello
+from banditfleet_agent.events import Injected, RunResumed
 from banditfleet_agent.journal import Batch, MachineBatch
 from banditfleet_core.protocol.messages import NO_ARM, MessageError, Request
 from banditfleet_machines.emulated import EmulatedBandit
@@ -36,8 +37,8 @@ class PullsReplay(Invariant):
         }
         self._joined: FleetPlan | None = None
         self._memos: dict[str, str | None] = {}
-        injections = (event for event in run.events if event.kind == "injected")
-        self._injected = {(event.machine, event.round + 1): event.detail for event in injections}
+        injections = (event for event in run.events if isinstance(event, Injected))
+        self._injected = {(event.machine, event.round + 1): event.noise for event in injections}
 
     def opened(self, batch: Batch) -> Iterator[str]:
         if (plan := self.state.plan) is not self._joined:
@@ -195,5 +196,5 @@ def _totals(run: RecordedRun, state: FleetState, earnings: _Earnings) -> dict[st
         ),
         "best_arm": settings.arms[commands.index(max(commands))] if any(commands) else None,
         "machines": machines,
-        "resumed_at": [event.round for event in run.events if event.kind == "resumed"],
+        "resumed_at": [event.round for event in run.events if isinstance(event, RunResumed)],
     }

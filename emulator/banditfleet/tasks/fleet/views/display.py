@@ -10,15 +10,23 @@ from rich.text import Text
 
 from banditfleet.display.terminal import STYLES, Pace, duration, meter
 from banditfleet.display.text import MOST_NAMED, amount, counted, named, shortened
-from banditfleet.summary import UNFINISHED
+from banditfleet.tasks.fleet.expectations import expectations as expectations
 from banditfleet.tasks.fleet.expectations import unexplained
 from banditfleet.tasks.fleet.hosting import FleetProgress
 from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary, favoured_arms
+from banditfleet.tasks.fleet.timeline import timelines
+from banditfleet_agent.events import (
+    AllExcluded,
+    Convicted,
+    Event,
+    Readmitted,
+    SecondChance,
+    Status,
+    Undecided,
+)
 from banditfleet_agent.exclusion import Standings
-from banditfleet_agent.journal import Event
-from banditfleet_agent.roster import Status
 
 UNIT = "Round"
 STATUSES = "excluded", "suspect", "unreachable", "active", "removed"  # the worst first
@@ -33,7 +41,7 @@ _WORRYING = 0.5
 
 
 def answer(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> list[str]:
-    why = [event.text for event in events if event.kind == "all-excluded"]
+    why = [event.text for event in events if isinstance(event, AllExcluded)]
     why += filter(None, [premise.recorded_breach(events)])
     return [
         _outcome(plan, summary),
@@ -84,7 +92,7 @@ def census(statuses: Iterable[str]) -> str:
 def _outcome(plan: FleetPlan, summary: Summary) -> str:
     if summary.outcome == "all-excluded":
         return f"The agent excluded every machine by round {summary.rounds:,}."
-    if summary.outcome not in UNFINISHED and not summary.pulls:
+    if summary.finished and not summary.pulls:
         return "The run failed: not one pull gave a reward. The agent's log and events say why."
     if summary.outcome == "completed":
         return f"The agent excluded {named(summary.excluded)}."
@@ -105,11 +113,10 @@ def _doubts(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Itera
     if suspects := having("suspect"):
         yield f"The agent suspects {named(suspects)}, but must keep h = {plan.agent.h} in play."
     for event in events:
-        if event.kind == "undecided":
-            involved = (summary.machines[id] for id in event.detail["machines"])
+        if isinstance(event, Undecided):
+            involved = (summary.machines[id] for id in event.machines)
             if not any(machine.rule for machine in involved):  # or else a verdict settled it
                 yield plan.dated(f"Undecided since round {event.round:,}: ") + event.text
-    causes = {e.machine: e.detail.get("cause") for e in events if e.kind == "unreachable"}
     lost = unexplained(plan, summary, events)
     if lost:
         yield (
@@ -117,9 +124,11 @@ def _doubts(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Itera
             f"The silence began after round {min(lost.values()):,}."
         )
     away = [id for id in having("unreachable") if id not in lost]
-    if silent := [id for id in away if causes.get(id) != "failed reads"]:
+    by_machine = timelines(events, summary.rounds)
+    failing = [id for id in away if (why := by_machine[id].condition.absence) and why.cause]
+    if silent := [id for id in away if id not in failing]:
         yield f"At the end {named(silent)} did not answer."
-    if failing := [id for id in away if causes.get(id) == "failed reads"]:
+    if failing:
         yield f"At the end {named(failing)} sat out, after too many failed reads."
 
 
@@ -146,9 +155,9 @@ def _earnings(plan: FleetPlan, summary: Summary) -> Iterable[str]:
 
 
 def _second_chances(plan: FleetPlan, events: Sequence[Event]) -> Iterable[str]:
-    if back := [event.machine or "" for event in events if event.kind == "readmitted"]:
+    if back := [event.machine or "" for event in events if isinstance(event, Readmitted)]:
         yield f"The agent readmitted {named(list(dict.fromkeys(back)))}."
-    if given := [event.machine or "" for event in events if event.kind == "second-chance"]:
+    if given := [event.machine or "" for event in events if isinstance(event, SecondChance)]:
         to = named(list(dict.fromkeys(given)))
         if plan.is_endless:  # the events may be only each machine's latest
             yield f"The agent gave second chances to {to}."
@@ -198,9 +207,9 @@ class FleetBoard:
         self._chances = 0
 
     def on_event(self, event: Event) -> None:
-        self._chances += event.kind == "second-chance"
-        if event.machine and "rule" in event.detail:
-            self._rules[event.machine] = event.detail["rule"]
+        self._chances += isinstance(event, SecondChance)
+        if isinstance(event, Convicted) and event.machine:
+            self._rules[event.machine] = event.rule
 
     def advance(self, progress: FleetProgress, now: float) -> None:
         self._progress = progress

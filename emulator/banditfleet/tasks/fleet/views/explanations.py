@@ -16,8 +16,8 @@ from banditfleet.display.text import counted, named, shortened
 from banditfleet.tasks.fleet.hosting import UNKNOWN, Pulls
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import ideal_means, worth
+from banditfleet_agent.events import Convicted
 from banditfleet_agent.exclusion.calibrated import RULES
-from banditfleet_agent.journal import Event
 from banditfleet_core.arrays import Flags, Floats, Ints
 
 _PAPER_RULES = {
@@ -137,16 +137,16 @@ class _Truth:
 
 @dataclass(frozen=True)
 class Explanation:
-    event: Event
+    event: Convicted
     summary: str  # of the rule
     peers: str  # those that the verdict rests on, if it names any
     gauge: Gauge | None
     charts: list[Chart]
 
 
-def comparison(plan: FleetPlan, event: Event) -> Comparison:
+def comparison(plan: FleetPlan, event: Convicted) -> Comparison:
     """What to gather for a verdict's charts: its span, and up to twice as long before it."""
-    evidence, ids = event.detail["evidence"], plan.all_ids
+    evidence, ids = event.evidence, plan.all_ids
     first, last = evidence["span"]
     rounds_in_a_bin = _PULLS_IN_A_BIN * len(ids) // plan.agent.h
     inside = int(np.clip((last - first + 1) // rounds_in_a_bin, *_BINS_IN_A_SPAN))
@@ -159,10 +159,10 @@ def comparison(plan: FleetPlan, event: Event) -> Comparison:
 
 
 def explain(
-    plan: FleetPlan, event: Event, scan: Scan, compared: Comparison | None, turned: int | None
+    plan: FleetPlan, event: Convicted, scan: Scan, compared: Comparison | None, turned: int | None
 ) -> Explanation:
     """`turned` is the machine's last honest round, where the scenario tells it."""
-    rule, peers = event.detail["rule"], event.detail["evidence"].get("peers")
+    rule, peers = event.rule, event.evidence.get("peers")
     return Explanation(
         event,
         _summary(plan, rule),
@@ -191,9 +191,11 @@ def round_axis(plan: FleetPlan, after: int, last: int) -> Axis:
     return replace(axis, title=f"time in the trace, from {first:%d %b %Y}", ticks=ticks)
 
 
-def _charts(plan: FleetPlan, event: Event, compared: Comparison, turned: int | None) -> list[Chart]:
+def _charts(
+    plan: FleetPlan, event: Convicted, compared: Comparison, turned: int | None
+) -> list[Chart]:
     """What the command earned, if that is in dispute, or else how often it was given."""
-    evidence = event.detail["evidence"]
+    evidence = event.evidence
     arm, (first, last) = plan.agent.arms[evidence["command"]], evidence["span"]
     after, step = compared.rewards[0].edges[0].item(), np.diff(compared.rewards[0].edges).max()
     x = round_axis(plan, after if after > step else 0, last)
@@ -221,8 +223,8 @@ def _charts(plan: FleetPlan, event: Event, compared: Comparison, turned: int | N
     return [rewards, chart(f"share of command {arm}", compared.command_shares, shares=True)]
 
 
-def _gauge(plan: FleetPlan, event: Event, scan: Scan) -> Gauge | None:
-    rule, evidence = event.detail["rule"], event.detail["evidence"]
+def _gauge(plan: FleetPlan, event: Convicted, scan: Scan) -> Gauge | None:
+    rule, evidence = event.rule, event.evidence
     arm = plan.agent.arms[evidence["command"]]
     if "interval" in evidence:  # a verdict in a folder of format 1 or 2
         title, spans = "mean reward", _intervals(plan, rule, arm, evidence)
@@ -265,9 +267,9 @@ def _indices(arm: str, evidence: dict[str, Any]) -> list[Span]:
     return [own, Span("that of another command", f"at least {rival:.3f}", rival, math.inf)]
 
 
-def _leaders(plan: FleetPlan, event: Event, scan: Scan) -> list[Span]:
+def _leaders(plan: FleetPlan, event: Convicted, scan: Scan) -> list[Span]:
     """An excluded machine pulls no more, so its last means are those behind its verdict."""
-    machine, evidence = plan.machine_ids.index(event.machine), event.detail["evidence"]
+    machine, evidence = plan.machine_ids.index(event.machine), event.evidence
     spans = []
     for key, when, style in ("threshold", "before", "c0"), ("value", "now", "bad"):
         command = evidence[key]

@@ -13,15 +13,25 @@ from banditfleet.display import charts, text
 from banditfleet.display.charts import Axis, Chart, Curve, Mark, Tile
 from banditfleet.record.folder import Record, recorded_summary
 from banditfleet.scenario.faults import describe_noise
-from banditfleet.summary import UNFINISHED
+from banditfleet.tasks.fleet.expectations import expectations
 from banditfleet.tasks.fleet.hosting import read_pulls
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan, injected_noises
 from banditfleet.tasks.fleet.summary import Summary
+from banditfleet.tasks.fleet.timeline import Stretch, timelines
 from banditfleet.tasks.fleet.views import display, explanations
 from banditfleet.tasks.fleet.views.explanations import Scan
+from banditfleet_agent.events import (
+    Convicted,
+    Drifted,
+    Event,
+    Excluded,
+    FaultApplied,
+    Injected,
+    Readmitted,
+    ScenarioChanged,
+    SecondChance,
+)
 from banditfleet_agent.exclusion import paper
-from banditfleet_agent.journal import Event
-from banditfleet_agent.roster import Status, status
 from banditfleet_core.arrays import Floats
 
 TEMPLATE = Path(__file__).with_name("template.html")
@@ -37,7 +47,6 @@ _MOST_PIECES = 6_000  # in all rows together
 _MOST_PIECES_IN_A_ROW = 300
 _NAME_CHARS = 12
 _STYLES = {"excluded": "bad", "suspect": "c1", "unreachable": "quiet dashed"}
-_FAULTS = ("fault", "injected")
 _PAST_VERBS = ("excluded", "turned", "injected", "added", "removed")
 
 
@@ -45,7 +54,7 @@ def page(record: Record) -> dict[str, Any]:
     plan, summary = cast(FleetPlan, record.plan), cast(Summary, recorded_summary(record))
     recorded = record.database.events()
     events = [plan.with_time(event) for event in with_turns(plan, recorded, summary.rounds)]
-    verdicts = [event for event in events if event.kind in ("excluded", "suspect")]
+    verdicts = [event for event in events if isinstance(event, Convicted)]
     comparisons = [
         explanations.comparison(plan, event) for event in verdicts[:MOST_CHARTED_VERDICTS]
     ]
@@ -63,10 +72,10 @@ def page(record: Record) -> dict[str, Any]:
         "summary": summary,
         "answer": [*display.answer(plan, summary, events), *_truth(plan, summary, events)],
         "paper_variant": paper.variant(plan.agent.exclusion),
-        "expectations": [] if summary.outcome in UNFINISHED else plan.expectations(summary, events),
+        "expectations": expectations(plan, summary, events) if summary.finished else [],
         "tiles": _tiles(summary),
         "course": _course(summary, scan, rounds, events),
-        "timeline": timeline(ids, events, summary.rounds, rounds),
+        "timeline": timeline_rows(ids, events, summary.rounds, rounds),
         "census": None if few else census(events, summary.rounds, rounds),
         "machines": _machine_table(summary, ids, _noises(plan, events)),
         "verdicts": len(verdicts),
@@ -76,8 +85,8 @@ def page(record: Record) -> dict[str, Any]:
         ],
         "heat_maps": heat_maps(plan, scan, [*pooled, *((id, [id]) for id in ids)]),
         "pooled": len(pooled),
-        "events": [event for event in events if event.kind != "second-chance"],
-        "chances": [event for event in events if event.kind == "second-chance"],
+        "events": [event for event in events if not isinstance(event, SecondChance)],
+        "chances": [event for event in events if isinstance(event, SecondChance)],
         "by_hand": _has_unscheduled_faults(plan, recorded),
         "name_chars": max(map(len, [*ids, *dict(pooled)])),
         "open_rows": len(ids) if few else OPEN_ROWS,
@@ -120,7 +129,7 @@ def _noises(plan: FleetPlan, events: Sequence[Event]) -> dict[str, str]:
         if machine.bandit and machine.faulty
     }
     for event in injected_noises(events):
-        noises[event.machine or ""] = f"injected: {describe_noise(event.detail)}"
+        noises[event.machine or ""] = f"injected: {describe_noise(event.noise)}"
     return noises
 
 
@@ -136,7 +145,7 @@ def _truth(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterat
     if honest := [id for id in summary.excluded if id not in faulty]:
         yield f"Excluded while honest: {text.named(honest)}."
     if summary.outcome == "completed":
-        caught = {event.machine for event in events if event.kind == "excluded"}
+        caught = {event.machine for event in events if isinstance(event, Excluded)}
         if missed := [id for id in summary.machines if id in faulty - caught]:
             yield f"Faulty and not excluded: {text.named(missed)}."
         elif faulty and not honest:
@@ -154,14 +163,14 @@ def _machine_table(summary: Summary, ids: Sequence[str], noises: dict[str, str])
 def _has_unscheduled_faults(plan: FleetPlan, events: Sequence[Event]) -> bool:
     """Whether a fault came from `inject`, `readmit` or a test, and so is not in the scenario."""
     scheduled = {(fault.at, fault.target) for fault in plan.faults}
-    return any(
-        event.kind == "injected"
-        or (
-            (event.kind == "fault" or (event.kind == "readmitted" and not event.detail))
-            and (event.round, event.machine) not in scheduled
-        )
-        for event in events
-    )
+    for event in events:
+        match event:
+            case Injected():
+                return True
+            case FaultApplied() | Readmitted(cause=None):
+                if (event.round, event.machine) not in scheduled:
+                    return True
+    return False
 
 
 class HeatMap(NamedTuple):
@@ -198,12 +207,6 @@ def _hundredths(values: Floats) -> list[int | None]:
     return [None if math.isnan(value) else round(100 * value) for value in values.tolist()]
 
 
-class Stretch(NamedTuple):
-    status: Status
-    after: int
-    last: int
-
-
 class Row(NamedTuple):
     machine: str
     stretches: list[Stretch]
@@ -213,7 +216,7 @@ class Row(NamedTuple):
 
 def with_turns(plan: FleetPlan, events: Sequence[Event], rounds: int) -> list[Event]:
     """Add what the scenario does with no event on record: a noise that begins, and drift."""
-    added, starts = [], set[int]()
+    added, starts = list[Event](), set[int]()
     for id, machine in plan.machines.items():
         if machine.bandit:
             starts.update(machine.bandit.rewards.starts[1:])
@@ -223,9 +226,9 @@ def with_turns(plan: FleetPlan, events: Sequence[Event], rounds: int) -> list[Ev
                 if at < noise.after < min(end, rounds) and noise.faulty:
                     keys = noise.model_dump(exclude_defaults=True, exclude={"after"})
                     text = f"its noise begins: {describe_noise(keys)}"
-                    added.append(Event(noise.after, "fault", id, text, {"do": "turned"}))
+                    added.append(FaultApplied(noise.after, id, text, do="turned"))
     drifts = sorted(start - 1 for start in starts if start <= rounds)
-    added += [Event(at, "drift", None, "The arms' means change.") for at in drifts]
+    added += [Drifted(at, None, "The arms' means change.") for at in drifts]
     return sorted([*events, *added], key=lambda event: event.round)
 
 
@@ -233,40 +236,44 @@ def marks(events: Sequence[Event]) -> list[Mark]:
     """Exclusions, then faults, then drift. Those of one kind and one round share a mark."""
     together: dict[tuple[str, int, str], list[str]] = defaultdict(list)
     for event in events:
-        if event.kind == "excluded":
-            together["excluded", event.round, "excluded"].append(event.machine or "")
-        elif event.kind == "readmitted":
-            together["fault", event.round, "readmit"].append(event.machine or "")
-        elif event.kind == "changed":
-            for verb in "added", "removed":
-                for id in event.detail[verb]:
-                    together["fault", event.round, verb].append(id)
-        elif event.kind in _FAULTS and event.detail.get("do") != "readmit":
-            verb = event.detail.get("do", event.kind)
-            together["fault", event.round, verb].append(event.machine or "")
+        match event:
+            case Excluded():
+                together["excluded", event.round, "excluded"].append(event.machine or "")
+            case Readmitted():
+                together["fault", event.round, "readmit"].append(event.machine or "")
+            case Injected():
+                together["fault", event.round, "injected"].append(event.machine or "")
+            case FaultApplied(do=verb) if verb != "readmit":
+                together["fault", event.round, verb].append(event.machine or "")
+            case ScenarioChanged():
+                for verb, moved in ("added", event.added), ("removed", event.removed):
+                    for id in moved:
+                        together["fault", event.round, verb].append(id)
     found = []
     for (kind, round, verb), ids in sorted(together.items()):
         who = text.shortened(ids[0], _NAME_CHARS) if len(ids) == 1 else f"{len(ids):,}"
         label = f"{who} {verb}" if verb in _PAST_VERBS else f"{verb} {who}"
         found.append(Mark(round, kind, label))
-    return found + [Mark(e.round, "quiet", "drift") for e in events if e.kind == "drift"]
+    return found + [Mark(e.round, "quiet", "drift") for e in events if isinstance(e, Drifted)]
 
 
-def timeline(ids: Sequence[str], events: Sequence[Event], rounds: int, axis: Axis) -> list[Row]:
+def timeline_rows(
+    ids: Sequence[str], events: Sequence[Event], rounds: int, axis: Axis
+) -> list[Row]:
     """A machine that flaps faster than the page can show loses its shortest stretches.
 
     Faults that would cover each other share one mark, and so do second chances.
     """
-    by_machine = _by_machine(events)
+    by_machine = timelines(events, rounds)
     most = min(max(_MOST_PIECES // len(ids), 5), _MOST_PIECES_IN_A_ROW)
     table = []
     for id in ids:
         own = by_machine[id]
         faults, chances = (
-            {int(axis.at(e.round) * most / 200): e for e in own if e.kind in kinds}
-            for kinds in (_FAULTS, ("second-chance",))
+            {int(axis.at(e.round) * most / 200): e for e in own.events if isinstance(e, types)}
+            for types in ((FaultApplied, Injected), SecondChance)
         )
-        stretches = _coarsened(list(_stretches(own, rounds)), most)
+        stretches = _coarsened(own.stretches(), most)
         table.append(Row(id, stretches, list(faults.values()), list(chances.values())))
     return table
 
@@ -275,8 +282,8 @@ def census(events: Sequence[Event], rounds: int, axis: Axis) -> Chart | None:
     """How many machines were not active, over time. None if all always were."""
     moments = np.unique(np.linspace(0, rounds, 400).round())
     counts: dict[str, Floats] = defaultdict(lambda: np.zeros(len(moments)))
-    for own in _by_machine(events).values():
-        for each in _stretches(own, rounds):
+    for own in timelines(events, rounds).values():
+        for each in own.stretches():
             counts[each.status] += (each.after < moments) & (moments <= each.last)
     curves = [
         Curve(name, moments.tolist(), counts[name].tolist(), style)
@@ -285,38 +292,6 @@ def census(events: Sequence[Event], rounds: int, axis: Axis) -> Chart | None:
     ]
     y = charts.around("machines", [0, 5, *(max(curve.y) for curve in curves)])
     return Chart(axis, y, curves) if curves else None
-
-
-def _by_machine(events: Sequence[Event]) -> dict[str | None, list[Event]]:
-    by_machine = defaultdict(list)
-    for event in events:
-        by_machine[event.machine].append(event)
-        for kind in ("added", "removed") if event.kind == "changed" else ():
-            for id in event.detail[kind]:
-                by_machine[id].append(Event(event.round, kind, id, event.text))
-    return by_machine
-
-
-def _stretches(events: Sequence[Event], rounds: int) -> Iterator[Stretch]:
-    flags = dict.fromkeys(("excluded", "suspect", "unreachable"), False)
-    moves = [event.kind for event in events if event.kind in ("added", "removed")]
-    is_member = moves[:1] != ["added"]
-    current, since = status(**flags) if is_member else None, 0
-    for event in events:
-        if event.kind in ("added", "removed"):
-            is_member, flags = event.kind == "added", dict.fromkeys(flags, False)
-        elif event.kind in flags:
-            flags[event.kind] = True
-        elif event.kind == "back":
-            flags["unreachable"] = False
-        elif event.kind == "readmitted":
-            flags["excluded"] = flags["suspect"] = False
-        if (new := status(**flags) if is_member else None) != current:
-            if current and event.round > since:
-                yield Stretch(current, since, event.round)
-            current, since = new, event.round
-    if current:
-        yield Stretch(current, since, rounds)
 
 
 def _coarsened(stretches: list[Stretch], most: int) -> list[Stretch]:
