@@ -1,28 +1,25 @@
-"""What a fleet's run comes to. One scenario and seed give one summary, wherever they run.
-
-The regret is measured against the true means, which the agent never sees.
-"""
+"""What a fleet's run comes to. One scenario and seed give one summary, wherever they run."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from operator import attrgetter
 from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from banditfleet.summary import RunSummary
-from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
+from banditfleet.tasks.fleet.regret import regret, worth
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet_agent.agent import Agent, Totals
 from banditfleet_agent.events import Status
 from banditfleet_agent.evidence import Evidence
 from banditfleet_agent.journal import Batch, MachineBatch
 from banditfleet_agent.roster import Roster
 from banditfleet_agent.saving import Saved
-from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.arrays import Ints
 from banditfleet_machines.emulated import BanditSettings
 
 Outcome = Literal["completed", "all-excluded", "no-pulls", "interrupted", "failed"]
@@ -219,24 +216,6 @@ def favoured_arms(plan: FleetPlan, summary: Summary) -> list[str]:
     return [plan.agent.arms[arm] for arm in np.flatnonzero(tied)]
 
 
-def ideal_means(
-    plan: FleetPlan, faulty: Callable[[MachinePlan], bool] = attrgetter("faulty")
-) -> Floats:
-    """What one pull should earn in each phase: the mean best arm of the h best sound machines."""
-    emulated = [machine for machine in plan.machines.values() if machine.bandit]
-    sound = [machine for machine in emulated if not faulty(machine)] or emulated
-    sources = [machine.bandit.rewards for machine in sound if machine.bandit]
-    best_of = {key: each.means.max(axis=1) for key, each in {id(s): s for s in sources}.items()}
-    best = np.array([best_of[id(source)] for source in sources])
-    means: Floats = np.sort(best, axis=0)[-plan.agent.h :].mean(axis=0)
-    return means
-
-
-def worth(means: Floats) -> Floats:
-    """A machine's true means, with a last column for a reward from no arm: that of its worst."""
-    return np.column_stack([means, means.min(axis=1)])
-
-
 def _regret(plan: FleetPlan, tally: Tally) -> float | None:
     earned = []
     for machine, pulled in zip(plan.machines.values(), tally.pulled, strict=True):
@@ -244,11 +223,9 @@ def _regret(plan: FleetPlan, tally: Tally) -> float | None:
             return None
         if pulled.size:
             earned.append(float((worth(machine.bandit.rewards.means) * pulled).sum()))
-        starts = machine.bandit.rewards.starts
     # With everyone excluded, the pulls that were never made count as earning nothing.
     rounds = plan.agent.rounds if tally.outcome == "all-excluded" else tally.rounds
-    lengths = np.diff(np.minimum([*starts, rounds + 1], rounds + 1))
-    return plan.agent.h * float(ideal_means(plan) @ lengths) - math.fsum(earned)
+    return float(regret(plan, rounds, math.fsum(earned)))
 
 
 def _summarize_machine(tally: Tally, machine: int) -> MachineSummary:

@@ -11,14 +11,14 @@ import numpy as np
 
 from banditfleet.simulation.curves import Run
 from banditfleet.simulation.workers import map_seeds
+from banditfleet.tasks.fleet.regret import regret
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import kernel
 from banditfleet.tasks.fleet.simulator.pulling import Records, World
 from banditfleet.tasks.fleet.simulator.tables import RunState, Setup, Tables
-from banditfleet.tasks.fleet.summary import Summary, Tally, ideal_means, summarize
+from banditfleet.tasks.fleet.summary import Summary, Tally, summarize
 from banditfleet_agent.comparison.state import NO_RULE, State
 from banditfleet_agent.exclusion import calibrated, paper
-from banditfleet_core.arrays import Floats
 from banditfleet_core.errors import BanditfleetError, InputError
 from banditfleet_core.names import listing
 from banditfleet_core.streams import machine_seed
@@ -44,10 +44,10 @@ def simulate_with_curves(
 ) -> list[Run]:
     """The same on one core, with each run's curves. It gives up once `abandoned` is set."""
     tables = _prepared(plan)
-    ideal, faulty = _ideal_by(plan, tables.curve_rounds), len(faulty_machines(plan))
+    faulty = len(faulty_machines(plan))
     runs = []
     for summary, points in map_seeds(partial(_run_or_blame, plan, tables), seeds, 1, abandoned):
-        curves = {"regret": ideal - points["earned"]}
+        curves = {"regret": regret(plan, tables.curve_rounds, points["earned"])}
         curves |= {"caught": points["caught"] / faulty} if faulty else {}
         rounded = {name: (each.round(_DECIMALS) + 0.0).tolist() for name, each in curves.items()}
         runs.append(Run(summary, rounded))
@@ -62,14 +62,6 @@ def is_compiled(plan: FleetPlan) -> bool:
 def faulty_machines(plan: FleetPlan) -> dict[str, int]:
     """Those that turn before the last round, each with its last honest one."""
     return {id: at for id, at in plan.turns(()).items() if at < plan.agent.rounds}
-
-
-def _ideal_by(plan: FleetPlan, rounds: list[int]) -> Floats:
-    """What the fleet should have earned by each of these rounds."""
-    starts = next(each.bandit for each in plan.machines.values() if each.bandit).rewards.starts
-    ends = np.minimum([*starts, plan.agent.rounds + 1], plan.agent.rounds + 1) - 1
-    earned = plan.agent.h * np.cumsum([0.0, *ideal_means(plan) * np.diff(ends)])
-    return np.asarray(np.interp(rounds, ends, earned))
 
 
 def _prepared(plan: FleetPlan) -> Tables:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from banditfleet.simulation.curves import curve_rounds
+from banditfleet.tasks.fleet.regret import worth
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator.pulling import STATE, Records, lay_out
-from banditfleet.tasks.fleet.summary import table_owners, worth
+from banditfleet.tasks.fleet.summary import table_owners
 from banditfleet_agent.comparison.state import State, new_state
 from banditfleet_agent.evidence import new_evidence
 from banditfleet_agent.exclusion import paper

@@ -14,8 +14,8 @@ from banditfleet.display import charts
 from banditfleet.display.charts import Axis, Chart, Curve, Gauge, Mark, Span
 from banditfleet.display.text import counted, named, shortened
 from banditfleet.tasks.fleet.hosting import UNKNOWN, Pulls
+from banditfleet.tasks.fleet.regret import regret, worth
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
-from banditfleet.tasks.fleet.summary import ideal_means, worth
 from banditfleet_agent.events import Convicted
 from banditfleet_agent.exclusion.calibrated import RULES
 from banditfleet_core.arrays import Flags, Floats, Ints
@@ -88,7 +88,8 @@ class Scan:
         self.sums: Floats = np.zeros(shape)
         self.rewards = Bins(0, rounds, 100)
         self._earned = Bins(0, rounds, 600)
-        self._truth = _Truth(plan) if has_truth else None
+        self._plan = plan
+        self._truth = _TrueMeans(plan) if has_truth else None
 
     def read(self, pieces: Iterable[Pulls], comparisons: Sequence[Comparison]) -> None:
         for piece in pieces:
@@ -104,14 +105,13 @@ class Scan:
 
     def regret(self) -> tuple[list[float], list[float]]:
         """Some rounds, and the regret up to each."""
-        assert self._truth
         rounds = self._earned.edges
-        regret = self._truth.ideal(rounds) - np.cumsum([0, *self._earned.totals])
-        return rounds.tolist(), regret.tolist()
+        earned = np.cumsum([0, *self._earned.totals])
+        return rounds.tolist(), regret(self._plan, rounds, earned).tolist()
 
 
-class _Truth:
-    """The terms of the summary's regret, pull by pull."""
+class _TrueMeans:
+    """Looks up what each pull counts for in the regret."""
 
     def __init__(self, plan: FleetPlan) -> None:
         sources = [machine.bandit.rewards for machine in plan.machines.values() if machine.bandit]
@@ -120,19 +120,12 @@ class _Truth:
         self._table_of = np.array([places[id(source.means)] for source in sources])
         self._tables = np.array([worth(means) for means in distinct.values()])
         self._starts = np.array(sources[0].starts)
-        self._ideal = plan.agent.h * ideal_means(plan)
 
     def worth(self, pulls: Pulls) -> Floats:
         assert UNKNOWN not in pulls.pulled
         phases = np.searchsorted(self._starts, pulls.round, "right") - 1
         values: Floats = self._tables[self._table_of[pulls.machine], phases, pulls.pulled]
         return values
-
-    def ideal(self, rounds: Ints) -> Floats:
-        """What could have been earned up to each of `rounds`."""
-        bounds = np.minimum([*self._starts, np.inf], rounds[:, None] + 1)
-        ideal: Floats = np.diff(bounds) @ self._ideal
-        return ideal
 
 
 @dataclass(frozen=True)
