@@ -12,7 +12,7 @@ import pytest
 
 import banditfleet
 from banditfleet import RunError
-from banditfleet.runtime.processes import allow_open_files
+from banditfleet.runtime.children import allow_open_files
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet_agent.coordinator import Coordinator

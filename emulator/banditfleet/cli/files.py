@@ -66,10 +66,10 @@ def compose(
     Example: banditfleet compose fleet.toml --out fleet-in-docker
     """
     from banditfleet.runtime.brokers import COMPOSE_ENROLL
-    from banditfleet.runtime.compose import Address, write_project
+    from banditfleet.runtime.compose import PublicAddress, write_project
     from banditfleet.scenario.loading import check_classes
 
-    address = None if publish is None else Address.parse(publish)
+    address = None if publish is None else PublicAddress.parse(publish)
     plan = load_plan(scenario, seed, settings)
     check_classes(plan)
     write_project(plan, out, address)

@@ -64,7 +64,7 @@ def run(
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, from the first moment
 
-    from banditfleet.runtime.forkserver import fork_off
+    from banditfleet.runtime.children.processes import fork_off
 
     fork_server = None if compose else fork_off()
 
@@ -142,8 +142,8 @@ def machine(
     import asyncio
     import logging
 
+    from banditfleet.runtime.children import allow_open_files, collect_rarely
     from banditfleet.runtime.machines import machine_spec, serve_all, services
-    from banditfleet.runtime.processes import allow_open_files, collect_rarely
     from banditfleet.scenario.loading import check_classes
     from banditfleet_core.mqtt.endpoint import refuse_one_client_id
     from banditfleet_core.protocol.topics import DEFAULT_FLEET
@@ -170,25 +170,25 @@ def container(
     url: str = "",
 ) -> None:
     """The entry point of a container: setup, enroll, broker, agent, machine, or a job of `run`."""
-    from banditfleet.runtime import containers, processes
+    from banditfleet.runtime import children, entrypoints
     from banditfleet.scenario.plans import SCENARIO_FILE
 
     match service:
         case "job":
-            processes.main_on_standard_streams()
+            children.main_on_standard_streams()
         case "setup":
-            containers.set_up(host)
+            entrypoints.set_up(host)
         case "enroll":
-            path = containers.enroll(id, url)
+            path = entrypoints.enroll(id, url)
             typer.echo(f"Wrote {path}, for {url}. It holds a password. Move it to the device.")
         case "broker":
-            containers.run_broker(tls=tls)
+            entrypoints.run_broker(tls=tls)
         case "machine":
-            machine(containers.scenario_file(), [id], containers.BROKER_URL)
+            machine(entrypoints.scenario_file(), [id], entrypoints.BROKER_URL)
         case "agent":
-            out = containers.run_folder()
+            out = entrypoints.run_folder()
             result, view = _play_agent(
-                containers.scenario_file(), containers.BROKER_URL, out=out, published=url
+                entrypoints.scenario_file(), entrypoints.BROKER_URL, out=out, published=url
             )
             # The next `up` begins a new run, unless this one has no end.
             outside = ["banditfleet", "run", str(out / SCENARIO_FILE), f"--out={out}"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from banditfleet.conformance.probe import Fields, FlawError, Probe, SilenceError
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
-from banditfleet.runtime.processes import Child, Done, Job, ProcessGroup, Work
+from banditfleet.runtime.children import Child, Done, Job, ProcessGroup, Work
 from banditfleet.runtime.programs import Exited, program_job, program_spec
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Program

@@ -10,7 +10,7 @@ from typing import cast
 
 from banditfleet.record.folder import Record, claim, hosting_of
 from banditfleet.result import AnySummary
-from banditfleet.runtime.processes import Parent
+from banditfleet.runtime.children import Parent
 from banditfleet.runtime.status_service import StatusService
 from banditfleet.scenario.plans import Plan
 from banditfleet.updates import Notice, Observer, Progress, Update

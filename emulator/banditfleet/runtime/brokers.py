@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from banditfleet.runtime.processes import Parent
+from banditfleet.runtime.children import Parent
 from banditfleet.scenario.plans import Plan
 from banditfleet_broker.access import BrokerSettings
 from banditfleet_broker.listeners import device_url, parse_listen, secured

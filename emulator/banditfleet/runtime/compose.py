@@ -19,7 +19,7 @@ import tomli_w
 
 from banditfleet.record.export import HEADER as EXPORT_HEADER
 from banditfleet.runtime.agent import refuse_outages
-from banditfleet.runtime.containers import PORT, SCENARIO_FOLDER, TLS_PORT, UID, machine_services
+from banditfleet.runtime.entrypoints import PORT, SCENARIO_FOLDER, TLS_PORT, UID, machine_services
 from banditfleet.scenario.plans import TRACE_FILE, Plan
 from banditfleet.scenario.trace import Options, Trace, read_trace
 from banditfleet_core.errors import InputError
@@ -41,7 +41,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 @dataclass(frozen=True)
-class Address:
+class PublicAddress:
     """Where devices find the published broker. The host goes on its certificate."""
 
     host: str
@@ -76,7 +76,7 @@ class Address:
         return f"{interface}{self.port}:{TLS_PORT}"
 
 
-def write_project(plan: Plan, folder: Path, publish: Address | None = None) -> None:
+def write_project(plan: Plan, folder: Path, publish: PublicAddress | None = None) -> None:
     """Make a project in a new folder, or bring one that was made here before up to date."""
     _check_plan(plan, publish)
     try:
@@ -101,7 +101,7 @@ def write_image(plan: Plan, folder: Path) -> None:
         _copy_package(folder / package)
 
 
-def compose_file(plan: Plan, publish: Address | None = None) -> str:
+def compose_file(plan: Plan, publish: PublicAddress | None = None) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         undefined=jinja2.StrictUndefined,
@@ -127,7 +127,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("$", "$$")
 
 
-def _check_plan(plan: Plan, publish: Address | None) -> None:
+def _check_plan(plan: Plan, publish: PublicAddress | None) -> None:
     if plan.devices and not publish:
         raise InputError(
             f"Real devices ({listing(sorted(plan.devices))}) cannot reach a private network. "

@@ -23,11 +23,11 @@ from typing import Any, TypeVar
 
 from banditfleet.record.folder import LOGS
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
+from banditfleet.runtime.children import Channel, Child, Job, Parent, Work
+from banditfleet.runtime.children.containers import Docker
 from banditfleet.runtime.compose import MAX_CONTAINERS, write_image
-from banditfleet.runtime.containers import BROKER_URL, PORT
-from banditfleet.runtime.docker import Docker
+from banditfleet.runtime.entrypoints import BROKER_URL, PORT
 from banditfleet.runtime.machines import apply_to_link
-from banditfleet.runtime.processes import Channel, Child, Job, Parent, Work
 from banditfleet.runtime.programs import Exited, describe_exit, log_name, program_spec
 from banditfleet.runtime.relay import Relay
 from banditfleet.runtime.supervisor import Supervisor

@@ -11,9 +11,9 @@ from typing import Self
 from banditfleet.record.folder import claim, new_folder
 from banditfleet.result import Result, load
 from banditfleet.runtime import brokers
+from banditfleet.runtime.children import allow_open_files
+from banditfleet.runtime.children.containers import check_docker
 from banditfleet.runtime.container_supervisor import ContainerSupervisor, check_for_containers
-from banditfleet.runtime.docker import check_docker
-from banditfleet.runtime.processes import allow_open_files
 from banditfleet.runtime.programs import check_command
 from banditfleet.runtime.supervisor import RunOverError, Supervisor
 from banditfleet.scenario.faults import Fault, Outages, fault_event

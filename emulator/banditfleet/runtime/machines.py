@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from banditfleet.runtime.processes import Parent, allow_open_files
+from banditfleet.runtime.children import Parent, allow_open_files
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Plan
 from banditfleet_core.errors import BanditfleetError, InputError, RunError

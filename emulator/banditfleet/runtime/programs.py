@@ -19,8 +19,8 @@ from pathlib import Path
 
 import psutil
 
+from banditfleet.runtime.children import Parent, log
 from banditfleet.runtime.machines import apply_to_link
-from banditfleet.runtime.processes import Parent, log
 from banditfleet.runtime.relay import Relay
 from banditfleet.scenario.faults import Fault, fault_event
 from banditfleet.scenario.plans import Program

@@ -12,8 +12,8 @@ from typing import Any
 from banditfleet.record.folder import LOGS
 from banditfleet.runtime.agent import Ending, Held, Lose, Stop, agent_job
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
+from banditfleet.runtime.children import Child, Done, Job, ProcessGroup, Work
 from banditfleet.runtime.machines import machine_spec, machines_job
-from banditfleet.runtime.processes import Child, Done, Job, ProcessGroup, Work
 from banditfleet.runtime.programs import Exited, log_name, program_job, program_spec
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Plan

@@ -1,4 +1,4 @@
-"""The files of a Compose project. `test_in_docker.py` runs them."""
+"""The files of a Compose project. `test_project_in_docker.py` runs them."""
 
 import re
 import resource
@@ -10,8 +10,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditfleet.runtime.compose import PACKAGES, Address, compose_file, write_project
-from banditfleet.runtime.containers import machine_services
+from banditfleet.runtime.compose import PACKAGES, PublicAddress, compose_file, write_project
+from banditfleet.runtime.entrypoints import machine_services
 from banditfleet.scenario.loading import load
 from banditfleet_core.errors import InputError
 from tests.support.commands import banditfleet, small
@@ -106,12 +106,12 @@ def test_what_containers_cannot_play_is_refused_before_anything_is_written(
 )
 def test_only_the_tls_port_is_ever_published(typed, mapping):
     plan = load(small(machines=[{"id": "a"}, {"id": "pi", "device": True}]))
-    services = yaml.safe_load(compose_file(plan, Address.parse(typed)))["services"]
+    services = yaml.safe_load(compose_file(plan, PublicAddress.parse(typed)))["services"]
     assert {name: s["ports"] for name, s in services.items() if "ports" in s} == {
         "broker": [mapping]
     }
     assert "machine-pi" not in services
-    assert services["agent"]["command"][-1] == f"--url={Address.parse(typed).url}"
+    assert services["agent"]["command"][-1] == f"--url={PublicAddress.parse(typed).url}"
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_only_the_tls_port_is_ever_published(typed, mapping):
 )
 def test_a_bad_address_is_shown_the_right_form(typed):
     with pytest.raises(InputError, match=r"such as lab\.example\.org"):
-        Address.parse(typed)
+        PublicAddress.parse(typed)
 
 
 def test_only_a_traces_rewards_are_copied(tmp_path):
@@ -147,7 +147,7 @@ def test_what_a_full_disk_left_is_taken_up_again(tmp_path, room):
 
 
 def test_every_bind_mount_is_labelled_for_selinux():
-    services = yaml.safe_load(compose_file(load(), Address.parse("lab")))["services"].values()
+    services = yaml.safe_load(compose_file(load(), PublicAddress.parse("lab")))["services"].values()
     mounts = [mount for service in services for mount in service["volumes"] if mount[0] == "."]
     assert {mount.split(":")[-1] for mount in mounts} == {"z", "ro,z"}
 

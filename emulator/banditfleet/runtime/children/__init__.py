@@ -203,7 +203,7 @@ def spawn_fork_server() -> ForkServer:
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.forkserver", str(theirs.fileno())],
+            [sys.executable, "-P", "-m", f"{__package__}.processes", str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

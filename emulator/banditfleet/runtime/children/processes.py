@@ -1,4 +1,4 @@
-"""The process that forks all others: `python -m banditfleet.runtime.forkserver FD`.
+"""The process that forks all others: `python -m banditfleet.runtime.children.processes FD`.
 
 It imports the machine's code once, so that a child starts in milliseconds and shares that memory.
 It never imports the user's code, so a script needs no `__main__` guard. When the launcher's end of
@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 
-from banditfleet.runtime import processes
+from banditfleet.runtime import children as processes
 
 _GRACE_S = 3.0
 _PRELOADED = (

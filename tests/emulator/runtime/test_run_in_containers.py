@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import banditfleet
+from banditfleet.runtime.children.containers import LABEL
 from banditfleet.runtime.compose import write_image
-from banditfleet.runtime.docker import LABEL
 from banditfleet.scenario.loading import load
 from tests.support.commands import recorded_round, small, started, wait_until, write
 from tests.support.containers import compose_command, docker

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from banditfleet.runtime.containers import wait_for_the_end
+from banditfleet.runtime.entrypoints import wait_for_the_end
 from banditfleet_core.errors import RunError
 from banditfleet_core.protocol.messages import Announcement
 from banditfleet_core.protocol.topics import agent_topic
