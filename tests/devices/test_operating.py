@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from banditfleet import InputError, run, serve_async, verify
-from banditfleet.runtime import status_reader
-from banditfleet.runtime.status_reader import read_status
+from banditfleet.runtime import operating
+from banditfleet.runtime.operating import read_status
 from banditfleet_agent.dispatcher import log
 from banditfleet_broker.mosquitto import write_files
 from banditfleet_core.mqtt.credentials import password
@@ -186,7 +186,7 @@ async def test_neither_a_device_nor_the_viewer_can_readmit(start_fleet, broker_k
 async def test_a_late_will_is_put_right_and_a_stale_status_is_not_believed(
     start_fleet, monkeypatch
 ):
-    monkeypatch.setattr(status_reader, "STATUS_EVERY_S", 0.05)
+    monkeypatch.setattr(operating, "STATUS_EVERY_S", 0.05)
     old = Status(fleet="old", run="r", agent="running", time=datetime.now(UTC) - timedelta(hours=1))
     fleet, topic = await start_fleet(small()), "banditfleet/default/status"
     async with meddler(fleet, "agent", topic) as earlier:

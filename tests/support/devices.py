@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from banditfleet.runtime.status_reader import read_status
+from banditfleet.runtime.operating import read_status
 from banditfleet_core.errors import RunError
 from banditfleet_core.mqtt.credentials import password
 from banditfleet_core.protocol.topics import machine_user

@@ -24,7 +24,7 @@ def status(broker: BrokerUrl, fleet: AnyFleet = None, as_json: Json = False) -> 
     from banditfleet.display.status import status_lines
     from banditfleet.display.terminal import Terminal
     from banditfleet.display.text import ascii_json
-    from banditfleet.runtime.status_reader import read_status
+    from banditfleet.runtime.operating import read_status
     from banditfleet_core.mqtt.endpoint import endpoint
 
     found = asyncio.run(read_status(endpoint(broker, VIEWER_USER), _checked(fleet)))
