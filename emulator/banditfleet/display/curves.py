@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from banditfleet.display import charts
 from banditfleet.display.charts import Axis, Chart, Curve
-from banditfleet.simulation.curves import CurveKind
 from banditfleet.simulation.estimates import Estimate
-from banditfleet.simulation.grid import Cell
+from banditfleet.simulation.grid import Cell, CurveKind
 from banditfleet.simulation.result import Sweep, settings_text
 
 MOST_CURVES = 8

@@ -51,7 +51,9 @@ class Recorder:
 
     def add_runs(self, variant: int, runs: Sequence[KeptRun]) -> None:
         self._append(
-            f'{{"variant":{variant},"summary":{run.summary},"curves":{run.curves}}}' for run in runs
+            f'{{"variant":{variant},"summary":{run.summary},'
+            f'"curves":{run.curves},"counts":{run.counts}}}'
+            for run in runs
         )
         rows = (self._sweep.row(variant, self._sweep.task.parse(run.summary)) for run in runs)
         path = self._folder / ROWS_FILE
@@ -184,7 +186,7 @@ def _read_record(sweep: Sweep, folder: Path, *, has_checksums: bool = True) -> i
                 if "warden" in entry:
                     sweep.wardens[entry["variant"]] = entry["warden"]
                 else:
-                    parts = entry["summary"], entry.get("curves", {})
+                    parts = entry["summary"], entry.get("curves", {}), entry.get("counts", {})
                     run = KeptRun(*(to_json(part).decode() for part in parts))
                     sweep.kept[entry["variant"]][sweep.task.parse(run.summary).seed] = run
             except (ValueError, LookupError, TypeError):

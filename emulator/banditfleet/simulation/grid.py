@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 from pydantic import BaseModel, ConfigDict
 from rich.console import RenderableType
@@ -16,7 +16,6 @@ from banditfleet.scenario.documents import plain
 from banditfleet.scenario.errors import ScenarioError
 from banditfleet.scenario.loading import check_classes, load
 from banditfleet.scenario.plans import Plan
-from banditfleet.simulation.curves import CurveKind, Run
 from banditfleet.tasks import task_names, task_part
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
@@ -24,6 +23,8 @@ from banditfleet_core.names import listing
 MAX_CELLS = 10_000
 MAX_RUNS = 1_000_000
 MAX_MACHINE_RUNS = 10_000_000  # each machine of each run is about 130 bytes of summary
+
+_CURVE_POINTS = 100
 
 
 class Variant(BaseModel):
@@ -77,6 +78,29 @@ class Cell:
     warden: dict[str, Any] | None = None  # by mode: a `banditfleet.covert.Watch`, as a dictionary
 
 
+class SimulatedRun(NamedTuple):
+    """What a sweep keeps of one run."""
+
+    summary: BaseModel
+    curves: Mapping[str, list[float]] = {}  # each has one value for each of `curve_rounds`
+    counts: Mapping[str, int] = {}  # how often something happened that the summary does not show
+
+
+class CurveKind(NamedTuple):
+    title: str
+    is_share: bool = False
+
+
+def curve_rounds(rounds: int) -> list[int]:
+    """The rounds at which curves have a point: ⌈n·(i/100)²⌉ for i from 1 to 100.
+
+    They lie closest together early in the run, where most happens. A sweep's folder stores only
+    the curves' values, so this formula is part of its format.
+    """
+    steps = range(1, _CURVE_POINTS + 1)
+    return sorted({-(-rounds * i * i // _CURVE_POINTS**2) for i in steps})
+
+
 class TaskSweep(Protocol):
     """Many simulated runs: how they are played, scored and shown."""
 
@@ -87,7 +111,7 @@ class TaskSweep(Protocol):
 
     def play(
         self, plan: Any, seeds: Sequence[int], abandoned: threading.Event | None
-    ) -> Sequence[Run]:
+    ) -> Sequence[SimulatedRun]:
         """For each seed, on one core: the summary that `run` would give, and the curves."""
 
     @property
@@ -121,6 +145,7 @@ class TaskSweep(Protocol):
     COST_TITLE: str  # as it opens a sentence
     AXIS_TITLES: dict[str, str]  # for the headings that say too little on a chart
     CURVES: dict[str, CurveKind]  # by their columns in curves.csv
+    COUNTS: dict[str, str]  # the table's heading for each count, by its column in runs.csv
 
     def error_counts(self, cells: Sequence[Cell]) -> Iterator[str]:
         """Sentences for the report, on how many runs went wrong."""

@@ -6,21 +6,29 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydantic_core import from_json, to_json
 
 from banditfleet.result import AnySummary, notebook_table
-from banditfleet.simulation.curves import curve_rounds
 from banditfleet.simulation.estimates import Estimate, mean
-from banditfleet.simulation.grid import Cell, Grid, sweep_of
+from banditfleet.simulation.grid import Cell, Grid, SimulatedRun, curve_rounds, sweep_of
 
 
 class KeptRun(NamedTuple):
-    """Both as JSON, which takes a seventh of the memory."""
+    """A `SimulatedRun` with each part as JSON text, which takes a seventh of the memory."""
 
     summary: str
     curves: str
+    counts: str
+
+    @classmethod
+    def of(cls, run: SimulatedRun) -> Self:
+        return cls(
+            run.summary.model_dump_json(),
+            to_json(run.curves).decode(),
+            to_json(run.counts).decode(),
+        )
 
 
 class Sweep:

@@ -21,8 +21,6 @@ from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pydantic_core import to_json
-
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.grid import sweep_of
 from banditfleet.simulation.result import KeptRun
@@ -45,10 +43,7 @@ class Played(NamedTuple):
 def play(plan: Plan, seeds: Sequence[int], abandoned: Event | None = None) -> Played:
     """One chunk, on one core."""
     start = time.perf_counter()
-    runs = [
-        KeptRun(run.summary.model_dump_json(), to_json(run.curves).decode())
-        for run in sweep_of(plan.task_name).play(plan, seeds, abandoned)
-    ]
+    runs = [KeptRun.of(run) for run in sweep_of(plan.task_name).play(plan, seeds, abandoned)]
     return Played(runs, time.perf_counter() - start)
 
 

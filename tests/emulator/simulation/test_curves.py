@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from banditfleet import read_sweep, simulate
 from banditfleet.display.curves import panels
 from banditfleet.scenario.loading import load
-from banditfleet.simulation.curves import curve_rounds
+from banditfleet.simulation.grid import curve_rounds
 from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.commands import small
 

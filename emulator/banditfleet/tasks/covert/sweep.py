@@ -12,9 +12,8 @@ from rich.text import Text
 
 from banditfleet.display.text import counted
 from banditfleet.scenario.loading import load
-from banditfleet.simulation.curves import CurveKind, Run
 from banditfleet.simulation.estimates import Estimate, mean, share
-from banditfleet.simulation.grid import Cell, Grid, Variant
+from banditfleet.simulation.grid import Cell, CurveKind, Grid, SimulatedRun, Variant
 from banditfleet.simulation.result import settings_text
 from banditfleet.tasks.covert import simulation
 from banditfleet.tasks.covert.planning import CovertPlan
@@ -25,6 +24,7 @@ from banditfleet_agent.covert.state import Mode
 COST, COST_TITLE = "steps", "The mean number of steps"
 AXIS_TITLES = {"spent": "mean divergence spent, in nats", "wrong": "share of wrong answers"}
 CURVES: dict[str, CurveKind] = {}
+COUNTS: dict[str, str] = {}
 
 _FALSE_ALARMS = (0.01, 0.1, 0.5)
 
@@ -61,8 +61,8 @@ def is_compiled(plan: CovertPlan) -> bool:
     return True
 
 
-def play(plan: CovertPlan, seeds: Sequence[int], abandoned: Event | None) -> list[Run]:
-    return [Run(each, {}) for each in simulation.simulate_seeds(plan, seeds, 1, abandoned)]
+def play(plan: CovertPlan, seeds: Sequence[int], abandoned: Event | None) -> list[SimulatedRun]:
+    return [SimulatedRun(each) for each in simulation.simulate_seeds(plan, seeds, 1, abandoned)]
 
 
 def play_warden(grid: Grid, plan: CovertPlan) -> dict[str, Any]:

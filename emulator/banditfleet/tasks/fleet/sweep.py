@@ -12,9 +12,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from banditfleet.display.text import counted
-from banditfleet.simulation.curves import CurveKind, Run
 from banditfleet.simulation.estimates import Estimate, largest_mean, mean, median, share
-from banditfleet.simulation.grid import Cell, Grid, Variant
+from banditfleet.simulation.grid import Cell, CurveKind, Grid, SimulatedRun, Variant
 from banditfleet.simulation.result import settings_text
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import simulation
@@ -36,6 +35,7 @@ CURVES = {
     "regret": CurveKind("mean regret"),
     "caught": CurveKind(AXIS_TITLES["faulty caught"], is_share=True),
 }
+COUNTS = {"second_chances": "second chances"}
 MAX_PLACEMENTS = 1_000
 
 _MOST_MACHINES = 20  # in the terminal's table of faulty machines
@@ -78,7 +78,7 @@ class FleetFigures(BaseModel):
         }
 
 
-def play(plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None) -> list[Run]:
+def play(plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None) -> list[SimulatedRun]:
     return simulation.simulate_with_curves(plan, seeds, abandoned)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from banditfleet.simulation.curves import Run
+from banditfleet.simulation.grid import SimulatedRun
 from banditfleet.simulation.workers import map_seeds
 from banditfleet.tasks.fleet.regret import regret
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
@@ -41,7 +41,7 @@ def simulate_seeds(
 
 def simulate_with_curves(
     plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None
-) -> list[Run]:
+) -> list[SimulatedRun]:
     """The same on one core, with each run's curves. It gives up once `abandoned` is set."""
     tables = _prepared(plan)
     faulty = len(faulty_machines(plan))
@@ -50,7 +50,7 @@ def simulate_with_curves(
         curves = {"regret": regret(plan, tables.curve_rounds, points["earned"])}
         curves |= {"caught": points["caught"] / faulty} if faulty else {}
         rounded = {name: (each.round(_DECIMALS) + 0.0).tolist() for name, each in curves.items()}
-        runs.append(Run(summary, rounded))
+        runs.append(SimulatedRun(summary, rounded))
     return runs
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditfleet.simulation.curves import curve_rounds
+from banditfleet.simulation.grid import curve_rounds
 from banditfleet.tasks.fleet.regret import worth
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator.pulling import STATE, Records, lay_out
