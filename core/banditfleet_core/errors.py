@@ -2,12 +2,12 @@
 
 import re
 
-# Control characters but for tab and newline, and the marks that turn text around.
+# Control characters but for tab and newline, and the marks that reverse the direction of text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def escaped(text: str) -> str:
-    """With whatever a terminal would obey spelled out, as Python writes it."""
+    """`text` with each control character written as an escape, so that no terminal obeys it."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -15,7 +15,7 @@ class BanditfleetError(Exception):
     """Something went wrong that the message explains in full, so it needs no traceback."""
 
     def __str__(self) -> str:
-        return escaped(super().__str__())  # it may quote any file
+        return escaped(super().__str__())  # the message may quote a user's file
 
 
 class InputError(BanditfleetError):

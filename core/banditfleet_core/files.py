@@ -10,7 +10,7 @@ from banditfleet_core.names import nearest
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """With its `~` spelled out. `Path.expanduser` would raise at a name that is no user's."""
+    """`path` with a leading `~` expanded. `Path.expanduser` would raise for an unknown user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -26,9 +26,9 @@ def unreadable(path: Path, error: OSError | UnicodeDecodeError) -> InputError:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write. It takes the place of `path`, unless the block raises.
+    """Yield a temporary file to write, which replaces `path` unless the block raises.
 
-    It is on the disk by then, or a power cut could leave an empty file in place of both.
+    It is flushed to the disk first. Otherwise a power cut could lose both the old file and the new.
     """
     draft = path.with_name(f".banditfleet-{os.getpid()}.part")
     try:

@@ -64,7 +64,7 @@ def listing(names: Iterable[str], most: int = 20) -> str:
 
 
 def checked_name(argument: str, name: object) -> str:
-    """The name as a scenario would spell it."""
+    """`check_name` for an argument of a command or a call. Raises `InputError`."""
     if not isinstance(name, str):
         raise InputError(f"{argument}: {name!r:.80} is not text; put it in quotes")
     try:
@@ -84,5 +84,5 @@ def from_cell(cell: str) -> str:
 
 
 def _needs_apostrophe(text: str) -> bool:
-    # Looking past apostrophes keeps the names `=x` and `'=x` apart.
+    # A name such as `'=x` gets an apostrophe too, or it would be read back as `=x`.
     return text.lstrip("'").startswith(_FORMULA_STARTS)

@@ -21,7 +21,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 
 
 def _help(command: Callable[..., None]) -> str:
-    """Its docstring. The backspace keeps the example from being wrapped, so it can be copied."""
+    """The command's docstring. `\\b` tells Typer not to wrap the example, so it can be copied."""
     return (inspect.getdoc(command) or "").replace("Example: ", "\b\nExample:\n")
 
 

@@ -1,4 +1,4 @@
-"""Scales, and the two kinds of picture that templates/parts.html draws."""
+"""Axes, line charts and gauges, as the data that templates/parts.html draws."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 _STEPS = 5  # as many labels as a phone has room for
-_TICK_ROOM = 15  # in percent
+_TICK_ROOM = 15  # the least distance between two ticks, in percent of the axis
 
 
 def short(value: float) -> str:
@@ -40,7 +40,7 @@ class Axis:
 
 
 def exact(title: str, low: float, high: float, *, whole: bool = False) -> Axis:
-    """An axis with just these ends, such as one of rounds."""
+    """An axis that ends exactly at `low` and `high`, such as one of rounds."""
     high = high if high > low else low + 1
     step = max(_step(high - low), 1) if whole else _step(high - low)
     ticks = [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
@@ -51,7 +51,7 @@ def exact(title: str, low: float, high: float, *, whole: bool = False) -> Axis:
 
 
 def around(title: str, values: Iterable[float], label: Callable[[float], str] = short) -> Axis:
-    """The axis with round ends that holds `values`."""
+    """The shortest axis that holds `values` and ends at round numbers."""
     finite = [value for value in values if math.isfinite(value)] or [0.0]
     low, high = min(finite), max(finite)
     if math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-300):
@@ -89,7 +89,7 @@ def _step(span: float) -> float:
 
 
 _MOST_LANES = 5
-_FIRST_CLAIMS = 6
+_PLACED_FIRST = 6
 _CHAR_WIDTH = 3.0  # as a percentage of a plot on a phone
 
 
@@ -102,7 +102,7 @@ class Curve:
     y: Sequence[float]  # a NaN leaves a gap
     style: str = "c0"
     band: Sequence[tuple[float, float]] = ()  # the low and the high at each x
-    dots: Sequence[str] = ()  # what each point says when pointed at
+    dots: Sequence[str] = ()  # each point's tooltip
 
 
 class Mark(NamedTuple):
@@ -114,7 +114,7 @@ class Mark(NamedTuple):
 
 
 class Flag(NamedTuple):
-    """A mark in place. It has no label if that would cover another."""
+    """A mark as it is drawn. Labels are stacked in lanes, and one that finds no room is dropped."""
 
     at: float
     mark: Mark
@@ -151,11 +151,11 @@ class Chart:
 
     @cached_property
     def flags(self) -> list[Flag]:
-        """The first few marks have the first claim on room."""
+        """The marks are in order of importance, so the first few are placed before the rest."""
         lanes: list[list[tuple[float, float]]] = [[] for _ in range(_MOST_LANES)]
         # From right to left, so that a later mark's line does not cross an earlier one's label.
-        first = sorted(self.marks[:_FIRST_CLAIMS], reverse=True)
-        flags = [self._place(mark, lanes) for mark in (*first, *self.marks[_FIRST_CLAIMS:])]
+        first = sorted(self.marks[:_PLACED_FIRST], reverse=True)
+        flags = [self._place(mark, lanes) for mark in (*first, *self.marks[_PLACED_FIRST:])]
         bare = {(flag.mark.kind, round(flag.at)): flag for flag in flags if not flag.label}
         return [*bare.values(), *(flag for flag in flags if flag.label)]
 

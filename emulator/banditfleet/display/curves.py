@@ -24,11 +24,11 @@ class Panel(NamedTuple):
 
 class Panels(NamedTuple):
     drawn: list[Panel]
-    left_out: int  # settings
+    left_out: int  # how many settings found no room
 
 
 def panels(sweep: Sweep, cells: Sequence[Cell]) -> Panels:
-    """All on the same axes. There is one, unless the settings are too many for it."""
+    """One panel with a curve for each setting, or several on equal axes if there are too many."""
     groups = {
         title: {label: sweep.mean_curves(cell) for label, cell in group.items()}
         for title, group in _grouped(sweep, cells).items()
@@ -50,7 +50,10 @@ def panels(sweep: Sweep, cells: Sequence[Cell]) -> Panels:
 
 
 def _grouped(sweep: Sweep, cells: Sequence[Cell]) -> dict[str, dict[str, Cell]]:
-    """By panel and label. Several panels each have the values of the key that has the most."""
+    """The cells by their panel's title, and then by their curve's label.
+
+    With several panels, the key that has the most values varies within each panel.
+    """
     if len(cells) <= MOST_CURVES:
         return {"": {_label(cell.settings): cell for cell in cells}}
     vary, groups = sweep.grid.vary, defaultdict[str, list[Cell]](list)
@@ -64,13 +67,13 @@ def _grouped(sweep: Sweep, cells: Sequence[Cell]) -> dict[str, dict[str, Cell]]:
 
 
 def _label(settings: dict[str, Any]) -> str:
-    """Each key by its last word that says something, unless two would then be alike."""
+    """Shortens machines.flaky.noise.rate to rate, and policy.name to policy, unless two collide."""
     short = {key.removesuffix(".name").rpartition(".")[2]: each for key, each in settings.items()}
     return settings_text(short if len(short) == len(settings) else settings)
 
 
 def _spaced(cells: list[Cell]) -> list[Cell]:
-    """As many as there is room for, from the first to the last."""
+    """As many cells as a panel has room for, evenly spaced from the first to the last."""
     places = {round(n * (len(cells) - 1) / (MOST_CURVES - 1)) for n in range(MOST_CURVES)}
     return [cells[place] for place in sorted(places)]
 
@@ -97,7 +100,7 @@ def _axes(kind: CurveKind, curves: list[_Points]) -> tuple[Axis, Axis]:
 
 
 def _log_rounds(curves: list[_Points], start: float) -> Axis:
-    """From the last point at or before `start`, or else the first."""
+    """A logarithmic axis from the last point up to `start`, or else at the first point."""
     rounds = sorted({round for curve in curves for round in curve})
     first, last = rounds[max(bisect(rounds, start) - 1, 0)], max(rounds[-1], 2)
     axis = charts.decades("round, on a log scale", [first, last])

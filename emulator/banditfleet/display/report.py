@@ -144,13 +144,16 @@ def _chart(round_trips: Counter[int]) -> Chart:
 
 
 def _unanswered(link: Health) -> str:
-    """A resend that brought no second reply stood in for a request or a reply that was lost."""
+    """The share of requests that were lost, or whose reply was.
+
+    A resend that brought a second reply was needless. Each other resend stands for one loss.
+    """
     sent = link.requests + link.resends
     return f"{max(link.resends - link.repeats, 0) / max(sent, 1):.1%}"
 
 
 def _quantile(round_trips: Counter[int], share: float) -> str:
-    """The middle of the bin that it lies in, which is within 13% of it."""
+    """The middle of the histogram's bin that holds the quantile. That is right to within 13%."""
     bins, wanted = sorted(round_trips), share * round_trips.total()
     for each, so_far in zip(bins, accumulate(map(round_trips.__getitem__, bins)), strict=True):
         if so_far >= wanted:

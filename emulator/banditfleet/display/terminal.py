@@ -1,4 +1,4 @@
-"""The console, its colours, and the meter and the time left that a board shows."""
+"""The console and its colours, and the progress bar and time left of the live view."""
 
 import io
 import os
@@ -10,7 +10,7 @@ from rich.text import Text
 
 from banditfleet_core.errors import escaped
 
-# Red, yellow and blue stay apart for colour-blind readers, and the word always says it too.
+# Red, yellow and blue stay apart for colour-blind readers, and no colour is the only sign.
 STYLES = {
     "active": "blue",
     "back": "blue",
@@ -34,7 +34,7 @@ _SAMPLES = 30
 
 
 class Terminal(Console):
-    """It reads no markup, so a name stays text. Output errors never stop a run."""
+    """A console that reads no markup, so that a name stays text. Output errors never stop a run."""
 
     def __init__(self, *, stderr: bool) -> None:
         if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
@@ -43,11 +43,11 @@ class Terminal(Console):
 
     @property
     def redraws(self) -> bool:
-        """FORCE_COLOR makes a pipe pass for a terminal, but a log cannot be drawn over."""
+        """Whether the screen can be redrawn. With FORCE_COLOR, Rich takes a pipe for a terminal."""
         return self.is_interactive and self.file.isatty()
 
     def line_of(self, text: str | Text) -> None:
-        """One line however long, so that it can be copied or searched for."""
+        """Print a line without wrapping it, so that it can be copied or searched for."""
         self.print(escaped(text) if isinstance(text, str) else text, soft_wrap=True)
 
     def on_broken_pipe(self) -> None:
@@ -56,7 +56,7 @@ class Terminal(Console):
         self.quiet = True
 
 
-class Pace:
+class Countdown:
     """Estimates the time left from recent rounds, so that an outage is soon forgotten."""
 
     def __init__(self) -> None:

@@ -32,7 +32,7 @@ def named(ids: Sequence[str], noun: str = "machine") -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """It loses its middle, since the names of a group differ only at their ends."""
+    """Cut a long name in the middle, since the names of a group differ only at their ends."""
     if cell_len(name) <= width:
         return name
     end = set_cell_size(name[::-1], width // 2).rstrip()[::-1]

@@ -22,14 +22,14 @@ from banditfleet.updates import Notice, Update
 from banditfleet_agent.events import AllExcluded, Back, Event, SecondChance, Unreachable
 
 _MOST_KEPT = 30
-_MOST_OF_THE_TIME = 0.02
-_LINE_EVERY_S = (2.0, 60.0)  # at first, and at last
+_MOST_TIME_DRAWING = 0.02  # as a share of all time
+_LINE_EVERY_S = (2.0, 60.0)  # between two lines in a pipe: early in a run, and late
 _WIDEST_BOARD = 110
 _FEED_LINES = 6
 
 
 class Board(Protocol):
-    """A run as it goes on. It is shown only once it has had some progress."""
+    """A task's picture of a run as it goes on. `advance` is called before `draw` or `line`."""
 
     def on_event(self, event: Event) -> None: ...
     def advance(self, progress: Any, now: float) -> None: ...
@@ -101,7 +101,11 @@ class Feed:
 
 
 class View:
-    """An `Observer`. Events and progress that come before `showing` wait for the opening line."""
+    """Shows a run's updates. It is an `Observer`.
+
+    Events and progress that arrive before `showing` begins are held until it has printed the
+    opening line.
+    """
 
     def __init__(self, plan: Plan, *, to_stderr: bool) -> None:
         self._plan = plan
@@ -113,7 +117,7 @@ class View:
         self._has_progress = False
         self._began_at = self._show_at = time.monotonic()
         self._last_line = ""
-        self._outage: list[Event] = []  # one line for them all, at the next other update
+        self._outage: list[Event] = []  # like events of several machines, to be told in one line
 
     @contextmanager
     def showing(self, plan: Plan, folder: Path, url: str) -> Iterator[None]:
@@ -172,7 +176,7 @@ class View:
             return
         self._terminal.line()
         try:
-            # Redirected, what is meant for standard output would go wherever the board does.
+            # Rich would send all standard output to the board's stream, which may be stderr.
             with Live(
                 console=self._terminal, auto_refresh=False, transient=True, redirect_stdout=False
             ) as self._live:
@@ -202,7 +206,7 @@ class View:
     def _tell(self, event: Event) -> None:
         self._feed.add(event)
         if isinstance(event, SecondChance):
-            return  # the next progress shows their number
+            return  # they are only counted, and shown with the next progress
         if self._live:
             self._show()
         else:
@@ -215,7 +219,7 @@ class View:
         if self._live:
             before = time.thread_time()
             self._live.update(self._frame(), refresh=True)
-            self._show_at = now + (time.thread_time() - before) / _MOST_OF_THE_TIME
+            self._show_at = now + (time.thread_time() - before) / _MOST_TIME_DRAWING
         elif (line := self._board.line()) != self._last_line:
             self._terminal.line_of(line)
             self._last_line = line

@@ -165,7 +165,7 @@ def override(document: Document, key: str, value: object) -> None:
         elif isinstance(node, list) or slot in node:
             del node[slot]
         else:
-            # The key may be mistyped, and validation only sees keys that are there.
+            # Removing a key that is not there may be a typing error. As None, it gets validated.
             node[slot] = None
 
 
@@ -178,7 +178,11 @@ def _position(entries: list[Any], part: str, key: str) -> int:
 
 
 def _machine_position(entries: list[Any], id: str, key: str, *, from_trace: bool) -> int:
-    """Where the entry of `id` is. A member of a group or of a trace first gets one of its own."""
+    """The position of this machine's entry in `[[machines]]`.
+
+    A machine may have none. Then its group is split into single entries, or, if it comes from a
+    trace, an entry is added for it.
+    """
     known = []
     for position, entry in enumerate(entries):
         match entry:

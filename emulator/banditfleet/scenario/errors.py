@@ -30,7 +30,7 @@ _WANTED = {
 
 
 class ScenarioError(Exception):
-    """A mistake at one key. Whoever knows where the scenario came from adds that."""
+    """A mistake at one key. `load` catches it, and adds the name of the scenario's file."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
@@ -38,7 +38,7 @@ class ScenarioError(Exception):
 
 
 def explain(error: ValidationError, model: type[BaseModel], document: object) -> ScenarioError:
-    """The one of pydantic's findings that is most likely the cause of the others."""
+    """Pydantic lists every error. Pick the one that most likely caused the others, and word it."""
     # A mistyped key also shows up as a missing one.
     finding = min(error.errors(include_url=False), key=lambda f: f["type"] != "extra_forbidden")
     path = [part for part in finding["loc"] if part not in (*ARM_FORMS, "[key]")]

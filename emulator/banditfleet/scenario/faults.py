@@ -23,13 +23,19 @@ SERVICES = ("broker", "agent")
 
 
 class Verb(NamedTuple):
-    acts_on: Literal["process", "link", "player", "verdict"]  # the last two go by the plan
-    undone_by: str | None = None  # if it takes its target down
-    services: bool = False  # the broker and the agent take it too, and are back after `for_s`
+    """What a fault's `do` means, for all code that checks, draws or follows faults."""
+
+    acts_on: Literal["process", "link", "player", "verdict"]
+    """The supervisor applies a fault on a process or a link. A machine changes its own player's
+    noise, and the agent lifts a verdict, since both read the schedule from the plan."""
+    undone_by: str | None = None  # the verb that brings its target back, if it takes it down
+    services: bool = False  # the broker and the agent can be its target, for `for_s` seconds
     boots: bool = False  # the target starts afresh, with nothing in memory
-    reconnects: bool = False  # the target stays up, and the next round waits to hear it again
-    needs: str | None = None  # the key that holds its argument
-    takes: str | None = None  # the same, if it may be left out
+    reconnects: bool = (
+        False  # the target stays up, and the next round waits until it has reconnected
+    )
+    needs: str | None = None  # the key of its required argument
+    takes: str | None = None  # the key of its optional argument
 
     @property
     def interrupts(self) -> bool:
@@ -75,7 +81,7 @@ class Fault:
 
     @property
     def on_service(self) -> bool:
-        """Once checked, a fault has `for_s` exactly if its target is the broker or the agent."""
+        """Whether its target is the broker or the agent. `check` allows `for_s` only for those."""
         return self.for_s is not None
 
     @property
@@ -89,7 +95,11 @@ class Fault:
 
 
 class Outages:
-    """Which machines the faults so far have left down, and which the next round waits for."""
+    """Follows a schedule of faults.
+
+    `down` has each machine that is down now, with the fault that did it. `started` has those that
+    were just brought back, which the next round waits for.
+    """
 
     def __init__(self, started: Iterable[str] = ()) -> None:
         self.down: dict[str, Fault] = {}
@@ -168,7 +178,7 @@ def check(
 def _check_machine(
     fault: Fault, devices: Set[str], hardware: Set[str], outage: Fault | None
 ) -> None:
-    """A machine has one outage at a time, which only its own verb ends."""
+    """A machine has one outage at a time. Only the matching verb ends it, as thaw ends freeze."""
     id = fault.target
     if id in devices and fault.verb.acts_on == "player":
         raise FaultError("target", f'"{id}" is a real device; choose an emulated machine')

@@ -19,7 +19,7 @@ Seed = Annotated[int, Field(ge=0, le=MAX_SEED), WHOLE]
 Round = Annotated[int, Field(ge=1, le=MAX_ROUNDS), WHOLE]
 Seconds = Annotated[float, Field(gt=0, le=DAY_S)]
 
-ARM_FORMS = ("(means)", "(names)", "(count)")  # tags of a union, which errors leave out of a key
+ARM_FORMS = ("(means)", "(names)", "(count)")  # pydantic's tags for the forms of `arms`
 
 
 class Table(BaseModel):
@@ -29,7 +29,8 @@ class Table(BaseModel):
 
 
 class TaskKeys(Table):
-    tables: ClassVar[dict[str, tuple[type[BaseModel], str]]] = {}  # and where each is written
+    tables: ClassVar[dict[str, tuple[type[BaseModel], str]]] = {}
+    """By key: each nested table's model, and the words for where it goes in the file."""
 
     seed: Seed | None = Field(None, description="Fixes every random draw. Left out: a fresh one.")
     fleet: Name | None = Field(None, description="Keeps fleets on one broker apart.")
@@ -43,5 +44,5 @@ class TaskKeys(Table):
 
     @property
     def needs_secret_seed(self) -> bool:
-        """Whether an opponent is about, who could try all 2³¹ short seeds."""
+        """Whether the task has an opponent, who could find a short seed by trying all 2³¹."""
         return False

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import banditfleet
-from banditfleet.display.terminal import Pace, duration
+from banditfleet.display.terminal import Countdown, duration
 from banditfleet.display.view import View
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.covert.hosting import CovertProgress
@@ -254,7 +254,7 @@ def test_all_excluded_says_why_even_in_ascii(tmp_path, monkeypatch):
 
 
 def test_the_pace_ignores_the_wait_for_machines_and_the_rounds_before_a_resume():
-    pace = Pace()
+    pace = Countdown()
     assert [pace.seconds_left(now, 500, 1_000) for now in (0, 50)] == [None, None]
     assert pace.seconds_left(60, 510, 1_000) is None
     assert pace.seconds_left(62, 530, 1_000) == 47

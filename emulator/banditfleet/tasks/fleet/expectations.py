@@ -1,4 +1,4 @@
-"""Holds a fleet's run to `[expect]`, and finds the machines that fell silent for no known cause."""
+"""Checks a fleet's run against `[expect]`, and finds machines that went silent unexplained."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -43,7 +43,7 @@ def _excluded(plan: FleetPlan, summary: Summary, _: Sequence[Event]) -> Iterator
 
 
 def _active(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterator[Expectation]:
-    """Without the key, it is expected that no machine is lost for no known cause."""
+    """If `expect.active` is left out, a machine may end silent only if a fault explains it."""
     if (expected := plan.expect.active) is None:
         if lost := list(unexplained(plan, summary, events)):
             text = (
@@ -132,7 +132,7 @@ def _max_missed(plan: FleetPlan, summary: Summary, _: Sequence[Event]) -> Iterat
 
 
 def _closest(took: dict[str, int], limits: dict[str, int]) -> str:
-    """The machine that came nearest to its limit stands for them all."""
+    """The account of an expectation that held: the machine that came nearest to its limit."""
     id = min(took, key=lambda id: limits[id] - took[id])
     return f"{id} took {counted(took[id], 'round')}, of at most {limits[id]:,}"
 

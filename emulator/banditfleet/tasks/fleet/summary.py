@@ -24,7 +24,7 @@ from banditfleet_machines.emulated import BanditSettings
 
 Outcome = Literal["completed", "all-excluded", "no-pulls", "interrupted", "failed"]
 
-_MOST_OWN_CELLS = 1_000_000
+_MOST_CELLS_UNSHARED = 1_000_000
 
 
 class MachineSummary(BaseModel):
@@ -61,7 +61,7 @@ class Summary(RunSummary):
         return [id for id, machine in self.machines.items() if machine.status == "excluded"]
 
     def with_absent(self, ids: Iterable[str]) -> "Summary":
-        """A device that is still awaited when the run stops is not active."""
+        """The summary with these devices as unreachable. They never showed up."""
         absent = {
             id: self.machines[id].model_copy(update={"status": "unreachable"})
             for id in ids
@@ -84,17 +84,20 @@ class Tally:
     It is empty for a machine whose pulls are in another's table: see `table_owners`.
     """
     verdicts: Mapping[int, tuple[int, str]]  # the round and the rule
-    resumed_at: Sequence[int] | None = None  # None: wherever the scenario kills the agent
+    resumed_at: Sequence[int] | None = (
+        None  # if None, the rounds at which the scenario kills the agent
+    )
     removed: Mapping[str, Totals] = field(default_factory=dict)
 
 
 def table_owners(bandits: Sequence[BanditSettings | None]) -> list[int]:
     """For each machine, the one in whose table its pulls are counted.
 
-    A table has a cell for each phase and arm. Where one each would take much memory, machines that
-    share means share the first one's table, which changes only the regret's last digit.
+    A table has a cell for each phase and arm, and normally each machine has its own. If that would
+    take much memory, machines with the same means all use the first one's table. That changes only
+    the last digit of the regret.
     """
-    if sum(bandit.rewards.means.size for bandit in bandits if bandit) <= _MOST_OWN_CELLS:
+    if sum(bandit.rewards.means.size for bandit in bandits if bandit) <= _MOST_CELLS_UNSHARED:
         return list(range(len(bandits)))
     first: dict[int, int] = {}
     return [
@@ -199,8 +202,8 @@ def summarize(plan: FleetPlan, tally: Tally) -> Summary:
 def favoured_arms(plan: FleetPlan, summary: Summary) -> list[str]:
     """`best_arm` and the arms that tie with it.
 
-    An arm ties if it has the same true means, or was commanded as often but for one pull on each
-    machine. All do if none paid anything.
+    An arm ties if it has the same true means, or if its commands are fewer by at most one for each
+    machine. If no arm paid anything, all that were commanded tie.
     """
     ids = [id for id in plan.machines if summary.machines[id].status != "excluded"]
     ids = ids or list(plan.machines)

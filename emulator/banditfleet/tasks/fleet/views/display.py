@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from banditfleet.display.terminal import STYLES, Pace, duration, meter
+from banditfleet.display.terminal import STYLES, Countdown, duration, meter
 from banditfleet.display.text import MOST_NAMED, amount, counted, named, shortened
 from banditfleet.tasks.fleet.expectations import expectations as expectations
 from banditfleet.tasks.fleet.expectations import unexplained
@@ -46,7 +46,7 @@ def answer(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> list[s
     return [
         _outcome(plan, summary),
         *why,
-        *_doubts(plan, summary, events),
+        *_open_questions(plan, summary, events),
         *_earnings(plan, summary),
         *_second_chances(plan, events),
         *_changes(plan),
@@ -106,7 +106,7 @@ def _outcome(plan: FleetPlan, summary: Summary) -> str:
     )
 
 
-def _doubts(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterable[str]:
+def _open_questions(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterable[str]:
     def having(status: Status) -> list[str]:
         return [id for id, machine in summary.machines.items() if machine.status == status]
 
@@ -196,12 +196,12 @@ def opening_notes(plan: FleetPlan) -> list[str]:
 
 
 class FleetBoard:
-    """Its lines are laid out by hand, since a Rich table costs several times as much."""
+    """The live table of machines. It lays out its own lines, since Rich's tables are slow."""
 
     _progress: FleetProgress
 
     def __init__(self, plan: FleetPlan) -> None:
-        self._plan, self._pace = plan, Pace()
+        self._plan, self._countdown = plan, Countdown()
         self._left_s: float | None = None
         self._rules: dict[str, str] = {}
         self._chances = 0
@@ -214,7 +214,7 @@ class FleetBoard:
     def advance(self, progress: FleetProgress, now: float) -> None:
         self._progress = progress
         if progress.rounds:
-            self._left_s = self._pace.seconds_left(now, progress.round, progress.rounds)
+            self._left_s = self._countdown.seconds_left(now, progress.round, progress.rounds)
 
     def draw(self, width: int, height: int) -> list[Text]:
         return draw_board(self._plan, self._progress, self._rules, self._left_s, width, height)
@@ -269,7 +269,7 @@ def _heading(progress: FleetProgress, left_s: float | None, width: int) -> Text:
 
 
 def _gauge(nearness: float, status: str, rule: str | None, width: int) -> Text:
-    """A bar that runs towards a post, in half cells. Only a verdict reaches the post."""
+    """A bar that shows how near a machine is to a verdict. Only a verdict fills it."""
     cells = max(width - _LABEL_WIDTH - 2, 0)
     if status in ("excluded", "suspect"):
         label = shortened(rule or "convicted", _LABEL_WIDTH)
@@ -285,7 +285,7 @@ def _gauge(nearness: float, status: str, rule: str | None, width: int) -> Text:
 
 
 def _most_suspicious(statuses: Sequence[str], standings: Standings, room: int) -> list[int]:
-    """Those still in play that are nearest to a verdict. The excluded fill what room is left."""
+    """The machines in play that are nearest to a verdict. Excluded ones get what room is left."""
     nearness = standings.nearness or [0.0] * len(statuses)
 
     def suspicion(machine: int) -> tuple[bool, int, float, float]:
@@ -298,13 +298,13 @@ def _most_suspicious(statuses: Sequence[str], standings: Standings, room: int) -
 def _rows(
     plan: FleetPlan, progress: FleetProgress, standings: Standings, shown: list[int], width: int
 ) -> list[Text]:
-    """The table, less the columns on its right that do not fit."""
+    """The table. Columns that do not fit are dropped from the right."""
     table = [_HEADINGS, *(_cells(plan, progress, standings, machine) for machine in shown)]
     widths = [
         min(max(map(cell_len, column)), widest)
         for column, widest in zip(zip(*table, strict=True), _WIDEST, strict=True)
     ]
-    # These two would otherwise shift the gauge about as the run goes on.
+    # The status and the pulls get their full width at once, so that the gauge never moves.
     most_pulls = progress.rounds or progress.round
     widths[1], widths[2] = _WIDEST[1], max(len(f"{most_pulls:,}"), len("pulls"))
     while len(widths) > 2 and sum(widths) + 2 * len(widths) > width:

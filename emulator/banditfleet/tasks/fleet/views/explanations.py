@@ -57,7 +57,7 @@ class Bins:
 
 
 class Comparison:
-    """One machine beside its peers, over time. Each pair of bins is its own, and then theirs."""
+    """One machine beside its peers, over time. Each pair has the machine's bins and the peers'."""
 
     def __init__(
         self, machine: int, peers: Flags, command: int, after: int, last: int, bins: int
@@ -187,7 +187,7 @@ def round_axis(plan: FleetPlan, after: int, last: int) -> Axis:
 def _charts(
     plan: FleetPlan, event: Convicted, compared: Comparison, turned: int | None
 ) -> list[Chart]:
-    """What the command earned, if that is in dispute, or else how often it was given."""
+    """The mean reward, and one more chart: what the command earned, or how often it was given."""
     evidence = event.evidence
     arm, (first, last) = plan.agent.arms[evidence["command"]], evidence["span"]
     after, step = compared.rewards[0].edges[0].item(), np.diff(compared.rewards[0].edges).max()
@@ -230,7 +230,7 @@ def _gauge(plan: FleetPlan, event: Convicted, scan: Scan) -> Gauge | None:
     else:
         return None
     ends = [end for span in spans for end in (span.low, span.high)]
-    if math.inf in ends:  # leave it room to run
+    if math.inf in ends:  # extend the axis, so that an open-ended span has some length
         finite = [end for end in ends if math.isfinite(end)]
         reach = max(finite) + max((max(finite) - min(finite)) / 3, 0.02)
         ends.append(min(reach, 1) if title == "mean reward" else reach)
@@ -261,7 +261,7 @@ def _indices(arm: str, evidence: dict[str, Any]) -> list[Span]:
 
 
 def _leaders(plan: FleetPlan, event: Convicted, scan: Scan) -> list[Span]:
-    """An excluded machine pulls no more, so its last means are those behind its verdict."""
+    """For line 18: its leading command before and now. Its final means are those at the verdict."""
     machine, evidence = plan.machine_ids.index(event.machine), event.evidence
     spans = []
     for key, when, style in ("threshold", "before", "c0"), ("value", "now", "bad"):

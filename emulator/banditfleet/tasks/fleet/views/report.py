@@ -43,7 +43,7 @@ MOST_CHARTED_VERDICTS = 100
 MOST_MACHINES = 1_000
 _MOST_ARMS = 24
 _MOST_CELLS = 16_000
-_MOST_PIECES = 6_000  # in all rows together
+_MOST_PIECES = 6_000  # stretches and marks, in all rows of the timeline together
 _MOST_PIECES_IN_A_ROW = 300
 _NAME_CHARS = 12
 _STYLES = {"excluded": "bad", "suspect": "c1", "unreachable": "quiet dashed"}
@@ -53,7 +53,9 @@ _PAST_VERBS = ("excluded", "turned", "injected", "added", "removed")
 def page(record: Record) -> dict[str, Any]:
     plan, summary = cast(FleetPlan, record.plan), cast(Summary, recorded_summary(record))
     recorded = record.database.events()
-    events = [plan.with_time(event) for event in with_turns(plan, recorded, summary.rounds)]
+    events = [
+        plan.with_time(event) for event in with_planned_changes(plan, recorded, summary.rounds)
+    ]
     verdicts = [event for event in events if isinstance(event, Convicted)]
     comparisons = [
         explanations.comparison(plan, event) for event in verdicts[:MOST_CHARTED_VERDICTS]
@@ -70,7 +72,10 @@ def page(record: Record) -> dict[str, Any]:
     return {
         "plan": plan,
         "summary": summary,
-        "answer": [*display.answer(plan, summary, events), *_truth(plan, summary, events)],
+        "answer": [
+            *display.answer(plan, summary, events),
+            *_against_ground_truth(plan, summary, events),
+        ],
         "paper_variant": paper.variant(plan.agent.exclusion),
         "expectations": expectations(plan, summary, events) if summary.finished else [],
         "tiles": _tiles(summary),
@@ -133,8 +138,13 @@ def _noises(plan: FleetPlan, events: Sequence[Event]) -> dict[str, str]:
     return noises
 
 
-def _truth(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterator[str]:
-    """The verdicts beside what the scenario did. A real link can be bad with no noise at all."""
+def _against_ground_truth(
+    plan: FleetPlan, summary: Summary, events: Sequence[Event]
+) -> Iterator[str]:
+    """Compare the verdicts with the faults that the scenario planted.
+
+    That says nothing if machines have their own means, since one may then be bad without any noise.
+    """
     if plan.has_own_arms or not plan.has_truth:
         return
     faulty = {
@@ -214,8 +224,8 @@ class Row(NamedTuple):
     chances: list[Event]
 
 
-def with_turns(plan: FleetPlan, events: Sequence[Event], rounds: int) -> list[Event]:
-    """Add what the scenario does with no event on record: a noise that begins, and drift."""
+def with_planned_changes(plan: FleetPlan, events: Sequence[Event], rounds: int) -> list[Event]:
+    """Add what the scenario does and the record omits: a noise that begins, and drift."""
     added, starts = list[Event](), set[int]()
     for id, machine in plan.machines.items():
         if machine.bandit:
@@ -295,7 +305,7 @@ def census(events: Sequence[Event], rounds: int, axis: Axis) -> Chart | None:
 
 
 def _coarsened(stretches: list[Stretch], most: int) -> list[Stretch]:
-    """Keep the first, the last and the longest. Each covers those dropped after it."""
+    """Keep the first stretch, the last and the longest. Each extends over the dropped ones."""
     if len(stretches) <= most:
         return stretches
     inner = sorted(stretches[1:-1], key=lambda each: each.after - each.last)[: most - 2]
