@@ -217,6 +217,9 @@ class ColumnKeys(Table):
     time: str | None = Field(
         None, description='For in_order. "Date+Time" joins two; "day-first" reads 01/02 so.'
     )
+    time_format: str | None = Field(
+        None, description='For unusual times: their strptime codes, such as "%y/%m/%d %H:%M".'
+    )
 
 
 class FleetKeys(TaskKeys):
