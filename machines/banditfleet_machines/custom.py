@@ -18,15 +18,17 @@ from banditfleet_core.streams import bits
 from banditfleet_core.usercode.calling import describe, failure
 from banditfleet_core.usercode.loading import UserModules
 from banditfleet_core.usercode.policies import UserPolicy
-from banditfleet_core.usercode.repeatability import SharedState, generators
+from banditfleet_core.usercode.repeatability import SharedState, digest, generators
 from banditfleet_machines import plaindata
 from banditfleet_machines.noise import Noise
 
-MAX_STATE_BYTES = 24_000  # compressed. As text, that leaves a memo room for the rest.
-_MAX_UNPACKED_BYTES = 1_032 * MAX_STATE_BYTES  # the most that zlib can make of them
+MAX_STATE_BYTES = 24_000  # compressed. In base64, it leaves room for the memo's other fields.
+_MAX_UNPACKED_BYTES = 1_032 * MAX_STATE_BYTES  # zlib compresses at most 1,032 to 1
+_UNCHANGED = False  # saved in place of the state of an object that is as it was created
+_PULLS_BETWEEN_SIZE_CHECKS = 1_024
 
 
-@dataclass(unsafe_hash=True)  # a frozen one takes three times as long to make
+@dataclass(unsafe_hash=True)  # a frozen dataclass takes three times as long to create
 class History:
     """All that a machine knows before a pull. It holds neither the noise nor the true means."""
 
@@ -80,28 +82,51 @@ class UserObject:
                 )
 
     def start_afresh(self) -> None:
+        """Replace the instance with a new one."""
         try:  # each instance gets its own copy of the options, which it may change
             self.instance = self._class(**pickle.loads(self._options))
         except (Exception, SystemExit) as error:
             raise RunError(f"{self.name} could not be created: {describe(error)}") from error
+        # Most objects with no `update` never change, and then there is nothing to save.
+        self._as_created = None if self.learns else digest(self.instance)
+        # An attribute such as a function or a large table cannot be saved. That does no harm as
+        # long as it stays as it is, since the next instance creates it again.
+        attributes = {} if self._has_getstate else getattr(self.instance, "__dict__", {})
+        self._constants = {
+            key: digest(value) for key, value in attributes.items() if not _can_be_saved(value)
+        }
 
     def state(self) -> object:
+        """What a new instance needs in order to go on from here."""
+        if self._as_created and self._as_created == digest(self.instance):
+            return _UNCHANGED
+        self._as_created = None
         state = self.instance.__getstate__()
-        if not hasattr(self._class, "__setstate__"):
-            if self._has_getstate and not isinstance(state, dict | None):
-                raise TypeError("its __getstate__ returns no dict, and it has no __setstate__")
-            if isinstance(self.instance, dict | list | set | deque):
-                raise TypeError("it is itself a container, and only its attributes are kept")
+        if hasattr(self._class, "__setstate__"):
+            return state
+        if self._has_getstate and not isinstance(state, dict | None):
+            raise TypeError("its __getstate__ returns no dict, and it has no __setstate__")
+        if isinstance(self.instance, dict | list | set | deque):
+            raise TypeError("it is itself a container, and only its attributes are kept")
+        if isinstance(state, dict) and self._constants:
+            return {
+                key: value
+                for key, value in state.items()
+                if key not in self._constants or digest(value) != self._constants[key]
+            }
         return state
 
     def set_state(self, state: Any) -> None:
-        """Into a new instance, which keeps whatever its own `__getstate__` leaves out."""
+        """Put a `state()` into a new instance, which keeps the attributes that were left out."""
+        if state is _UNCHANGED:
+            return
         if hasattr(self._class, "__setstate__"):
             self.instance.__setstate__(state)
             return
         attributes, slots = state if isinstance(state, tuple) else (state, {})
-        if not self._has_getstate:
-            getattr(self.instance, "__dict__", {}).clear()
+        if not self._has_getstate:  # the saved instance may have deleted some
+            for key in getattr(self.instance, "__dict__", {}).keys() - self._constants.keys():
+                del vars(self.instance)[key]
         if attributes:
             vars(self.instance).update(attributes)
         for key, value in slots.items():
@@ -127,7 +152,7 @@ class UserObject:
 
 
 class UserObjects:
-    """One machine's policy and attacks, as far as they are classes. The simulator calls it too."""
+    """The objects of one machine's policy class and attack classes, in a run or a simulation."""
 
     def __init__(
         self,
@@ -146,14 +171,17 @@ class UserObjects:
         self.attacks = {
             noise: self._attack(noise, modules, arms) for noise in noises if noise.is_class
         }
-        self._all = [*filter(None, [self.policy]), *self._attacks.values()]
-        self.learners = [each for each in self._all if each.learns]
+        objects = [*filter(None, [self.policy]), *self._attacks.values()]
+        self.learners = [each for each in objects if each.learns]  # those that have `update`
+        self._all = self.learners + [each for each in objects if not each.learns]  # as saved
 
     def command(self, counts: Sequence[int], sums: Sequence[float], round: int, number: int) -> int:
         policy = self.policy
         assert policy
         if policy.learns and number and not any(counts):  # a second chance has cleared the record
             policy.start_afresh()
+        if number % _PULLS_BETWEEN_SIZE_CHECKS == 0:
+            self.save([])  # a simulation sends no replies, but must stop where a run would
         history = History(tuple(counts), tuple(sums), round, self._rounds, self._policy_key, number)
         return policy.ask("command", history)
 
@@ -166,6 +194,8 @@ class UserObjects:
         round: int,
         number: int,
     ) -> int:
+        if number % _PULLS_BETWEEN_SIZE_CHECKS == 0:
+            self.save([])
         history = History(tuple(counts), tuple(sums), round, self._rounds, self._noise_key, number)
         return attack.ask("pull", command, history)
 
@@ -181,34 +211,41 @@ class UserObjects:
         for each in self._all:
             each.shared.check()
 
-    def save(self, memory: list[float]) -> str:
-        """The attributes of each object that has `update`, and a file's memory, as text."""
-        names = " and ".join(each.name for each in self.learners)
+    def save(self, memory: list[float]) -> str | None:
+        """The objects' states and a policy file's memory, as text. None if there is nothing."""
+        if not (self._all or memory):
+            return None
+        names = " and ".join(each.name for each in self._all) or "the policy"
         try:
-            data = plaindata.dumps([memory, *(each.state() for each in self.learners)])
+            states = [each.state() for each in self._all]
+            while states and states[-1] is _UNCHANGED:
+                states.pop()
+            if not (states or memory):
+                return None
+            packed = _pack([memory, *states])
         except Exception as error:
             raise RunError(
                 f"The state of {names} cannot be saved: {error!s:.200}. Keep numbers, text, NumPy "
                 "arrays and containers of them, or leave the rest out in __getstate__"
             ) from None
-        if len(packed := zlib.compress(data, 1)) > MAX_STATE_BYTES:
+        if len(packed) > MAX_STATE_BYTES:
             raise RunError(
-                f"The state of {names or 'the policy'} has outgrown the {MAX_STATE_BYTES:,} "
-                "compressed bytes that a run keeps. Keep totals or a window, or use simulate"
+                f"The state of {names} has outgrown the {MAX_STATE_BYTES:,} compressed bytes that "
+                "a run keeps. Keep totals or a window, or leave some of it out in __getstate__"
             )
         return base64.b64encode(packed).decode()
 
     def restore(self, state: str | None) -> list[float] | None:
-        """Go back to what `save` gave, and return the memory. None is the start of the run."""
-        for learner in self.learners:
-            learner.start_afresh()
+        """Go back to what `save` gave, and return the memory."""
+        for each in self._all:
+            each.start_afresh()
         if state is None:
             return None
         try:
             data = zlib.decompressobj().decompress(base64.b64decode(state), _MAX_UNPACKED_BYTES)
-            memory, *saved = plaindata.loads(data)
-            for learner, attributes in zip(self.learners, saved, strict=True):
-                learner.set_state(attributes)
+            memory, *states = plaindata.loads(data)
+            for place, saved in enumerate(states):
+                self._all[place].set_state(saved)
             return list(map(float, memory))
         except Exception:
             raise MessageError("the memo does not hold this machine's state") from None
@@ -218,3 +255,14 @@ class UserObjects:
         if (key := f"{noise.attack} {noise.options}") not in self._attacks:
             self._attacks[key] = UserObject(noise.attack or "", modules, noise.options or {}, arms)
         return self._attacks[key]
+
+
+def _pack(data: object) -> bytes:
+    return zlib.compress(plaindata.dumps(data), 1)
+
+
+def _can_be_saved(value: object) -> bool:
+    try:
+        return len(_pack(value)) <= MAX_STATE_BYTES
+    except (TypeError, RecursionError):
+        return False

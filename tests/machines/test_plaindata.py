@@ -1,4 +1,5 @@
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -28,3 +29,29 @@ def test_a_lone_view_leaves_its_array_behind():
 def test_a_view_reaches_nothing_outside_its_array(length, offset, stride):
     with pytest.raises(pickle.UnpicklingError):
         plaindata._view(np.zeros(length), (2,), offset, (stride,))
+
+
+@pytest.mark.parametrize(
+    "generator",
+    [
+        random.Random(1),
+        np.random.RandomState(1),
+        *(
+            np.random.Generator(getattr(np.random, name)(1))
+            for name in ("PCG64", "MT19937", "Philox")
+        ),
+    ],
+)
+def test_a_generator_goes_on_where_it_was(generator):
+    generator.random()
+    copy = plaindata.loads(plaindata.dumps(generator))
+    assert [copy.random() for _ in range(700)] == [generator.random() for _ in range(700)]
+
+
+def test_a_generator_with_a_position_outside_its_buffer_is_refused():
+    state = np.random.MT19937(1).state
+    state["state"]["pos"] = 625
+    generator = np.random.Generator(np.random.MT19937())
+    generator.bit_generator.state = state
+    with pytest.raises(pickle.UnpicklingError):
+        plaindata.loads(plaindata.dumps(generator))

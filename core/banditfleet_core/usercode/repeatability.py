@@ -1,6 +1,7 @@
 """Finding state and draws in a user's code that would give one seed several answers."""
 
 import dis
+import hashlib
 import io
 import pickle
 import random
@@ -8,7 +9,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -83,20 +84,32 @@ def generators(instance: object) -> list[object]:
 
 
 def contents(value: object) -> bytes | None:
-    with suppress(Exception):  # what cannot be pickled is not data
-        if not callable(value):
-            _ByName(file := io.BytesIO()).dump(value)
-            return file.getvalue()
-    return None
+    return None if callable(value) else digest(value)
 
 
-class _ByName(pickle.Pickler):
-    """Pickle itself would look a class up, and may find another copy of its module."""
+def digest(value: object) -> bytes:
+    """A hash of the data that any object holds, to tell later whether that has changed."""
+    file = io.BytesIO()
+    with suppress(Exception):  # such as a structure that is too deep. Its start is hashed.
+        _DataPickler(file).dump(value)
+    return hashlib.sha256(file.getbuffer()).digest()
+
+
+class _DataPickler(pickle.Pickler):
+    """Writes only a name for code, and for what cannot be pickled, such as an open file."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and value is not str:
+        if value is str:
+            return NotImplemented
+        if isinstance(value, type | FunctionType | MethodType):
             return str, (value.__qualname__,)
-        return NotImplemented
+        try:
+            parts = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        except Exception:
+            return str, (type(value).__name__,)
+        if isinstance(parts, str):
+            return str, (parts,)
+        return str, parts[:2], *parts[2:5]  # with `str`, pickle checks nothing about the class
 
 
 def _globals(code: CodeType, names: Mapping[str, Any]) -> Iterator[tuple[str, object, int]]:
