@@ -38,8 +38,7 @@ async def test_that_overlooks_things(start_fleet):
     )
     await doctored.advance(to=130)
     doctored.kill("node-1")
-    with sqlite3.connect(f"file:{doctored.folder}/run.db?nolock=1", uri=True) as database:
-        database.execute("PRAGMA journal_mode = MEMORY")
+    with sqlite3.connect(doctored.folder / "run.db") as database:
         database.execute("DELETE FROM batches WHERE first = 65")
 """
 

@@ -18,6 +18,10 @@ from banditfleet_machines.rewards import Bernoulli
 AWKWARD_NAMES = ["<script>alert(1)</script>", "$x_1$", "[bold]:smile:", '"><img src=x>', "温度計 é"]
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def forge(folder, statement, *values):
     """Run SQL on a record and make its checksums fit, as if the agent had written it so."""
     with closing(sqlite3.connect(folder / "run.db")) as database, database:

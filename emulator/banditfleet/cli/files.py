@@ -1,6 +1,7 @@
-"""The commands that work on files and play nothing.
+"""The commands that only read and write files.
 
-`init` and `compose` write files to start from. `report`, `export` and `verify` read a run folder.
+`init` and `compose` write files to start from. `report`, `export`, `copy` and `verify` read a run
+folder.
 """
 
 import atexit
@@ -84,7 +85,7 @@ def compose(
 
 
 def _start_quickly() -> None:
-    """NumPy's threads and the search for cycles would only slow these jobs down."""
+    """Do without NumPy's threads and most garbage collection, which only slow these jobs down."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -122,6 +123,23 @@ def export(
     with read(folder) as record:
         pulls = export(record, out)
     typer.echo(f"Wrote {pulls:,} pulls to {out}.", err=True)
+
+
+def copy(
+    folder: RunFolder,
+    to: Annotated[Path, typer.Argument(metavar="DEST", help="A folder that does not exist yet.")],
+) -> None:
+    """Copy a run's folder, even while the run goes on.
+
+    The copy is checked, appears whole or not at all, and can be resumed.
+
+    Example: banditfleet copy runs/field backups/field-monday
+    """
+    _start_quickly()
+    from banditfleet.record.folder import copy
+
+    copy(folder, to)
+    typer.echo(f"Copied {folder} to {to}.", err=True)
 
 
 def verify(folder: RunFolder, as_json: Json = False) -> None:

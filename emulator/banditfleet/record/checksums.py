@@ -1,23 +1,43 @@
-"""How a record proves itself whole. See docs/runs.md.
+"""The tables of run.db, and the checksums that show whether they are as they were written.
 
-Each row ends in its CRC-32. In a log, which only grows, that goes on from the CRC of the row
-before, so any stretch of rows can be checked alone. The seal says where each log ends, and what
-the checksums of each other table add up to. It is rewritten in every commit.
+Each row ends in its CRC-32. In a log, which only grows, each CRC starts from that of the row
+before, so a missing row shows and any stretch of rows can be checked alone. The seal is one row
+that every commit rewrites. It says where each log ends, and what the checksums of each other table
+add up to. See docs/internals/record.md.
 """
 
 import json
+import sqlite3
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 Row = Sequence[Any]
 
-EARLIER_LOGS = "batches", "events", "pulls"  # those that formats 1 and 2 have too
-LOGS = *EARLIER_LOGS, "pace", "snapshot"
-MAPS = "facts", "memos"  # a row of these is replaced by the next with its key
+FORMAT = 3  # the database's `user_version`
+LOGS = "batches", "events", "pulls", "pace", "snapshot"
+MAPS = "facts", "memos"  # in these, a new row replaces the one with the same key
 START = -1, 0  # the key and the checksum that precede a log's first row
+
+_COLUMNS = {
+    "facts": "name TEXT PRIMARY KEY, value TEXT NOT NULL",
+    "memos": "machine INTEGER PRIMARY KEY, memo TEXT",
+    "batches": "first INTEGER PRIMARY KEY, last INTEGER NOT NULL, data BLOB NOT NULL",
+    "events": "number INTEGER PRIMARY KEY, round INTEGER NOT NULL, kind TEXT NOT NULL,"
+    " machine TEXT, text TEXT NOT NULL, detail TEXT NOT NULL, time REAL NOT NULL",
+    "pulls": "number INTEGER PRIMARY KEY, step INTEGER NOT NULL, arm INTEGER NOT NULL,"
+    " reward REAL NOT NULL, evidence REAL NOT NULL, threshold REAL NOT NULL, spent REAL NOT NULL",
+    "pace": "round INTEGER PRIMARY KEY, time REAL NOT NULL, round_s REAL NOT NULL",
+    "snapshot": "piece INTEGER PRIMARY KEY, data BLOB NOT NULL",
+    "seal": "value TEXT NOT NULL",
+}
+SCHEMA = {
+    table: f"CREATE TABLE {table} ({columns}, checksum INTEGER NOT NULL)"
+    + (" WITHOUT ROWID" if table == "facts" else "")
+    for table, columns in _COLUMNS.items()
+}
 
 _NUMBER = struct.Struct("<cd")
 _LENGTH = struct.Struct("<cQ")
@@ -25,6 +45,24 @@ _LENGTH = struct.Struct("<cQ")
 
 class MismatchError(Exception):
     """What was read is not what was written. The message says which part."""
+
+
+class PaceRow(NamedTuple):
+    """When a round began, and how long each round takes from there until the next such row."""
+
+    round: int = 0
+    time: float = 0.0
+    round_s: float = 0.0  # 0 if the rounds have no fixed length
+
+    def time_of(self, round: int) -> float:
+        return self.time + (round - self.round) * self.round_s
+
+
+def create_tables(connection: sqlite3.Connection) -> None:
+    for statement in SCHEMA.values():
+        connection.execute(statement)
+    connection.execute("INSERT INTO seal VALUES (?, ?)", Seal().to_row())
+    connection.execute(f"PRAGMA user_version = {FORMAT}")
 
 
 def checksum(row: Row, previous: int = 0) -> int:
@@ -39,10 +77,12 @@ def _encode(value: float | str | bytes | None) -> bytes:
         return _LENGTH.pack(b"t", len(data)) + data
     if isinstance(value, bytes):
         return _LENGTH.pack(b"b", len(value)) + value
-    return _NUMBER.pack(b"n", value + 0.0)  # SQLite keeps neither -0.0 nor 1 apart from 1.0
+    # SQLite may give 1 back as 1.0, and -0.0 as 0.0. Adding 0.0 makes each pair encode alike.
+    return _NUMBER.pack(b"n", value + 0.0)
 
 
 def check_chain(table: str, rows: Iterable[Row], previous: int) -> None:
+    """Check consecutive rows of a log, given the checksum of the row before them."""
     for *row, stated in rows:
         previous = checksum(row, previous)
         if previous != stated:
@@ -51,17 +91,21 @@ def check_chain(table: str, rows: Iterable[Row], previous: int) -> None:
 
 @dataclass
 class Seal:
+    """What the tables must hold. Each row that is written goes through it to get its checksum."""
+
     ends: dict[str, Row] = field(default_factory=lambda: dict.fromkeys(LOGS, START))
     """The key and the checksum of each log's last row."""
     sums: dict[str, int] = field(default_factory=lambda: dict.fromkeys(MAPS, 0))
+    """The sum of each map's checksums."""
 
     def append(self, table: str, row: Row) -> Row:
-        """The row with its checksum, as the log's new end."""
-        self.ends[table] = _, crc = row[0], checksum(row, self.ends[table][1])
+        """Make the row the log's last one, and return it with its checksum."""
+        crc = checksum(row, self.ends[table][1])
+        self.ends[table] = row[0], crc
         return *row, crc
 
     def replace(self, table: str, old: Row | None, new: Row) -> Row:
-        """The new row with its checksum, in place of the old one, which has its own."""
+        """Count `new` in place of the stored row `old`, and return it with its checksum."""
         crc = checksum(new)
         self.sums[table] += crc - (old[-1] if old else 0)
         return *new, crc

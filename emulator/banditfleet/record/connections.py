@@ -1,228 +1,196 @@
-"""How one agent and any number of readers share run.db.
+"""How one agent and any number of readers share run.db. See docs/internals/record.md.
 
-The agent writes through a rollback journal, so a commit lands in the file itself. Readers take no
-lock and share no memory: locks would let them hold up the agent, and neither crosses a virtual
-machine's mount. A reader may therefore see half a commit. The checksums tell, and it reads again.
-
-Waiting for the disk at each commit would be most of an emulated run's time. Without that wait, a
-power cut can tear the file. So such a run keeps a backup, which is on the disk before it counts.
+While a run goes on, the database is in SQLite's write-ahead log (WAL) mode, in which readers and
+the writer never wait for each other. When the run stops it goes back to being one plain file, which
+opens anywhere, even in a read-only folder.
 """
 
-import math
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from banditfleet.record.checksums import MismatchError
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.files import replacing
 
 T = TypeVar("T")
 
-# SQLite's own message may quote damaged text, and a damaged length may ask for any memory.
-_UNREADABLE = (sqlite3.DatabaseError, MismatchError, UnicodeDecodeError, MemoryError)
-_FULL_OR_FAILING = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
-_FILES = "", "-journal", "-wal"  # formats 1 and 2 were written through a write-ahead log
-_TICK_S = 0.02  # longer than a step of the clock that dates files
-_PATIENCE_S = 30.0
-_BACKUP_EVERY_S = 10.0
-_BACKUP_SHARE = 0.02  # of the run's time, at most
+# A damaged text may be no UTF-8, and a damaged length may ask for any amount of memory.
+FAILURES = sqlite3.DatabaseError, MismatchError, UnicodeDecodeError, MemoryError
+
+_WAL_VERSION_AT = 18  # this byte of the file is 2 in WAL mode: https://sqlite.org/fileformat.html
+_CHECKPOINT_PAGES = 4_000
+_LOG_BYTES = 32_000_000  # a log that a slow reader made grow is cut back to this
+_RETRY_FOR_S = 1.0
 
 
 class DamagedError(InputError):
     """The record is not as it was written."""
 
-    def __init__(self, path: Path, cause: object) -> None:
-        self.parts = path, str(cause)
+    def __init__(self, path: Path, cause: str) -> None:
+        self.path, self.cause = path, cause
         fix = "Put back a whole copy of its folder, or start the run again with another --out."
-        if backup_of(path).exists():
+        if side_file(path, "backup").exists():
             fix = "Resume the run with the same --out, and it goes on from its backup."
-        super().__init__(f"{path} is damaged: {cause}. {fix}")
+        super().__init__(
+            f"{path} is damaged: {cause}. {fix} "
+            "`banditfleet export --skip-damaged` writes the pulls that are still intact."
+        )
 
     def __reduce__(self) -> tuple[type, tuple[Path, str]]:
-        return type(self), self.parts
+        return type(self), (self.path, self.cause)
 
 
-def backup_of(path: Path) -> Path:
-    """It exists for as long as some of the database may not be on the disk."""
-    return Path(f"{path}-backup")
+def side_file(path: Path, kind: str) -> Path:
+    """Such as run.db-wal."""
+    return Path(f"{path}-{kind}")
 
 
-class Writer:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._recording = self._durable = False
-        self._back_up_at = math.inf
-        try:
-            self.connection = _connect(path, "mode=rwc")
-        except sqlite3.DatabaseError as error:
-            raise self.explain(error) from None
-
-    def begin_recording(self, *, durable: bool) -> None:
-        for pragma in (
-            "journal_mode = PERSIST",  # making the journal anew would be most of a commit's cost
-            "locking_mode = EXCLUSIVE",  # no other program gets a lock that a commit must wait for
-            f"synchronous = {'FULL' if durable else 'OFF'}",
-            "fullfsync = ON",  # on macOS, a plain fsync stops at the disk's cache
-        ):
-            self.execute(f"PRAGMA {pragma}")
-        self.execute("BEGIN EXCLUSIVE")
-        self.execute("COMMIT")
-        self._recording, self._durable = True, durable
-        if not durable:
-            self._back_up()
-
-    def commit(self) -> None:
-        self.execute("COMMIT")
-        if self._durable:
-            backup_of(self._path).unlink(missing_ok=True)
-        elif time.monotonic() >= self._back_up_at:
-            self._back_up()
-
-    def _back_up(self) -> None:
-        began = time.monotonic()
-        with (
-            suppress(sqlite3.DatabaseError, OSError),  # on a full disk the last one stays
-            replacing(backup_of(self._path)) as draft,
-            closing(sqlite3.connect(draft)) as copy,
-        ):
-            copy.executescript("PRAGMA journal_mode = OFF; PRAGMA fullfsync = ON")
-            self.connection.backup(copy)
-        took_s = time.monotonic() - began
-        self._back_up_at = began + max(_BACKUP_EVERY_S, took_s / _BACKUP_SHARE)
-
-    def execute(self, statement: str, *values: object) -> None:
-        try:
-            self.connection.execute(statement, values)
-        except sqlite3.DatabaseError as error:
-            raise self.explain(error) from None
-
-    def read(self, reading: Callable[[sqlite3.Connection], T]) -> T:
-        try:
-            return reading(self.connection)
-        except _UNREADABLE as error:
-            raise self.explain(error) from None
-
-    def close(self) -> None:
-        """Uncommitted writes are dropped. What is left is one file, and it is on the disk."""
-        # On a full disk the journal and the backup stay, and are valid.
-        with suppress(sqlite3.DatabaseError, OSError):
-            self.connection.rollback()
-            if self._recording:
-                [(version,)] = self.connection.execute("PRAGMA user_version")
-                for pragma in (
-                    "synchronous = FULL",
-                    "locking_mode = NORMAL",
-                    "journal_mode = DELETE",
-                    f"user_version = {version}",  # a commit, which flushes the whole file
-                ):
-                    self.connection.execute(f"PRAGMA {pragma}")
-                backup_of(self._path).unlink(missing_ok=True)
-        self.connection.close()
-
-    def explain(self, error: Exception) -> Exception:
-        code = _code(error)
-        if code == sqlite3.SQLITE_BUSY:
-            return RunError(f"Another program has locked {self._path}. Close it, and try again.")
-        if code in _FULL_OR_FAILING:
-            return RunError(
-                f"Cannot write to {self._path} ({error}). The disk may be full. What was recorded "
-                "is safe: make room, and resume with the same --out."
-            )
-        return _unreadable(self._path, error)
+def connect(path: Path, options: str = "mode=rwc") -> sqlite3.Connection:
+    return _decoding(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True))
 
 
-class Reader:
-    """It changes nothing in the run's folder, not even to undo a commit that was cut short."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._connection: sqlite3.Connection | None = None
-        self._copy: TemporaryDirectory[str] | None = None
-        self._has_read = False  # the first reading fixes the moment that all others keep to
-
-    def read(self, reading: Callable[[sqlite3.Connection], T]) -> T:
-        """`reading` must check what it reads. It is repeated if a commit got in its way."""
-        give_up_at = time.monotonic() + _PATIENCE_S
-        recover, calm = False, None
-        while time.monotonic() < give_up_at:
-            before, has_cached_pages = self._stamps(), bool(self._connection)
-            try:
-                self._connection = self._connection or self._open(before, recover)
-                result = reading(self._connection)
-                if not (self._has_read or recover) and self._is_stuck_in_a_commit():
-                    raise MismatchError("a commit was cut short")  # whole as this part of it is
-                self._has_read = True
-                return result
-            except _UNREADABLE as error:
-                problem = error
-            except OSError as error:
-                raise InputError(f"Cannot read {self._path}: {error.strerror}.") from None
-            self.close()
-            if has_cached_pages or self._stamps() != before:
-                recover = False
-            elif "-journal" not in before or (recover and calm == before):
-                raise _unreadable(self._path, problem)
-            else:  # if nothing moves, the agent was killed or frozen in the middle of a commit
-                time.sleep(_TICK_S)
-                recover, calm = self._stamps() == before, before
-        raise RunError(f"{self._path} changes too fast to be read. Try again once its run stops.")
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        if self._copy:
-            self._copy.cleanup()
-        self._connection = self._copy = None
-
-    def _open(self, stamps: dict[str, tuple[int, int]], recover: bool) -> sqlite3.Connection:
-        if not (recover or "-wal" in stamps):
-            return _connect(self._path, "immutable=1")
-        self._copy = TemporaryDirectory(prefix="banditfleet-")
-        copy = Path(self._copy.name, self._path.name)
-        for suffix in stamps:
-            with suppress(FileNotFoundError):
-                shutil.copyfile(f"{self._path}{suffix}", f"{copy}{suffix}")
-        if self._stamps() != stamps:
-            raise MismatchError("it changed while it was copied")
-        return _connect(copy, "mode=rw")  # SQLite applies the journal or the log to the copy
-
-    def _is_stuck_in_a_commit(self) -> bool:
-        before = self._stamps()
-        with suppress(FileNotFoundError), Path(f"{self._path}-journal").open("rb") as journal:
-            if any(journal.read(8)):  # a commit ends by zeroing the journal's header
-                time.sleep(_TICK_S)
-                return self._stamps() == before
-        return False
-
-    def _stamps(self) -> dict[str, tuple[int, int]]:
-        """The size and the time of each of the database's files that exists."""
-        stamps = {}
-        for suffix in _FILES:
-            with suppress(FileNotFoundError):
-                status = Path(f"{self._path}{suffix}").stat()
-                stamps[suffix] = status.st_size, status.st_mtime_ns
-        return stamps
-
-
-def _connect(path: Path, options: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)
-    connection.text_factory = bytes.decode  # the default quotes damaged text in its error
+def _decoding(connection: sqlite3.Connection) -> sqlite3.Connection:
+    connection.text_factory = bytes.decode  # the default would quote damaged text in its error
     return connection
 
 
-def _code(error: Exception) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+def start_wal(connection: sqlite3.Connection, path: Path, *, durable: bool) -> None:
+    """A `durable` commit waits for the disk, and then goes from the log into run.db at once."""
+    # If a reader on another account made these first, the agent might not be allowed to write them.
+    for kind in "wal", "shm":
+        with suppress(OSError):  # SQLite then says what is wrong
+            side_file(path, kind).touch(exist_ok=False)
+    for pragma in (
+        "fullfsync = ON",  # on macOS, a plain fsync stops at the disk's cache
+        "journal_mode = WAL",
+        f"synchronous = {'FULL' if durable else 'NORMAL'}",
+        f"wal_autocheckpoint = {1 if durable else _CHECKPOINT_PAGES}",
+        f"journal_size_limit = {_LOG_BYTES}",
+    ):
+        connection.execute(f"PRAGMA {pragma}")
 
 
-def _unreadable(path: Path, error: Exception) -> InputError:
-    if _code(error) in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY):
+def end_wal(connection: sqlite3.Connection) -> None:
+    """Move the log into run.db, and remove the side files.
+
+    If the disk is full, or a reader keeps the database open, they stay and are valid.
+    """
+    with suppress(*FAILURES):
+        connection.rollback()
+        connection.execute("PRAGMA wal_checkpoint")
+        _retrying(lambda: connection.execute("PRAGMA journal_mode = DELETE"), sqlite3.SQLITE_BUSY)
+
+
+def connect_to_read(path: Path) -> sqlite3.Connection:
+    """A connection that creates and changes no file in the run's folder.
+
+    If SQLite would have to, as it does to undo a commit that was cut short, it is to a copy.
+    """
+    if not lacks_its_log(path):
+        # Where locks do not reach the agent, as from outside a virtual machine, SQLite would take
+        # the agent for dead and reset its run.db-shm. `readonly_shm` keeps it from doing that.
+        connection = connect(path, "mode=ro&readonly_shm=1")
+        try:
+            read_in_transaction(connection, lambda: None)
+        except sqlite3.DatabaseError as error:
+            connection.close()
+            needs_to_write = (
+                sqlite3.SQLITE_READONLY,
+                sqlite3.SQLITE_CANTOPEN,
+                sqlite3.SQLITE_PROTOCOL,
+            )
+            if _primary_code(error) not in needs_to_write:
+                raise
+        else:
+            return connection
+    with copied_files(path) as copy:
+        return into_scratch(connect(copy))
+
+
+def lacks_its_log(path: Path) -> bool:
+    """Whether the file is in WAL mode with no log beside it, which opening it would create."""
+    if side_file(path, "wal").exists():
+        return False
+    with path.open("rb") as file:
+        file.seek(_WAL_VERSION_AT)
+        return file.read(1) == b"\2"
+
+
+@contextmanager
+def copied_files(path: Path) -> Iterator[Path]:
+    """A temporary copy of a database that is not being written, with its journal or its log."""
+    with TemporaryDirectory(prefix="banditfleet-") as folder:
+        copy = shutil.copyfile(path, Path(folder, path.name))
+        for kind in "journal", "wal":
+            with suppress(FileNotFoundError):
+                shutil.copyfile(side_file(path, kind), side_file(copy, kind))
+        yield copy
+
+
+def into_scratch(connection: sqlite3.Connection) -> sqlite3.Connection:
+    """Close the connection, and return one to a copy that SQLite deletes when that is closed."""
+    with closing(connection):
+        scratch = _decoding(sqlite3.connect(""))
+        read_in_transaction(connection, lambda: connection.backup(scratch))
+    return scratch
+
+
+def read_in_transaction(connection: sqlite3.Connection, reading: Callable[[], T]) -> T:
+    """Call `reading` so that all its queries see the same commit."""
+    if connection.in_transaction:
+        return reading()
+    connection.execute("BEGIN")
+    try:
+        # A reader that may not write to run.db-shm is turned away while the agent is updating it.
+        _retrying(
+            lambda: connection.execute("PRAGMA schema_version").fetchall(),
+            sqlite3.SQLITE_READONLY_RECOVERY,
+            sqlite3.SQLITE_READONLY_CANTINIT,
+        )
+        return reading()
+    finally:
+        connection.rollback()
+
+
+def _retrying(action: Callable[[], object], *codes: int) -> None:
+    """Repeat it for a moment while it fails with one of these codes. SQLite's timeout does not."""
+    give_up_at = time.monotonic() + _RETRY_FOR_S
+    while True:
+        try:
+            action()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode not in codes or time.monotonic() >= give_up_at:
+                raise
+            time.sleep(0.002)
+        else:
+            return
+
+
+def explain(error: Exception, path: Path, *, writing: bool) -> Exception:
+    """One of `FAILURES`, as an error for the user."""
+    code = _primary_code(error)
+    if code == sqlite3.SQLITE_BUSY:
+        return RunError(f"Another program has locked {path}. Close it, and try again.")
+    if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
+        if not writing:
+            return InputError(f"Cannot read {path}: {error}.")
+        return RunError(
+            f"Cannot write to {path} ({error}). The disk may be full. What was recorded "
+            "is safe: make room, and resume with the same --out."
+        )
+    if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PROTOCOL):
         return InputError(f"{path} cannot be used as a run's database: {error}.")
+    if code == sqlite3.SQLITE_NOTADB:
+        return DamagedError(path, "it cannot be used as a run's database, since it has no header")
     if isinstance(error, UnicodeDecodeError | MemoryError):
         return DamagedError(path, "a row cannot be read")
-    return DamagedError(path, error)
+    return DamagedError(path, str(error))
+
+
+def _primary_code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

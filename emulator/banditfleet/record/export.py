@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
+from banditfleet.record.checksums import PaceRow
+from banditfleet.record.database import Database
 from banditfleet.record.folder import Record, hosting_of
-from banditfleet.record.pace import paced_times
 from banditfleet.scenario.plans import TRACE_FILE
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import replacing
@@ -20,14 +22,14 @@ _BYTE_ORDER_MARK = "\ufeff"
 
 
 def export(record: Record, out: Path) -> int:
-    """Write one row for each pull, and say how many. Memory does not grow with the run."""
+    """Write one row for each pull, and return how many. Memory does not grow with the run."""
     plan = record.plan
     names = [*plan.all_ids, *plan.arm_names]
     pulls, clock = 0, _clock(record)
     try:
         _refuse_to_destroy(out, record.folder)
         with _writing(out) as file:
-            # Excel takes a file with no mark for its own code page. ASCII reads the same in any.
+            # Without this mark Excel reads the file in a local encoding, which only ASCII survives.
             file.write("" if all(map(str.isascii, names)) else _BYTE_ORDER_MARK)
             file.write(TIMED_HEADER if clock else HEADER)
             for rows in hosting_of(plan).export_rows(record):
@@ -42,8 +44,8 @@ def export(record: Record, out: Path) -> int:
 
 
 def _clock(record: Record) -> Callable[[str], str] | None:
-    """From a round to its time: in a trace that is replayed in order, or else in a paced run."""
-    time_of = record.plan.time_of if record.plan.time_of(1) else paced_times(record.database)
+    """A function from a round to its time, if the run replays a trace in order or is paced."""
+    time_of = record.plan.time_of if record.plan.time_of(1) else _paced_times(record.database)
     if time_of is None:
         return None
 
@@ -53,6 +55,23 @@ def _clock(record: Record) -> Callable[[str], str] | None:
         return time.isoformat() if time else ""
 
     return clock
+
+
+def _paced_times(database: Database) -> Callable[[int], datetime | None] | None:
+    """The function must be given rounds in rising order. None if the run never had a pace."""
+    rows = map(PaceRow._make, database.log("pace"))
+    current, coming = PaceRow(), next(rows, None)
+
+    def time_of(round: int) -> datetime | None:
+        nonlocal current, coming
+        while coming and coming.round <= round:
+            current, coming = coming, next(rows, None)
+        if not current.round_s:
+            return None
+        since_1970 = timedelta(milliseconds=int(1000 * current.time_of(round)))
+        return datetime.fromtimestamp(0, UTC) + since_1970
+
+    return time_of if coming else None
 
 
 def csv_cell(name: str) -> str:

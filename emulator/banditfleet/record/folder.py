@@ -1,8 +1,10 @@
-"""A run's folder: made once, resumed by one agent at a time, and never overwritten."""
+"""A run's folder: how it is made, resumed by one agent at a time, read and copied."""
 
 import fcntl
 import os
 import secrets
+import shutil
+import stat
 import time
 import tomllib
 from collections.abc import Iterable, Iterator, Set
@@ -11,17 +13,16 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Protocol, cast
 
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from banditfleet.record.checksums import Row
-from banditfleet.record.connections import DamagedError, backup_of
+from banditfleet.record import legacy
+from banditfleet.record.connections import DamagedError, side_file
 from banditfleet.record.database import Database
-from banditfleet.record.legacy import add_failed_reads, with_earlier_defaults
-from banditfleet.record.recovery import recover
-from banditfleet.record.snapshots import covered
+from banditfleet.record.snapshots import check_rows, covered
 from banditfleet.scenario.loading import load, load_beside
 from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE, Change, Plan
 from banditfleet.summary import RunSummary, Unfinished
@@ -35,7 +36,7 @@ from banditfleet_core.files import expanded, replacing
 
 DATABASE_FILE = "run.db"
 SUMMARY_FILE = "summary.json"
-SWEEP_FILE = "sweep.json"  # in place of the other two, in a sweep's folder
+SWEEP_FILE = "sweep.json"  # a sweep's folder has this, and no database
 LOGS = "logs"
 
 _CHECKED_WHOLE_BYTES = 32_000_000
@@ -44,14 +45,14 @@ _LOCK_WAIT_S = 2.0  # the agent of a `run` that was just killed takes a moment t
 
 @dataclass(frozen=True)
 class Record:
-    """An open run folder. `plan` is its latest, with the run's seed and its earlier plans."""
+    """An open run folder. `plan` is the run's latest, with its seed and any earlier plans."""
 
     folder: Path
     plan: Plan
     database: Database
 
     def write_summary(self, summary: BaseModel, *, final: bool) -> None:
-        """A final summary closes the run for good."""
+        """A `final` summary also goes into the database, and marks the run finished."""
         with writing(self.folder), replacing(self.folder / SUMMARY_FILE) as draft:
             draft.write_text(summary.model_dump_json(indent=2) + "\n", encoding="utf-8")
         if final:
@@ -78,32 +79,18 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
     busy = f"Another agent is recording to {folder}. Stop it, or give another --out."
     with locked(folder, busy, _LOCK_WAIT_S):
         path, changed = folder / DATABASE_FILE, False
-        if not path.exists():
-            _refuse_to_overwrite(folder, plan)
+        if path.exists():
+            plan, changed = _check_existing(folder, plan)
+            with writing(folder):
+                legacy.drop_backup(path)
         else:
-            if backup_of(path).exists():
-                _check_writable(folder)
-                with writing(folder):
-                    recover(path)
-            # As a reader, so that a refusal changes nothing.
-            with closing(Database(path, writable=False)) as database:
-                if database.format:
-                    plan, changed = _check_resumable(folder, plan, database)
-                    _check_writable(folder)
-                elif not database.is_empty:
-                    raise InputError(
-                        f"{path} is another program's database. Give --out a new folder."
-                    )
-                else:
-                    _refuse_emptied(folder)
+            _refuse_to_overwrite(folder, plan)
         with closing(Database(path, writable=True)) as database:
             if database.is_empty:  # new, or killed while it was being made
                 _begin(folder, plan, database)
-            elif not _unchecked(database):
-                database.check_pages()
             if changed:
                 _record_change(folder, plan, database)
-            if plan.changes:  # also if the change was recorded just before a crash
+            if plan.changes:  # a crash may have come between recording a change and this
                 with writing(folder), replacing(folder / SCENARIO_FILE) as draft:
                     draft.write_text(database.get("changes")[-1][1], encoding="utf-8")
             with writing(folder):
@@ -113,7 +100,7 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
 
 @contextmanager
 def read(folder: Path) -> Iterator[Record]:
-    """Open a run for reading, be it finished, stopped or going on."""
+    """Open a run for reading, whether it is finished, stopped or still going."""
     folder = expanded(folder)
     try:
         found = (folder / DATABASE_FILE).is_file()
@@ -126,18 +113,77 @@ def read(folder: Path) -> Iterator[Record]:
             f"`run` or `agent` printed, such as {runs[-1].parent if runs else 'runs/<time>'}."
         )
     with closing(Database(folder / DATABASE_FILE, writable=False)) as database:
-        if not database.format:
+        if not database.has_run:
             _refuse_emptied(folder)
             raise InputError(f"The run in {folder} was stopped before it began. Start it again.")
-        yield Record(folder, _recorded_plan(folder, database), database)
+        yield Record(folder, recorded_plan(folder, database), database)
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copy a run's folder, even while its run goes on. The copy appears whole or not at all."""
+    target = expanded(target)
+    with read(source) as record:
+        if os.path.lexists(target):
+            raise InputError(f"{target} already exists. Name a new folder for the copy.")
+        if target.resolve().is_relative_to(record.folder.resolve()):
+            raise InputError(f"{target} is inside {record.folder}. Name a folder outside it.")
+        # A copy of a damaged record would pass for a good backup.
+        check_rows(record.database)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(".part", ".banditfleet-", target.parent) as drafts:
+                draft = Path(drafts, "run")
+                _copy_files(record, draft)
+                for path in *draft.rglob("*"), draft:
+                    _flush(path)
+                draft.rename(target)
+            _flush(target.parent)
+        except OSError as error:
+            raise RunError(
+                f"Cannot copy {record.folder} to {target}: {error.strerror}. "
+                "Make room or get permission, and repeat the command."
+            ) from None
+
+
+def _copy_files(record: Record, draft: Path) -> None:
+    """The database comes last, since it may be ahead of the other files but never behind them."""
+    _copy_tree(record.folder, draft)
+    record.database.copy_to(draft / DATABASE_FILE)
+    with closing(Database(draft / DATABASE_FILE, writable=False)) as copied:
+        if copied.get("run") != record.database.get("run"):
+            raise RunError(f"The run in {record.folder} changed its scenario just now. Try again.")
+        if copied.get("summary") != record.database.get("summary"):  # it has finished meanwhile
+            shutil.copyfile(record.folder / SUMMARY_FILE, draft / SUMMARY_FILE)
+
+
+def _copy_tree(source: Path, target: Path) -> None:
+    """All but the database's files and half-written drafts. The copy is its owner's to write."""
+    target.mkdir(source.stat().st_mode | stat.S_IRWXU)
+    for path in source.iterdir():
+        if path.name == DATABASE_FILE or path.match(f"{DATABASE_FILE}-*") or path.match(".*.part"):
+            continue
+        if path.is_dir():
+            _copy_tree(path, target / path.name)
+        elif path.is_file():
+            (target / path.name).touch(path.stat().st_mode | stat.S_IWUSR)
+            shutil.copyfile(path, target / path.name)
+
+
+def _flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
 
 
 class Premise(NamedTuple):
-    """Whether a run still meets the premise of its guarantee."""
+    """Whether a run's noise is still of the kind that its guarantee assumes."""
 
     injections: int  # how many injected noises this takes into account
-    breach: str | None  # the cause and the fix, if it does not
-    is_new: bool  # the record lacks this breach
+    breach: str | None  # if it is not, the cause and the fix
+    is_new: bool  # no event tells of this breach yet
 
 
 class HostedRun(Protocol):
@@ -156,11 +202,11 @@ class HostedRun(Protocol):
     def progress(self) -> Progress: ...
     def summary(self, unfinished: Unfinished) -> RunSummary: ...
     def check_premise(self, unsaved: Iterable[Event]) -> Premise | None:
-        """By the recorded events and these. None if the run's guarantee has no premise."""
+        """Judge by the recorded events and `unsaved`. None if the run has no such guarantee."""
 
 
 class Hosting(Protocol):
-    """A run on the agent's side, and what its record holds."""
+    """What a task's `hosting` module provides: its run in the agent's process, and its pulls."""
 
     @property
     def SUMMARY(self) -> type[RunSummary]: ...
@@ -169,7 +215,7 @@ class Hosting(Protocol):
         """Every pull, as arrays of one length."""
 
     def export_rows(self, record: Record) -> Iterator[list[str]]:
-        """Every pull as a line under `record.export.HEADER`, some at a time."""
+        """Every pull as a line of CSV under `record.export.HEADER`, in lists of bounded size."""
 
 
 def hosting_of(plan: Plan) -> Hosting:
@@ -181,7 +227,6 @@ def recorded_summary(record: Record) -> RunSummary:
     hosting = hosting_of(record.plan)
     if (stored := record.database.get("summary")) is None:
         return hosting.open_run(record).summary("interrupted")
-    add_failed_reads(stored, record.plan, record.database)
     return hosting.SUMMARY.model_validate(stored)
 
 
@@ -198,8 +243,8 @@ def _begin(folder: Path, plan: Plan, database: Database) -> None:
     )
 
 
-def _recorded_plan(folder: Path, database: Database) -> Plan:
-    """The record means nothing under another scenario, so one that was edited is refused."""
+def recorded_plan(folder: Path, database: Database) -> Plan:
+    """The run's plan. An edited scenario or trace is refused, since the record would not fit it."""
     plan = load(folder / SCENARIO_FILE, recorded=True)
     scenarios = [(0, database.get("scenario")), *(database.get("changes") or ())]
     documents = [tomllib.loads(text) for _, text in scenarios]
@@ -220,9 +265,37 @@ def _recorded_plan(folder: Path, database: Database) -> Plan:
     return plan
 
 
+def _check_existing(folder: Path, plan: Plan) -> tuple[Plan, bool]:
+    """The plan to go on with, and whether it differs from the recorded one."""
+    path, changed = folder / DATABASE_FILE, False
+    if side_file(path, "backup").exists():
+        _check_writable(folder)
+        with writing(folder):
+            legacy.restore_backup(path, _is_whole)
+    with closing(Database(path, writable=False)) as database:  # so that a refusal changes nothing
+        if database.has_run:
+            plan, changed = _check_resumable(folder, plan, database)
+            _check_writable(folder)
+        elif database.is_empty:
+            _refuse_emptied(folder)
+        else:
+            raise InputError(f"{path} is another program's database. Give --out a new folder.")
+    return plan, changed
+
+
+def _is_whole(path: Path) -> bool:
+    """It opens the file as the agent will, since that applies any journal, even a stale one."""
+    try:
+        with closing(Database(path, writable=True)) as database:
+            database.check()
+            database.check_pages()
+            return database.has_run
+    except InputError:
+        return False
+
+
 def _check_resumable(folder: Path, plan: Plan, database: Database) -> tuple[Plan, bool]:
-    """The plan to go on with, and whether it is a change."""
-    recorded = _recorded_plan(folder, database)
+    recorded = recorded_plan(folder, database)
     summary, is_same_task = database.get("summary"), plan.task_name == recorded.task_name
     if summary is not None and not (
         is_same_task and summary["outcome"] == "completed" and plan.goes_beyond(recorded)
@@ -230,8 +303,9 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> tuple[Plan
         raise InputError(
             f"{folder} holds a finished run, which is never overwritten. Give another --out."
         )
-    database.check(_unchecked(database))
-    plan = with_earlier_defaults(plan, recorded, database)
+    _check_for_damage(database)
+    if is_same_task and database.earlier_rules_until is not None:
+        plan = legacy.with_earlier_defaults(plan, recorded)
     if not plan.seed_given:
         plan = plan.with_seed(recorded.seed)
     played = database.last_round()
@@ -254,13 +328,21 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> tuple[Plan
     return plan, True
 
 
-def _unchecked(database: Database) -> dict[str, Row]:
-    """The rows that a resume takes on trust, so that it does not take ever longer."""
-    return covered(database) if database.path.stat().st_size > _CHECKED_WHOLE_BYTES else {}
+def _check_for_damage(database: Database) -> None:
+    """A large record is checked only from its snapshot on, so that resuming it stays quick."""
+    is_large = database.path.stat().st_size > _CHECKED_WHOLE_BYTES
+    if is_large and (ends := covered(database)):
+        database.check(after=ends)
+    else:
+        database.check()
+        database.check_pages()
 
 
 def _record_change(folder: Path, plan: Plan, database: Database) -> None:
-    """The run gets a new id, since only that makes a device take new settings."""
+    """Record that the run goes on with another scenario.
+
+    The run gets a new id, since a device takes new settings only when it joins a new run.
+    """
     round, before = plan.changes[-1]
     memos = {before.machine_ids[m]: memo for m, memo in database.memos().items() if memo}
     now = dict(enumerate(map(memos.get, plan.machine_ids)))
@@ -269,7 +351,7 @@ def _record_change(folder: Path, plan: Plan, database: Database) -> None:
         database.write_memo(machine, now.get(machine))
     database.set("changes", [*(database.get("changes") or ()), [round, plan.text()]])
     database.set("run", secrets.token_hex(8))
-    if header := database.unfinished():  # it is planned anew, but a readmission was promised
+    if header := database.unfinished():  # it will be planned again, but keeps its readmissions
         asked = [before.machine_ids[machine] for machine in header.readmitted]
         database.set("readmitting", sorted({*asked, *(database.get("readmitting") or ())}))
     database.set("opening", None)
@@ -296,7 +378,7 @@ def _check_writable(folder: Path) -> None:
 
 
 def _refuse_emptied(folder: Path) -> None:
-    """A database with no run in it is damaged, if the run has left other traces."""
+    """An empty database counts as damaged if other files show that a run did take place."""
     for name in SUMMARY_FILE, f"{LOGS}/agent.log":
         if (folder / name).exists():
             raise DamagedError(folder / DATABASE_FILE, f"it holds no run, though there is a {name}")

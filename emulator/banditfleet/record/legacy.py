@@ -1,110 +1,125 @@
-"""What it takes to open and resume the run folders of earlier releases. See docs/runs.md.
+"""Brings what earlier releases left in a run's folder up to date. See docs/internals/record.md.
 
-Formats 1 and 2 have no checksums, and were written under other exclusion rules, so their
-verdicts are taken as recorded, up to `earlier_rounds`.
+No other module knows formats 1 and 2. One thing cannot be converted: their rounds were judged by
+earlier exclusion rules. A converted record says up to which round, in `earlier_rules_until`.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+import json
+import os
+import shutil
+import sqlite3
+import zlib
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from banditfleet.record.connections import DamagedError
+from pydantic_core import from_json
+
+from banditfleet.record.checksums import MAPS, MismatchError, Seal, create_tables
+from banditfleet.record.connections import lacks_its_log, side_file
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
-from banditfleet_agent import roster
-from banditfleet_agent.events import Convicted, Event, Unreachable
-from banditfleet_agent.evidence import start_check
-from banditfleet_agent.journal import Batch
+from banditfleet_core.files import replacing
 
-if TYPE_CHECKING:
-    from banditfleet.record.database import Database
-    from banditfleet_agent.agent import Agent
-
-FORMAT = 3
+_OLD_TABLES = "facts", "memos", "batches", "events", "pulls"  # today's, less their checksums
 
 
-def check_earlier_format(database: "Database") -> None:
-    """Formats 1 and 2 have no checksums. This finds the damage that shows without them."""
-    database.check_pages()
-    path, due = database.path, 1
-    for batch in database.batches():
-        if batch.header.first != due:
-            raise DamagedError(path, f"rounds {due} to {batch.header.first - 1} are missing")
-        due = batch.header.last + 1
-    if (opening := database.get("opening")) and opening[0] > due:
-        raise DamagedError(path, f"rounds {due} to {opening[0] - 1} are missing")
-    # An agent switched to the log just before it wrote `begun`, so that went into the log.
-    with path.open("rb") as file:
-        has_log = file.read(19).endswith(b"\2")
-    if has_log and due == 1 and not database.get("begun") and not Path(f"{path}-wal").exists():
-        raise DamagedError(path, f"its pulls are in {path.name}-wal, which is not beside it")
+def needs_converting(connection: sqlite3.Connection) -> bool:
+    [(version,)] = connection.execute("PRAGMA user_version")
+    return version in (1, 2)
 
 
-def earlier_rounds(database: "Database") -> int | None:
-    """The last round played under the rules of formats 1 and 2. None if the run began later."""
-    if database.format < 3:
-        [(last,)] = database.query("SELECT coalesce(max(last), 0) FROM batches")
-    elif (last := database.get("earlier_rounds")) is None:
-        return None
-    if not isinstance(last, int):
-        raise DamagedError(database.path, f"{last!r:.20} is not a round")
-    return last
+def convert(connection: sqlite3.Connection, path: Path) -> None:
+    """Rewrite a database of format 1 or 2 in today's format, in one transaction.
+
+    `path` is the run's own file, of which the connection may hold a copy. Its rows have no
+    checksums, so this first looks for the damage that shows without them.
+    """
+    if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'seal'").fetchall():
+        raise MismatchError("its tables are not those of the format that it states")
+    if connection.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
+        raise MismatchError("its pages do not fit together")
+    with connection:
+        connection.execute("BEGIN")
+        try:
+            _update_facts(connection, path)
+        except (ValueError, TypeError, LookupError):
+            raise MismatchError("its facts cannot be read") from None
+        _add_checksums(connection)
 
 
-def with_earlier_defaults(plan: Plan, recorded: Plan, database: "Database") -> Plan:
-    """A default may have changed since an earlier release wrote it into the folder's scenario."""
-    if earlier_rounds(database) is None or plan.task_name != recorded.task_name:
-        return plan
+def _update_facts(connection: sqlite3.Connection, path: Path) -> None:
+    facts = {name: json.loads(value) for name, value in connection.execute("SELECT * FROM facts")}
+    played, failed_reads = _scan_batches(connection)
+    if (opening := facts.get("opening")) and opening[0] > played + 1:
+        raise MismatchError(f"rounds {played + 1} to {opening[0] - 1} are missing")
+    # An agent switched to WAL mode just before it wrote `begun`, so that went into the log.
+    if not played and not facts.get("begun") and lacks_its_log(path):
+        raise MismatchError(f"its pulls are in {path.name}-wal, which is not beside it")
+    updates: dict[str, object] = {"earlier_rounds": played}
+    if (summary := facts.get("summary")) and "machines" in summary:
+        for number, machine in enumerate(summary["machines"].values()):
+            machine["failed"] = failed_reads[number]  # which those summaries did not count
+        updates["summary"] = summary
+    for name, value in updates.items():
+        connection.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+
+def _scan_batches(connection: sqlite3.Connection) -> tuple[int, Counter[int]]:
+    """The last round, and the number of failed reads for each machine."""
+    played, failed_reads = 0, Counter[int]()
+    for first, last, data in connection.execute("SELECT * FROM batches ORDER BY first"):
+        if first != played + 1:
+            raise MismatchError(f"rounds {played + 1} to {first - 1} are missing")
+        try:
+            _, _, entries = from_json(zlib.decompress(data))
+            for machine, _, _, rewards, _ in entries:
+                failed_reads[machine] += (rewards or []).count(None)
+        except (zlib.error, ValueError, TypeError):
+            raise MismatchError(f"rounds {first} to {last} cannot be read") from None
+        played = last
+    return played, failed_reads
+
+
+def _add_checksums(connection: sqlite3.Connection) -> None:
+    for table in _OLD_TABLES:
+        connection.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
+    create_tables(connection)
+    seal = Seal()
+    for table in _OLD_TABLES:
+        for old in connection.execute(f"SELECT * FROM old_{table} ORDER BY 1"):
+            row = seal.replace(table, None, old) if table in MAPS else seal.append(table, old)
+            connection.execute(f"INSERT INTO {table} VALUES (?{', ?' * len(old)})", row)
+        connection.execute(f"DROP TABLE old_{table}")
+    connection.execute("UPDATE seal SET value = ?, checksum = ?", seal.to_row())
+
+
+def with_earlier_defaults(plan: Plan, recorded: Plan) -> Plan:
+    """The plan that resumes a run begun under earlier rules, which had other defaults.
+
+    Where the user's scenario leaves such a key out, it keeps the value that the run began with.
+    """
     then, given = recorded.written.get("exclusion", {}), plan.written.get("exclusion", {})
     left_out = {"tolerance", "allow_drift"} & (then.keys() - given.keys())
     return load(plan, overrides={f"exclusion.{key}": then[key] for key in left_out})
 
 
-def add_failed_reads(summary: dict[str, Any], plan: Plan, database: "Database") -> None:
-    """A stored summary of format 1 or 2 did not count each machine's failed reads."""
-    if database.format < 3 and summary.get("missed"):
-        failed = [0] * len(plan.machine_ids)
-        for batch in database.batches():
-            for entry in batch.entries:
-                failed[entry.machine] += (entry.rewards or []).count(None)
-        for id, count in zip(plan.machine_ids, failed, strict=True):
-            summary["machines"][id]["failed"] = count
+def restore_backup(path: Path, is_whole: Callable[[Path], bool]) -> None:
+    """If a power cut tore run.db, go back to the run.db-backup that release 0.3.0 kept.
 
-
-class EarlierRounds:
-    """Takes an agent through a record. Up to round `last`, it decides nothing: the events do.
-
-    In those rounds a policy's record was the totals, to which a failed read added nothing. They
-    are no evidence for today's rules, whose first check sees only the pulls after `last`.
+    The torn file is kept as run.db-damaged.
     """
+    backup = side_file(path, "backup")
+    if not is_whole(path) and is_whole(backup):
+        with replacing(side_file(path, "damaged")) as draft:
+            shutil.copyfile(path, draft)
+        side_file(path, "journal").unlink(missing_ok=True)
+        backup.replace(path)
 
-    def __init__(self, last: int = 0, events: Iterable[Event] = ()) -> None:
-        self._last = last
-        self._verdicts: dict[int, list[Event]] = defaultdict(list)
-        self._lost: set[tuple[int, str | None]] = set()
-        for event in events:
-            if isinstance(event, Convicted):
-                self._verdicts[event.round].append(event)
-            elif isinstance(event, Unreachable):
-                self._lost.add((event.round, event.machine))
 
-    def replay(self, agent: "Agent", batch: Batch) -> list[Event]:
-        """What today's rules make of the batch, which is nothing if it was judged before."""
-        first, last = batch.header[:2]
-        if last > self._last:
-            return agent.replay(batch)
-        agent.admit(batch.header)
-        agent.count(batch)
-        for entry in batch.entries:  # failed reads, too, could make a machine unreachable at once
-            lost = (first - 1, agent.settings.machines[entry.machine]) in self._lost
-            if lost and not agent.roster.unreachable[entry.machine]:
-                roster.lose(agent.roster, entry.machine)
-        if agent.check_is_due or last == self._last:
-            agent.evidence.new_failures[:] = 0
-            start_check(agent.evidence)
-        if agent.check_is_due:
-            agent.pass_check(self._verdicts.get(last, ()))
-        if last == self._last:
-            agent.rules.take_over()
-        return []
+def drop_backup(path: Path) -> None:
+    """Release 0.3.0 did not wait for the disk, so its backup goes only once run.db is there."""
+    if (backup := side_file(path, "backup")).exists():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        backup.unlink()

@@ -1,7 +1,7 @@
-"""The state that a record's rows lead to, kept so that a resume need not go through them all.
+"""The agent's saved state, from which a resume goes on without replaying the whole record.
 
-A run has one snapshot, the latest. It is arrays and JSON in NumPy's own format, never a pickle, and
-is written in the same commit as the rows that it covers.
+A run keeps only its latest snapshot. That is arrays and JSON in NumPy's own format, never a pickle,
+and is written in the same commit as the last rows that it covers.
 """
 
 import io
@@ -23,14 +23,14 @@ from banditfleet_agent.events import EVENT_TYPES
 from banditfleet_agent.saving import Saved
 
 LAYOUT = 2
-"""Raise it when the saved state changes. A snapshot in another layout is passed over."""
+"""Raise it when the saved state changes. A snapshot in another layout is ignored."""
 
 _PIECE_BYTES = 1 << 20
-_ADDING_UP = {kind for kind, event_type in EVENT_TYPES.items() if event_type.accumulates}
+_ACCUMULATING = {kind for kind, event_type in EVENT_TYPES.items() if event_type.accumulates}
 
 
 class Snapshot(NamedTuple):
-    ends: dict[str, Row]  # of the logs, when it was taken
+    ends: dict[str, Row]  # where each log ended when it was taken
     saved: Saved
 
 
@@ -64,16 +64,16 @@ def has_true_events(database: Database) -> bool:
 
 
 def _standing(rows: Iterable[Row]) -> list[Row]:
-    """Each machine's last event of each kind, and every one of the kinds that add up."""
+    """Each machine's last event of each kind, and all events of the kinds that accumulate."""
     kept: dict[object, Row] = {}
     for row in rows:
         number, _, kind, machine, *_ = row
-        kept[number if kind in _ADDING_UP else (kind, machine)] = tuple(row)
+        kept[number if kind in _ACCUMULATING else (kind, machine)] = tuple(row)
     return sorted(kept.values(), key=itemgetter(0))
 
 
 def covered(database: Database) -> dict[str, Row]:
-    """The last row of each log that a resume need not read. Empty if it must read them all."""
+    """The last row of each log that the snapshot covers. Empty if there is no usable snapshot."""
     fact = database.get("snapshot")
     return fact["ends"] if fact and fact["layout"] == LAYOUT else {}
 
@@ -101,6 +101,12 @@ def read_snapshot(database: Database) -> Snapshot | None:
             table = table.setdefault(step, {})
         table[name] = value
     return Snapshot(ends, saved)
+
+
+def check_rows(database: Database) -> None:
+    """`Database.check`, allowing for a live agent that replaces its snapshot in the meantime."""
+    database.check(after={"snapshot": database.end("snapshot")})
+    read_snapshot(database)
 
 
 def size_of(saved: Saved) -> int:

@@ -18,7 +18,7 @@ from banditfleet.record.folder import (
     hosting_of,
     read,
 )
-from banditfleet.record.snapshots import has_true_events
+from banditfleet.record.snapshots import check_rows, has_true_events
 from banditfleet.summary import RunSummary
 from banditfleet.tasks import task_part
 from banditfleet_agent.events import Event
@@ -117,8 +117,7 @@ def _verify(folder: Path) -> Verification:
     # A run that is going on must not get ahead of the record between the two reads.
     written = _summary_text(folder)
     with read(folder) as record:
-        # Reading the snapshot checks it, and allows for an agent that has replaced it since.
-        record.database.check({"snapshot": record.database.end("snapshot")})
+        check_rows(record.database)
         invariants: Invariants = task_part(record.plan.task_name, "invariants")
         summary_type = hosting_of(record.plan).SUMMARY
         try:
@@ -140,9 +139,20 @@ def _verify(folder: Path) -> Verification:
         problems = [] if has_true_events(record.database) else ["The snapshot has wrong events."]
     if stored is not None and summary is None:
         problems.append(f"The run is finished, and {SUMMARY_FILE} is missing.")
-    elif stored is not None and summary and summary.model_dump(exclude_unset=True) != stored:
+    elif stored is not None and summary and not _agrees(summary, stored):
         problems.append(f"{SUMMARY_FILE} is not the summary that {DATABASE_FILE} holds.")
     return replace(verification, findings={FILES: problems, **verification.findings})
+
+
+def _agrees(summary: RunSummary, stored: object) -> bool:
+    """Whether each field that summary.json states is the stored one. A later release has more."""
+
+    def agrees(stated: object, stored: object) -> bool:
+        if isinstance(stated, dict) and isinstance(stored, dict):
+            return all(key in stored and agrees(stated[key], stored[key]) for key in stated)
+        return stated == stored
+
+    return agrees(summary.model_dump(exclude_unset=True), stored)
 
 
 def _summary_text(folder: Path) -> str | None:

@@ -271,7 +271,7 @@ def test_a_crash_before_the_folders_scenario_is_replaced_loses_nothing(tmp_path)
 def test_verify_misses_the_event_of_a_change(tmp_path):
     folder = recorded(tmp_path / "run", greenhouse("a"), 40)
     recorded(folder, greenhouse("a", "b"), 50)
-    forge(folder, "UPDATE events SET detail = '{}' WHERE kind = 'changed'")
+    forge(folder, "UPDATE events SET detail = replace(detail, '\"b\"', '') WHERE kind = 'changed'")
     assert "no event says how" in str(banditfleet.verify(folder))
 
 

@@ -1,15 +1,9 @@
 """A record is true or says that it is damaged, whatever became of its file or its agent."""
 
-import math
-import os
 import random
 import shutil
-import signal
 import sqlite3
-import subprocess
-import sys
-from contextlib import closing, contextmanager
-from itertools import product
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,13 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import banditfleet
-from banditfleet.record import connections
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
 from banditfleet.record.export import export
 from banditfleet.record.folder import claim, read
-from tests.support.commands import small, wait_until
-from tests.support.records import recorded
+from tests.support.commands import small
+from tests.support.records import contents, recorded
 
 HERE = Path(__file__).parent
 SCENARIO = small(rounds=192, batch=8)
@@ -148,144 +141,57 @@ def test_a_log_is_checked_from_any_row_on(tmp_path_factory, rewards, data):
             list(database.log("pulls"))
 
 
-WRITER = """
-import pathlib, sys
-from banditfleet.record.database import Database
-database = Database(pathlib.Path(sys.argv[1]), writable=True)
-database.create({"count": 0})
-database.begin_recording()
-for number in range(1, 20_000):
-    database.append("batches", number, number, bytes(300))
-    database.set("count", number)
-    database.commit()
-    print(number, file=open(sys.argv[2], "a"))
-"""
-
-
-def count(path):
-    with closing(Database(path, writable=False)) as database:
-        assert len(list(database.log("batches"))) == database.get("count")
-        return database.get("count")
-
-
-@contextmanager
-def writer(path, told):
-    with subprocess.Popen([sys.executable, "-c", WRITER, path, told]) as process:
-        try:
-            wait_until(told.exists)
-            yield process
-        finally:
-            process.kill()
-
-
-def test_a_live_frozen_or_killed_agents_commits_are_all_read(tmp_path):
-    path, told, copy = tmp_path / "run.db", tmp_path / "told", tmp_path / "copy.db"
-    with writer(path, told) as process, closing(Database(path, writable=False)) as idle:
-        for _ in range(25):
-            count(path)
-            process.send_signal(signal.SIGSTOP)
-            if process.returncode is None:
-                os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            committed = len(told.read_text().split())
-            assert count(path) >= committed
-            try:
-                assert count(shutil.copy(path, copy)) >= committed
-            except DamagedError:  # only in the middle of a commit
-                assert any(Path(f"{path}-journal").read_bytes()[:8])
-            process.send_signal(signal.SIGCONT)
-        assert process.poll() in (None, 0)
-        assert len(list(idle.log("batches"))) == idle.get("count")
-    assert count(path) >= len(told.read_text().split())
-
-
-def test_a_reader_keeps_its_moment_while_the_run_goes_on_and_ends(tmp_path):
-    with closing(Database(tmp_path / "run.db", writable=True)) as agent:
-        agent.create({})
-        agent.begin_recording()
-        for number in range(1, 3_000):
-            agent.append("batches", number, number, bytes(900))
-            agent.commit()
-            if number == 2:
-                reader = Database(agent.path, writable=False)
-    with closing(reader):
-        assert [row[0] for row in reader.log("batches")] == [1, 2]
-
-
-def test_a_commit_that_was_cut_short_is_undone_and_a_copy_without_its_journal_is_refused(
-    stopped, tmp_path
-):
+def test_a_commit_that_was_cut_short_leaves_no_trace(stopped, tmp_path):
     folder, truth = shutil.copytree(stopped, tmp_path / "run"), loaded(stopped)
     with claim(folder, banditfleet.load(folder).plan) as record:
         record.database.begin_recording()
-        record.database.execute("PRAGMA cache_size = 1")  # so that pages spill into the file
+        record.database.execute("PRAGMA cache_size = 1")  # so that pages spill into the log
         record.database.execute("UPDATE batches SET data = zeroblob(9000)")
         record.database.execute("UPDATE facts SET value = zeroblob(90000)")
         killed = shutil.copytree(folder, tmp_path / "killed")
-    bare = shutil.copytree(killed, tmp_path / "bare", ignore=shutil.ignore_patterns("*-journal"))
-    torn = (killed / "run.db").read_bytes()
+    before = contents(killed)
+    assert len(before[killed / "run.db-wal"]) > 90_000
     assert loaded(killed) == truth
-    assert (killed / "run.db").read_bytes() == torn
+    assert contents(killed) == before
     assert resumed(killed) == resumed(folder)
-    with pytest.raises(DamagedError):
-        loaded(bare)
 
 
-def test_a_commit_cut_short_with_any_of_its_pages_written_is_undone(tmp_path):
-    path, killed = tmp_path / "run.db", tmp_path / "killed.db"
-    with closing(Database(path, writable=True)) as agent:
-        agent.create({"count": 0})
-        agent.begin_recording()
-        before = path.read_bytes()
-        agent.append("batches", 1, 1, b"")
-        agent.set("count", 1)
-        agent.execute("UPDATE seal SET checksum = checksum + 1")
-        journal = Path(f"{path}-journal").read_bytes()
-        agent.commit()
-        after = path.read_bytes()
-    pages = [
-        {before[at : at + PAGE], after[at : at + PAGE]} for at in range(PAGE, len(after), PAGE)
-    ]
-    for written in product(*pages):
-        killed.write_bytes(before[:PAGE] + b"".join(written))
-        Path(f"{killed}-journal").write_bytes(journal)
-        assert count(killed) == 0
-
-
-def test_a_resume_after_a_power_cut_gives_the_true_result(stopped, tmp_path, monkeypatch):
-    """Each page is as it was at some commit since the backup, or was never written."""
-    folder, live = tmp_path / "run", tmp_path / "live"
+def test_a_resume_after_a_power_cut_gives_the_true_result(stopped, tmp_path):
+    """The log may end anywhere, and any page of it may never have been written."""
+    live, cut = tmp_path / "live", tmp_path / "cut"
     truth = resumed(shutil.copytree(stopped, tmp_path / "whole"))
-    monkeypatch.setattr(connections, "_BACKUP_SHARE", math.inf)
-    monkeypatch.setattr(connections, "_BACKUP_EVERY_S", 0)
-    files, journals = [], []
 
     def watch(id, round):
-        if round >= 32:
-            monkeypatch.setattr(connections, "_BACKUP_EVERY_S", math.inf)
-        if round >= 40:
-            files.append((live / "run.db").read_bytes())
-            journals.append((live / "run.db-journal").read_bytes())
-            shutil.copytree(live, tmp_path / "cut", dirs_exist_ok=True)
+        if round == 152 and not cut.exists():
+            shutil.copytree(live, cut)
 
     recorded(live, SCENARIO, until=160, silent=watch)
-    assert not list(live.glob("run.db-*"))
-    with closing(Database(tmp_path / "cut/run.db-backup", writable=False)) as backup:
-        assert backup.last_round() == 40
-    restored = 0
-    for seed in range(30):
-        luck = random.Random(seed)
-        shutil.copytree(tmp_path / "cut", folder)
-        pages = range(0, luck.choice([0, *map(len, files)]), PAGE)
-        torn = b"".join(luck.choice(files)[at : at + PAGE].ljust(PAGE, b"\0") for at in pages)
-        (folder / "run.db").write_bytes(torn)
-        (folder / "run.db-journal").write_bytes(luck.choice(journals))
+    log, found = (cut / "run.db-wal").read_bytes(), set()
+    for seed in range(20):
+        folder, luck = shutil.copytree(cut, tmp_path / str(seed)), random.Random(seed)
+        torn, hole = bytearray(log), luck.randrange(PAGE, len(log), PAGE)
+        torn[hole : hole + PAGE] = bytes(PAGE)
+        (folder / "run.db-wal").write_bytes(torn[: luck.randrange(len(log))])
+        found.add(banditfleet.load(folder).summary.rounds)
         assert resumed(folder) == truth, seed
         assert banditfleet.verify(folder), seed
-        restored += (folder / "run.db-damaged").exists()
-        shutil.rmtree(folder)
-    assert restored > 20
-    with claim(tmp_path / "cut", banditfleet.load(live).plan) as record:  # as after `kill -9`
-        assert record.database.last_round() == 152
+    assert len(found) > 5
+    assert banditfleet.load(cut).summary.rounds == 152  # as after `kill -9`
+
+
+@pytest.mark.parametrize("lost", ["run.db-shm", "run.db-*"])
+def test_a_killed_run_with_devices_is_whole_without_its_side_files(stopped, tmp_path, lost):
+    folder = shutil.copytree(stopped, tmp_path / "run")
+    with claim(folder, banditfleet.load(folder).plan) as record:
+        record.database.begin_recording(durable=True)
+        assert record.database.query("PRAGMA fullfsync") == [(1,)]
+        record.database.set("latest", 1)
+        record.database.commit()
+        bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns(lost))
+    before = contents(bare)
+    with read(bare) as record:
+        assert record.database.get("latest") == 1
+    assert contents(bare) == before
 
 
 def test_a_released_run_with_its_pulls_in_the_log_opens_and_is_refused_without_it(tmp_path):

@@ -10,12 +10,9 @@ from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet_core.errors import InputError, RunError
 from tests.support.commands import small, write
+from tests.support.records import contents
 
 PLAN = load(small(rounds=64))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def assert_refused(folder, plan, cause):
@@ -117,18 +114,6 @@ def test_a_tilde_is_the_home_folder(unfinished, monkeypatch):
     assert banditfleet.load("~").folder == unfinished
     with pytest.raises(InputError, match="not a run folder"):
         banditfleet.verify("~nobody-at-all")
-
-
-def test_a_reader_makes_no_file_and_the_agent_leaves_one(tmp_path):
-    """A reader's files would belong to its account, which in a container is not the agent's."""
-    with claim(tmp_path, PLAN) as record, read(tmp_path):
-        assert not list(tmp_path.glob("run.db-*"))
-        record.database.begin_recording(durable=True)
-        record.database.set("begun", 1)
-        record.database.commit()
-        assert [path.name for path in tmp_path.glob("run.db-*")] == ["run.db-journal"]
-        assert record.database.query("PRAGMA fullfsync") == [(1,)]
-    assert not list(tmp_path.glob("run.db-*"))
 
 
 @pytest.mark.parametrize("name", ["summary.json", "logs/agent.log"])

@@ -3,10 +3,13 @@
 `format_2/killed` was begun from `killed.toml`, and died between two checks with a batch in flight.
 In `format_2/device`, porch's reads failed now and then, and three times made it unreachable.
 In `format_2/harmless`, the regret leaves out the best machine, which is defective at rate 0.
+In `format_3`, `finished` was resumed with more rounds. The agents of the other fleets got
+`kill -9`, and left a journal and a backup. In `killed-in-a-commit` that journal is hot.
 """
 
 import csv
 import json
+import random
 import shutil
 import tomllib
 from pathlib import Path
@@ -19,12 +22,12 @@ from banditfleet.record.export import export
 from banditfleet.record.folder import read
 from banditfleet.tasks.fleet.hosting import FleetRun
 from banditfleet_agent.events import Convicted
-from tests.support.records import forge, recorded
+from tests.support.records import contents, forge, recorded
 
 VERDICTS = "verdicts follow from the evidence"
 RUNS = sorted(
     str(path.parent.relative_to(Path(__file__).parent))
-    for path in Path(__file__).parent.glob("format_*/*/run.db")
+    for path in Path(__file__).parent.glob("format_[12]/*/run.db")
 )
 FLEETS = [name for name in RUNS if "covert" not in name]
 
@@ -49,8 +52,9 @@ def assert_sound(folder, earlier_rounds):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_opens_whole_and_is_left_as_it_was(stored, name):
     folder = stored(name)
-    before = (folder / "run.db").read_bytes()
+    before = contents(folder)
     result = banditfleet.load(folder)
+    assert contents(folder) == before
     if name != "format_2/killed":
         written = json.loads((folder / "summary.json").read_text())
         added = {"machines": {"__all__": {"failed", "readmissions"}}}
@@ -63,7 +67,7 @@ def test_a_run_opens_whole_and_is_left_as_it_was(stored, name):
         exported = export(record, folder / "pulls.csv")
     assert exported == np.isfinite(result.columns["reward"]).sum() == result.summary.pulls > 0
     assert banditfleet.write_report(folder).is_file()
-    assert (folder / "run.db").read_bytes() == before
+    assert (folder / "run.db").read_bytes() == before[folder / "run.db"]
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -186,6 +190,54 @@ def test_a_format_1_run_with_drift_goes_on_allowing_for_it(stored):
     assert result.plan.agent.exclusion.allow_drift
     assert result.finished
     assert_sound(folder, 700)
+
+
+@pytest.mark.parametrize(
+    ("name", "rounds"),
+    [("finished", 300), ("killed", 256), ("killed-in-a-commit", 312), ("begun-in-format-2", 832)],
+)
+def test_a_fleet_of_format_3_opens_in_any_state_and_is_left_as_it_was(stored, name, rounds):
+    folder = stored(f"format_3/{name}")
+    before = contents(folder)
+    result = banditfleet.load(folder)
+    assert (result.summary.rounds, result.columns["round"].max()) == (rounds, rounds)
+    assert (verification := banditfleet.verify(folder)), verification
+    assert None not in verification.findings.values()
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["finished", "covert"])
+def test_a_finished_run_of_format_3_gives_the_summary_that_it_wrote(stored, name):
+    folder = stored(f"format_3/{name}")
+    written = json.loads((folder / "summary.json").read_text())
+    assert banditfleet.load(folder).summary.model_dump(exclude_unset=True) == written
+    assert banditfleet.verify(folder)
+
+
+@pytest.mark.parametrize("name", ["killed", "killed-in-a-commit", "begun-in-format-2"])
+def test_a_killed_run_of_format_3_resumes_and_leaves_one_file(stored, name):
+    folder = stored(f"format_3/{name}")
+    assert banditfleet.load(recorded(folder, folder / "scenario.toml")).finished
+    assert (verification := banditfleet.verify(folder)), verification
+    assert not list(folder.glob("run.db-*"))
+
+
+def test_a_run_of_format_3_that_a_power_cut_tore_goes_on_from_its_backup(stored, tmp_path):
+    killed = stored("format_3/killed")
+    scenario = killed / "scenario.toml"
+    unbroken = banditfleet.load(recorded(tmp_path / "unbroken", scenario)).summary
+    versions = [(killed / name).read_bytes() for name in ("run.db", "run.db-backup")]
+    restored = 0
+    for seed in range(8):
+        folder, luck = shutil.copytree(killed, tmp_path / str(seed)), random.Random(seed)
+        pages = range(0, len(versions[0]) if seed else 0, 4096)
+        (folder / "run.db").write_bytes(
+            b"".join(luck.choice(versions)[p : p + 4096] for p in pages)
+        )
+        assert banditfleet.load(recorded(folder, scenario)).summary == unbroken, seed
+        assert banditfleet.verify(folder), seed
+        restored += (folder / "run.db-damaged").exists()
+    assert restored >= 4
 
 
 @pytest.mark.parametrize("name", ["sweep", "sweep-0.2.0"])

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from banditfleet.record.checksums import PaceRow
 from banditfleet.record.database import Database
 from banditfleet.record.export import csv_cell
 from banditfleet.record.folder import Premise, Record
-from banditfleet.record.pace import Pace
 from banditfleet.record.snapshots import standing_events
 from banditfleet.scenario.faults import describe_noise, fault_event
 from banditfleet.summary import Unfinished
-from banditfleet.tasks.fleet.resuming import Resumed
+from banditfleet.tasks.fleet.resuming import ResumedAgent
 from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
@@ -33,12 +33,17 @@ from banditfleet_core.protocol.messages import NO_ARM
 from banditfleet_machines.emulated import injected_noise
 
 SUMMARY = Summary
-UNKNOWN = -2  # -1 is the protocol's NO_ARM
+UNKNOWN = -2  # in a column of arms, where -1 is taken by the protocol's NO_ARM
 
 _ROWS_IN_A_PIECE = 50_000
+# A round's time is recorded only if it is further than both of these from what the pace predicts.
+_PACE_SLACK_ROUNDS = 0.25
+_PACE_SLACK_S = 0.1
 
 
 class SqliteJournal:
+    """The coordinator's `Journal`, kept in the run's database."""
+
     def __init__(
         self, database: Database, machines: Sequence[str], devices: Container[str] = ()
     ) -> None:
@@ -61,7 +66,7 @@ class SqliteJournal:
         self._database.write_batch(batch)
         for machine, memo in memos.items():
             self._database.write_memo(machine, memo)
-            if self._machines[machine] not in self._devices:  # a device's memo is only its own
+            if self._machines[machine] not in self._devices:  # a device's memo may hold anything
                 self._note_injection(machine, memo, batch.header)
 
     def write_events(self, events: Sequence[Event]) -> None:
@@ -71,7 +76,7 @@ class SqliteJournal:
         self._database.commit()
 
     def _note_injection(self, machine: int, memo: str | None, header: BatchHeader) -> None:
-        """An injection goes past the agent, but the machine's memo shows when it took effect."""
+        """Injected noise goes straight to the machine, so the agent learns of it from the memo."""
         injected = injected_noise(memo)
         if injected and injected != self._injected.get(machine) and injected[0] >= header.first:
             noise = injected[1].model_dump(exclude_defaults=True, mode="json")
@@ -93,10 +98,12 @@ class FleetProgress(Progress):
 
 
 class FleetRun:
+    """A fleet's `HostedRun`."""
+
     def __init__(self, plan: FleetPlan, database: Database) -> None:
         self._plan, self._database = plan, database
-        self._resumed = resumed = Resumed(plan, database)
-        self._pace = Pace(database, plan.timing.round_s)
+        self._resumed = resumed = ResumedAgent(plan, database)
+        self._pace = PaceRow(*database.last_row("pace") or ())
         journal = SqliteJournal(database, plan.machine_ids, plan.agent.devices)
         journal.between_batches = resumed.snapshot_if_due
         self.coordinator = Coordinator(
@@ -128,14 +135,14 @@ class FleetRun:
     def summary(self, unfinished: Unfinished) -> Summary:
         resumed_at = [e.round for e in self._standing_events() if isinstance(e, RunResumed)]
         resumed, header = self._resumed, self._database.unfinished()
-        if header and header.readmitted:  # the agent has lifted a verdict that the record has not
-            resumed = Resumed(self._plan, self._database)
+        if header and header.readmitted:  # the agent is ahead of the record by a readmission
+            resumed = ResumedAgent(self._plan, self._database)
         summary = resumed.scorekeeper.summarize(resumed.agent, unfinished, resumed_at)
         ids = self._plan.machine_ids
         return summary.with_absent(ids[machine] for machine in self.coordinator.awaited_devices)
 
     def check_premise(self, unsaved: Iterable[Event]) -> Premise | None:
-        """Go by the record, so that a resumed run neither repeats a breach nor loses one."""
+        """It goes by the record, so that a resumed run tells of each breach exactly once."""
         if not premise.applies(self._plan):
             return None
         events = [*self._standing_events(), *unsaved]
@@ -148,10 +155,19 @@ class FleetRun:
 
     def _observe(self, batch: Batch) -> None:
         self._resumed.observe(batch)
-        self._pace.note(batch.header.first, time.time() - self.coordinator.clock.lasted_s)
+        self._note_pace(batch.header.first, time.time() - self.coordinator.clock.lasted_s)
         # A scheduled fault is recorded with the first round that it touched, and so only once.
         while self._faults and self._faults[0].at < batch.header.last:
             self._database.write_events([fault_event(self._faults.popleft())])
+
+    def _note_pace(self, round: int, began: float) -> None:
+        """Record when a round began, but only if that does not follow from the last such row."""
+        round_s = self._plan.timing.round_s
+        slack_s = max(_PACE_SLACK_ROUNDS * round_s, _PACE_SLACK_S)
+        is_off_pace = round_s and abs(began - self._pace.time_of(round)) > slack_s
+        if is_off_pace or round_s != self._pace.round_s:
+            self._pace = PaceRow(round, began, round_s)
+            self._database.append("pace", *self._pace)
 
 
 def open_run(record: Record) -> FleetRun:
@@ -169,13 +185,14 @@ class Pulls(NamedTuple):
     machine: Ints  # its place in `plan.all_ids`
     arm: Ints  # the command, as its place in `plan.agent.arms`; UNKNOWN if the machine was silent
     reward: Floats  # NaN for a missed pull
-    pulled: Ints  # the arm really pulled; NO_ARM for a stuck reward; UNKNOWN if missed or untold
+    pulled: Ints  # the arm really pulled; NO_ARM for a stuck reward; UNKNOWN if not reported
 
 
 def read_pulls(record: Record) -> Iterator[Pulls]:
-    """The whole table in order. A piece holds whole rounds, and its size is bounded."""
+    """Every pull in order, in pieces of bounded size that each hold whole rounds."""
     entries: list[MachineBatch] = []
     rows, places = 0, {id: place for place, id in enumerate(record.plan.all_ids)}
+    # A batch numbers its machines by the scenario that held then, which may since have changed.
     renumbering = deque(
         (round, [places[id] for id in before.machine_ids]) for round, before in record.plan.changes
     )

@@ -1,47 +1,89 @@
-"""From a fleet's record back to its agent: the snapshot, and then the batches and changes since."""
+"""Rebuilds a fleet's agent from its record: the snapshot, then the batches and changes since."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from banditfleet.record.checksums import START
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
-from banditfleet.record.legacy import EarlierRounds, earlier_rounds
 from banditfleet.record.snapshots import read_snapshot, size_of, write_snapshot
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Scorekeeper
+from banditfleet_agent import roster
 from banditfleet_agent.agent import Agent
-from banditfleet_agent.events import Event
+from banditfleet_agent.events import Convicted, Event, Unreachable
+from banditfleet_agent.evidence import start_check
 from banditfleet_agent.journal import Batch
 from banditfleet_agent.saving import Saved
 from banditfleet_agent.settings import AgentSettings
 
-# The work of replaying is counted in pulls. A snapshot is due after about 0.1 s of it, or once that
-# is many times what the snapshot costs.
+# The work that a resume would have to repeat is counted in pulls. A snapshot is due after about
+# 0.1 s of it. A large snapshot costs more to write, and so is due only after more work.
 WORK_BETWEEN_SNAPSHOTS = 30_000
 _WORK_OF_AN_ENTRY = 10
 _BYTES_FOR_A_PULL = 10
 
 
-class Replay:
-    """An agent and its scorekeeper, which follow a run's batches through each of its plans."""
+class EarlierRules:
+    """Replays the rounds up to `until`, which an earlier release judged by its own rules.
 
-    def __init__(self, plan: FleetPlan, earlier: EarlierRounds, last_round: int) -> None:
+    There the agent decides nothing, and takes its verdicts from the recorded events. Those pulls
+    are no evidence for today's rules, and their failed reads stay out of each policy's history.
+    """
+
+    def __init__(self, until: int = 0, events: Iterable[Event] = ()) -> None:
+        self.until = until
+        self._verdicts: dict[int, list[Event]] = defaultdict(list)
+        self._lost: set[tuple[int, str | None]] = set()
+        for event in events:
+            if isinstance(event, Convicted):
+                self._verdicts[event.round].append(event)
+            elif isinstance(event, Unreachable):
+                self._lost.add((event.round, event.machine))
+
+    def replay(self, agent: Agent, batch: Batch) -> None:
+        first, last = batch.header[:2]
+        agent.admit(batch.header)
+        agent.count(batch)
+        # Under those rules, failed reads could make a machine unreachable in any batch.
+        for entry in batch.entries:
+            lost = (first - 1, agent.settings.machines[entry.machine]) in self._lost
+            if lost and not agent.roster.unreachable[entry.machine]:
+                roster.lose(agent.roster, entry.machine)
+        if agent.check_is_due or last == self.until:
+            agent.evidence.new_failures[:] = 0
+            start_check(agent.evidence)
+        if agent.check_is_due:
+            agent.pass_check(self._verdicts.get(last, ()))
+        if last == self.until:
+            agent.rules.take_over()
+
+
+class RebuiltAgent:
+    """An agent and its scorekeeper, which are fed a run's batches and changes of scenario."""
+
+    def __init__(self, plan: FleetPlan, earlier: EarlierRules, last_round: int) -> None:
         self.scorekeeper = Scorekeeper(plan)
         self._plan, self._earlier, self._last_round = plan, earlier, last_round
-        self._changes = 0  # how many of them the agent has had
+        self._changes = 0  # how many of the plan's changes have been applied
         self.agent = Agent(self._settings())
         self._prepared: Agent | None = None
 
     def play(self, batch: Batch) -> list[Event]:
+        """Returns the events that today's rules make of the batch."""
         self.take_changes()
         if self._prepared is not self.agent:
             self._prepared = self.agent
             self.agent.rules.prepare(self._last_round - self.agent.round)
         self.scorekeeper.add(batch)
-        return self._earlier.replay(self.agent, batch)
+        if batch.header.last > self._earlier.until:
+            return self.agent.replay(batch)
+        self._earlier.replay(self.agent, batch)
+        return []
 
     def take_changes(self, most: int | None = None) -> None:
-        """Those that were made after the agent's last round, among the run's first `most`."""
+        """Apply the changes of scenario that are due by now, up to `most` in the whole run."""
         changes = self._plan.changes[:most]
         while self._changes < len(changes) and changes[self._changes].round <= self.agent.round:
             self._changes += 1
@@ -60,7 +102,10 @@ class Replay:
             self.scorekeeper.restore(saved["pulled"])
 
     def _settings(self) -> AgentSettings:
-        """An earlier plan runs the latest one's modules, which have their data beside them."""
+        """The settings that hold now, but with the user's modules from the latest plan.
+
+        Only those modules have their data files beside them.
+        """
         settings, latest = self._plan.history[self._changes][1].agent, self._plan.agent
         moved = {  # machines that share a policy must go on sharing it
             id(each): replace(each, own=replace(each.own, modules=latest.modules))
@@ -73,16 +118,16 @@ class Replay:
         )
 
 
-class Resumed(Replay):
-    """Where a record ends. It goes on to take the snapshots, as the agent plays further."""
+class ResumedAgent(RebuiltAgent):
+    """The agent as it was at the end of a record. As it plays on, this takes its snapshots."""
 
     def __init__(self, plan: FleetPlan, database: Database) -> None:
         self._database = database
         self._work = 0
         snapshot = read_snapshot(database)
-        last = earlier_rounds(database) or 0
-        events = database.events() if last and not snapshot else ()
-        super().__init__(plan, EarlierRounds(last, events), database.last_round())
+        until = database.earlier_rules_until or 0
+        events = database.events() if until and not snapshot else ()
+        super().__init__(plan, EarlierRules(until, events), database.last_round())
         if snapshot:
             try:
                 self.restore(snapshot.saved)
@@ -95,7 +140,7 @@ class Resumed(Replay):
         self._work_due = max(WORK_BETWEEN_SNAPSHOTS, size_of(self.save()) // _BYTES_FOR_A_PULL)
 
     def observe(self, batch: Batch) -> None:
-        """A new batch, which the agent gets from its coordinator."""
+        """Count a newly played batch. The agent itself gets it from its coordinator."""
         self.scorekeeper.add(batch)
         self._add_work(batch)
 

@@ -10,10 +10,9 @@ from typing import Any, cast
 
 from banditfleet.record.closeness import is_close
 from banditfleet.record.folder import Record
-from banditfleet.record.legacy import EarlierRounds, earlier_rounds
 from banditfleet.record.snapshots import differing, read_snapshot
 from banditfleet.record.verify import MOST_VIOLATIONS, Verification, is_finished
-from banditfleet.tasks.fleet.resuming import Replay
+from banditfleet.tasks.fleet.resuming import EarlierRules, RebuiltAgent
 from banditfleet.tasks.fleet.scenario.changes import change_event
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
@@ -163,8 +162,8 @@ class VerdictsFollow(Invariant):
 
     def __init__(self, run: RecordedRun, state: FleetState) -> None:
         super().__init__(run, state)
-        earlier = EarlierRounds(run.earlier_rounds, run.events)
-        self._replay = Replay(run.plan.as_recorded(run.events), earlier, run.last_round)
+        earlier = EarlierRules(run.earlier_rounds, run.events)
+        self._replay = RebuiltAgent(run.plan.as_recorded(run.events), earlier, run.last_round)
         self._due: dict[_Entry, Any] = {}
         self._snapshot = run.snapshot
 
@@ -245,7 +244,7 @@ def read_run(record: Record, events: list[Event], summary: Summary | None) -> Re
         database.batches,
         events,
         summary,
-        earlier_rounds(database) or 0,
+        database.earlier_rules_until or 0,
         database.last_round(),
         snapshot.saved if snapshot else None,
     )
