@@ -4,14 +4,14 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count, groupby, islice
+from itertools import count, groupby
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from banditfleet_core.arrays import Floats
-from banditfleet_core.policies import Commands, commander
+from banditfleet_core.policies import commander
 from banditfleet_core.protocol.messages import NO_ARM, Hello, MessageError, Request, Reward, Round
 from banditfleet_core.registry import UserSteps
 from banditfleet_core.streams import derive
@@ -118,7 +118,7 @@ class EmulatedBandit(Bandit):
         self._chooser: userpolicy.LoadedPolicy | None = None
         self._memory: list[float] = []
         self._policy_number = 0
-        self._commands: Callable[[list[int], list[float]], Commands] = lambda *_: iter(())
+        self._commands: Callable[[list[int], list[float]], Iterator[int]] = lambda *_: iter(())
         if hello.policy.name != "custom":
             if own:
                 raise MessageError(f"the agent expects {hello.policy.name}, and not {own.name}")
@@ -155,12 +155,6 @@ class EmulatedBandit(Bandit):
         for stretch, phase, rounds in self._spans(request.rounds):
             first = request.first_pull + len(commands)
             picks, draws = self._commands(counts, sums), self._draws(first, len(rounds))
-            if self._is_plain(stretch, memo):
-                given, earned = self._pull_plainly(phase, iter(draws), picks, counts, sums)
-                commands += given
-                rewards += earned
-                pulled += given
-                continue
             for number, round, draw in zip(count(first), rounds, draws):
                 command, arm, reward = self._pull(
                     stretch, phase, round, number, draw, picks, counts, sums, memo
@@ -205,43 +199,6 @@ class EmulatedBandit(Bandit):
         draws: list[float] = block[first - start : first - start + pulls].tolist()
         return draws
 
-    def _is_plain(self, stretch: int, memo: _Memo) -> bool:
-        """Whether `_pull` would only take the index's command, and report that arm's reward."""
-        noise, objects = self._stretches[stretch][0], self._objects
-        return (
-            memo.spent_on(noise) >= noise.budget
-            and forced_command(noise.model, noise) == NO_ARM
-            and not (self._chooser or objects.policy or objects.learners)
-            and stretch > self._keep_last_through
-            and memo.last is None
-            and not isinstance(self._rewards, InOrder)
-        )
-
-    def _pull_plainly(
-        self,
-        phase: int,
-        draws: Iterator[float],
-        picks: Commands,
-        counts: list[int],
-        sums: list[float],
-    ) -> tuple[list[int], list[float]]:
-        assert not isinstance(self._rewards, InOrder)
-        reward_of, commands, rewards = self._rewards.reward, [], []
-        for draw, (command, lead) in zip(draws, picks, strict=False):
-            total = sums[command] + (reward := reward_of(phase, command, draw))
-            commands.append(command)
-            rewards.append(reward)
-            if lead:
-                before = len(rewards)
-                for further in islice(draws, lead):
-                    total += (reward := reward_of(phase, command, further))
-                    rewards.append(reward)
-                counts[command] += len(rewards) - before
-                commands += [command] * (len(rewards) - before)
-            counts[command] += 1
-            sums[command] = total
-        return commands, rewards
-
     def _pull(
         self,
         stretch: int,
@@ -249,7 +206,7 @@ class EmulatedBandit(Bandit):
         round: int,
         number: int,
         draw: float,
-        picks: Commands,
+        picks: Iterator[int],
         counts: list[int],
         sums: list[float],
         memo: _Memo,
@@ -266,7 +223,7 @@ class EmulatedBandit(Bandit):
         elif command == NO_ARM and self._objects.policy:
             command = self._objects.command(counts, sums, round, number)
         elif command == NO_ARM:
-            command, _ = next(picks)
+            command = next(picks)
 
         if (spent := memo.spent_on(noise)) >= noise.budget:
             arm, reward = command, self._reading(phase, command, round, draw)

@@ -31,13 +31,6 @@ class Run(SimpleNamespace):
     alpha: float
 
 
-MARGIN = 1e-9  # far above the error of an index that is solved for
-_SHORTEST_LEAD = 6  # that saves more than it costs to find
-_LEAST_COUNT_FOR_LEADS = 2_000  # below it, few are so long
-
-Commands = Iterator[tuple[int, int]]
-"""Each with its lead: for so many further pulls it stays the command, whatever they earn."""
-
 POLICIES = discover(sys.modules[__name__])
 POLICY_NUMBERS = {name: number for number, name in enumerate(POLICIES)}
 POLICY_SETTINGS = settings_of(
@@ -71,34 +64,24 @@ def index(policy: int, exploration: float, total: float, count: int) -> float:
 
 def commander(
     name: str | int, exploration: float
-) -> Callable[[Sequence[int], Sequence[float]], Commands]:
+) -> Callable[[Sequence[int], Sequence[float]], Iterator[int]]:
     """A function from a machine's counts and reward sums to its commands, one after another.
 
-    Add each command's rewards to those lists before taking the next. A user's index goes by the
+    Add each command's reward to those lists before taking the next. A user's index goes by the
     number of its `UserSteps`.
     """
     policy = POLICY_NUMBERS[name] if isinstance(name, str) else name
     # From one request to the next, most indices stay as they are.
     index_of = lru_cache(2 * MAX_ARMS)(partial(index, policy, exploration))
     tried = POLICIES[name].index if isinstance(name, str) else partial(_index, policy)
-    # A user's index is known to be monotone only on a grid.
-    least = _LEAST_COUNT_FOR_LEADS if isinstance(name, str) else math.inf
 
-    def commands(counts: Sequence[int], sums: Sequence[float]) -> Commands:
+    def commands(counts: Sequence[int], sums: Sequence[float]) -> Iterator[int]:
         """Algorithm 1, line 3: the highest index, and the first arm on a tie."""
         ranking = [(-each, arm) for arm, each in enumerate(map(index_of, sums, counts))]
         heapify(ranking)
-        look_at = least
         while True:
-            command, lead = ranking[0][1], 0
-            if (count := counts[command]) >= look_at:
-                own, rival = -ranking[0][0], MARGIN - min(ranking[1:3], default=(0.0,))[0]
-                # A guess at how long it would stay ahead if it earned nothing, and the proof.
-                lead = int(count * (own - rival) / own) if 0 < rival < own < math.inf else 0
-                short = lead < _SHORTEST_LEAD
-                if short or tried(sums[command], count + lead, exploration) <= rival:
-                    lead, look_at = 0, count + 2 * _SHORTEST_LEAD
-            yield command, lead
+            command = ranking[0][1]
+            yield command
             if count := counts[command]:
                 heapreplace(ranking, (-tried(sums[command], count, exploration), command))
 
@@ -108,4 +91,4 @@ def commander(
 def chooser(name: str | int, exploration: float) -> Callable[[Sequence[int], Sequence[float]], int]:
     """A function from a machine's counts and reward sums to its next command."""
     commands = commander(name, exploration)
-    return lambda counts, sums: next(commands(counts, sums))[0]
+    return lambda counts, sums: next(commands(counts, sums))

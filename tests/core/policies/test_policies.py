@@ -65,17 +65,13 @@ class TestEveryPolicy:
 @pytest.mark.parametrize("name", POLICIES)
 @pytest.mark.parametrize("arms", [1, 3])
 def test_commands_taken_in_a_row_are_those_chosen_one_by_one(name, arms):
-    """The best arm dies halfway, so that a leader earns nothing for as long as it stays ahead."""
+    """The best arm dies halfway, so that the order of the commands changes."""
     bonus = exploration(name, Run(lambda_=0.25, alpha=0, **FLEET, **defaults(name)))
     counts, sums, choose = [0] * arms, [0.0] * arms, chooser(name, bonus)
-    commands, pull, longest = commander(name, bonus)(counts, sums), 0, 0
-    while pull < 12_000:
-        command, lead = next(commands)
-        longest = max(longest, lead)
-        for _ in range(min(1 + lead, 500)):
-            assert command == choose(counts, sums)
-            mean, pull = [0.9 if pull < 6_000 else 0.0, 0.7, 0.5][command], pull + 1
-            if pull % 50:  # the others are failed reads
-                counts[command] += 1
-                sums[command] += uniform(1, pull) < mean
-    assert longest > 1
+    commands = commander(name, bonus)(counts, sums)
+    for pull, command in zip(range(1, 3_000), commands, strict=False):
+        assert command == choose(counts, sums)
+        mean = [0.9 if pull < 1_500 else 0.0, 0.7, 0.5][command]
+        if pull % 50:  # the others are failed reads
+            counts[command] += 1
+            sums[command] += uniform(1, pull) < mean

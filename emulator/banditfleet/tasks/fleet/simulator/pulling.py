@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from banditfleet_agent.evidence import Evidence, add_streak
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.distributions import ziggurat
-from banditfleet_core.policies import MARGIN, index
+from banditfleet_core.policies import index
 from banditfleet_core.protocol import MAX_ROUNDS
 from banditfleet_core.protocol.messages import NO_ARM
 from banditfleet_core.streams import uniform
@@ -68,6 +68,8 @@ _PHASE = np.dtype(
 )
 
 BERNOULLI, GAUSSIAN, REPLAY, IN_ORDER = range(4)
+
+_INDEX_ERROR = 1e-9  # far above the error of an index that is found by iteration, like KL-UCB's
 
 
 class World(NamedTuple):
@@ -284,6 +286,6 @@ def _streak(
     streak = int(min(0.9 * (indices[command] - rival) * count + 1.0, most))
     if streak > 1:
         lowest = index(policy, exploration, sums[command], count + streak - 1)
-        if lowest > rival + MARGIN:
+        if lowest > rival + _INDEX_ERROR:
             return command, streak
     return command, 1
