@@ -12,7 +12,6 @@ from pydantic import Field
 
 from banditfleet_core.errors import InputError
 from banditfleet_core.usercode.calling import guarded
-from banditfleet_core.usercode.repeatability import SharedState
 
 USER_STEPS = (
     *("index", "choose", "update"),
@@ -74,8 +73,6 @@ class UserSteps:
         self.plain = {step: guarded(f"{name}: {step}", each) for step, each in checked.items()}
         for step, each in checked.items():
             _check_arguments(name, vars(module).get(step), list(inspect.signature(each).parameters))
-        own = (vars(module).get(step) for step in USER_STEPS)
-        self.shared = SharedState(name, filter(callable, own))
         self.addresses = array("q", [0] * len(USER_STEPS))
         self.number = self.addresses.buffer_info()[0]
         self.by_number[self.number] = self

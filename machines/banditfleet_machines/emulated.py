@@ -13,7 +13,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from banditfleet_core.arrays import Floats
 from banditfleet_core.policies import commander
 from banditfleet_core.protocol.messages import NO_ARM, Hello, MessageError, Request, Reward, Round
-from banditfleet_core.registry import UserSteps
 from banditfleet_core.streams import derive
 from banditfleet_core.usercode import policies as userpolicy
 from banditfleet_core.usercode.loading import UserModules
@@ -117,7 +116,6 @@ class EmulatedBandit(Bandit):
         own = self._settings.custom_policy
         self._chooser: userpolicy.LoadedPolicy | None = None
         self._memory: list[float] = []
-        self._policy_number = 0
         self._commands: Callable[[list[int], list[float]], Iterator[int]] = lambda *_: iter(())
         if hello.policy.name != "custom":
             if own:
@@ -126,9 +124,8 @@ class EmulatedBandit(Bandit):
         elif own is None:
             raise MessageError("the agent expects a policy class, and this machine has none")
         elif own.is_file:
-            self._policy_number = own.loaded.steps.number
             if own.loaded.monotone:
-                self._commands = commander(self._policy_number, own.loaded.params.exploration)
+                self._commands = commander(own.loaded.steps.number, own.loaded.params.exploration)
             else:
                 self._chooser, self._memory = own.loaded, [0.0] * own.loaded.memory
 
@@ -165,11 +162,7 @@ class EmulatedBandit(Bandit):
                 commands.append(command)
                 rewards.append(reward)
                 pulled.append(arm)
-        self._objects.check_shared()
-        for steps in self._files:
-            steps.shared.check()
-        if self._memory or self._objects.learners:
-            memo.state = self._state = self._objects.save(self._memory)
+        memo.state = self._state = self._objects.save(self._memory)
         kept = memo.spent or memo.injected or memo.state or memo.last is not None
         text = memo.model_dump_json(exclude_defaults=True) if kept else None
         return ReplyBody(commands, rewards, pulled, text)
@@ -288,8 +281,6 @@ class EmulatedBandit(Bandit):
         needing = (place for place, (noise, *_) in enumerate(self._stretches) if noise.needs_last)
         self._keep_last_through = max(needing, default=-1)
         self._injected = injected
-        numbers = [noise.model for noise, *_ in self._stretches] + [self._policy_number]
-        self._files = list(filter(None, map(UserSteps.by_number.get, numbers)))
 
     def _check_fit(self, noise: Noise) -> None:
         try:

@@ -180,8 +180,6 @@ class CalibratedRules(Rules):
         self._history.add(round - period + 1, round, self._evidence)
         judged = ~(self._roster.excluded | self._roster.suspect)
         self._find(state, round)
-        for steps in self._users:
-            steps.shared.check()
         for machine, event in self._recorded.get(round, {}).items():
             if judged[machine] and state.machines[machine]["rule"] == NO_RULE:
                 state.machines[machine]["rule"] = rule_names(self._settings).index(event.rule)

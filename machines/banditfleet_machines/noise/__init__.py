@@ -6,7 +6,7 @@ simulator compiles: `forced_command`, `pulled_arm` and `reported`. All else is o
 ATTACK                                  True for an attack of kind = "corrupted", with a `budget`
 SETTINGS                                its own keys, each a `Setting`
 NEEDS_ROUND, NEEDS_LAST                 True if it reads `pull.round`, or `pull.last`. A user's
-                                        file that names them needs neither.
+                                        file always gets both.
 FALSIFIES                               False if it has `reported` and makes up no reward
 check(noise, arms)                      raises `ValueError` if the settings do not fit the arms
 harmless(noise)                         whether these settings never change a pull
@@ -146,8 +146,7 @@ class Noise(_ModelKeys):
         names = vars(steps.module)
         vars(params).update(usercode.settings(name, steps.module, self.options or {}, _TAKEN))
         params.model, params.arms = steps.number, len(table)
-        params.needs_round = bool(names.get("NEEDS_ROUND")) or self._modules.mention("round")
-        params.needs_last = bool(names.get("NEEDS_LAST")) or self._modules.mention("last")
+        params.needs_round = params.needs_last = True
         for step, arguments in ("check", (len(table),)), ("prepare", (table, rounds)):
             if step in names:
                 guarded(f"{name}: {step}", names[step])(params, *arguments)

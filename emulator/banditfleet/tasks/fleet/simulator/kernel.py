@@ -175,7 +175,9 @@ def _check(setup: Setup, fleet: RunState, state: State, round: int) -> None:
         own, checked = fleet.machines[machine], state.machines[machine]
         if own["excluded_at"] == 0 and state.roster.excluded[machine]:
             own["excluded_at"] = round
-        if due and (checked["cleared"] != NOTHING or evidence.failures[machine] > 0):
+        second_chance = due and checked["cleared"] != NOTHING
+        fleet.progress[0]["second_chances"] += second_chance
+        if second_chance or (due and evidence.failures[machine] > 0):
             _refresh_indices(fleet, state, machine)
     roster.pass_check(state.roster)
     for machine in range(len(fleet.machines) if setup.readmit_after else 0):

@@ -86,7 +86,7 @@ class Callbacks:
 
     def reboot(self) -> None:
         """New objects, with only what a memo would have brought back."""
-        saved = self.objects.save([]) if self.objects.learners else None
+        saved = self.objects.save([])
         self._boot()
         self.objects.restore(saved)
 

@@ -14,7 +14,7 @@ from banditfleet.simulation.workers import map_seeds
 from banditfleet.tasks.fleet.regret import regret
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import kernel
-from banditfleet.tasks.fleet.simulator.pulling import Records, World
+from banditfleet.tasks.fleet.simulator.pulling import World
 from banditfleet.tasks.fleet.simulator.tables import RunState, Setup, Tables
 from banditfleet.tasks.fleet.summary import Summary, Tally, summarize
 from banditfleet_agent.comparison.state import NO_RULE, State
@@ -46,11 +46,12 @@ def simulate_with_curves(
     tables = _prepared(plan)
     faulty = len(faulty_machines(plan))
     runs = []
-    for summary, points in map_seeds(partial(_run_or_blame, plan, tables), seeds, 1, abandoned):
+    for summary, fleet in map_seeds(partial(_run_or_blame, plan, tables), seeds, 1, abandoned):
+        points, second_chances = fleet.points, int(fleet.progress[0]["second_chances"])
         curves = {"regret": regret(plan, tables.curve_rounds, points["earned"])}
         curves |= {"caught": points["caught"] / faulty} if faulty else {}
         rounded = {name: (each.round(_DECIMALS) + 0.0).tolist() for name, each in curves.items()}
-        runs.append(SimulatedRun(summary, rounded))
+        runs.append(SimulatedRun(summary, rounded, {"second_chances": second_chances}))
     return runs
 
 
@@ -88,7 +89,7 @@ def _kernel() -> Callable[..., int]:
 
 def _run_or_blame(
     plan: FleetPlan, tables: Tables, seed: int, abandoned: Event
-) -> tuple[Summary, Records]:
+) -> tuple[Summary, RunState]:
     """Machine code knows no lines. So a user's file that fails is run again as plain Python."""
     try:
         return _run(plan, tables, seed, abandoned)
@@ -114,7 +115,7 @@ def _callbacks(plan: FleetPlan, seed: int, fleet: RunState, state: State) -> dic
     return made
 
 
-def _run(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> tuple[Summary, Records]:
+def _run(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> tuple[Summary, RunState]:
     """The run's summary, and its points."""
     setup, world = tables.setup, tables.world
     fleet, state = tables.run_state(seed), tables.agent_state(seed)
@@ -128,7 +129,7 @@ def _run(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> tuple[
         until = min(played + step, boots[-1].at if boots else setup.rounds)
         played = _kernel()(setup, world, fleet, state, played, until)
         for each in callbacks.values():
-            each.objects.check_shared()
+            each.objects.save([])  # it raises where `run` would, on a state that cannot be kept
     tally = Tally(
         outcome="all-excluded" if excluded.all() else "completed",
         rounds=played,
@@ -137,7 +138,7 @@ def _run(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> tuple[
         pulled=[fleet.pulled[first:end] for first, end in pairwise(tables.tally_rows)],
         verdicts=_verdicts(plan, fleet, state),
     )
-    return summarize(plan.with_seed(seed), tally), fleet.points
+    return summarize(plan.with_seed(seed), tally), fleet
 
 
 def _verdicts(plan: FleetPlan, fleet: RunState, state: State) -> dict[int, tuple[int, str]]:

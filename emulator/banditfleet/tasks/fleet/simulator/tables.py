@@ -29,7 +29,7 @@ DOWN, UP, READMIT, POINT, END = range(5)
 
 _STOP = np.dtype([("after", int), ("kind", int), ("number", int)])  # of the machine, or the point
 _POINT = np.dtype([("earned", float), ("caught", int)])
-_PROGRESS = np.dtype([("stop", int), ("earned", float)])
+_PROGRESS = np.dtype([("stop", int), ("earned", float), ("second_chances", int)])
 _MACHINE = np.dtype(
     [
         *STATE,
