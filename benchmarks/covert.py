@@ -12,9 +12,8 @@ from scipy.optimize import minimize
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.covert.simulation import simulate_seeds
 from banditfleet.tasks.covert.summary import settings_of
-from banditfleet_agent.covert import modes, planner
+from banditfleet_agent.covert import planner, strategy
 from banditfleet_agent.covert.ledger import overlaps
-from banditfleet_agent.covert.strategy import Strategy
 from banditfleet_agent.jit.compiling import compiled
 from banditfleet_core.streams import machine_seed
 from banditfleet_machines.covert import gaussian_reward, reward_key
@@ -60,11 +59,11 @@ def slsqp_plan(overlap, price, counts, leader, bounds):
 
 
 def baseline_pulls(plan):
-    strategy, key = Strategy(settings_of(plan)), reward_key(machine_seed(plan.seed, "sensor"))
-    with patch.object(modes, "plan", slsqp_plan):
-        while strategy.outcome is None:
-            strategy.observe(gaussian_reward(plan.arms[strategy.arm], key, strategy.ledger.pulls))
-    return strategy.ledger.pulls
+    agent, key = strategy.Strategy(settings_of(plan)), reward_key(machine_seed(plan.seed, "sensor"))
+    with patch.object(strategy, "plan", slsqp_plan):
+        while agent.outcome is None:
+            agent.observe(gaussian_reward(plan.arms[agent.arm], key, agent.ledger.pulls))
+    return agent.ledger.pulls
 
 
 def timed(work):

@@ -9,7 +9,7 @@ from banditfleet.simulation.estimates import Estimate, mean, share
 from banditfleet.tasks.covert.simulation import simulate_seeds
 from banditfleet.tasks.covert.summary import aggregate
 from banditfleet.tasks.covert.warden import warden_floor, watch_modes
-from banditfleet_agent.covert.state import MODES
+from banditfleet_agent.covert.strategy import MODES
 from benchmarks.results.figures import curve, figure, table
 
 INSTANCES = {

@@ -1,7 +1,6 @@
 """The three reference instances of the covert task, and a run of the plain state machine."""
 
-from banditfleet_agent.covert.state import CovertSettings
-from banditfleet_agent.covert.strategy import Strategy
+from banditfleet_agent.covert.strategy import CovertSettings, Strategy
 from banditfleet_core.streams import derive
 from banditfleet_machines.covert import gaussian_reward
 

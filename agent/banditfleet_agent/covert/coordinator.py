@@ -6,8 +6,7 @@ from typing import Protocol
 
 from banditfleet_agent.coordinator import RunUntil, notices
 from banditfleet_agent.covert.ledger import Ledger
-from banditfleet_agent.covert.state import CovertSettings
-from banditfleet_agent.covert.strategy import PullRecord, Strategy
+from banditfleet_agent.covert.strategy import CovertSettings, PullRecord, Strategy
 from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.events import Back, Event, Unreachable
 from banditfleet_agent.settings import Timing

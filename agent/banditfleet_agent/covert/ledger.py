@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditfleet_agent.covert.state import Constants
 from banditfleet_core.arrays import Floats
 from banditfleet_core.streams import uniform
 
@@ -77,14 +76,20 @@ class Ledger(NamedTuple):
 
 
 def advance(
-    constants: Constants, ledger: Ledger, waits: int, mix: Floats, alpha: float, cost: float
+    ledger: Ledger,
+    mix: Floats,
+    alpha: float,
+    cost: float,
+    waits: int,
+    max_steps: int,
+    nodes: Floats,
 ) -> Ledger:
     """Go to the next step that pulls, each step doing so with probability `alpha`.
 
     Stops short, with no pull, at `max_steps` or once the steps, at `cost` each, have taken half of
     the remaining budget. So the budget stays positive on every path.
     """
-    block = constants.max_steps - ledger.steps
+    block = max_steps - ledger.steps
     if 2 * cost * block > ledger.remaining:
         block = min(block, int(ledger.remaining / (2 * cost)))
     wait = geometric(alpha, uniform(waits, ledger.steps), block)
@@ -93,7 +98,7 @@ def advance(
         ledger.steps + steps,
         ledger.pulls + int(wait <= block),
         ledger.remaining - steps * cost,
-        ledger.spent + steps * step_divergence(constants.nodes, mix, alpha),
+        ledger.spent + steps * step_divergence(nodes, mix, alpha),
     )
 
 

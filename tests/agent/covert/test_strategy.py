@@ -5,10 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditfleet_agent.covert import paper
 from banditfleet_agent.covert.ledger import Ledger, advance, geometric, step_divergence
-from banditfleet_agent.covert.state import MODES
-from banditfleet_agent.covert.strategy import Strategy, constants_of, draw_arm
+from banditfleet_agent.covert.strategy import MODES, Strategy, constants_of, draw_arm, paper_level
 from tests.support.covert import INSTANCES, play, settings_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -80,7 +78,9 @@ def test_a_wait_past_64_bits_is_only_longer_than_the_limit():
 
 def test_null_steps_are_charged_and_a_block_takes_at_most_half_the_budget():
     constants, mix = constants_of(settings_of([0.3, 1.0], 1.0)), np.array([0.5, 0.5])
-    after = advance(constants, Ledger(7, 3, 1.0, 0.0), 1, mix, alpha=1e-9, cost=2**-10)
+    after = advance(
+        Ledger(7, 3, 1.0, 0.0), mix, 1e-9, 2**-10, 1, constants.max_steps, constants.nodes
+    )
     assert after == (7 + 512, 3, 0.5, 512 * step_divergence(constants.nodes, mix, 1e-9))
 
 
@@ -93,6 +93,6 @@ def test_arms_are_drawn_in_proportion_and_never_with_none():
 @pytest.mark.parametrize("arms", [2, 5, 100])
 @pytest.mark.parametrize("delta", [0.249, 1e-4, 1e-300])
 def test_the_papers_threshold_inverts_f_on_the_upper_branch(arms, delta):
-    x = paper.level(arms, delta)
+    x = paper_level(arms, delta)
     assert x > arms
     assert arms - x + arms * math.log(x / arms) == pytest.approx(math.log(delta))

@@ -1,6 +1,7 @@
 """A covert scenario's keys, and the plan that they make."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,14 @@ from banditfleet.scenario.documents import Document
 from banditfleet.scenario.errors import ScenarioError
 from banditfleet.scenario.keys import WHOLE, Round, TaskKeys
 from banditfleet.scenario.plans import Plan
-from banditfleet_agent.covert.state import Mode, check_instance, check_mode
+from banditfleet_agent.covert.strategy import Mode
 from banditfleet_agent.settings import Timing
 from banditfleet_machines.covert import GaussianPlayer
 from banditfleet_machines.machine import Player
+
+MAX_COVERT_ARMS = 100  # a pull and a plan each cost K²
+MAX_MEAN = 1e6  # in standard deviations; a reward keeps ten digits of its noise
+MAX_WARDEN_MEAN = 10.0  # χ² grows as exp(m²), and past this no run ends in 10¹⁸ steps
 
 
 class CovertKeys(TaskKeys):
@@ -66,6 +71,41 @@ class CovertPlan(Plan):
 
 
 KEYS = CovertKeys
+
+
+def check_instance(arms: Sequence[float], warden: Sequence[float], eta: float) -> None:
+    """Raise `ValueError`, with the key and the cause, unless these make a covert task."""
+    if not 2 <= len(arms) <= MAX_COVERT_ARMS:
+        raise ValueError(
+            f"arms: needs at least two arms and at most {MAX_COVERT_ARMS}, but has {len(arms)}"
+        )
+    if len(warden) != len(arms):
+        raise ValueError(
+            f"warden: has {len(warden)} means but arms has {len(arms)}; "
+            "give the two lists the same length"
+        )
+    _check_means("arms", arms, MAX_MEAN)
+    _check_means("warden", warden, MAX_WARDEN_MEAN)
+    if not 0 < eta < math.inf:
+        raise ValueError(f"eta: must be a finite number above 0, not {eta}")
+
+
+def check_mode(mode: Mode, warden: Sequence[float]) -> None:
+    """Raise `ValueError` if `mode` cannot run against this warden."""
+    if mode == "paper" and 0 in warden:
+        raise ValueError(
+            f'warden: the mean of arm {warden.index(0)} is 0, which mode = "paper" rules out '
+            '(Theorem 2); use mode = "budgeted"'
+        )
+
+
+def _check_means(key: str, means: Sequence[float], limit: float) -> None:
+    for arm, mean in enumerate(means):
+        if not abs(mean) <= limit:
+            raise ValueError(
+                f"{key}: the mean of arm {arm} must be a number from {-limit:,.0f} "
+                f"to {limit:,.0f}, not {mean}"
+            )
 
 
 def make_plan(

@@ -12,7 +12,7 @@ from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import CovertSummary, settings_of, summarize
 from banditfleet_agent.covert import strategy
 from banditfleet_agent.covert.ledger import Ledger
-from banditfleet_agent.covert.state import (
+from banditfleet_agent.covert.strategy import (
     Constants,
     Keys,
     Observations,

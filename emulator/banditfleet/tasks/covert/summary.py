@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from banditfleet.summary import RunSummary
-from banditfleet.tasks.covert.planning import CovertPlan
+from banditfleet.tasks.covert.planning import CovertPlan, check_instance
 from banditfleet_agent.covert.ledger import Ledger, chi_square, overlaps
 from banditfleet_agent.covert.planner import information, proportions
-from banditfleet_agent.covert.state import CovertSettings, check_instance
+from banditfleet_agent.covert.strategy import CovertSettings
 from banditfleet_core.errors import InputError
 
 

@@ -19,7 +19,7 @@ from banditfleet.tasks.covert import simulation
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import Aggregate, CovertSummary, aggregate
 from banditfleet.tasks.covert.warden import Watch, watch, watch_modes
-from banditfleet_agent.covert.state import Mode
+from banditfleet_agent.covert.strategy import Mode
 
 COST, COST_TITLE = "steps", "The mean number of steps"
 AXIS_TITLES = {"spent": "mean divergence spent, in nats", "wrong": "share of wrong answers"}

@@ -20,9 +20,9 @@ from statistics import fmean
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from banditfleet.tasks.covert.planning import CovertPlan
+from banditfleet.tasks.covert.planning import CovertPlan, check_mode
 from banditfleet.tasks.covert.simulation import simulate_seeds, timetables
-from banditfleet_agent.covert.state import MODES, Mode, check_mode
+from banditfleet_agent.covert.strategy import MODES, Mode
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.streams import derive
 

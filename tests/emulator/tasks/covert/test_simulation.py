@@ -5,8 +5,7 @@ import pytest
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.covert.simulation import simulate_seeds
 from banditfleet.tasks.covert.summary import aggregate, settings_of, summarize
-from banditfleet_agent.covert.state import MODES
-from banditfleet_agent.covert.strategy import Strategy
+from banditfleet_agent.covert.strategy import MODES, Strategy
 from banditfleet_core.streams import machine_seed
 from banditfleet_machines.covert import gaussian_reward, reward_key
 from tests.support.covert import scenario
