@@ -17,7 +17,7 @@ def gaussian_reward(mean: float, key: int, number: int) -> float:
 
 
 class GaussianPlayer:
-    """It keeps nothing between pulls, so a restarted machine goes on where it was."""
+    """Answers pull requests. A reward depends only on the request, so a restart loses nothing."""
 
     question = PullRequest
 

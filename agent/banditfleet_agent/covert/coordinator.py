@@ -1,4 +1,7 @@
-"""Takes a covert run through its pulls: messages and time in, messages and journal entries out."""
+"""Drives a covert run: asks the machine for each pull that the strategy chooses, and records it.
+
+No I/O: messages and the time go in, and messages and journal entries come out.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,14 +14,15 @@ from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.events import Back, Event, Unreachable
 from banditfleet_agent.settings import Timing
 from banditfleet_core.errors import RunError
-from banditfleet_core.protocol.messages import Hello, Policy, PullRequest, Reading
+from banditfleet_core.protocol.messages import Answer, Hello, Policy, PullRequest, Reading
 from banditfleet_core.streams import machine_seed
 
-_STALL_S = 1.0
+_MACHINE = 0  # the dispatcher's number for the run's only machine
+_CATCH_UP_S = 1.0  # a paced run makes up for a delay of at most this
 
 
 class CovertJournal(Protocol):
-    """What was written before a `commit` survives a crash. What came after it leaves no trace."""
+    """Stores a covert run. A crash keeps all writes up to the last `commit`, and none after it."""
 
     def pulls(self) -> Iterator[PullRecord]: ...
 
@@ -30,13 +34,14 @@ class CovertJournal(Protocol):
 
 
 class CovertCoordinator:
-    """Goes on from where the journal ends. It holds there until it gets a `RunUntil`.
+    """Starts where the journal ends, and does nothing until `run_until` is called.
 
-    Each pull is committed before the next is asked for. None is ever given up, as another in its
-    place would show the warden more than the ledger was charged.
+    Each pull is committed before the next is asked for. A pull that gets no answer is asked for
+    again, and is never replaced by a new one. The machine may have made it, and a second pull would
+    show the warden more than the ledger has counted.
     """
 
-    answer = Reading
+    answer = Reading  # the kind of answer that the service should decode
 
     def __init__(
         self,
@@ -57,11 +62,11 @@ class CovertCoordinator:
         self.strategy = Strategy(settings)
         self.last_pull: PullRecord | None = None
         self._timing, self._machine, self._journal = timing, machine, journal
-        self._asked_at: float | None = None  # when the pull in hand was first asked for
-        self._origin = -math.inf  # the time of step 0, by the pace of `round_s`
+        self._asked_at: float | None = None  # when the current pull was first asked for
+        self._step_zero_at = -math.inf  # the time of step 0; step t is due t·`round_s` later
         self._unreachable = False
         self._until = 0.0
-        self._settled = Ledger(0, 0, settings.eta, 0.0)
+        self._ledger_at_last_pull = Ledger(0, 0, settings.eta, 0.0)
         for pull in journal.pulls():
             self._replay(pull)
 
@@ -71,11 +76,12 @@ class CovertCoordinator:
 
     @property
     def recorded(self) -> Ledger:
-        """The account so far. Until the end, the strategy's own is one pull ahead of it."""
-        return self.strategy.ledger if self.finished else self._settled
+        """The ledger without the pull that is still to be made, which the strategy's includes."""
+        return self.strategy.ledger if self.finished else self._ledger_at_last_pull
 
     @property
     def holding(self) -> bool:
+        """Whether it has gone as far as `run_until` asked."""
         return self._asked_at is None and self.strategy.ledger.steps > self._until
 
     def run_until(self, goal: RunUntil) -> None:
@@ -89,33 +95,36 @@ class CovertCoordinator:
             self._journal.commit()
         if self.dispatcher.busy:
             return math.inf
-        if isinstance(reading := self.dispatcher.answers.pop(0, None), Reading):
+        if isinstance(reading := self.dispatcher.answers.pop(_MACHINE, None), Reading):
             self._on_reading(reading.reward)
         if self.finished or self.holding:
             return math.inf
         if self._asked_at is not None:
             self._on_silence(now - self._asked_at)
-        elif now < (due := self._due(now)):
+        elif now < (due := self._next_pull_at(now)):
             return due
         else:
             self._asked_at = now
         request = PullRequest(
             run=self.dispatcher.run,
-            session=self.dispatcher.peers[0].session or 0,
+            session=self.dispatcher.peers[_MACHINE].session or 0,
             number=self.strategy.ledger.pulls,
             arm=self.strategy.arm,
         )
-        allowance_s = min(self._timing.deadline_s, self._timing.start_timeout_s)
-        self.dispatcher.ask(0, request, lambda reading: None, allowance_s, now)
+        timeout_s = min(self._timing.deadline_s, self._timing.start_timeout_s)
+        self.dispatcher.ask(_MACHINE, request, _accept_any, timeout_s, now)
         return math.inf
 
-    def _due(self, now: float) -> float:
-        """When the next pull's step comes. Small delays are made up for, but a stall is not."""
+    def _next_pull_at(self, now: float) -> float:
+        """The time at which to make the next pull.
+
+        After a short delay the run catches up. After a long one the schedule starts again from now.
+        """
         round_s = self._timing.round_s
         offset_s = self.strategy.ledger.steps * round_s
-        if now > self._origin + offset_s + _STALL_S:
-            self._origin = now - self.recorded.steps * round_s
-        return self._origin + offset_s
+        if now > self._step_zero_at + offset_s + _CATCH_UP_S:
+            self._step_zero_at = now - self.recorded.steps * round_s
+        return self._step_zero_at + offset_s
 
     def _replay(self, pull: PullRecord) -> None:
         if (self.strategy.ledger.steps, self.strategy.arm) != (pull.step, pull.arm):
@@ -126,7 +135,7 @@ class CovertCoordinator:
         self._observe(pull.reward)
 
     def _observe(self, reward: float) -> PullRecord:
-        self._settled = self.strategy.ledger
+        self._ledger_at_last_pull = self.strategy.ledger
         self.last_pull = self.strategy.observe(reward)
         return self.last_pull
 
@@ -156,3 +165,7 @@ class CovertCoordinator:
 
     def _write_event(self, event_type: type[Event], text: str) -> None:
         self._journal.write_events([event_type(self.recorded.steps, self._machine, text)])
+
+
+def _accept_any(reading: Answer) -> None:
+    """A reading that could be decoded needs no further check."""

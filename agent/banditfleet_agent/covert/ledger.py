@@ -1,4 +1,4 @@
-"""The account of steps taken and divergence spent, null steps included.
+"""Counts a covert run's steps, and the KL divergence that they show the warden.
 
 The warden sees q₀ = N(0, 1) on a null step and q_a = N(m_a, 1) when arm a is pulled. A step that
 pulls with probability α, from the proportions P, shows it the mixture (1 − α)·q₀ + α·Σ P_a·q_a.
@@ -11,13 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from banditfleet_core.arrays import Floats
-from banditfleet_core.streams import uniform
 
-_TAIL = 8.0  # standard deviations
+_TAIL = 8.0  # how many standard deviations the numerical integral covers on each side
 
 
 def overlaps(warden: Sequence[float]) -> Floats:
-    """M, with M_ab = ∫ q_a·q_b/q₀ − 1 = exp(m_a·m_b) − 1."""
+    """The matrix M, with M_ab = ∫ q_a·q_b/q₀ − 1 = exp(m_a·m_b) − 1.
+
+    M_ab is negative if arms a and b move the warden's signal in opposite directions.
+    """
     return np.array([[math.expm1(a * b) for b in warden] for a in warden])
 
 
@@ -31,10 +33,11 @@ def chi_square(overlap: Floats, mix: Floats) -> float:
 
 
 def quadrature(warden: Sequence[float]) -> Floats:
-    """A row for each node z of a trapezoid rule: q_a(z)/q₀(z) − 1 by arm, and last its weight.
+    """The table with which `step_divergence` integrates over the signal z, by the trapezoid rule.
 
-    The integrand has its mass between 0 and 2·m_a. It is analytic within π/(range of the means) of
-    the real line, so this spacing gives about nine digits.
+    It has a row for each node z. The row holds q_a(z)/q₀(z) − 1 for each arm, and then the node's
+    weight. The nodes cover 0 to 2·m_a, where the integrand has its mass. The integrand is analytic
+    within π/(range of the means) of the real line, so this spacing gives about nine digits.
     """
     low, high = min(0.0, *warden), max(0.0, *warden)
     spacing = 1 / max(high - low, 1.5)
@@ -60,8 +63,9 @@ def step_divergence(nodes: Floats, mix: Floats, alpha: float) -> float:
 
 
 def _entropy_term(x: float) -> float:
-    """(1 + x)·ln(1 + x) − x. The −x integrates to 0, and leaves no term negative."""
-    if abs(x) < 0.01:  # the closed form cancels to nothing, and covert steps live here
+    """(1 + x)·ln(1 + x) − x. The −x integrates to 0, and is there to keep each term ≥ 0."""
+    # Covert steps have a tiny x. There the formula loses its digits, so use its Taylor series.
+    if abs(x) < 0.01:
         return x * x * (1 / 2 - x * (1 / 6 - x * (1 / 12 - x * (1 / 20 - x / 30))))
     if x <= -1:
         return 1.0
@@ -69,41 +73,38 @@ def _entropy_term(x: float) -> float:
 
 
 class Ledger(NamedTuple):
-    steps: int  # t
+    """A run's totals so far."""
+
+    steps: int  # t, null steps included
     pulls: int  # s
-    remaining: float  # B: η less a bound on each step's KL; only `budgeted` draws on it
+    remaining: float  # B, which is η less the cost of each step. Only `budgeted` has costs.
     spent: float  # the sum of the steps' exact KL
 
 
 def advance(
-    ledger: Ledger,
-    mix: Floats,
-    alpha: float,
-    cost: float,
-    waits: int,
-    max_steps: int,
-    nodes: Floats,
+    ledger: Ledger, alpha: float, cost: float, divergence: float, draw: float, max_steps: int
 ) -> Ledger:
-    """Go to the next step that pulls, each step doing so with probability `alpha`.
+    """Take steps until one pulls, which each does with probability `alpha`. `draw` is uniform.
 
-    Stops short, with no pull, at `max_steps` or once the steps, at `cost` each, have taken half of
-    the remaining budget. So the budget stays positive on every path.
+    Each step adds `divergence` to what is spent, and takes `cost` from the remaining budget. This
+    stops early, with no pull, at `max_steps` or once half of the remaining budget is gone. The
+    caller then picks a lower `alpha`, so the budget stays positive however long the wait is.
     """
-    block = max_steps - ledger.steps
-    if 2 * cost * block > ledger.remaining:
-        block = min(block, int(ledger.remaining / (2 * cost)))
-    wait = geometric(alpha, uniform(waits, ledger.steps), block)
-    steps = min(wait, block)
+    most_steps = max_steps - ledger.steps
+    if 2 * cost * most_steps > ledger.remaining:
+        most_steps = min(most_steps, int(ledger.remaining / (2 * cost)))
+    steps_to_pull = geometric(alpha, draw, most_steps)
+    steps = min(steps_to_pull, most_steps)
     return Ledger(
         ledger.steps + steps,
-        ledger.pulls + int(wait <= block),
+        ledger.pulls + int(steps_to_pull <= most_steps),
         ledger.remaining - steps * cost,
-        ledger.spent + steps * step_divergence(nodes, mix, alpha),
+        ledger.spent + steps * divergence,
     )
 
 
 def geometric(alpha: float, draw: float, limit: int) -> int:
-    """G ~ Geometric(α) on 1, 2, …, from a uniform draw. Any G above `limit` is `limit` + 1."""
+    """G ~ Geometric(α) on 1, 2, …, from a uniform draw. Returns `limit` + 1 for any larger G."""
     if alpha >= 1:
         return 1
     exponential, rate = -math.log1p(-draw), -math.log1p(-alpha)

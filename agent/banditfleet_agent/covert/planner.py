@@ -1,13 +1,16 @@
-"""The cheapest pulls that tell the leading arm * from each rival b.
+"""Finds the cheapest pulls that would show the leading arm * to be better than each rival b.
 
 Every mode plans with one convex program. With N the pulls made so far, it finds the n ≥ 0 that
 
     minimises  nᵀMn/2 + price·Σn  subject to  1/(N_* + n_*) + 1/(N_b + n_b) ≤ r_b  for each b.
 
-Once n_* is fixed, the constraints are floors under the other n_b. So the outer search bisects on
-n_*, and the inner one solves a quadratic program with lower bounds. The floors need not bind: an
-arm whose side signal leans the other way is worth pulling as cover. That is why Track-and-Stop's
-solver, which makes every constraint tight, is wrong here.
+M is `ledger.overlaps`, so the first term measures what the pulls show the warden. The constraints
+say how precisely the gap between the leader's mean and each rival's must be known.
+
+Once n_* is fixed, each constraint is a lower bound, or floor, on one n_b. So the outer search
+bisects on n_*, and the inner one solves a quadratic program with lower bounds. The best n_b may lie
+above its floor: pulls of an arm that moves the warden's signal the other way hide the other pulls.
+They are called cover. Track-and-Stop's solver makes every constraint tight, so it is wrong here.
 """
 
 import math
@@ -16,25 +19,26 @@ import numpy as np
 
 from banditfleet_core.arrays import Flags, Floats
 
-_MAX_ODDS = 1e16  # between the two terms of the tightest constraint; floats resolve no more
-_HALVINGS = 32  # of the odds' logarithm, which leaves about eight digits
-_RIDGE = 1e-13  # on M's diagonal: M is singular when two warden means are equal
-_FLAT = 1e-11  # a slope this small, as a share of its terms, is rounding
+_MAX_ODDS = 1e16  # a float cannot tell larger odds apart; `plan` says what they are
+_BISECTIONS = 32  # on the logarithm of the odds, which gives about eight digits
+_RIDGE = 1e-13  # added to M's diagonal, since M is singular when two warden means are equal
+_ROUNDING = 1e-11  # a slope below this share of the size of its terms is only rounding error
 
 
 def proportions(overlap: Floats, price: float, means: Floats) -> Floats:
-    """P = w/Σw for the cheapest w with 1/w_* + 1/w_b ≤ Δ_b²/2. Tied leaders share it equally.
+    """Each arm's best share of the pulls: P = w/Σw for the cheapest w with 1/w_* + 1/w_b ≤ Δ_b²/2.
 
-    With price 0 this maximises g(P)/√χ²(P), as in Theorem 2. With M = 0 it maximises g(P).
+    With price 0 this maximises g(P)/√χ²(P), as in Theorem 2. With M = 0 it maximises g(P). If
+    several arms tie for the lead, they get equal shares and the others get none.
     """
     leader = int(np.argmax(means))
-    smallest = smallest_gap(means)
+    smallest = _smallest_gap(means)
     weights = np.zeros(len(means))
     for arm in range(len(means)):
         gap = means[leader] - means[arm]
         if smallest == 0:
             weights[arm] = 1.0 if gap == 0 else 0.0
-        else:  # only the gaps' ratios matter, and these neither underflow nor overflow
+        else:  # only the gaps' ratios matter, and using them avoids underflow and overflow
             ratio = min(gap, 1e50 * smallest) / smallest
             weights[arm] = ratio * ratio
     if smallest > 0:
@@ -46,7 +50,10 @@ def proportions(overlap: Floats, price: float, means: Floats) -> Floats:
 
 
 def information(weights: Floats, means: Floats) -> float:
-    """g = min over b of Δ_b² / (2·(1/w_* + 1/w_b)): the paper's infimum over alternatives."""
+    """The evidence that pulls in these amounts give against the closest rival.
+
+    g = min over b of Δ_b² / (2·(1/w_* + 1/w_b)), which is the paper's infimum over alternatives.
+    """
     leader = int(np.argmax(means))
     least = math.inf
     for rival in range(len(means)):
@@ -59,27 +66,37 @@ def information(weights: Floats, means: Floats) -> float:
 
 
 def plan(overlap: Floats, price: float, counts: Floats, leader: int, bounds: Floats) -> Floats:
-    """The program's n, for N = `counts` and r = `bounds`. The leader's own bound is not read."""
+    """Solve the program above for n, with N = `counts` and r = `bounds`.
+
+    The leader's own entry in `bounds` is not used.
+
+    The search is not on n_* itself, but on the odds: the ratio of the rival's term to the leader's
+    in the tightest constraint. Then N_* + n_* = (1 + odds)/r, and no subtraction loses digits when
+    n_* is very large or close to its least possible value.
+    """
     arms = len(counts)
     tightest = math.inf
     for rival in range(arms):
         if rival != leader:
             tightest = min(tightest, bounds[rival])
     pulls, floors, slopes = np.zeros(arms), np.zeros(arms), np.zeros(arms)
-    # N_* + n_* = (1 + odds)/tightest. In these terms nothing cancels at either end of the range.
     low, high = max(1 / _MAX_ODDS, counts[leader] * tightest - 1), _MAX_ODDS
-    for _ in range(_HALVINGS):
+    for _ in range(_BISECTIONS):
         odds = math.sqrt(low * high)
-        lead = (1 + odds) / tightest
+        leader_total = (1 + odds) / tightest  # N_* + n_*
         for arm in range(arms):
-            needed = lead if arm == leader else 1 / (bounds[arm] - tightest + odds / lead)
+            if arm == leader:
+                needed = leader_total
+            else:
+                needed = 1 / (bounds[arm] - tightest + odds / leader_total)
             floors[arm] = pulls[arm] = max(0.0, needed - counts[arm])
         _add_cover(overlap, price, leader, floors, pulls, slopes)
         # One more pull of the leader lowers each binding floor by ((N_b + n_b)/(N_* + n_*))².
+        # The leader should get more pulls if that saves more than its own pull costs.
         saving = 0.0
         for rival in range(arms):
             if rival != leader and 0 < floors[rival] == pulls[rival]:
-                ratio = (counts[rival] + pulls[rival]) / lead
+                ratio = (counts[rival] + pulls[rival]) / leader_total
                 saving += max(0.0, slopes[rival]) * ratio * ratio
         if saving > slopes[leader]:
             low = odds
@@ -88,7 +105,7 @@ def plan(overlap: Floats, price: float, counts: Floats, leader: int, bounds: Flo
     return pulls
 
 
-def smallest_gap(means: Floats) -> float:
+def _smallest_gap(means: Floats) -> float:
     leader = int(np.argmax(means))
     smallest = math.inf
     for rival in range(len(means)):
@@ -107,16 +124,18 @@ def total(values: Floats) -> float:
 def _add_cover(
     overlap: Floats, price: float, leader: int, floors: Floats, pulls: Floats, slopes: Floats
 ) -> None:
-    """Raise rivals' `pulls` above their floors while that lowers the cost, and fill `slopes`.
+    """Raise rivals' `pulls` above their floors for as long as that lowers the cost.
 
-    An active-set method: the free arms always have slope 0. Few are ever free, because M is close
-    to a matrix of low rank.
+    `slopes` is filled with the cost's derivative by each arm's pulls. This is an active-set method.
+    An arm is free if it is above its floor, and the free arms are kept at slope 0. Few are ever
+    free, because M is close to a matrix of low rank.
     """
     entering = _steepest(overlap, price, leader, floors, pulls, slopes)
     if entering < 0:
         return
     free = np.zeros(len(pulls), np.bool_)
-    for _ in range(4 * len(pulls) + 20):  # rounding could make it cycle; every point is feasible
+    # Rounding could make this cycle, hence the limit. Stopping early still meets every constraint.
+    for _ in range(4 * len(pulls) + 20):
         direction = _direction(overlap, free, entering)
         curvature = 0.0
         for arm in range(len(pulls)):
@@ -141,8 +160,11 @@ def _add_cover(
 def _steepest(
     overlap: Floats, price: float, leader: int, floors: Floats, pulls: Floats, slopes: Floats
 ) -> int:
-    """Fill `slopes` with Mn + price. Return the rival at its floor that most wants more, or -1."""
-    steepest, fall = -1, 0.0
+    """Fill `slopes` with Mn + price, and return the rival to raise next, or -1 if there is none.
+
+    Of the rivals that are at their floor, it is the one whose pulls lower the cost fastest.
+    """
+    steepest, fastest = -1, 0.0
     for arm in range(len(pulls)):
         slope = size = price
         for other in range(len(pulls)):
@@ -151,10 +173,10 @@ def _steepest(
             size += abs(term)
         slopes[arm] = slope
         curved = overlap[arm, arm] > 1e-200  # or the step along it would overflow
-        if arm != leader and curved and pulls[arm] == floors[arm] and -slope > _FLAT * size:
+        if arm != leader and curved and pulls[arm] == floors[arm] and -slope > _ROUNDING * size:
             rate = -slope / math.sqrt(overlap[arm, arm])
-            if rate > fall:
-                steepest, fall = arm, rate
+            if rate > fastest:
+                steepest, fastest = arm, rate
     return steepest
 
 

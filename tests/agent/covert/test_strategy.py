@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditfleet_agent.covert.ledger import Ledger, advance, geometric, step_divergence
-from banditfleet_agent.covert.strategy import MODES, Strategy, constants_of, draw_arm, paper_level
+from banditfleet_agent.covert.ledger import Ledger, advance, geometric
+from banditfleet_agent.covert.strategy import MODES, Strategy, draw_arm, paper_base_threshold
 from tests.support.covert import INSTANCES, play, settings_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -76,12 +76,10 @@ def test_a_wait_past_64_bits_is_only_longer_than_the_limit():
     assert geometric(1e-300, 0.5, 10**18) == geometric(0.0, 0.0, 10**18) == 10**18 + 1
 
 
-def test_null_steps_are_charged_and_a_block_takes_at_most_half_the_budget():
-    constants, mix = constants_of(settings_of([0.3, 1.0], 1.0)), np.array([0.5, 0.5])
-    after = advance(
-        Ledger(7, 3, 1.0, 0.0), mix, 1e-9, 2**-10, 1, constants.max_steps, constants.nodes
-    )
-    assert after == (7 + 512, 3, 0.5, 512 * step_divergence(constants.nodes, mix, 1e-9))
+def test_null_steps_are_charged_and_one_wait_takes_at_most_half_the_budget():
+    before = Ledger(steps=7, pulls=3, remaining=1.0, spent=0.0)
+    after = advance(before, alpha=1e-9, cost=2**-10, divergence=2**-12, draw=0.5, max_steps=10**12)
+    assert after == Ledger(steps=7 + 512, pulls=3, remaining=0.5, spent=512 * 2**-12)
 
 
 def test_arms_are_drawn_in_proportion_and_never_with_none():
@@ -93,6 +91,6 @@ def test_arms_are_drawn_in_proportion_and_never_with_none():
 @pytest.mark.parametrize("arms", [2, 5, 100])
 @pytest.mark.parametrize("delta", [0.249, 1e-4, 1e-300])
 def test_the_papers_threshold_inverts_f_on_the_upper_branch(arms, delta):
-    x = paper_level(arms, delta)
+    x = paper_base_threshold(arms, delta)
     assert x > arms
     assert arms - x + arms * math.log(x / arms) == pytest.approx(math.log(delta))

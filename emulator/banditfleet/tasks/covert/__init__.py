@@ -1,4 +1,4 @@
-"""Covert best-arm identification. See docs/covert.md."""
+"""Covert best-arm identification. See docs/guides/covert.md."""
 
 PARTS = {
     "planning": "planning",

@@ -1,4 +1,4 @@
-"""A covert run in words, and its live board."""
+"""What the terminal shows of a covert run: its progress while it runs, and then its result."""
 
 from collections.abc import Sequence
 
@@ -17,25 +17,27 @@ UNIT = "Step"
 
 
 def answer(plan: CovertPlan, summary: CovertSummary, events: Sequence[Event] = ()) -> list[str]:
-    effort = f"{counted(summary.pulls, 'pull')} in {counted(summary.steps, 'step')}"
+    length = f"{counted(summary.pulls, 'pull')} in {counted(summary.steps, 'step')}"
     spent = f"It spent {summary.spent:.3g} nats of its budget η = {plan.eta:g}"
     if summary.spent > plan.eta:
         spent += ', so it was not covert. Only mode = "budgeted" never goes past η'
     if summary.outcome == "identified":
         return [
-            f"The agent named arm {summary.best_arm} the best, after {effort}.",
+            f"The agent named arm {summary.best_arm} the best, after {length}.",
             f"Its stopping rule errs with a chance below δ = {plan.delta:g}.",
             f"{spent}.",
         ]
     if summary.outcome != "undecided":
         state = "failed" if summary.outcome == "failed" else "is unfinished"
-        return [f"The run {state}, with no answer after {effort}.", f"{spent}."]
+        return [f"The run {state}, with no answer after {length}.", f"{spent}."]
     limit = "max_pulls" if summary.pulls >= plan.max_pulls else "max_steps"
-    return [
-        f"The agent is undecided after {effort}.",
-        f"{spent}.",
-        "The best arms tie, so no limit is enough." if plan.tied else f"Raise {limit}, η or δ.",
-    ]
+    return [f"The agent is undecided after {length}.", f"{spent}.", undecided_advice(plan, limit)]
+
+
+def undecided_advice(plan: CovertPlan, limit: str) -> str:
+    if plan.best_arms_tie:
+        return "The best arms tie, so no limit is enough."
+    return f"Raise {limit}, η or δ."
 
 
 def expectations(
@@ -55,7 +57,7 @@ def closing_table(summary: CovertSummary) -> list[RenderableType]:
 
 
 def opening_notes(plan: CovertPlan) -> list[str]:
-    if not plan.tied:
+    if not plan.best_arms_tie:
         return []
     return [
         f"The best arms tie, so expect up to {plan.max_pulls:,} pulls and no answer. "
@@ -64,6 +66,8 @@ def opening_notes(plan: CovertPlan) -> list[str]:
 
 
 class CovertBoard:
+    """The live view: one bar for the evidence, and one for the budget spent."""
+
     _progress: CovertProgress
 
     def __init__(self, plan: CovertPlan) -> None:
@@ -77,7 +81,7 @@ class CovertBoard:
 
     def draw(self, width: int, height: int) -> list[Text]:
         progress = self._progress
-        lines = [Text(self._effort(), "bold")]
+        lines = [Text(self._heading(), "bold")]
         for name, value, goal, what in (
             ("evidence", progress.evidence, progress.threshold, "to answer"),
             ("spent   ", progress.spent, self._eta, "allowed"),
@@ -90,11 +94,11 @@ class CovertBoard:
     def line(self) -> str:
         progress = self._progress
         return (
-            f"{self._effort()}: evidence {progress.evidence:.1f} of {progress.threshold:.1f}, "
+            f"{self._heading()}: evidence {progress.evidence:.1f} of {progress.threshold:.1f}, "
             f"spent {progress.spent:.3g}"
         )
 
-    def _effort(self) -> str:
+    def _heading(self) -> str:
         return f"Step {self._progress.steps:,}, {counted(self._progress.pulls, 'pull')}"
 
 

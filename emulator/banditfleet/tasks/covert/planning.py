@@ -18,9 +18,9 @@ from banditfleet_agent.settings import Timing
 from banditfleet_machines.covert import GaussianPlayer
 from banditfleet_machines.machine import Player
 
-MAX_COVERT_ARMS = 100  # a pull and a plan each cost K²
-MAX_MEAN = 1e6  # in standard deviations; a reward keeps ten digits of its noise
-MAX_WARDEN_MEAN = 10.0  # χ² grows as exp(m²), and past this no run ends in 10¹⁸ steps
+_MAX_ARMS = 100  # the time to compute a pull or a plan grows with the square of this
+_MAX_MEAN = 1e6  # in standard deviations; up to here a float holds ten digits of a reward's noise
+_MAX_WARDEN_MEAN = 10.0  # χ² grows as exp(m²), and above this no run would end in 10¹⁸ steps
 
 
 class CovertKeys(TaskKeys):
@@ -39,7 +39,7 @@ class CovertKeys(TaskKeys):
 
     @property
     def needs_secret_seed(self) -> bool:
-        return True  # from the warden
+        return True  # a warden who knew the seed would know which steps pull
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,7 +66,7 @@ class CovertPlan(Plan):
         return partial(GaussianPlayer, self.arms)
 
     @property
-    def tied(self) -> bool:
+    def best_arms_tie(self) -> bool:
         return self.arms.count(max(self.arms)) > 1
 
 
@@ -74,48 +74,47 @@ KEYS = CovertKeys
 
 
 def check_instance(arms: Sequence[float], warden: Sequence[float], eta: float) -> None:
-    """Raise `ValueError`, with the key and the cause, unless these make a covert task."""
-    if not 2 <= len(arms) <= MAX_COVERT_ARMS:
-        raise ValueError(
-            f"arms: needs at least two arms and at most {MAX_COVERT_ARMS}, but has {len(arms)}"
+    """Raise `ScenarioError` unless these values make a valid covert task."""
+    if not 2 <= len(arms) <= _MAX_ARMS:
+        raise ScenarioError(
+            "arms", f"needs at least two arms and at most {_MAX_ARMS}, but has {len(arms)}"
         )
     if len(warden) != len(arms):
-        raise ValueError(
-            f"warden: has {len(warden)} means but arms has {len(arms)}; "
-            "give the two lists the same length"
+        raise ScenarioError(
+            "warden",
+            f"has {len(warden)} means but arms has {len(arms)}; give the two lists the same length",
         )
-    _check_means("arms", arms, MAX_MEAN)
-    _check_means("warden", warden, MAX_WARDEN_MEAN)
+    _check_means("arms", arms, _MAX_MEAN)
+    _check_means("warden", warden, _MAX_WARDEN_MEAN)
     if not 0 < eta < math.inf:
-        raise ValueError(f"eta: must be a finite number above 0, not {eta}")
-
-
-def check_mode(mode: Mode, warden: Sequence[float]) -> None:
-    """Raise `ValueError` if `mode` cannot run against this warden."""
-    if mode == "paper" and 0 in warden:
-        raise ValueError(
-            f'warden: the mean of arm {warden.index(0)} is 0, which mode = "paper" rules out '
-            '(Theorem 2); use mode = "budgeted"'
-        )
+        raise ScenarioError("eta", f"must be a finite number above 0, not {eta}")
 
 
 def _check_means(key: str, means: Sequence[float], limit: float) -> None:
     for arm, mean in enumerate(means):
-        if not abs(mean) <= limit:
-            raise ValueError(
-                f"{key}: the mean of arm {arm} must be a number from {-limit:,.0f} "
-                f"to {limit:,.0f}, not {mean}"
+        if not abs(mean) <= limit:  # written this way round to refuse NaN too
+            raise ScenarioError(
+                key,
+                f"the mean of arm {arm} must be a number from {-limit:,.0f} "
+                f"to {limit:,.0f}, not {mean}",
             )
+
+
+def can_run(mode: Mode, warden: Sequence[float]) -> bool:
+    """Theorem 2, on which `paper` mode rests, assumes that no warden mean is 0."""
+    return mode != "paper" or 0 not in warden
 
 
 def make_plan(
     keys: CovertKeys, written: Document, seed: int, folder: Path, earlier: Plan | None
 ) -> CovertPlan:
-    try:
-        check_instance(keys.arms, keys.warden, keys.eta)
-        check_mode(keys.mode, keys.warden)
-    except ValueError as error:
-        raise ScenarioError(*str(error).split(": ", 1)) from None
+    check_instance(keys.arms, keys.warden, keys.eta)
+    if not can_run(keys.mode, keys.warden):
+        raise ScenarioError(
+            "warden",
+            f'the mean of arm {keys.warden.index(0)} is 0, which mode = "paper" rules out '
+            '(Theorem 2); use mode = "budgeted"',
+        )
     start_timeout_s = keys.start_timeout_s or Timing.start_timeout_s
     resolved = keys.model_dump(exclude={"seed"}, exclude_none=True)
     return CovertPlan(

@@ -1,4 +1,4 @@
-"""What a covert run's page shows."""
+"""The figures, charts and tables of a covert run's HTML report."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +15,7 @@ from banditfleet_agent.covert.strategy import PullRecord
 
 TEMPLATE = Path(__file__).with_name("template.html")
 
-_MOST_POINTS = 800
+_MOST_POINTS = 800  # in one curve
 
 
 def page(record: Record) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def page(record: Record) -> dict[str, Any]:
 def _sample(
     pulls: Iterable[PullRecord], summary: CovertSummary
 ) -> tuple[list[PullRecord], list[float]]:
-    """Pulls evenly spaced and the last one, and each arm's sum of rewards over all of them."""
+    """Evenly spaced pulls to plot, ending with the last, and each arm's total reward in the run."""
     stride = summary.pulls // _MOST_POINTS + 1
     kept, sums = [], [0.0] * len(summary.counts)
     for pull in pulls:

@@ -14,11 +14,11 @@ from banditfleet_agent.covert import strategy
 from banditfleet_agent.covert.ledger import Ledger
 from banditfleet_agent.covert.strategy import (
     Constants,
-    Keys,
-    Observations,
-    keys_of,
-    no_observations,
-    observe,
+    StrategyState,
+    StreamKeys,
+    add_reward,
+    initial_state,
+    stream_keys,
 )
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.streams import machine_seed
@@ -69,11 +69,11 @@ def _play(
     means = np.array(plan.arms, dtype=float)
 
     def play_one(seed: int, abandoned: Event) -> tuple[int, Ledger, Ints]:
-        keys, rewards = keys_of(seed), reward_key(machine_seed(seed, plan.machine_ids[0]))
-        seen, timetable = no_observations(len(means)), np.zeros((len(ends), len(means)), np.int64)
+        keys, rewards = stream_keys(seed), reward_key(machine_seed(seed, plan.machine_ids[0]))
+        state, timetable = initial_state(len(means)), np.zeros((len(ends), len(means)), np.int64)
         best, ledger = UNFINISHED, Ledger(0, 0, constants.eta, 0.0)
         while best == UNFINISHED and not abandoned.is_set():
-            best, ledger = play(constants, keys, seen, ledger, means, rewards, ends, timetable)
+            best, ledger = play(constants, keys, state, ledger, means, rewards, ends, timetable)
         return best, ledger, timetable
 
     return map_seeds(play_one, seeds, threads, abandoned)
@@ -88,8 +88,8 @@ def _kernel() -> Callable[..., tuple[int, Ledger]]:
 
 def _play_slice(
     constants: Constants,
-    keys: Keys,
-    seen: Observations,
+    keys: StreamKeys,
+    state: StrategyState,
     ledger: Ledger,
     means: Floats,
     rewards: int,
@@ -102,14 +102,14 @@ def _play_slice(
     """
     period = 0
     for _ in range(_SLICE):
-        ledger, arm = strategy.next_pull(constants, keys, seen, ledger)
+        ledger, arm = strategy.next_pull(constants, keys, state, ledger)
         if arm == strategy.NO_PULL:
             return UNDECIDED, ledger
         while ledger.steps > ends[period]:
             period += 1
         timetable[period, arm] += 1
-        observe(seen, arm, gaussian_reward(means[arm], rewards, ledger.pulls))
-        evidence, threshold = strategy.weigh(constants, seen, ledger)
+        add_reward(state, arm, gaussian_reward(means[arm], rewards, ledger.pulls))
+        evidence, threshold = strategy.evidence_and_threshold(constants, state, ledger)
         if evidence > threshold:
-            return int(np.argmax(seen.means)), ledger
+            return int(np.argmax(state.means)), ledger
     return UNFINISHED, ledger

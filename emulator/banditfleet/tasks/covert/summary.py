@@ -1,4 +1,4 @@
-"""What covert runs came to, and the best exponent that theory allows them."""
+"""The summary of one covert run, the totals of many, and the bound γ* to compare them with."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from banditfleet.scenario.errors import ScenarioError
 from banditfleet.summary import RunSummary
 from banditfleet.tasks.covert.planning import CovertPlan, check_instance
 from banditfleet_agent.covert.ledger import Ledger, chi_square, overlaps
@@ -33,14 +34,15 @@ def exponent(arms: Iterable[float], warden: Iterable[float], eta: float) -> Expo
     >>> round(exponent([1, 0], [0.3, 1], eta=0.1).gamma, 7)
     0.0798024
     """
-    means, side_means = [float(mean) for mean in arms], [float(mean) for mean in warden]
+    means, warden_means = [float(mean) for mean in arms], [float(mean) for mean in warden]
     try:
-        check_instance(means, side_means, eta)
-    except ValueError as error:
+        check_instance(means, warden_means, eta)
+    except ScenarioError as error:
         raise InputError(str(error)) from None
-    overlap = overlaps(side_means)
-    # Against a warden who sees nothing, the pulls themselves are all that costs time.
-    mix = proportions(overlap, 0.0 if overlap.any() else 1.0, np.array(means))
+    overlap = overlaps(warden_means)
+    # If every warden mean is 0, no mix shows the warden anything. Then take the fewest pulls.
+    price_of_a_pull = 0.0 if overlap.any() else 1.0
+    mix = proportions(overlap, price_of_a_pull, np.array(means))
     gain, chi2 = float(information(mix, np.array(means))), chi_square(overlap, mix)
     if gain == 0:
         return Exponent(0.0, tuple(mix.tolist()))
@@ -50,7 +52,7 @@ def exponent(arms: Iterable[float], warden: Iterable[float], eta: float) -> Expo
 
 Outcome = Literal["identified", "undecided", "interrupted", "failed"]
 
-_exponent = lru_cache(maxsize=16)(exponent)  # every run of a plan has the same
+_cached_exponent = lru_cache(maxsize=16)(exponent)  # it is the same for every run of a plan
 
 
 class CovertSummary(RunSummary):
@@ -60,12 +62,12 @@ class CovertSummary(RunSummary):
     best_arm: str | None
     """The agent's answer, counted from "0". None unless the outcome is `identified`."""
     steps: int
-    """τ, null steps included."""
+    """τ, the number of steps, null steps included."""
     pulls: int
     counts: list[int]
     """The pulls of each arm."""
     spent: float
-    """The sum over all steps of the exact KL of that step's side signal from the null, in nats."""
+    """The KL divergence of each step's side signal from pure noise, summed over steps, in nats."""
     gamma: float | None
     """γ* at the true means."""
     resumed_at: list[int] = Field(default_factory=list)
@@ -88,7 +90,7 @@ class Aggregate(BaseModel):
     mean_spent: float
     max_spent: float
     exponent: float | None
-    """ln(1/δ)/√(mean τ). None if a run was cut short, which would flatter it."""
+    """ln(1/δ)/√(mean τ). None if a run was undecided, since its τ would be too low."""
     gamma: float | None
     proportions: list[float]
     """P̄*, the shares that reach γ*."""
@@ -96,7 +98,7 @@ class Aggregate(BaseModel):
 
 
 def settings_of(plan: CovertPlan) -> CovertSettings:
-    """The agent's part of the plan."""
+    """The part of the plan that the agent may know."""
     return CovertSettings(
         plan.seed, plan.warden, plan.eta, plan.delta, plan.mode, plan.max_steps, plan.max_pulls
     )
@@ -113,7 +115,7 @@ def summarize(
         pulls=ledger.pulls,
         counts=counts,
         spent=ledger.spent,
-        gamma=_exponent(plan.arms, plan.warden, plan.eta).gamma,
+        gamma=_cached_exponent(plan.arms, plan.warden, plan.eta).gamma,
     )
 
 
@@ -122,7 +124,7 @@ def aggregate(plan: CovertPlan, summaries: Sequence[CovertSummary]) -> Aggregate
     undecided = len(summaries) - len(answers)
     mean_steps = fmean(run.steps for run in summaries)
     counts = [sum(column) for column in zip(*(run.counts for run in summaries), strict=True)]
-    best = _exponent(plan.arms, plan.warden, plan.eta)
+    best = _cached_exponent(plan.arms, plan.warden, plan.eta)
     return Aggregate(
         runs=len(summaries),
         wrong=sum(plan.arms[answer] < max(plan.arms) for answer in answers),

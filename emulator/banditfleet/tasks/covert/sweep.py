@@ -16,6 +16,7 @@ from banditfleet.simulation.estimates import Estimate, mean, share
 from banditfleet.simulation.grid import Cell, CurveKind, Grid, SimulatedRun, Variant
 from banditfleet.simulation.result import settings_text
 from banditfleet.tasks.covert import simulation
+from banditfleet.tasks.covert.display import undecided_advice
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import Aggregate, CovertSummary, aggregate
 from banditfleet.tasks.covert.warden import Watch, watch, watch_modes
@@ -26,10 +27,10 @@ AXIS_TITLES = {"spent": "mean divergence spent, in nats", "wrong": "share of wro
 CURVES: dict[str, CurveKind] = {}
 COUNTS: dict[str, str] = {}
 
-_FALSE_ALARMS = (0.01, 0.1, 0.5)
+_FALSE_ALARMS = (0.01, 0.1, 0.5)  # the rates at which the warden's table gives its detections
 
 parse = CovertSummary.model_validate_json
-placements = None
+placements = None  # a covert run has one machine, so there are no faulty ones to place
 
 
 class CovertFigures(Aggregate):
@@ -66,7 +67,7 @@ def play(plan: CovertPlan, seeds: Sequence[int], abandoned: Event | None) -> lis
 
 
 def play_warden(grid: Grid, plan: CovertPlan) -> dict[str, Any]:
-    """The warden watches every mode, unless the modes are cells of their own."""
+    """Test a warden against every mode, or only the plan's own if the sweep varies the mode."""
     watches = {plan.mode: watch(plan)} if "mode" in grid.vary else watch_modes(plan)
     return {mode: each.model_dump(mode="json") for mode, each in watches.items()}
 
@@ -90,12 +91,14 @@ def figures(grid: Grid, placed: Sequence[tuple[Variant, Iterable[CovertSummary]]
         steps=steps,
         spent=mean([run.spent for run in runs], least=0),
         error_rate=share(totals.wrong, len(runs)),
-        measured_exponent=None if totals.exponent is None else _exponent(totals.exponent, steps),
+        measured_exponent=None
+        if totals.exponent is None
+        else _with_interval(totals.exponent, steps),
     )
 
 
-def _exponent(value: float, steps: Estimate) -> Estimate:
-    """The exponent goes as 1/√τ, so the interval of the mean steps carries over."""
+def _with_interval(value: float, steps: Estimate) -> Estimate:
+    """The exponent is proportional to 1/√τ, so its interval follows from that of the mean τ."""
     if steps.low is None or steps.high is None or steps.low <= 0:
         return Estimate(value=value)
     low, high = (value * math.sqrt(steps.value / end) for end in (steps.high, steps.low))
@@ -128,7 +131,7 @@ def details(grid: Grid, cells: Sequence[Cell]) -> Iterator[RenderableType]:
 def tables(
     plan: CovertPlan, figures: Aggregate, watches: Mapping[Mode, Watch] | None = None
 ) -> RenderableType:
-    """What was measured, beside what theory and the scenario ask for."""
+    """Each measured figure, beside the bound or the setting that it should be compared with."""
     measured = _table("", "measured", "against")
     measured.add_row(
         "wrong answers", f"{figures.wrong:,} of {figures.runs:,}", f"δ = {plan.delta:g}"
@@ -137,38 +140,42 @@ def tables(
         measured.add_row("undecided", f"{figures.undecided:,} of {figures.runs:,}", "")
     measured.add_row("mean steps τ", f"{figures.mean_steps:,.0f}", "")
     measured.add_row("mean pulls", f"{figures.mean_pulls:,.0f}", "")
-    measured.add_row("exponent", _text(figures.exponent, "-"), f"γ* = {_text(figures.gamma, '∞')}")
+    measured.add_row(
+        "exponent", _number(figures.exponent, "-"), f"γ* = {_number(figures.gamma, '∞')}"
+    )
     measured.add_row("mean spent", f"{figures.mean_spent:.3g}", "")
     measured.add_row("most spent", f"{figures.max_spent:.3g}", f"η = {plan.eta:g}")
 
     shares = _table("arm", "mean", "warden's mean", "share of pulls", "optimal share")
     columns = plan.arms, plan.warden, figures.measured_proportions, figures.proportions
-    for arm, (arm_mean, side_mean, part, optimal) in enumerate(zip(*columns, strict=True)):
-        shares.add_row(str(arm), f"{arm_mean:g}", f"{side_mean:g}", f"{part:.4f}", f"{optimal:.6f}")
+    for arm, (arm_mean, warden_mean, part, optimal) in enumerate(zip(*columns, strict=True)):
+        shares.add_row(
+            str(arm), f"{arm_mean:g}", f"{warden_mean:g}", f"{part:.4f}", f"{optimal:.6f}"
+        )
 
     parts: list[RenderableType] = [measured, "", shares]
     if figures.max_spent > plan.eta:
         warning = f'Not covert: mode = "{plan.mode}" went past η. Only "budgeted" never does.'
         parts += ["", Text(warning)]
     if figures.undecided:
-        parts += ["", _undecided(plan)]
+        parts += ["", _undecided_note(plan)]
     if watches:
-        parts += ["", *_warden(watches)]
+        parts += ["", *_warden_table(watches)]
     return Group(*parts)
 
 
-def _warden(watches: Mapping[Mode, Watch]) -> list[RenderableType]:
+def _warden_table(watches: Mapping[Mode, Watch]) -> list[RenderableType]:
     rates = ", ".join(f"{rate:.0%}" for rate in _FALSE_ALARMS)
     table = _table(
         "warden against", "runs", "false alarms + misses", "floor", f"detects at {rates}"
     )
-    for mode, seen in watches.items():
-        detections = np.interp(_FALSE_ALARMS, *np.transpose(seen.roc))
+    for mode, found in watches.items():
+        detections = np.interp(_FALSE_ALARMS, *np.transpose(found.roc))
         table.add_row(
             mode,
-            f"{seen.trials:,}",
-            f"{seen.error:.3f} ± {seen.standard_error:.3f}",
-            f"{seen.floor:.3f}",
+            f"{found.trials:,}",
+            f"{found.error:.3f} ± {found.standard_error:.3f}",
+            f"{found.floor:.3f}",
             " ".join(f"{rate:4.0%}" for rate in detections),
         )
     note = (
@@ -184,13 +191,12 @@ def _table(first: str, *others: str) -> Table:
     return Table(first, *columns, box=None, pad_edge=False)
 
 
-def _text(value: float | None, otherwise: str) -> str:
+def _number(value: float | None, otherwise: str) -> str:
     return otherwise if value is None else f"{value:.6g}"
 
 
-def _undecided(plan: CovertPlan) -> Text:
-    fix = "The best arms tie, so no limit is enough." if plan.tied else "Raise the limit, η or δ."
+def _undecided_note(plan: CovertPlan) -> Text:
     return Text(
         f"A run is undecided at max_steps = {plan.max_steps:,} or max_pulls = {plan.max_pulls:,}. "
-        + fix
+        + undecided_advice(plan, "the limit")
     )
