@@ -10,7 +10,7 @@ import typer
 
 from banditfleet.cli.chaos import chaos
 from banditfleet.cli.devices import broker, check_device, credentials, enroll, password
-from banditfleet.cli.files import compose, export, init, report, verify
+from banditfleet.cli.files import compose, copy, export, init, report, verify
 from banditfleet.cli.judge import judge
 from banditfleet.cli.operating import inject, readmit, status
 from banditfleet.cli.run import agent, container, machine, run
@@ -44,6 +44,7 @@ for command in (
     check_device,
     report,
     export,
+    copy,
     verify,
 ):
     app.command(help=_help(command))(command)

@@ -192,7 +192,7 @@ def _charts(
     arm, (first, last) = plan.agent.arms[evidence["command"]], evidence["span"]
     after, step = compared.rewards[0].edges[0].item(), np.diff(compared.rewards[0].edges).max()
     x = round_axis(plan, after if after > step else 0, last)
-    about_rewards = "gap" in evidence or "interval" in evidence
+    about_rewards = "gap" in evidence or _is_by_earlier_rules(evidence)
     marks = [Mark(first - 1, "excluded", "estimated start")] if "gap" in evidence else []
     if turned is not None and x.low <= turned < last and (turned or first > 1):
         marks.append(Mark(turned, "fault", "true start"))
@@ -219,7 +219,7 @@ def _charts(
 def _gauge(plan: FleetPlan, event: Convicted, scan: Scan) -> Gauge | None:
     rule, evidence = event.rule, event.evidence
     arm = plan.agent.arms[evidence["command"]]
-    if "interval" in evidence:  # a verdict in a folder of format 1 or 2
+    if _is_by_earlier_rules(evidence):
         title, spans = "mean reward", _intervals(plan, rule, arm, evidence)
     elif rule == "wasteful":
         title, spans = "index", _indices(arm, evidence)
@@ -235,6 +235,11 @@ def _gauge(plan: FleetPlan, event: Convicted, scan: Scan) -> Gauge | None:
         reach = max(finite) + max((max(finite) - min(finite)) / 3, 0.02)
         ends.append(min(reach, 1) if title == "mean reward" else reach)
     return Gauge(charts.around(title, ends), spans)
+
+
+def _is_by_earlier_rules(evidence: dict[str, Any]) -> bool:
+    """A stored verdict may come from rules that compared confidence intervals."""
+    return "interval" in evidence
 
 
 def _intervals(plan: FleetPlan, rule: str, arm: str, evidence: dict[str, Any]) -> list[Span]:
