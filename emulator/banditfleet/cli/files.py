@@ -109,6 +109,13 @@ def report(
 def export(
     folder: RunFolder,
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Write the table here.")],
+    skip_damaged: Annotated[
+        bool,
+        typer.Option(
+            "--skip-damaged",
+            help="If the record is damaged, write its intact pulls and say which are left out.",
+        ),
+    ] = False,
 ) -> None:
     """Write every pull of a run as CSV.
 
@@ -119,9 +126,16 @@ def export(
     _start_quickly()
     from banditfleet.record.export import export
     from banditfleet.record.folder import read
+    from banditfleet.record.salvage import read_intact
 
-    with read(folder) as record:
-        pulls = export(record, out)
+    if skip_damaged:
+        with read_intact(folder) as (record, losses):
+            pulls = export(record, out)
+        for loss in losses:
+            typer.echo(loss, err=True)
+    else:
+        with read(folder) as record:
+            pulls = export(record, out)
     typer.echo(f"Wrote {pulls:,} pulls to {out}.", err=True)
 
 
