@@ -10,8 +10,8 @@ import pytest
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet import resuming
 from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet.tasks.fleet.verify.books import sits_out
 from banditfleet.tasks.fleet.verify.invariants import check_run
-from banditfleet.tasks.fleet.verify.recorded import sits_out
 from tests.support.chaos import Weather, World
 from tests.support.commands import eventful, small
 

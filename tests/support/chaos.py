@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from banditfleet.record.database import Database
 from banditfleet.tasks.fleet.hosting import FleetRun
-from banditfleet.tasks.fleet.verify.recorded import RecordedRun
+from banditfleet.tasks.fleet.verify.books import RecordedRun
 from banditfleet_agent.coordinator import RunUntil
 from banditfleet_agent.events import RunResumed
 from banditfleet_core.errors import RunError

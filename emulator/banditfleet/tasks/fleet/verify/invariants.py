@@ -16,7 +16,7 @@ from banditfleet.tasks.fleet.resuming import EarlierRules, RebuiltAgent
 from banditfleet.tasks.fleet.scenario.changes import change_event
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
-from banditfleet.tasks.fleet.verify.recorded import (
+from banditfleet.tasks.fleet.verify.books import (
     FleetState,
     Invariant,
     RecordedRun,

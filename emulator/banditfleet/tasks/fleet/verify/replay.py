@@ -10,7 +10,7 @@ from banditfleet.summary import UNFINISHED
 from banditfleet.tasks.fleet.regret import ideal_means
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
 from banditfleet.tasks.fleet.summary import count_pulled
-from banditfleet.tasks.fleet.verify.recorded import FleetState, Invariant, RecordedRun
+from banditfleet.tasks.fleet.verify.books import FleetState, Invariant, RecordedRun
 from banditfleet_agent.coordinator import hello
 from banditfleet_agent.events import Injected, RunResumed
 from banditfleet_agent.journal import Batch, MachineBatch
