@@ -46,13 +46,14 @@ def section(folder: Path, quick: bool) -> str:
     return f"""
 ## Algorithm 2, made to work
 
-Two variants of [Algorithm 2](../reference/rules.md#the-papers-rules) were fitted to the
-default scenario, and to
-no other fleet here. *Two lines* is [the least change](../../examples/algorithm2.toml), which leaves
-out lines 13 and 15. *Four lines* keeps them all, with λ = 0, α = 0 and the factor 0.05 in ζ.
+Two variants of [Algorithm 2](../reference/rules.md#the-papers-rules) were fitted to the default
+scenario, and to no other fleet here. The algorithm has four lines that exclude a machine.
+*Two lines* is [the least change](../../examples/algorithm2.toml), which leaves out lines 13 and 15.
+*Four lines* keeps them all, with λ = 0, α = 0 and the factor 0.05 in ζ.
 
 Each row is {runs} runs with n = {rounds:,}, on seeds that the fitting did not use. The other fleets
-differ from the default scenario only as named. Its `evil` machine turns after round 20,000.
+differ from the default scenario only as named.
+Its `evil` machine turns faulty after round 20,000.
 *False exclusions* is the share of runs that suspect or exclude a machine while it is honest.
 
 {table(header, rows)}

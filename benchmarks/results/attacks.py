@@ -59,15 +59,16 @@ def section(folder: Path, quick: bool) -> str:
 
 Three honest machines and two with the fault share the arms {", ".join(map(str, ARMS))}, with h = 3
 and n = {rounds:,}. Each figure is the mean regret of {runs} runs, with an interval of at most
-±{widest}%. Earning nothing costs {3 * rounds * ARMS[0]:,.0f}. An agent that is told which
-machines are honest pays {told_ct:,.0f} with `ct-ucb` and {told_kl:,.0f} with `kl-ucb`.
+±{widest}%. Earning nothing has a regret of {3 * rounds * ARMS[0]:,.0f}.
+An agent that is told which machines are honest has
+{told_ct:,.0f} with `ct-ucb` and {told_kl:,.0f} with `kl-ucb`.
 
 {table(header, rows)}
 
 ![Regret by fault and rule set](../images/results/attacks.svg)
 
-As printed, the `paper` rules exclude every machine, honest ones too, and
-[this is why](../reference/rules.md#why-they-exclude-everyone).
+The `paper` rules [exclude every machine](../reference/rules.md#why-they-exclude-everyone), honest
+ones too.
 In {len(calibrated) * runs:,} runs, the `calibrated` rules convicted an honest machine
 in {wronged}.
 """

@@ -42,18 +42,18 @@ def section(folder: Path, quick: bool) -> str:
 ## Theorem 2: CT-UCB outlasts a corruption budget
 
 One machine has the arms {", ".join(map(str, ARMS))}, and nobody is excluded. `poison` turns its
-first λ·n^α·ln n commands of the best arm into pulls of the worst. A bad command is one of any other
-arm. Plain UCB is the same index with λ = α = 0, so its bonus is √(4·ln n / T).
+first λ·n^α·ln n commands of the best arm into pulls of the worst. A *bad command* names any arm but
+the best. Plain UCB is the same index with λ = α = 0, so its bonus is √(4·ln n / T).
 Means of {runs} runs:
 
 {table(["Bad commands", *(f"n = {power(n)}" for n in horizons)], rows)}
 
 ![Bad commands against the horizon](../images/results/corruption-budget.svg)
 
-Plain UCB gives the best arm up for good, so its bad commands grow linearly. CT-UCB's stay
-below the bound c₁·Σ1/Δ²·n^α·ln n, by which the plot on the right divides them. They start far below
-it, since at small n it can exceed n itself, and so over these horizons they grow faster than it
-does. The ratio levels off for α = 0, and is still rising for α = 0.5.
+Plain UCB gives up on the best arm for good, so its bad commands grow linearly. CT-UCB's stay below
+the theorem's bound, c₁·Σ1/Δ²·n^α·ln n. The plot on the right shows them as a share of that bound.
+For small n the bound is loose, and can even exceed n, so the share starts low and then rises. It
+levels off for α = 0, and is still rising for α = 0.5.
 """
 
 

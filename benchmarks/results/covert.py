@@ -31,7 +31,7 @@ def section(folder: Path, quick: bool) -> str:
     return f"""
 ## Covert best-arm identification
 
-[The task and its modes](../guides/covert.md), on three instances.
+[The three modes](../guides/covert.md) play these instances of the task:
 
 {table(["Instance", "`arms`", "`warden`", "η"], rows)}
 
@@ -74,7 +74,7 @@ def _errors(folder, runs):
     return f"""### Wrong answers against δ
 
 Wrong answers in {runs:,} `budgeted` runs. The near tie is instance A with a gap of 10⁻⁹,
-where half of all answers are wrong. Most of its runs give none, and are cut off
+so that any answer is as likely wrong as right. Most of its runs give no answer, and are cut off
 after {NEAR_TIE["max_pulls"]:,} pulls.
 
 {table(["Arms", *(f"δ = {delta}" for delta in LOOSE_DELTAS)], rows)}
@@ -164,7 +164,8 @@ def _wardens(folder, trials, names):
     return f"""### What the warden sees
 
 The warden's false alarms plus misses at δ = 0.01, over {trials:,} runs and as many stretches with
-no pull. Guessing scores 1. No warden scores below the floor against an agent that keeps within η.
+no pull. Guessing scores 1. The *floor* is the least that any warden can score against an agent
+that keeps within η.
 
 {table(["Instance", "floor", *(f"`{mode}`" for mode in MODES)], rows)}
 

@@ -1,7 +1,8 @@
-"""The guarantee under shared drift and on real sensors: the table of docs/guides/drift.md."""
+"""The guarantee under shared drift, and on readings like those of real sensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
@@ -12,8 +13,6 @@ from banditfleet_machines.rewards import Bernoulli, Gaussian, Replay, Rewards, c
 from benchmarks.results.figures import table
 from benchmarks.results.fleets import ARMS, PRECISE_ARMS, Means, dimmed, fleet, in_turn
 from benchmarks.results.wrong_exclusions import DELTAS
-
-HEADING = "## Measured"
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ FLEETS = {
 }
 
 
-def measured(quick: bool) -> str:
+def section(folder: Path, quick: bool) -> str:
     runs, fewer = (1, 1) if quick else (1_000, 100)
     rows = [
         [
@@ -93,10 +92,13 @@ def measured(quick: bool) -> str:
         for name, each in FLEETS.items()
     ]
     header = ["Fleet", "Rounds", "`tolerance`", *(f"δ = {delta}" for delta in DELTAS), "Neither"]
-    return f"""{HEADING}
+    return f"""
+## Drift and real sensors
 
-Five honest machines, with h = 3. The columns for δ count the runs, of {runs:,}, in which any rule
-convicted any of them. The guarantee allows {" and ".join(f"{d * runs:.0f}" for d in DELTAS)}.
+The same test, with [drift](../guides/drift.md) and with readings like those of real sensors.
+Each fleet is five honest machines, with h = 3.
+The two columns for δ count the runs, of {runs:,}, in which any rule convicted any of them.
+The guarantee allows {" and ".join(f"{d * runs:.0f}" for d in DELTAS)}.
 "Neither" is the share of {fewer} runs that did so at δ = 0.01 with neither `allow_drift` nor a
 tolerance.
 
@@ -104,6 +106,5 @@ tolerance.
 
 The first five fleets have Bernoulli arms of {", ".join(map(str, ARMS))}. The others have the arms
 {", ".join(map(str, PRECISE_ARMS))}, and all but the coarse sensors have nights of 720 rounds that
-halve them. A precise sensor has a scatter of 0.01. `make results` writes this section from the
-simulator. Every run is seeded, so any hardware gives the same.
+halve them. A precise sensor has a scatter of 0.01.
 """

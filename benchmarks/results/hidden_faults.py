@@ -55,9 +55,10 @@ def _most_harmful(folder: Path, runs: dict[int, int]) -> str:
 ## Theorems 8 and 9: the worst fault costs about √n
 
 Three honest machines and two defective ones, under the `calibrated` rules. A high rate is caught
-soon and a low one does little harm, so the most harmful lies between. It is the worst of
-{len(SCALED_RATES)} rates from {SCALED_RATES[0]}/√n to {SCALED_RATES[-1]}/√n, measured again on
-fresh seeds.
+soon and a low one does little harm, so the most harmful rate lies between.
+The table takes the worst of
+{len(SCALED_RATES)} rates from {SCALED_RATES[0]}/√n to {SCALED_RATES[-1]}/√n,
+and measures it again on fresh seeds.
 
 {table(header, rows)}
 
@@ -82,8 +83,9 @@ def _stealth(folder: Path, horizons: list[int], runs: int) -> str:
         axes.legend()
     return f"""
 Theorem 9's `stealth` attack is defective at rate n^(β−1). The theorem says that, as n grows, no
-rule notices it for β < ½. This is the share caught in {runs} runs.
-The rules catch a rate of about 7/√n, so the β they need falls towards ½ as n grows.
+rule notices it for β < ½. The table has the share caught in {runs} runs.
+The rules catch any rate above about 7/√n. So as n grows, the lowest β that they catch falls
+towards ½.
 
 {table(["β", *map(str, BETAS)], rows)}
 

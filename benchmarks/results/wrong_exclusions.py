@@ -51,7 +51,6 @@ def section(folder: Path, quick: bool) -> str:
 
 Each row counts the runs, of {runs:,} with n = {rounds:,}, in which the `calibrated` rules excluded
 or suspected an honest machine. The second column loosens δ a long way, to show the margin.
-[Drift](../guides/drift.md#measured) has the same for means that change, and for sensors.
 
 {table(["Fleet", *(f"δ = {delta}" for delta in DELTAS)], rows)}
 """

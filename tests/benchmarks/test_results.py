@@ -1,26 +1,28 @@
 """The results page's generator still runs. Its figures come from `make results`."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+from benchmarks.results import PAGE, PLOTS, write
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_a_quick_page_has_the_sections_and_plots_of_the_published_one(tmp_path):
-    command = sys.executable, "-m", "benchmarks.results", "--quick", "--docs", tmp_path
-    subprocess.run(command, cwd=ROOT, check=True)
+def prose(docs):
+    page = (docs / PAGE).read_text(encoding="utf-8")
+    return [re.sub(r"-?\d[\d,.]*", "0", line) for line in page.splitlines() if line[:1] != "|"]
 
-    def outline(docs):
-        page = (docs / "internals/results.md").read_text(encoding="utf-8")
-        plots = re.findall(r"\(\.\./(images/results/.+?)\)", page)
-        assert sorted(docs / plot for plot in plots) == sorted(docs.glob("images/results/*"))
-        return re.findall(r"(?m)^## .*", page), plots
 
-    assert outline(tmp_path) == outline(ROOT / "docs")
+def plots(docs):
+    return sorted(plot.name for plot in (docs / PLOTS).iterdir())
 
-    def without_figures(docs):
-        return re.sub(r"\d[\d,]*", "", (docs / "guides/drift.md").read_text(encoding="utf-8"))
 
-    assert without_figures(tmp_path) == without_figures(ROOT / "docs")
+def test_a_quick_page_has_the_prose_and_plots_of_the_published_one(tmp_path, monkeypatch):
+    # Fitting the margins draws each plot a second time, and only moves what is drawn.
+    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)
+    write(tmp_path, quick=True)
+    assert prose(tmp_path) == prose(DOCS)
+    shown = re.findall(rf"{PLOTS}/(.+?)\)", (DOCS / PAGE).read_text(encoding="utf-8"))
+    assert plots(tmp_path) == plots(DOCS) == sorted(shown)
