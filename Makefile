@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check results
+.PHONY: run test check docs results
 
 run: .venv/installed
 	$(BIN)/banditfleet run
@@ -14,6 +14,9 @@ check: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
 
 results: .venv/installed-dev
 	$(BIN)/python -m benchmarks.results

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run."""
 
 import os
 import re
@@ -19,7 +19,9 @@ BLOCK = re.compile(r"(<!-- not run: .+ -->\n+)?^```(\w+)\n((?s:.*?))^```", re.MU
 
 def blocks(language):
     return [
-        pytest.param(match[3], id=f"{page.name}:{text[: match.start(3)].count(chr(10))}")
+        pytest.param(
+            match[3], id=f"{page.relative_to(ROOT)}:{text[: match.start(3)].count(chr(10))}"
+        )
         for page in PAGES
         for text in [page.read_text(encoding="utf-8")]
         for match in BLOCK.finditer(text)
@@ -45,24 +47,3 @@ def test_a_python_block_runs(text, tmp_path):
     command = [sys.executable, *runner, "test_block.py"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    text = page.read_text(encoding="utf-8")
-    inline, listed = r"\]\((?!https?:)([^)]+)\)", r"(?m)^\[.+\]: (?!https?:)(\S+)$"
-    for link in re.findall(inline, text) + re.findall(listed, text):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link
-
-
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page for page in PAGES[2:] if f"({page.relative_to(ROOT)})" not in readme] == []

@@ -88,7 +88,7 @@ def test_a_schema_refuses_a_flawed_reply(flaw):
 @pytest.mark.parametrize("kind", MESSAGES)
 def test_the_published_schemas_are_current(kind):
     assert published(kind) == schema_of(kind), "run: python -m tests.support.protocol_schemas"
-    assert f"[{kind}](schemas/{kind}.json)" in PAGE
+    assert f"[{kind}](../schemas/{kind}.json)" in PAGE
 
 
 @pytest.mark.parametrize("kind", ["hello", "request", "end", "refusal", "presence", "reply"])

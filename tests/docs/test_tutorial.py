@@ -42,5 +42,5 @@ def test_it_works_from_the_first_line_to_the_last(tmp_path):
     assert banditfleet.load(folder / "field").summary.machines["porch"].pulls > 1_000
     assert "porch" in (folder / "field.csv").read_text(encoding="utf-8")
     assert "door is faulty" in (folder / "greenhouse.html").read_text(encoding="utf-8")
-    example = TUTORIAL.parents[1] / "examples/greenhouse.csv"
+    example = TUTORIAL.parents[2] / "examples/greenhouse.csv"
     assert (folder / "greenhouse.csv").read_bytes() == example.read_bytes()
