@@ -1,4 +1,4 @@
-"""A machine written from docs/protocol.md alone, on bare paho-mqtt.
+"""A machine written from docs/reference/protocol.md alone, on bare paho-mqtt.
 
     python paho_machine.py --device-file porch.json     # from `banditfleet enroll porch`
     BANDITFLEET_PASSWORD=... python paho_machine.py ID --host HOST --port 8883 --ca-file ca.crt

@@ -1,4 +1,4 @@
-"""A banditfleet machine for MicroPython boards, on umqtt.simple. See docs/devices.md.
+"""A banditfleet machine for MicroPython boards, on umqtt.simple. See docs/guides/devices.md.
 
 Every integer stays below 2**30, single precision is enough, and it never asks the time of day.
 """

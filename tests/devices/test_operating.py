@@ -31,7 +31,7 @@ from tests.support.devices import status_when
 from tests.support.fleets import meddler, overhear, until
 from tests.support.protocol_schemas import FOLDER, published
 
-PAGE = (FOLDER.parent / "guides/operating.md").read_text(encoding="utf-8")
+PAGE = (FOLDER.parent / "guides/dashboards.md").read_text(encoding="utf-8")
 # It reads 0 until there is a file called `repaired`.
 BROKEN = f"""{devices.SENSOR}
 sound = read
