@@ -24,10 +24,10 @@ AnySummary: TypeAlias = "Summary | CovertSummary"
 
 
 class Wording(Protocol):
-    """A task's words for what came of a run."""
+    """How a task describes a run's result to the user."""
 
     def answer(self, plan: Any, summary: Any, events: Sequence[Event]) -> list[str]:
-        """What came of the run. The first sentence can stand alone."""
+        """The result in sentences, of which the first can stand alone."""
 
     def expectations(self, plan: Any, summary: Any, events: Sequence[Event]) -> list[Expectation]:
         """Whether each of the scenario's expectations held."""
@@ -62,12 +62,12 @@ class Result:
 
     @property
     def machines(self) -> tuple[str, ...]:
-        """The names that the column `machine` numbers."""
+        """The machines' names. The column `machine` holds places in this tuple."""
         return self.plan.all_ids
 
     @property
     def arms(self) -> tuple[str, ...]:
-        """The names that the columns `arm` and `pulled` number."""
+        """The arms' names. The columns `arm` and `pulled` hold places in this tuple."""
         return self.plan.arm_names
 
     @property
@@ -77,7 +77,7 @@ class Result:
 
     @property
     def answer(self) -> list[str]:
-        """What came of the run, in a few sentences."""
+        """The run's result, in a few sentences."""
         return self._wording.answer(self.plan, self.summary, self._closing_events)
 
     @cached_property
@@ -107,7 +107,10 @@ class Result:
 
     @cached_property
     def _closing_events(self) -> list[Event]:
-        """The events behind the closing words. A run with no end has too many to read them all."""
+        """The events that `answer` and `expectations` go by.
+
+        A run with no end has too many to read them all, so it gives those that a resume needs.
+        """
         if not self.plan.is_endless:
             return self.events
         with read(self.folder) as record:
@@ -127,7 +130,7 @@ def load(folder: str | Path) -> Result:
 
 
 def notebook_table(caption: str, rows: Sequence[Sequence[str]], note: str = "") -> str:
-    """HTML in which every name stays text. The first row holds the headings."""
+    """An HTML table with all its text escaped. The first row holds the headings."""
     lines = (_row("td" if place else "th", row) for place, row in enumerate(rows))
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'  # a notebook would typeset $x_1$

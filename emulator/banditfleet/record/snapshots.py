@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from banditfleet.record.checksums import LOGS, Row
-from banditfleet.record.closeness import is_close
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
 from banditfleet_agent.events import EVENT_TYPES
@@ -35,7 +34,7 @@ class Snapshot(NamedTuple):
 
 
 def write_snapshot(database: Database, saved: Saved) -> None:
-    values: dict[str, Any] = dict(_flatten(saved))
+    values: dict[str, Any] = dict(flatten(saved))
     arrays: dict[str, Any] = {k: v for k, v in values.items() if isinstance(v, np.ndarray)}
     plain = json.dumps({key: value for key, value in values.items() if key not in arrays})
     file = io.BytesIO()
@@ -111,18 +110,13 @@ def check_rows(database: Database) -> None:
 
 def size_of(saved: Saved) -> int:
     """The bytes in its arrays."""
-    return sum(value.nbytes for _, value in _flatten(saved) if isinstance(value, np.ndarray))
+    return sum(value.nbytes for _, value in flatten(saved) if isinstance(value, np.ndarray))
 
 
-def differing(due: Saved, saved: Saved) -> Iterator[str]:
-    """The parts that are not as due, by more than platforms differ in their arithmetic."""
-    found = dict(_flatten(saved))
-    return (key for key, value in _flatten(due) if not is_close(value, found.get(key)))
-
-
-def _flatten(saved: Saved, at: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(saved: Saved, at: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of a nested state, under a dotted key such as "agent.round"."""
     for name, value in saved.items():
         if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{at}{name}.")
+            yield from flatten(value, f"{at}{name}.")
         else:
             yield at + name, value

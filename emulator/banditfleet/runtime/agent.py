@@ -1,4 +1,4 @@
-"""The agent's process: its service, its run folder and its observer."""
+"""The agent's process: connects the agent to the broker, its run folder and whoever watches."""
 
 import logging
 import time
@@ -33,7 +33,10 @@ class Ending:
 
 
 class AgentHost:
-    """It holds at the last recorded round until `run_until`, and calls `on_hold` at each hold."""
+    """Runs the agent, and records what it does.
+
+    It plays no round until `run_until` says how far. Once there, it calls `on_hold` and waits.
+    """
 
     def __init__(
         self, record: Record, endpoint: Endpoint, fleet: str, watch: Observer, *, timeout_s: float
@@ -66,7 +69,7 @@ class AgentHost:
         self.run_until(RunUntil(started=set(self._record.plan.machine_ids) - self._hosted.missing))
 
     def lose(self, machine: str, why: str) -> None:
-        """A program has exited. One that does so before any round is recorded fails the run."""
+        """A machine's program has exited. If no round has been recorded yet, the run fails."""
         coordinator = self._hosted.coordinator
         if self._hosted.round == 0:
             self.stop(why)
@@ -76,6 +79,7 @@ class AgentHost:
             self._service.link.wake()
 
     def note(self, event: Event) -> None:
+        """Record an event from outside the agent, after its next step."""
         self._notes.append(event)
 
     def stop(self, problem: str | None = None) -> None:
@@ -110,7 +114,7 @@ class AgentHost:
             await self._service.run(self._after_step)
 
     def _begin(self) -> None:
-        # Devices outlast a power cut here, and their readings cannot be played again.
+        # A real device's readings cannot be played again, so they must survive a power cut.
         self._database.begin_recording(durable=bool(self._record.plan.devices))
         if self._database.get("begun"):
             self._database.write_events([RunResumed(self._hosted.round, None, "The run resumes.")])
@@ -187,14 +191,14 @@ class Held:
 
 @dataclass(frozen=True)
 class Stop:
-    """To the agent's process."""
+    """To the agent's process: end the run. With a problem, it ends as `failed`."""
 
     problem: str | None
 
 
 @dataclass(frozen=True)
 class Lose:
-    """To the agent's process."""
+    """To the agent's process: this machine's program has exited."""
 
     machine: str
     why: str
@@ -226,6 +230,8 @@ async def agent_job(
 
 @contextmanager
 def _notices(log: logging.Logger, level: int, watch: Observer) -> Iterator[None]:
+    """Within the block, show the log's messages of this level and above to the user."""
+
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             watch(Notice(record.getMessage()))
@@ -239,7 +245,7 @@ def _notices(log: logging.Logger, level: int, watch: Observer) -> Iterator[None]
 
 
 def refuse_outages(plan: Plan) -> None:
-    """An agent alone does not control the other processes, so it cannot take them down."""
+    """An agent that runs alone does not control the other processes, so it cannot stop them."""
     if fault := next((fault for fault in plan.faults if fault.needs_launcher), None):
         raise InputError(
             f'The scenario would {fault.do} "{fault.target}" at round {fault.at:,}, which only '

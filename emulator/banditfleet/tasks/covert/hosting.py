@@ -26,6 +26,8 @@ def read_pulls(database: Database) -> Iterator[PullRecord]:
 
 
 class SqliteCovertJournal:
+    """The covert coordinator's journal, kept in the run's database."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -55,6 +57,8 @@ class CovertProgress(Progress):
 
 
 class CovertRun:
+    """A covert run's `HostedRun`."""
+
     missing = frozenset[str]()  # the run cannot go on without its one machine
 
     def __init__(self, plan: CovertPlan, database: Database) -> None:

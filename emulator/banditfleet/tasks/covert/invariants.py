@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from banditfleet.record.closeness import differences, is_close
 from banditfleet.record.folder import Record
-from banditfleet.record.verify import Stage, Verification, check_stages
-from banditfleet.summary import UNFINISHED
+from banditfleet.record.verify import (
+    Invariant,
+    Verification,
+    check_invariants,
+    differences,
+    is_close,
+    is_finished,
+)
 from banditfleet.tasks.covert.hosting import read_pulls
 from banditfleet.tasks.covert.planning import CovertPlan
 from banditfleet.tasks.covert.summary import CovertSummary, settings_of, summarize
@@ -26,61 +31,80 @@ class RecordedCovertRun:
     summary: CovertSummary | None = None
 
 
-def every_pull_once(run: RecordedCovertRun) -> Iterator[str]:
+class RewardsFollow(Invariant[PullRecord]):
     """The pulls are numbered from 1 with no gap, and each has its arm's reward for that number."""
-    plan = run.plan
-    key = reward_key(machine_seed(plan.seed, plan.machine_ids[0]))
-    for number, pull in enumerate(run.pulls(), 1):
+
+    name = "every pull is counted once"
+
+    def __init__(self, plan: CovertPlan) -> None:
+        self._arms, self._last_number = plan.arms, 0
+        self._key = reward_key(machine_seed(plan.seed, plan.machine_ids[0]))
+
+    def before(self, pull: PullRecord) -> Iterator[str]:
+        number, self._last_number = self._last_number + 1, pull.number
         if pull.number != number:
             yield f"Pull {number:,} has no record."
-            return
-        if pull.arm not in range(len(plan.arms)):
+        elif pull.arm not in range(len(self._arms)):
             yield f"Pull {number:,} is of arm {pull.arm!r:.20}, which does not exist."
-        elif not is_close(due := gaussian_reward(plan.arms[pull.arm], key, number), pull.reward):
+        elif not is_close(
+            due := gaussian_reward(self._arms[pull.arm], self._key, number), pull.reward
+        ):
             yield f"Pull {number:,} has the reward {pull.reward!r:.40}, and its arm gives {due}."
 
 
-def strategy_follows(run: RecordedCovertRun) -> Iterator[str]:
+class StrategyFollows(Invariant[PullRecord]):
     """Each step, arm and cost follows from the rewards before it."""
-    strategy = Strategy(settings_of(run.plan))
-    for pull in run.pulls():
-        if strategy.outcome:
+
+    name = "the strategy follows from the rewards"
+
+    def __init__(self, plan: CovertPlan) -> None:
+        self._strategy, self._has_strayed = Strategy(settings_of(plan)), False
+
+    def before(self, pull: PullRecord) -> Iterator[str]:
+        if self._has_strayed:  # every later pull would differ too
+            return
+        if self._strategy.outcome:
+            self._has_strayed = True
             yield f"Pull {pull.number:,} was made after the run was decided."
-            return
-        if not is_close(list(due := strategy.observe(pull.reward)), list(pull)):
+        elif not is_close(list(due := self._strategy.observe(pull.reward)), list(pull)):
+            self._has_strayed = True
             yield f"The record has {pull}, and the strategy makes {due}."
-            return
 
 
-def summary_adds_up(run: RecordedCovertRun) -> Iterator[str]:
+class CovertSummaryAddsUp(Invariant[PullRecord]):
     """The summary's figures are the record's."""
-    if (summary := run.summary) is None:
-        return
-    strategy = Strategy(settings_of(run.plan))
-    ledger = strategy.ledger._replace(steps=0, pulls=0, spent=0.0)
-    resumed_at = [event.round for event in run.events if isinstance(event, RunResumed)]
-    unfinished = summary.outcome in UNFINISHED
-    for pull in run.pulls():
-        if unfinished and pull.number > summary.pulls:  # it was resumed since, and got further
-            break
-        ledger = strategy.ledger
-        strategy.observe(pull.reward)
-    due = summarize(
-        run.plan,
-        strategy.outcome or (summary.outcome if unfinished else "interrupted"),
-        strategy.best_arm,
-        strategy.ledger if strategy.outcome else ledger,
-        strategy.counts,
-    ).model_dump()
-    due["resumed_at"] = resumed_at[: len(summary.resumed_at)] if unfinished else resumed_at
-    yield from differences(due, summary.model_dump())
 
+    name = "the summary adds up"
 
-_STAGES: tuple[Stage, ...] = (
-    {"every pull is counted once": every_pull_once},
-    {"the strategy follows from the rewards": strategy_follows},
-    {"the summary adds up": summary_adds_up},
-)
+    def __init__(self, run: RecordedCovertRun) -> None:
+        self._run, self._strategy = run, Strategy(settings_of(run.plan))
+        # The strategy's own ledger already counts the pull that it will make next.
+        self._ledger = self._strategy.ledger._replace(steps=0, pulls=0, spent=0.0)
+
+    def before(self, pull: PullRecord) -> tuple[()]:
+        summary = self._run.summary
+        # An unfinished run may have been resumed since its summary was written, and got further.
+        if summary and (summary.finished or pull.number <= summary.pulls):
+            self._ledger = self._strategy.ledger
+            self._strategy.observe(pull.reward)
+        return ()
+
+    def at_the_end(self) -> Iterator[str]:
+        run, strategy = self._run, self._strategy
+        if (summary := run.summary) is None:
+            return
+        due = summarize(
+            run.plan,
+            strategy.outcome or ("interrupted" if summary.finished else summary.outcome),
+            strategy.best_arm,
+            strategy.ledger if strategy.outcome else self._ledger,
+            strategy.counts,
+        ).model_dump()
+        resumed_at = [event.round for event in run.events if isinstance(event, RunResumed)]
+        due["resumed_at"] = (
+            resumed_at if summary.finished else resumed_at[: len(summary.resumed_at)]
+        )
+        yield from differences(due, summary.model_dump())
 
 
 def read_run(
@@ -91,4 +115,6 @@ def read_run(
 
 
 def check_run(run: RecordedCovertRun) -> Verification:
-    return check_stages(_STAGES, run)
+    prerequisites = RewardsFollow(run.plan), StrategyFollows(run.plan)
+    findings = check_invariants(run.pulls(), prerequisites, [CovertSummaryAddsUp(run)])
+    return Verification(findings, is_finished(run.summary))

@@ -1,10 +1,20 @@
-"""A fleet's record as `verify` sees it: what it holds, and the fleet's state by it alone."""
+"""The verifier's own account of a fleet's run, kept from the record alone.
 
+It shares no code with the agent's roster or with the regret of a summary, so a bug in those shows
+up as a difference. What the agent's rules decided is taken from the events.
+"""
+
+import math
+from bisect import bisect_right
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+import numpy as np
+
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet_agent.agent import RULE_SETS
 from banditfleet_agent.events import (
@@ -12,11 +22,14 @@ from banditfleet_agent.events import (
     Event,
     Excluded,
     Readmitted,
+    RunResumed,
     SecondChance,
     Unreachable,
 )
-from banditfleet_agent.journal import Batch
+from banditfleet_agent.journal import Batch, MachineBatch
 from banditfleet_agent.saving import Saved
+from banditfleet_core.protocol.messages import NO_ARM
+from banditfleet_machines.noise import timeline
 
 
 @dataclass(frozen=True)
@@ -27,8 +40,8 @@ class RecordedRun:
     batches: Callable[[], Iterable[Batch]]
     events: Sequence[Event]
     summary: Summary | None = None
-    earlier_rounds: int = 0  # those that an earlier release played, under other rules
-    last_round: int = 0  # tells whether compiled rules are worth loading
+    earlier_rules_until: int = 0  # the last round that an earlier release judged by its own rules
+    last_round: int = 0  # a long run is worth compiling the rules for
     snapshot: Saved | None = None
 
     @property
@@ -37,7 +50,7 @@ class RecordedRun:
 
 
 class Reported:
-    """One machine's totals, and the record that its policy is handed."""
+    """One machine's totals, and its record: the counts and sums that its policy chooses by."""
 
     def __init__(self, arms: int) -> None:
         self.counts, self.sums, self.failures = [0] * arms, [0.0] * arms, 0
@@ -62,28 +75,28 @@ class Reported:
                 record_sums[command] += reward
 
     def start_check(self) -> None:
+        """At a check, each failed read joins the record as a pull that earned nothing."""
         while self.failed:
             self.record_counts[self.failed.pop()] += 1
 
 
-class FleetState:
-    """Who could be selected, and what each machine reported. Machines go by their ids.
-
-    It shares no code with the agent's roster. What the agent decided is taken from the events.
-    """
+class Books:
+    """Who can be selected, and what each machine has reported. Machines go by their ids."""
 
     def __init__(self, run: RecordedRun) -> None:
+        self._run = run
         self._plans = deque(run.plan.history)
         self.plan = self._plans.popleft()[1]  # the one that holds for the coming round
         self.round = 0
         self.reported = {id: Reported(len(run.plan.arm_names)) for id in run.plan.all_ids}
-        self.pool = set(self.plan.machines)
-        self.excluded: dict[str, int] = {}  # and after which round
-        self.rules: dict[str, str | None] = {}  # behind each verdict that stands
+        self.pool = set(self.plan.machines)  # those that can be selected
+        self.excluded: dict[str, int] = {}  # the round of each exclusion
+        self.rules: dict[str, str | None] = {}  # the rule behind each verdict that stands
         self.readmissions: Counter[str] = Counter()
         self.unreachable: set[str] = set()
-        self.lost: list[str] = []  # those that the last batch made unreachable
-        self._earlier_rounds = run.earlier_rounds
+        self.losses: list[tuple[int, str]] = []  # who stopped answering, and after which round
+        self._knows_arms = run.plan.has_truth  # whether every reward's true arm is known
+        self._pulled: dict[int, Counter[tuple[int, int]]] = defaultdict(Counter)  # by machine
         self._decided: dict[int, list[tuple[str, Event]]] = defaultdict(list)
         for event in run.events:
             if event.machine in self.reported:
@@ -99,7 +112,96 @@ class FleetState:
         ids = self.plan.machine_ids
         return [ids[machine] for machine in machines]
 
-    def open(self, batch: Batch) -> None:
+    @contextmanager
+    def entering(self, batch: Batch) -> Iterator[None]:
+        """Inside the block, the books are as they were while the batch was being played."""
+        self._open(batch)
+        yield
+        self._close(batch)
+
+    def summary(self) -> dict[str, Any]:
+        """The fields that a summary must have, if it is written now."""
+        settings, reported = self.plan.agent, self.reported
+        kept = [id for id in settings.machines if id not in self.excluded]
+        counts = (reported[id].counts for id in kept or settings.machines)
+        commands = [sum(column) for column in zip(*counts, strict=True)]
+        machines = {}
+        for id, own in reported.items():
+            status = "unreachable" if id in self.unreachable else "active"
+            if id in self.rules:
+                status = "excluded" if id in self.excluded else "suspect"
+            machines[id] = {
+                "status": status if id in self.plan.machines else "removed",
+                "excluded_at": self.excluded.get(id),
+                "rule": self.rules.get(id),
+                "pulls": sum(own.counts),
+                "failed": own.failures,
+                "readmissions": self.readmissions[id],
+                "reward": math.fsum(own.sums),
+                "commands": list(own.counts),
+            }
+        pulls = sum(sum(own.counts) for own in reported.values())
+        ended = "completed" if pulls else "no-pulls"
+        played = ended if self.round == settings.rounds else "unfinished"
+        return {
+            "outcome": played if kept else "all-excluded",
+            "seed": settings.seed,
+            "rounds": self.round,
+            "pulls": pulls,
+            "missed": self._run.plan.pulls_due(self.round) - pulls,
+            "reward": math.fsum(total for own in reported.values() for total in own.sums),
+            "regret": self._regret(self.round if kept else settings.rounds),
+            "best_arm": settings.arms[commands.index(max(commands))] if any(commands) else None,
+            "machines": machines,
+            "resumed_at": [
+                event.round for event in self._run.events if isinstance(event, RunResumed)
+            ],
+        }
+
+    def _regret(self, rounds: int) -> float | None:
+        """h ideal pulls for each round, less the true means of the arms that were really pulled.
+
+        A phase is a stretch of rounds with constant means. In it, an ideal pull earns the mean of a
+        machine's best arm, averaged over the h best machines that are not faulty.
+        """
+        if not self._knows_arms:
+            return None
+        machines, h = list(self._run.plan.machines.values()), self._run.plan.agent.h
+        sources = [machine.bandit.rewards for machine in machines if machine.bandit]
+        sound = [each for each, m in zip(sources, machines, strict=True) if not self._is_faulty(m)]
+        best = np.sort([each.means.max(axis=1) for each in sound or sources], axis=0)
+        starts = sources[0].starts
+        phases = zip(best[-h:].mean(axis=0), starts, [*starts[1:], rounds + 1], strict=True)
+        terms = [h * ideal * max(min(end, rounds + 1) - start, 0) for ideal, start, end in phases]
+        for machine, pulled in self._pulled.items():
+            for (phase, arm), count in pulled.items():
+                means = sources[machine].means[phase]
+                terms.append(-count * (means.min() if arm == NO_ARM else means[arm]))
+        return math.fsum(terms)
+
+    def _is_faulty(self, machine: MachinePlan) -> bool:
+        if self.round > self._run.earlier_rules_until:
+            return machine.faulty
+        # Under the earlier rules, any noise counted, even at a rate of 0.
+        stretches = timeline(machine.bandit.noises if machine.bandit else ())
+        return any(noise.kind != "honest" for _, noise in stretches)
+
+    def _count_pulled(self, id: str, entry: MachineBatch) -> None:
+        """Count the entry's rewards by their phase and by the arm that really gave them."""
+        bandit = self.plan.machines[id].bandit
+        if bandit is None or entry.pulled is None:  # a device stands in for the machine
+            self._knows_arms = False
+            return
+        starts = bandit.rewards.starts
+        self._pulled[entry.machine].update(
+            (bisect_right(starts, round) - 1, arm)
+            for round, reward, arm in zip(
+                entry.rounds, entry.rewards or (), entry.pulled, strict=True
+            )
+            if reward is not None
+        )
+
+    def _open(self, batch: Batch) -> None:
         absent, returned = self.named(batch.header.absent), self.named(batch.header.returned)
         for id in self.named(batch.header.readmitted):
             self._readmit(id)
@@ -108,21 +210,24 @@ class FleetState:
         self.pool.update(returned)
         self.pool.difference_update(absent)
 
-    def close(self, batch: Batch) -> None:
+    def _close(self, batch: Batch) -> None:
         ids, lost = self.plan.machine_ids, []
-        for machine, _, commands, rewards, _ in *batch.late, *batch.entries:
-            if machine in batch.excused:
+        for entry in *batch.late, *batch.entries:
+            if entry.machine in batch.excused:
                 continue
-            if commands is None or rewards is None:
-                lost.append(ids[machine])
-            else:
-                self.reported[ids[machine]].add(commands, rewards)
-        if batch.header.last <= self._earlier_rounds:
+            id = ids[entry.machine]
+            if entry.commands is None or entry.rewards is None:
+                lost.append(id)
+                continue
+            self.reported[id].add(entry.commands, entry.rewards)
+            if self._knows_arms:
+                self._count_pulled(id, entry)
+        if batch.header.last <= self._run.earlier_rules_until:
             for entry in batch.entries:
                 self.reported[ids[entry.machine]].failed.clear()  # they never joined a record
             lost += self._lost_to_failed_reads(batch)
-        self.lost = [id for id in lost if id not in self.unreachable]
-        self.unreachable.update(self.lost)
+        self.losses += [(self.round, id) for id in lost if id not in self.unreachable]
+        self.unreachable.update(lost)
         at_check, self.round = batch.header.last == self.next_check, batch.header.last
         self._apply_decisions(at_check=at_check)
         self._take_changes()
@@ -177,31 +282,9 @@ class FleetState:
     def _lost_to_failed_reads(self, batch: Batch) -> list[str]:
         """Under the earlier rules, failed reads could make a machine unreachable at any batch."""
         events = self._decided.get(batch.header.first - 1, ())
-        told = {id for id, event in events if isinstance(event, Unreachable)}
+        recorded = {id for id, event in events if isinstance(event, Unreachable)}
         failing = self.named(e.machine for e in batch.entries if None in (e.rewards or ()))
-        return [id for id in failing if id in told]
-
-
-class Invariant:
-    """It is shown each batch in turn, and yields its violations."""
-
-    def __init__(self, run: RecordedRun, state: FleetState) -> None:
-        self.run, self.state = run, state
-
-    def before(self, batch: Batch) -> Iterable[str]:
-        """The state is as the batch before left it."""
-        return ()
-
-    def opened(self, batch: Batch) -> Iterable[str]:
-        """The agent has opened the batch, and heard nothing yet."""
-        return ()
-
-    def closed(self, batch: Batch) -> Iterable[str]:
-        """The batch is counted, and the decisions and changes after it are in force."""
-        return ()
-
-    def at_the_end(self) -> Iterable[str]:
-        return ()
+        return [id for id in failing if id in recorded]
 
 
 def sits_out(event: Event) -> bool:
@@ -210,4 +293,5 @@ def sits_out(event: Event) -> bool:
 
 
 def is_readmitted_unasked(event: Event) -> bool:
+    """Whether `readmit_after` lifted a verdict, and not an operator or a scheduled fault."""
     return isinstance(event, Readmitted) and event.cause is not None

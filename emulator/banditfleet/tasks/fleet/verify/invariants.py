@@ -1,239 +1,52 @@
-"""The invariants on what a fleet's agent decided, and the one pass that checks them all.
-
-Those on the record's shape are in `shape`, and those on what the machines reported in `replay`.
-"""
+"""The invariants of a fleet's record: its shape, the agent's decisions, the machines' pulls."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
-from typing import Any, cast
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import chain, pairwise
+from operator import lt
+from typing import Annotated, Any, cast
 
-from banditfleet.record.closeness import is_close
+from pydantic import Field, TypeAdapter, ValidationError
+
 from banditfleet.record.folder import Record
-from banditfleet.record.snapshots import differing, read_snapshot
-from banditfleet.record.verify import MOST_VIOLATIONS, Verification, is_finished
+from banditfleet.record.snapshots import flatten, read_snapshot
+from banditfleet.record.verify import (
+    Invariant,
+    Verification,
+    check_invariants,
+    differences,
+    is_close,
+    is_finished,
+)
 from banditfleet.tasks.fleet.resuming import EarlierRules, RebuiltAgent
 from banditfleet.tasks.fleet.scenario.changes import change_event
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
-from banditfleet.tasks.fleet.verify.books import (
-    FleetState,
-    Invariant,
-    RecordedRun,
-    is_readmitted_unasked,
-    sits_out,
-)
-from banditfleet.tasks.fleet.verify.replay import PullsReplay, SummaryAddsUp
-from banditfleet.tasks.fleet.verify.shape import LateReplies, Rounds, flaws, span
+from banditfleet.tasks.fleet.verify.books import Books, RecordedRun, is_readmitted_unasked, sits_out
+from banditfleet_agent.agent import RULE_SETS
+from banditfleet_agent.coordinator import hello
 from banditfleet_agent.events import (
     Back,
     Convicted,
     Event,
+    Injected,
     Readmitted,
     ScenarioChanged,
     SecondChance,
     Unreachable,
 )
-from banditfleet_agent.journal import Batch
+from banditfleet_agent.journal import Batch, MachineBatch
 from banditfleet_agent.selection import select_woken_first
-from banditfleet_core.errors import InputError
-from banditfleet_core.service_log import printable
+from banditfleet_agent.settings import AgentSettings
+from banditfleet_core.protocol.messages import NO_ARM, MessageError, Request, Reward
 from banditfleet_core.streams import derive
+from banditfleet_machines.emulated import EmulatedBandit
+from banditfleet_machines.noise import Noise
 
-_Entry = tuple[int, str | None, str]  # a round, a machine, and what became of it
+_Fate = tuple[int, str | None, str]  # a round, a machine, and what became of it
 
-
-class NoExcludedSelected(Invariant):
-    """No machine is selected after its exclusion, until it is readmitted."""
-
-    def opened(self, batch: Batch) -> Iterator[str]:
-        ids, excluded = self.state.plan.machine_ids, self.state.excluded
-        for machine, rounds, *_ in batch.entries:
-            if (id := ids[machine]) in excluded:
-                yield (
-                    f"{id} was excluded at round {excluded[id]:,} "
-                    f"and selected in round {rounds[0]:,}."
-                )
-        if all(id in excluded for id in ids):
-            yield f"{span(*batch.header[:2])}: played after every machine was excluded."
-
-
-class FairSelection(Invariant):
-    """Each round selects those that have just woken, and what the seed draws from the rest."""
-
-    def __init__(self, run: RecordedRun, state: FleetState) -> None:
-        super().__init__(run, state)
-        self._key = derive(run.plan.seed, "selection")
-
-    def opened(self, batch: Batch) -> Iterator[str]:
-        settings, header = self.state.plan.agent, batch.header
-        selectable = self.state.pool.difference(self.state.named(header.asleep + header.busy))
-        pool = [machine for machine, id in enumerate(settings.machines) if id in selectable]
-        woken = sorted(set(header.woken).intersection(pool))[: settings.h]
-        drawn = select_woken_first(self._key, header.first, header.last, pool, settings.h, woken)
-        recorded = {entry.machine: entry.rounds for entry in batch.entries}
-        if drawn != recorded:
-            round, machine = min(_pairs(drawn) ^ _pairs(recorded))
-            id = settings.machines[machine]
-            if round in drawn.get(machine, ()):
-                yield f"Round {round:,} draws {id}, which has no entry for it."
-            else:
-                yield f"Round {round:,} has an entry for {id}, which it does not draw."
-
-
-class SilenceIsRecorded(Invariant):
-    """A machine is unreachable exactly from when it falls silent until it is taken back."""
-
-    def __init__(self, run: RecordedRun, state: FleetState) -> None:
-        super().__init__(run, state)
-        self._due: list[_Entry] = []
-
-    def before(self, batch: Batch) -> Iterator[str]:
-        state, header = self.state, batch.header
-        self._due += [(header.first - 1, id, "unreachable") for id in state.named(header.absent)]
-        for id in state.named(header.returned):
-            self._due.append((header.first - 1, id, "back"))
-            stays_out = id in state.excluded and id not in state.named(header.readmitted)
-            if stays_out or id not in state.unreachable:
-                yield f"{id} returns in round {header.first:,}, but was excluded or never away."
-
-    def opened(self, batch: Batch) -> Iterator[str]:
-        for id in self.state.named(e.machine for e in batch.entries if e.rewards is not None):
-            if id in self.state.unreachable:
-                yield f"{span(*batch.header[:2])}: {id} pulls while unreachable."
-
-    def closed(self, batch: Batch) -> tuple[()]:
-        self._due += [(batch.header.first - 1, id, "unreachable") for id in self.state.lost]
-        return ()
-
-    def at_the_end(self) -> Iterator[str]:
-        told = (e for e in self.run.events if isinstance(e, Unreachable | Back) and not sits_out(e))
-        return _compare(self._due, [(e.round, e.machine, e.kind) for e in told])
-
-
-class ReadmissionsAreRecorded(Invariant):
-    """Only a convicted machine is readmitted, always with an event, and always when scheduled."""
-
-    def __init__(self, run: RecordedRun, state: FleetState) -> None:
-        super().__init__(run, state)
-        self._due: list[_Entry] = []
-
-    def before(self, batch: Batch) -> Iterator[str]:
-        state, at = self.state, batch.header.first - 1
-        lifted = set(state.named(batch.header.readmitted))
-        for id in lifted - state.rules.keys():
-            yield f"Round {at:,}: {id} is readmitted, but had no verdict."
-        scheduled = (id for round, id in state.plan.agent.readmissions if round == at)
-        lifted.update(state.rules.keys() & scheduled)
-        self._due += [(at, id, "readmitted") for id in lifted]
-
-    def at_the_end(self) -> Iterator[str]:
-        readmitted = (event for event in self.run.events if isinstance(event, Readmitted))
-        asked = (event for event in readmitted if not is_readmitted_unasked(event))
-        return _compare(self._due, [(event.round, event.machine, event.kind) for event in asked])
-
-
-class ChangesAreRecorded(Invariant):
-    """The events tell of each scenario that the run was resumed with, and of no other."""
-
-    def at_the_end(self) -> Iterator[str]:
-        told = [
-            (event.round, event.detail)
-            for event in self.run.events
-            if isinstance(event, ScenarioChanged)
-        ]
-        for (_, before), (round, plan) in pairwise(self.run.plan.history):
-            if round > self.state.round:
-                yield f"Round {round:,}: the scenario changes, but the record ends before."
-            elif (due := (round, change_event(plan, before, round).detail)) in told:
-                told.remove(due)
-            else:
-                yield f"Round {round:,}: the scenario changes, and no event says how."
-        for round, _ in told:
-            yield f"Round {round:,}: an event tells of a change that never was."
-
-
-class VerdictsFollow(Invariant):
-    """The rules, applied to the recorded pulls, give the recorded decisions and no others.
-
-    Those are the verdicts, the second chances, who sits out, and who is readmitted unasked. The
-    snapshot, from which a resume would go on deciding, is the state that they lead to.
-    """
-
-    def __init__(self, run: RecordedRun, state: FleetState) -> None:
-        super().__init__(run, state)
-        earlier = EarlierRules(run.earlier_rounds, run.events)
-        self._replay = RebuiltAgent(run.plan.as_recorded(run.events), earlier, run.last_round)
-        self._due: dict[_Entry, Any] = {}
-        self._snapshot = run.snapshot
-
-    def closed(self, batch: Batch) -> Iterator[str]:
-        self._replay.take_changes()
-        if self._replay.agent.outcome is None:
-            self._due.update(_decisions(self._replay.play(batch)))
-        if (saved := self._snapshot) and saved["agent"]["round"] == batch.header.last:
-            self._snapshot = None
-            self._replay.take_changes(saved["changes"])
-            for part in differing(self._replay.save(), saved):
-                yield f"The snapshot after round {batch.header.last:,} is wrong in {part}."
-
-    def at_the_end(self) -> Iterator[str]:
-        if self._snapshot:
-            yield "The snapshot is of a round at which no batch ends."
-        due, last = self._due, self.run.earlier_rounds
-        events = (
-            e for e in self.run.events if not (isinstance(e, Convicted) and 0 < e.round <= last)
-        )
-        recorded = _decisions(events)
-        for entry, detail in recorded:
-            if entry in due and not is_close(due[entry], detail):
-                yield f"Round {entry[0]:,}: the figures against {entry[1]} are wrong."
-        yield from _compare(list(due), [entry for entry, _ in recorded])
-
-
-def _decisions(events: Iterable[Event]) -> list[tuple[_Entry, Any]]:
-    decisions: list[tuple[_Entry, Any]] = []
-    for event in events:
-        if isinstance(event, Convicted):
-            what = f"{event.kind} by the rule {event.rule}"
-        elif isinstance(event, SecondChance):
-            command = event.command
-            cleared = "every command" if command is None else f"command {command!r:.20}"
-            what = f"given a second chance on {cleared}"
-        elif sits_out(event):
-            what = "sitting out for its failed reads"
-        elif is_readmitted_unasked(event):
-            what = "readmitted after its wait"
-        else:
-            continue
-        decisions.append(((event.round, event.machine, what), event.detail))
-    return decisions
-
-
-def _pairs(selection: dict[int, list[int]]) -> set[tuple[int, int]]:
-    return {(round, machine) for machine, rounds in selection.items() for round in rounds}
-
-
-def _compare(due: list[_Entry], recorded: list[_Entry]) -> Iterator[str]:
-    for round, id, what in Counter(recorded) - Counter(due):
-        yield f"Round {round:,}: {id} is recorded as {what}, which the pulls do not bear out."
-    for round, id, what in Counter(due) - Counter(recorded):
-        yield f"Round {round:,}: {id} should be recorded as {what}, and is not."
-
-
-_SHAPE = "every round is recorded once", "every pull is counted once", "late replies were awaited"
-_VERDICTS = "verdicts follow from the evidence"
-
-_INVARIANTS: dict[str, type[Invariant]] = {
-    "no excluded machine is selected": NoExcludedSelected,
-    "selection follows from the seed": FairSelection,
-    "silence is recorded as such": SilenceIsRecorded,
-    "readmissions are recorded": ReadmissionsAreRecorded,
-    "changes are recorded": ChangesAreRecorded,
-    _VERDICTS: VerdictsFollow,
-    "emulated pulls can be replayed": PullsReplay,
-    "the summary adds up": SummaryAddsUp,
-}
+_RUN = "verified"  # the run's id, as the replayed machines are told it
 
 
 def read_run(record: Record, events: list[Event], summary: Summary | None) -> RecordedRun:
@@ -251,59 +64,462 @@ def read_run(record: Record, events: list[Event], summary: Summary | None) -> Re
 
 
 def check_run(run: RecordedRun) -> Verification:
-    state = FleetState(run)
-    findings, note = _findings(run, state), None
-    if run.plan.agent.judges_by_user_code:
-        note = "Verdicts by your own rules, or by your own index, are taken as recorded."
-    elif run.earlier_rounds:
-        if findings[_VERDICTS] == [] and state.round <= run.earlier_rounds:
-            findings[_VERDICTS] = None
-        note = (
-            f"The verdicts up to round {run.earlier_rounds:,} are taken as recorded, and not "
-            "checked: an earlier release gave them, under its own rules."
-        )
-    return Verification(findings, is_finished(run.summary), note)
-
-
-def _findings(run: RecordedRun, state: FleetState) -> dict[str, list[str] | None]:
-    """Each invariant on the shape is taken for granted by all that come after it."""
-    found: dict[str, list[str]] = {name: [] for name in (*_SHAPE, *_INVARIANTS)}
-    checks = [(found[name], kind(run, state)) for name, kind in _INVARIANTS.items()]
-    before, opened, closed = (
-        [(notes, getattr(each, step)) for notes, each in checks if step in vars(type(each))]
-        for step in ("before", "opened", "closed")
+    rounds, books = EveryRoundOnce(run.plan), Books(run)
+    shape = rounds, EveryPullOnce(rounds), LateRepliesWereAwaited(rounds)
+    others = (
+        NoExcludedSelected(run, books),
+        SelectionFollows(run, books),
+        SilenceIsRecorded(run, books),
+        ReadmissionsAreRecorded(run, books),
+        ChangesAreRecorded(run, books),
+        VerdictsFollow(run, books),
+        EmulatedPullsFollow(run, books),
+        SummaryAddsUp(run, books),
     )
-    rounds, late = Rounds(run.plan), LateReplies()
-    in_rounds, in_pulls, in_late = map(found.__getitem__, _SHAPE)
-    try:
-        for batch in run.batches():
-            _note(in_rounds, rounds.add(batch))
-            if not in_rounds:
-                _note(in_pulls, flaws(batch, rounds.settings))
-            if not (in_rounds or in_pulls):
-                _note(in_late, late.add(batch, rounds.settings))
-            if not (in_rounds or in_pulls or in_late):
-                _show(batch, before)
-                state.open(batch)
-                _show(batch, opened)
-                state.close(batch)
-                _show(batch, closed)
-    except InputError as error:  # a part of the record cannot be read
-        in_rounds.append(str(error))
-    for place, name in enumerate(_SHAPE, 1):
-        if found[name]:
-            return {each: found[each] if each in _SHAPE[:place] else None for each in found}
-    for notes, each in checks:
-        _note(notes, each.at_the_end())
-    return dict(found)
+    findings, notes = check_invariants(run.batches(), shape, others, books.entering), []
+    if run.plan.agent.judges_by_user_code:
+        notes.append("Verdicts by your own rules, or by your own index, are taken as recorded.")
+    if until := run.earlier_rules_until:
+        if findings[VerdictsFollow.name] == [] and books.round <= until:
+            findings[VerdictsFollow.name] = None
+        notes.append(
+            f"The verdicts up to round {until:,} are taken as recorded, and not checked: an "
+            "earlier release gave them, under its own rules."
+        )
+    return Verification(findings, is_finished(run.summary), " ".join(notes) or None)
 
 
-def _show(batch: Batch, steps: list[tuple[list[str], Callable[[Batch], Iterable[str]]]]) -> None:
-    for notes, step in steps:
-        _note(notes, step(batch))
+# The shape of the batches, on which all the other invariants rely
 
 
-def _note(notes: list[str], violations: Iterable[str]) -> None:
-    for violation in violations:
-        if len(notes) < MOST_VIOLATIONS:
-            notes.append(printable(violation))
+class EveryRoundOnce(Invariant[Batch]):
+    """The batches cover the rounds from 1 on, with no gap and no overlap."""
+
+    name = "every round is recorded once"
+
+    def __init__(self, plan: FleetPlan) -> None:
+        self._plans = plan.history[::-1]  # the last of these is in force
+        self._played = 0
+
+    @property
+    def settings(self) -> AgentSettings:
+        """The settings under which the latest batch was played."""
+        return self._plans[-1][1].agent
+
+    def before(self, batch: Batch) -> Iterator[str]:
+        (first, last), played, plans = batch.header[:2], self._played, self._plans
+        if not isinstance(last, int) or last < first:
+            yield f"The batch from round {first:,} ends at {last!r:.20}."
+            return
+        while len(plans) > 1 and plans[-2][0] < first:
+            plans.pop()
+        settings, self._played = self.settings, max(played, last)
+        if first > played + 1:
+            yield f"{_span(played + 1, first - 1)}: no record."
+        elif first <= played:
+            yield f"{_span(first, min(last, played))}: recorded twice."
+        elif last > settings.rounds:
+            yield f"{_span(first, last)}: the scenario has only {settings.rounds:,}."
+        elif last > (check := RULE_SETS[settings.exclusion.rules].next_check(settings, played)):
+            yield f"{_span(first, last)}: one batch, which skips the check at {check:,}."
+        elif len(plans) > 1 and last > plans[-2][0]:
+            yield f"{_span(first, last)}: one batch, which skips the change at {plans[-2][0]:,}."
+
+
+class EveryPullOnce(Invariant[Batch]):
+    """A round has at most h pulls, each by a different machine, with one command and one reward."""
+
+    name = "every pull is counted once"
+
+    def __init__(self, rounds: EveryRoundOnce) -> None:
+        self._rounds = rounds
+
+    def before(self, batch: Batch) -> Iterator[str]:
+        settings = self._rounds.settings
+        first, last, *listed = batch.header
+        try:
+            checker = _value_checker(len(settings.machines), len(settings.arms))
+            values = [*listed, batch.excused], [*batch.entries, *batch.late]
+            checker.validate_python(values, strict=True)
+        except ValidationError as error:
+            found = error.errors()[0]
+            yield f"{_span(first, last)}: {found['input']!r:.40} is impossible. {found['msg']}."
+            return
+        seen = set()
+        for entry in batch.entries:
+            if flaw := "has two entries" if entry.machine in seen else _flaw(entry, first, last):
+                yield f"{_span(first, last)}: {settings.machines[entry.machine]} {flaw}."
+            seen.add(entry.machine)
+        if len(batch.entries) > settings.h:
+            pulls = Counter(chain.from_iterable(entry.rounds for entry in batch.entries))
+            for round, count in pulls.most_common(1):
+                if count > settings.h:
+                    yield f"Round {round:,} has {count} pulls, and h is {settings.h}."
+
+
+@cache
+def _value_checker(machines: int, arms: int) -> TypeAdapter[Any]:
+    """For a batch's lists of machines and its entries: each value's type and range."""
+    machine = Annotated[int, Field(ge=0, lt=machines)]
+    command = Annotated[int, Field(ge=0, lt=arms)]
+    pulled = Annotated[int, Field(ge=NO_ARM, lt=arms)]
+    entry = tuple[
+        machine, list[int], list[command] | None, list[Reward | None] | None, list[pulled] | None
+    ]
+    return TypeAdapter(tuple[list[tuple[machine, ...]], list[entry]])
+
+
+def _flaw(entry: MachineBatch, first: int, last: int) -> str | None:
+    _, rounds, commands, rewards, pulled = entry
+    if not all(map(lt, rounds, rounds[1:])):
+        return "has a round twice, or out of order"
+    if not rounds or rounds[0] < first or rounds[-1] > last:
+        return "has rounds of another batch, or none"
+    if commands is None and rewards is None and pulled is None:
+        return None
+    if commands is None or rewards is None or not len(rounds) == len(commands) == len(rewards):
+        reported = f"{len(commands or ())} commands and {len(rewards or ())} rewards"
+        return f"has {reported} for {len(rounds)} rounds"
+    if pulled is not None and len(pulled) != len(rounds):
+        return f"has {len(pulled)} pulled arms for {len(rounds)} rounds"
+    return None
+
+
+class LateRepliesWereAwaited(Invariant[Batch]):
+    """A late entry answers a request that was left open, and its machine was busy until then."""
+
+    name = "late replies were awaited"
+
+    def __init__(self, rounds: EveryRoundOnce) -> None:
+        self._rounds = rounds
+        self._awaited: dict[int, list[int]] = {}  # the rounds of each machine's open request
+
+    def before(self, batch: Batch) -> Iterator[str]:
+        busy, ids = batch.header.busy, self._rounds.settings.machines
+        if not (self._awaited or busy or batch.late or batch.excused):
+            return
+        rounds = _span(*batch.header[:2])
+        for machine in set(busy) - self._awaited.keys():
+            yield f"{rounds}: {ids[machine]} is left out as busy, with no request open."
+        self._awaited = awaited = {m: asked for m, asked in self._awaited.items() if m in busy}
+        for entry in batch.late:
+            if awaited.pop(entry.machine, None) != entry.rounds:
+                yield f"{rounds}: {ids[entry.machine]} has a late entry that was not awaited."
+            elif flaw := _flaw(entry, 1, batch.header.first):
+                yield f"{rounds}: the late entry of {ids[entry.machine]} {flaw}."
+        silent = {entry.machine: entry.rounds for entry in batch.entries if entry.rewards is None}
+        for machine in batch.excused:
+            if machine in silent:
+                awaited[machine] = silent[machine]
+            else:
+                yield f"{rounds}: {ids[machine]} is excused, but was not silent."
+
+
+# What the agent decided
+
+
+class FleetInvariant(Invariant[Batch]):
+    """An invariant that compares the record with the verifier's books."""
+
+    def __init__(self, run: RecordedRun, books: Books) -> None:
+        self.run, self.books = run, books
+
+
+class NoExcludedSelected(FleetInvariant):
+    """No machine is selected after its exclusion, until it is readmitted."""
+
+    name = "no excluded machine is selected"
+
+    def during(self, batch: Batch) -> Iterator[str]:
+        ids, excluded = self.books.plan.machine_ids, self.books.excluded
+        for machine, rounds, *_ in batch.entries:
+            if (id := ids[machine]) in excluded:
+                yield (
+                    f"{id} was excluded at round {excluded[id]:,} "
+                    f"and selected in round {rounds[0]:,}."
+                )
+        if all(id in excluded for id in ids):
+            yield f"{_span(*batch.header[:2])}: played after every machine was excluded."
+
+
+class SelectionFollows(FleetInvariant):
+    """Each round selects the devices that have just woken, and then those that the seed draws."""
+
+    name = "selection follows from the seed"
+
+    def __init__(self, run: RecordedRun, books: Books) -> None:
+        super().__init__(run, books)
+        self._key = derive(run.plan.seed, "selection")
+
+    def during(self, batch: Batch) -> Iterator[str]:
+        settings, header = self.books.plan.agent, batch.header
+        selectable = self.books.pool.difference(self.books.named(header.asleep + header.busy))
+        pool = [machine for machine, id in enumerate(settings.machines) if id in selectable]
+        woken = sorted(set(header.woken).intersection(pool))[: settings.h]
+        drawn = select_woken_first(self._key, header.first, header.last, pool, settings.h, woken)
+        recorded = {entry.machine: entry.rounds for entry in batch.entries}
+        if drawn != recorded:
+            round, machine = min(_pairs(drawn) ^ _pairs(recorded))
+            id = settings.machines[machine]
+            if round in drawn.get(machine, ()):
+                yield f"Round {round:,} draws {id}, which has no entry for it."
+            else:
+                yield f"Round {round:,} has an entry for {id}, which it does not draw."
+
+
+class SilenceIsRecorded(FleetInvariant):
+    """A machine is unreachable exactly from when it falls silent until it is taken back."""
+
+    name = "silence is recorded as such"
+
+    def __init__(self, run: RecordedRun, books: Books) -> None:
+        super().__init__(run, books)
+        self._due: list[_Fate] = []
+
+    def before(self, batch: Batch) -> Iterator[str]:
+        books, header = self.books, batch.header
+        self._due += [(header.first - 1, id, "unreachable") for id in books.named(header.absent)]
+        for id in books.named(header.returned):
+            self._due.append((header.first - 1, id, "back"))
+            stays_out = id in books.excluded and id not in books.named(header.readmitted)
+            if stays_out or id not in books.unreachable:
+                yield f"{id} returns in round {header.first:,}, but was excluded or never away."
+
+    def during(self, batch: Batch) -> Iterator[str]:
+        for id in self.books.named(e.machine for e in batch.entries if e.rewards is not None):
+            if id in self.books.unreachable:
+                yield f"{_span(*batch.header[:2])}: {id} pulls while unreachable."
+
+    def at_the_end(self) -> Iterator[str]:
+        due = self._due + [(round, id, "unreachable") for round, id in self.books.losses]
+        events = (e for e in self.run.events if isinstance(e, Unreachable | Back))
+        return _compare(due, [(e.round, e.machine, e.kind) for e in events if not sits_out(e)])
+
+
+class ReadmissionsAreRecorded(FleetInvariant):
+    """Only a convicted machine is readmitted, always with an event, and always when scheduled."""
+
+    name = "readmissions are recorded"
+
+    def __init__(self, run: RecordedRun, books: Books) -> None:
+        super().__init__(run, books)
+        self._due: list[_Fate] = []
+
+    def before(self, batch: Batch) -> Iterator[str]:
+        books, at = self.books, batch.header.first - 1
+        lifted = set(books.named(batch.header.readmitted))
+        for id in lifted - books.rules.keys():
+            yield f"Round {at:,}: {id} is readmitted, but had no verdict."
+        scheduled = (id for round, id in books.plan.agent.readmissions if round == at)
+        lifted.update(books.rules.keys() & scheduled)
+        self._due += [(at, id, "readmitted") for id in lifted]
+
+    def at_the_end(self) -> Iterator[str]:
+        readmitted = (event for event in self.run.events if isinstance(event, Readmitted))
+        asked = (event for event in readmitted if not is_readmitted_unasked(event))
+        return _compare(self._due, [(event.round, event.machine, event.kind) for event in asked])
+
+
+class ChangesAreRecorded(FleetInvariant):
+    """Each change of scenario has its event, and no other change has one."""
+
+    name = "changes are recorded"
+
+    def at_the_end(self) -> Iterator[str]:
+        recorded = [
+            (event.round, event.detail)
+            for event in self.run.events
+            if isinstance(event, ScenarioChanged)
+        ]
+        for (_, before), (round, plan) in pairwise(self.run.plan.history):
+            if round > self.books.round:
+                yield f"Round {round:,}: the scenario changes, but the record ends before."
+            elif (due := (round, change_event(plan, before, round).detail)) in recorded:
+                recorded.remove(due)
+            else:
+                yield f"Round {round:,}: the scenario changes, and no event says how."
+        for round, _ in recorded:
+            yield f"Round {round:,}: an event tells of a change that never was."
+
+
+class VerdictsFollow(FleetInvariant):
+    """The rules, applied to the recorded pulls, give the recorded decisions and no others.
+
+    Decisions are verdicts, second chances, sitting out for failed reads, and `readmit_after`. The
+    snapshot must also be the state that the pulls lead to, since a resume decides from it.
+    """
+
+    name = "verdicts follow from the evidence"
+
+    def __init__(self, run: RecordedRun, books: Books) -> None:
+        super().__init__(run, books)
+        earlier = EarlierRules(run.earlier_rules_until, run.events)
+        self._rebuilt = RebuiltAgent(run.plan.as_recorded(run.events), earlier, run.last_round)
+        self._due: dict[_Fate, Any] = {}
+        self._snapshot = run.snapshot
+
+    def before(self, batch: Batch) -> Iterator[str]:
+        self._rebuilt.take_changes()
+        if self._rebuilt.agent.outcome is None:
+            self._due.update(_decisions(self._rebuilt.play(batch)))
+        if (saved := self._snapshot) and saved["agent"]["round"] == batch.header.last:
+            self._snapshot = None
+            self._rebuilt.take_changes(saved["changes"])
+            stored = dict(flatten(saved))
+            for part, due in flatten(self._rebuilt.save()):
+                if not is_close(due, stored.get(part)):
+                    yield f"The snapshot after round {batch.header.last:,} is wrong in {part}."
+
+    def at_the_end(self) -> Iterator[str]:
+        if self._snapshot:
+            yield "The snapshot is of a round at which no batch ends."
+        due, last = self._due, self.run.earlier_rules_until
+        events = (
+            e for e in self.run.events if not (isinstance(e, Convicted) and 0 < e.round <= last)
+        )
+        recorded = _decisions(events)
+        for entry, detail in recorded:
+            if entry in due and not is_close(due[entry], detail):
+                yield f"Round {entry[0]:,}: the figures against {entry[1]} are wrong."
+        yield from _compare(list(due), [entry for entry, _ in recorded])
+
+
+def _decisions(events: Iterable[Event]) -> list[tuple[_Fate, Any]]:
+    decisions: list[tuple[_Fate, Any]] = []
+    for event in events:
+        if isinstance(event, Convicted):
+            what = f"{event.kind} by the rule {event.rule}"
+        elif isinstance(event, SecondChance):
+            command = event.command
+            cleared = "every command" if command is None else f"command {command!r:.20}"
+            what = f"given a second chance on {cleared}"
+        elif sits_out(event):
+            what = "sitting out for its failed reads"
+        elif is_readmitted_unasked(event):
+            what = "readmitted after its wait"
+        else:
+            continue
+        decisions.append(((event.round, event.machine, what), event.detail))
+    return decisions
+
+
+# What the machines reported
+
+
+class EmulatedPullsFollow(FleetInvariant):
+    """An emulated machine's pulls are those that its seed, its noise and its record produce.
+
+    So a pull that was lost, repeated or altered shows, even if the totals add up. Devices cannot
+    be replayed. Nor is a machine with a user's class, since `verify` must run no user's code.
+    """
+
+    name = "emulated pulls can be replayed"
+
+    def __init__(self, run: RecordedRun, books: Books) -> None:
+        super().__init__(run, books)
+        self._bandits = {
+            id: EmulatedBandit(settings)
+            for id, machine in run.plan.machines.items()
+            if (settings := machine.bandit)
+            and not (settings.custom_policy or any(n.is_custom for _, n in settings.noises))
+        }
+        self._joined: FleetPlan | None = None
+        self._memos: dict[str, str | None] = {}
+        injections = (event for event in run.events if isinstance(event, Injected))
+        self._injected = {(event.machine, event.round + 1): event.noise for event in injections}
+
+    def during(self, batch: Batch) -> Iterator[str]:
+        if (plan := self.books.plan) is not self._joined:
+            self._joined = plan
+            for id, bandit in self._bandits.items():
+                bandit.join(hello(plan.agent, _RUN, id))
+        for entry in batch.entries:
+            if (id := plan.machine_ids[entry.machine]) in self._bandits and entry.rewards:
+                yield from self._replay(id, entry)
+
+    def _replay(self, id: str, entry: MachineBatch) -> Iterator[str]:
+        _, rounds, commands, rewards, pulled = entry
+        bandit, own = self._bandits[id], self.books.reported[id]
+        if commands is None or rewards is None or pulled is None:  # a device stands in for it
+            del self._bandits[id]
+            return
+        request = Request(
+            run=_RUN,
+            session=0,
+            number=rounds[0],
+            rounds=rounds,
+            counts=own.record_counts,
+            sums=own.record_sums,
+            pulls=sum(own.counts) + own.failures,
+            memo=self._memos.get(id),
+        )
+        try:
+            if (noise := self._injected.get((id, rounds[0]))) is not None:
+                bandit.inject(Noise.model_validate(noise))
+        except (ValueError, MessageError):
+            yield f"Round {rounds[0]:,}: {id} cannot have taken the recorded noise."
+        due = bandit.play(request)
+        self._memos[id] = due.memo
+        if due[:3] != (commands, rewards, pulled):
+            del self._bandits[id]  # every later pull would differ too
+            ours = zip(due.commands, due.rewards, due.pulled or (), strict=True)
+            theirs = zip(commands, rewards, pulled, strict=True)
+            yield next(
+                f"Round {round:,}: {id} is recorded with (command, reward, arm) = "
+                f"{recorded}, and the scenario's machine gives {replayed}."
+                for round, replayed, recorded in zip(rounds, ours, theirs, strict=True)
+                if replayed != recorded
+            )
+
+
+class SummaryAddsUp(FleetInvariant):
+    """The summary's figures are the record's, and pulls + missed = rounds·h."""
+
+    name = "the summary adds up"
+
+    def __init__(self, run: RecordedRun, books: Books) -> None:
+        super().__init__(run, books)
+        self._due: dict[str, Any] | None = None
+
+    def before(self, batch: Batch) -> tuple[()]:
+        summary = self.run.summary
+        # An unfinished run may have been resumed since its summary was written, and got further.
+        if summary and not summary.finished and batch.header.last > summary.rounds:
+            self._due = self._due or self.books.summary()
+        return ()
+
+    def at_the_end(self) -> Iterator[str]:
+        run = self.run
+        if (summary := run.summary) is None:
+            return
+        due, stated = self._due or self.books.summary(), summary.model_dump()
+        if not summary.finished:
+            due["outcome"] = summary.outcome if due["outcome"] == "unfinished" else due["outcome"]
+            due["resumed_at"] = due["resumed_at"][: len(summary.resumed_at)]
+            # A machine may have come or gone with the batch that was under way, and never recorded.
+            for machine in *due["machines"].values(), *stated["machines"].values():
+                machine["status"] = machine["status"].replace("unreachable", "active")
+        if summary.rounds <= run.earlier_rules_until:
+            # Its release had no outcome "no-pulls", and did not count failed reads.
+            due["outcome"] = due["outcome"].replace("no-pulls", "completed")
+            for id, written in summary.machines.items():
+                if id in due["machines"] and "failed" not in written.model_fields_set:
+                    stated["machines"][id]["failed"] = due["machines"][id]["failed"]
+        if summary.pulls + summary.missed != run.plan.pulls_due(summary.rounds):
+            yield f"pulls + missed is {summary.pulls + summary.missed:,}, which is not rounds·h."
+        yield from differences(due, stated)
+
+
+def _pairs(selection: dict[int, list[int]]) -> set[tuple[int, int]]:
+    return {(round, machine) for machine, rounds in selection.items() for round in rounds}
+
+
+def _compare(due: list[_Fate], recorded: list[_Fate]) -> Iterator[str]:
+    for round, id, what in Counter(recorded) - Counter(due):
+        yield f"Round {round:,}: {id} is recorded as {what}, which the pulls do not bear out."
+    for round, id, what in Counter(due) - Counter(recorded):
+        yield f"Round {round:,}: {id} should be recorded as {what}, and is not."
+
+
+def _span(first: int, last: int) -> str:
+    return f"Round {first:,}" if first == last else f"Rounds {first:,} to {last:,}"
