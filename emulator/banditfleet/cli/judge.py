@@ -13,6 +13,10 @@ from banditfleet_core.errors import InputError, RunError
 def judge(
     file: Annotated[Path, typer.Argument(help="The log: a table of readings over time.")],
     time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of times.")] = None,
+    time_format: Annotated[
+        str | None,
+        typer.Option(metavar="CODES", help="Unusual times in strptime's codes: '%y/%m/%d %H:%M'."),
+    ] = None,
     machine: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column of sensors' names, if any.")
     ] = None,
@@ -37,7 +41,8 @@ def judge(
 ) -> None:
     """Say which sensors in a log are bad, and since when.
 
-    It takes three or more that measure the same thing. It exits with 1 if one is faulty at the end.
+    It needs three or more sensors that measure the same thing. The exit code is 1 if one of them is
+    faulty at the end of the log.
 
     Example: banditfleet judge greenhouse.csv --out greenhouse.html
     """
@@ -49,6 +54,7 @@ def judge(
     found = judgement.judge(
         file,
         time=time,
+        time_format=time_format,
         machine=machine,
         value=value,
         only=only or (),
@@ -64,7 +70,7 @@ def judge(
     if out:
         try:
             typer.echo(f"Wrote {found.write_page(out)}.", err=True)
-        except RunError as error:  # whose exit code would say that a sensor is faulty
+        except RunError as error:  # it exits with 1, which here means a faulty sensor
             raise InputError(str(error)) from None
     if found.faulty:
         raise typer.Exit(1)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from banditfleet.record import export
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.trace import read_trace
-from banditfleet.sensors.reading import sheet as tables
+from banditfleet.sensors.reading import sheet
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import to_cell
 
@@ -118,7 +118,7 @@ def test_other_encodings(write, encoding):
 def test_a_huge_file_or_a_workbook_is_refused(write, monkeypatch):
     with pytest.raises(InputError, match="save it as CSV"):
         read_trace(write("PK\x03\x04"))
-    monkeypatch.setattr(tables, "MAX_BYTES", 10)
+    monkeypatch.setattr(sheet, "MAX_BYTES", 10)
     with pytest.raises(InputError, match="larger than 10 bytes"):
         read_trace(write(CLEAN))
 

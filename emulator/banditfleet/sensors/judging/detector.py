@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from banditfleet.sensors.judging.survey import BLOCK_CELLS, LASTING, Survey, middle_of, usual
-from banditfleet.sensors.reading.quantities import FEWEST
+from banditfleet.sensors.reading.log import MIN_SENSORS
 from banditfleet_agent.comparison.pairs import margin_of
 from banditfleet_agent.comparison.scores import nth_deposit, precise_factor, stake_cap
 from banditfleet_core.arrays import Flags, Floats, Ints
@@ -103,7 +103,7 @@ class Jury:
             against = (stake >= self._threshold).any(axis=1) & jurors
             outvoted[:, sensor] = 2 * against.sum(axis=1) > size[:, 0]
         frozen = np.logical_or.reduceat(self._survey.frozen[block], np.r_[0, checks[:-1] + 1])
-        opened = jurors & (size >= FEWEST) & (outvoted | frozen)
+        opened = jurors & (size >= MIN_SENSORS) & (outvoted | frozen)
 
         faulty = np.flatnonzero(self.faulty)
         changes, agreed, agreed_from = self._agreement(block, faulty, judged[:, faulty])
@@ -226,7 +226,7 @@ class Jury:
 
 def is_quorum(jurors: Ints, present: Ints) -> Flags:
     """Whether so many can vouch for one another: three, or two that are not outnumbered."""
-    enough: Flags = (jurors >= FEWEST) | ((jurors == 2) & (present <= 4))
+    enough: Flags = (jurors >= MIN_SENSORS) | ((jurors == 2) & (present <= 4))
     return enough
 
 

@@ -16,9 +16,8 @@ from banditfleet.display.text import counted, named
 from banditfleet.sensors.judging import wording
 from banditfleet.sensors.judging.detector import RECENT, Jury, Rule, Stretch, is_quorum
 from banditfleet.sensors.judging.survey import LASTING, Survey, ranges_over, slack_of, survey
-from banditfleet.sensors.reading.log import Log, read_log
-from banditfleet.sensors.reading.quantities import FEWEST
-from banditfleet.sensors.reading.steps import Steps, on_steps, without_refills
+from banditfleet.sensors.reading.log import MIN_SENSORS, SensorLog, read_log
+from banditfleet.sensors.reading.steps import Steps, on_steps, without_repeats
 from banditfleet_core.arrays import Floats
 from banditfleet_core.errors import InputError
 
@@ -93,6 +92,7 @@ def judge(
     source: str | PathLike[str] | pd.DataFrame,
     *,
     time: str | None = None,
+    time_format: str | None = None,
     machine: str | None = None,
     value: str | None = None,
     only: str | Iterable[str] = (),
@@ -102,22 +102,26 @@ def judge(
     """Say which of several sensors that measure one thing are bad, and since when.
 
     `source` is a log's path, or its table. `time`, `machine` and `value` name its columns, and
-    `only` keeps the sensors that match a glob. `step` is like "10min", or in seconds. `tolerance`
-    is how far sound sensors may differ. Each is chosen from the log if it is left out.
+    `time_format` spells out unusual times in strptime's codes. `only` keeps the sensors that match
+    a glob. `step` is like "10min", or in seconds. `tolerance` is how far sound sensors may differ.
+    Each is chosen from the log if it is left out.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be 0 or more, in the readings' unit, not {tolerance}.")
     step_ns = None if step is None else _nanoseconds(step)
-    log = without_refills(read_log(source, time=time, machine=machine, value=value, only=only))
+    log = read_log(
+        source, time=time, time_format=time_format, machine=machine, value=value, only=only
+    )
+    log = without_repeats(log)
     name = "the table" if isinstance(source, pd.DataFrame) else Path(source).name
-    if len(log.machines) < FEWEST:
+    if len(log.machines) < MIN_SENSORS:
         raise InputError(
             f"{name} has readings of {counted(len(log.machines), 'sensor')}"
             f": {named(log.machines)}. Judging takes "
             "three or more that measure the same thing, since of two that disagree either could be "
             "wrong. If it has more, check --only, or name the column of sensors with --machine."
         )
-    hearing = Hearing(log, on_steps(log, step_ns, fewest=FEWEST), tolerance)
+    hearing = Hearing(log, on_steps(log, step_ns, min_sensors=MIN_SENSORS), tolerance)
     return Judgement(
         name=name,
         machines={id: hearing.sensor(column) for column, id in enumerate(log.machines)},
@@ -147,7 +151,7 @@ def _nanoseconds(step: str | float | timedelta) -> int:
 class Hearing:
     """A log, and the jury's findings on it. A *row* is a step in which some sensor read."""
 
-    def __init__(self, log: Log, steps: Steps, tolerance: float | None) -> None:
+    def __init__(self, log: SensorLog, steps: Steps, tolerance: float | None) -> None:
         self.log, self.steps = log, steps
         self.start = log.moment(min(times[0] for times in log.times))
         self.end = log.moment(max(times[-1] for times in log.times))

@@ -1,8 +1,16 @@
-"""Times as logs write them: ISO 8601, Unix time, Excel's days, or day or month first."""
+"""Reads the text of cells as numbers and as times.
 
+Numbers come as people and programs write them: 21.5, "21,5", 1,234.5, 21.5 °C, 84%, true.
+
+Times become whole nanoseconds since 1970. The spellings here are a closed list, and any other
+goes to `--time-format`: each new spelling could change how a stored run's trace is read.
+"""
+
+import math
 import re
-from collections.abc import Iterable
-from datetime import UTC, date, timedelta, timezone, tzinfo
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from functools import cache
 from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
@@ -10,16 +18,144 @@ from zoneinfo import ZoneInfo, available_timezones
 import numpy as np
 import pandas as pd
 
-from banditfleet.sensors.reading.moments import DAY, SECOND, moment
-from banditfleet.sensors.reading.numbers import Mark, is_number, to_numbers
-from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.arrays import Flags, Floats, Ints
 
-Order = Literal["day-first", "month-first"]
+# Numbers
 
+DecimalMark = Literal[".", ",", "either"]
+"""It settles what 1,234 and 1.234 mean. With "either", both are a little over one."""
+
+_NO_VALUE = "na n/a nan -nan null none nil undefined unavailable unknown #n/a #div/0! #value! - --"
+NO_VALUE = frozenset(
+    spell(word) for word in _NO_VALUE.split() for spell in (str.lower, str.upper, str.title)
+) | {"", "NaN"}
+
+_BOOLEANS = {"true": 1.0, "false": 0.0, "on": 1.0, "off": 0.0, "yes": 1.0, "no": 0.0}
+_UNIT_PREFIXES = {"µ": 1e-6, "m": 1e-3, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9}
+_NUMBER_AND_UNIT = re.compile(
+    r"([-+]?(?:\d{1,3}(?:[ '’]\d{3})+|\d*)(?:[.,]?\d)+\.?(?:[eE][-+]?\d+)?+)"
+    r" ?((?:[^\W\d_]|[%°℃℉])(?:[^\W\d_]|[%°/²³ ]){0,9})?"
+)
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # such as 1,234
+_TO_ASCII = {ord("−"): ord("-")} | {code + 0xFEE0: code for code in range(33, 127)}  # full width
+_MAX_NUMBER_CHARS = 60
+_CLEAR_VOTE = 1_000_000  # for a decimal mark, by a cell such as 21,5; an ambiguous cell has 1
+
+
+def decimal_mark(cells: Iterable[str], separator: str) -> DecimalMark:
+    """The mark that most cells show.
+
+    If all are ambiguous, a comma is the decimal mark unless it also separates the cells.
+    """
+    votes = Counter[str]()
+    for cell in cells:
+        if max(votes.values(), default=0) > 50 * _CLEAR_VOTE:
+            break
+        digits = _digits_and_unit(cell)[0]
+        if (marks := re.findall("[.,]", digits)) and marks.count(marks[-1]) == 1:
+            votes[marks[-1]] += 1 if _AMBIGUOUS.fullmatch(digits) else _CLEAR_VOTE
+    if max(votes.values(), default=0) < _CLEAR_VOTE and votes[","]:
+        return "." if separator == "," else ","
+    return "," if votes[","] > votes["."] else "."
+
+
+def is_number(cell: str) -> bool:
+    return not math.isnan(_number_and_unit(cell, "either")[0])
+
+
+def to_numbers(
+    column: pd.Series, mark: DecimalMark, *, percent_as_fraction: bool = False
+) -> tuple[Floats, Flags]:
+    """Each cell's number or else NaN, and which cells are unreadable: not empty, yet no number."""
+    if pd.api.types.is_numeric_dtype(column):
+        values = column.to_numpy(np.float64, na_value=np.nan)
+        infinite = np.isinf(values)
+        return (np.where(infinite, np.nan, values) if infinite.any() else values), infinite
+    codes, distinct = pd.factorize(column)
+    cells = [*distinct, ""]  # the code of a missing cell is -1
+
+    def read(cell: object) -> tuple[float, str]:
+        if not isinstance(cell, str):  # from a data frame, or parsed by pandas already
+            return (cell, "") if isinstance(cell, float) else _number_and_unit(str(cell), ".")
+        if percent_as_fraction and not math.isnan(fraction := _percent_as_fraction(cell)):
+            return fraction, ""
+        return _number_and_unit(cell, mark)
+
+    counts = np.bincount(codes % len(cells), minlength=len(cells)).tolist()
+    numbers = _in_one_unit([read(cell) for cell in cells], counts)
+    filled = np.array([bool(str(cell).strip()) for cell in cells])
+    return numbers[codes], (filled & np.isnan(numbers))[codes]
+
+
+def _percent_as_fraction(cell: str) -> float:
+    """84% gives exactly the float that 0.84 does, which dividing by 100 would not promise."""
+    text = cell.strip()
+    return _float(f"{text[:-1].strip().replace(',', '.')}e-2") if text.endswith("%") else math.nan
+
+
+def _number_and_unit(cell: str, mark: DecimalMark) -> tuple[float, str]:
+    if mark != "," and not math.isnan(plain := _float(cell)):
+        return plain, ""
+    if mark == "either" and not math.isnan(plain := _float(cell.replace(",", "."))):
+        return plain, ""
+    digits, unit = _digits_and_unit(cell)
+    if not digits:
+        return _BOOLEANS.get(cell.strip().lower(), math.nan), ""
+    # Every mark but the last separates thousands. So does the last in 1,234,567, and in 1,234 if
+    # the file's decimal mark is the other one.
+    *thousands, last = re.findall("[.,]", digits) or [""]
+    if last in thousands or (_AMBIGUOUS.fullmatch(digits) and mark not in (last, "either")):
+        thousands = [last]
+    for separator in set(thousands):
+        if re.search(rf"\{separator}(?!\d{{3}}(?!\d))", digits):  # not before three digits
+            return math.nan, ""
+        digits = digits.replace(separator, "")
+    return _float(digits.replace(",", ".")), unit
+
+
+def _digits_and_unit(cell: str) -> tuple[str, str]:
+    """Both are empty if the cell holds no number."""
+    text = " ".join(cell.translate(_TO_ASCII).removeprefix("'").split())
+    if text[:1] + text[-1:] == "()" or text.endswith("-"):  # as accountants write a minus
+        text = f"-{text[:-1].removeprefix('(')}"
+    match = _NUMBER_AND_UNIT.fullmatch(text) if len(text) <= _MAX_NUMBER_CHARS else None
+    return (re.sub("[ '’]", "", match[1]), match[2] or "") if match else ("", "")
+
+
+def _float(text: str) -> float:
+    """A finite number, or else NaN."""
+    try:
+        number = float(text.strip())
+    except ValueError:
+        return math.nan
+    return number if math.isfinite(number) else math.nan
+
+
+def _in_one_unit(read: list[tuple[float, str]], counts: list[int]) -> Floats:
+    """Converts a column to its usual unit, as when Grafana writes 900 W and then 1.2 kW.
+
+    `counts` says how often each cell occurs. A cell in an unrelated unit gives NaN.
+    """
+    units = Counter[str]()
+    for (number, unit), count in zip(read, counts, strict=True):
+        units[unit] += 0 if math.isnan(number) else count
+    usual = units.most_common(1)[0][0]
+    base = usual[1:] if usual[:1] in _UNIT_PREFIXES and usual[1:] and units[usual[1:]] else usual
+    scales = {prefix + base: scale for prefix, scale in _UNIT_PREFIXES.items() if base}
+    scales |= dict.fromkeys([base, ""] if base else ["", "°C", "°F", "%"], 1.0)
+    return np.array([number * scales.get(unit, math.nan) for number, unit in read])
+
+
+# Times
+
+DateOrder = Literal["day-first", "month-first"]
+
+SECOND = 10**9
+DAY = 86_400 * SECOND
 NO_TIME = np.iinfo(np.int64).min  # pandas' NaT
 
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.]*(Z|[-+]\d\d:?\d\d)?|\d{8}T\d{6}Z?")
-_CLOCK = re.compile(
+_CLOCK = re.compile(  # hour, minute, second, its fraction, a or p for a.m. or p.m., and the zone
     r"T?(?<![\d:])(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*(?:([AaPp])\.?\s?[Mm]\b\.?)?"
     r"\s*((?:UTC|GMT)?[-+]\d\d?(?::?\d\d)?|[A-Z]{1,5}\b)?(?: \(.*\)| [A-Z]{3,5}$)?"
 )
@@ -29,9 +165,11 @@ _CLOCKS_WITHOUT_COLONS = (  # with no date before them, 10.30 and 1030 are numbe
     re.compile(r"(\d+[-/.]\d+[-/.]\d+|\d{8})[ _T](\d\d)(\d\d)(\d\d)?"),
     _CLOCK_WITH_H,
 )
-_DATE_IN_DIGITS = re.compile(r"(19\d\d|20\d\d)(0[1-9]|1[0-2])([0-3]\d)")
-_THREE_NUMBERS = re.compile(r"(?:[^\W\d]+,? )?(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d?)\.?")
-_MONTH = re.compile(
+_DATE_OF_EIGHT_DIGITS = re.compile(r"(19\d\d|20\d\d)(0[1-9]|1[0-2])([0-3]\d)")
+_DATE_OF_THREE_NUMBERS = re.compile(
+    r"(?:[^\W\d]+,? )?(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d?)\.?"
+)
+_DATE_WITH_MONTH_NAME = re.compile(
     r"(?=.*\d\D+\d).*(?<![a-z])(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)", re.I
 )
 _ZONE_HOURS = {
@@ -53,43 +191,80 @@ _ZONE_HOURS = {
     "PDT": -7,
 }
 _SECONDS_IN = {r"\bms\b|milli": 1e-3, r"\bmin": 60.0, r"\bh\b|hour": 3600.0, r"\bdays?\b": 86400.0}
-_EXCEL_1970, _EXCEL_2100 = 25_569, 73_051
-_LONGEST = 80
+_EXCEL_1970, _EXCEL_2100 = 25_569, 73_051  # Excel's numbers for 1 January of those years
+_MAX_TIME_CHARS = 80
+_DATE_CODES, _YEAR_CODES = {*"dmbBjUWV"}, {*"YyGxc"}  # of strptime
 
 
 class Times(NamedTuple):
     ns: Ints  # since 1970; NO_TIME where a cell holds none
     zone: tzinfo | None
-    note: str | None = None
+    note: str | None = None  # what was assumed
     elapsed: bool = False  # they count from the logger's start
 
 
-class OrderError(ValueError):
-    """The file does not tell whether the day or the month comes first. It holds an example."""
+class DateOrderError(ValueError):
+    """The file does not tell whether the day or the month comes first. The message is a date."""
 
 
-def has_clock(cell: str) -> bool:
-    return _parts(cell)[1] != ""
+def moment(ns: int, zone: tzinfo | None) -> datetime:
+    """The time as a file in this zone would give it."""
+    plain = datetime(1970, 1, 1) + timedelta(microseconds=int(ns) // 1000)
+    return plain.replace(tzinfo=UTC).astimezone(zone) if zone else plain
 
 
 def has_date(cell: str) -> bool:
-    day = _parts(cell)[0]
-    numeric = _THREE_NUMBERS.fullmatch(day) or _DATE_IN_DIGITS.fullmatch(day)
-    return bool(numeric or _MONTH.match(day) or _ISO.fullmatch(cell))
+    day = _date_and_clock(cell)[0]
+    numeric = _DATE_OF_THREE_NUMBERS.fullmatch(day) or _DATE_OF_EIGHT_DIGITS.fullmatch(day)
+    return bool(numeric or _DATE_WITH_MONTH_NAME.match(day) or _ISO.fullmatch(cell))
+
+
+def has_date_and_clock(cell: str) -> bool:
+    return _date_and_clock(cell)[1] != "" and has_date(cell)
 
 
 def is_time(cell: str) -> bool:
-    """Whether the cell is a time in words. A number may be one too."""
-    is_dated = len(cell) <= _LONGEST and has_date(cell) and not cell.isdigit()
+    """Whether the cell is a date, a time of day or both. A bare number does not count."""
+    is_dated = len(cell) <= _MAX_TIME_CHARS and has_date(cell) and not cell.isdigit()
     return is_dated or bool(_CLOCK.fullmatch(cell))
 
 
 def may_be_time(cell: str) -> bool:
-    """Also 20260504 and 10h30, which could as well be a serial number and a room."""
-    return is_time(cell) or bool(_DATE_IN_DIGITS.fullmatch(cell) or _CLOCK_WITH_H.fullmatch(cell))
+    """As `is_time`, but also 20260504 and 10h30, which could be a serial number and a room."""
+    uncertain = _DATE_OF_EIGHT_DIGITS.fullmatch(cell) or _CLOCK_WITH_H.fullmatch(cell)
+    return is_time(cell) or bool(uncertain)
 
 
-def to_times(column: pd.Series, heading: str, mark: Mark, order: Order | None) -> Times:
+def is_unix_time(cell: str) -> bool:
+    """Whether it is one from 2001 to 2033, in s, ms, µs or ns."""
+    return bool(re.fullmatch(r"1\d{9}(\d{3}){0,3}([.,]\d+)?", cell))
+
+
+def check_time_format(time_format: str) -> None:
+    """Raises ValueError with what is wrong with these strptime codes."""
+    codes = {*re.findall("%(.)", time_format)} - {"%"}
+    if not codes:
+        raise ValueError("it has no code such as %Y or %H")
+    if codes & _DATE_CODES and not codes & _YEAR_CODES:
+        raise ValueError("it has a date with no year, so add the year to the file's times")
+    try:
+        _strptime([""], time_format)
+    except re.error:
+        raise ValueError("it has one code twice") from None
+
+
+def fits_format(cell: str, time_format: str) -> bool:
+    return bool(_strptime([cell], time_format)[0] != NO_TIME)
+
+
+def to_times(
+    column: pd.Series,
+    heading: str,
+    mark: DecimalMark,
+    order: DateOrder | None,
+    time_format: str | None,
+) -> Times:
+    """Reads each distinct cell once: by `time_format`, or else by how most of them look."""
     if pd.api.types.is_datetime64_any_dtype(column):
         index = pd.DatetimeIndex(column)
         return Times(_nanoseconds(index), index.tz)
@@ -98,163 +273,26 @@ def to_times(column: pd.Series, heading: str, mark: Mark, order: Order | None) -
     codes, distinct = pd.factorize(column)
     cells = pd.Series(distinct, dtype=object)
     some = [str(cell).strip() for cell in cells.iloc[:: len(cells) // 100 + 1]]
-    if 2 * sum(map(is_number, some)) > len(some):
+    dated = True
+    if time_format:
+        dated = bool({*re.findall("%(.)", time_format)} & _YEAR_CODES)
+        times = _from_format(cells, time_format, dated=dated)
+    elif 2 * sum(map(is_number, some)) > len(some):
         times = _from_numbers(to_numbers(cells.infer_objects(), mark)[0], heading)
     elif any(map(_ISO.fullmatch, some)):
-        ns = _nanoseconds(pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce"))
-        others = ns == NO_TIME
-        rest = _from_words(cells[others], order, dated=True)
-        ns[others] = rest.ns
-        times = Times(ns, _zone(cells, ns), rest.note)
+        times = _from_iso(cells, order)
     else:
         dated = any(map(has_date, some))
-        times = _from_words(cells, order, dated=dated)
-        if not dated:
-            return times._replace(ns=_past_midnight(np.append(times.ns, NO_TIME)[codes]))
-    return times._replace(ns=np.append(times.ns, NO_TIME)[codes])
+        times = _from_text(cells, order, dated=dated)
+    ns = np.append(times.ns, NO_TIME)[codes]  # the code of a missing cell is -1
+    return times._replace(ns=ns if dated else _continue_past_midnight(ns))
 
 
-def _nanoseconds(times: Iterable[object]) -> Ints:
-    index = pd.DatetimeIndex(times)
-    index = index.tz_convert(None) if index.tz else index
-    held = index.where((index > pd.Timestamp.min) & (index < pd.Timestamp.max))
-    return np.array(held.as_unit("ns").asi8)
+def continue_past_restarts(times: Times) -> Times:
+    """Makes elapsed time go on rising where the logger restarted.
 
-
-def _from_numbers(numbers: Floats, heading: str) -> Times:
-    """Their size tells Unix time and its unit. Smaller ones count from the start of the log."""
-    known = numbers[~np.isnan(numbers)]
-    low, middle = np.quantile(known, [0.02, 0.5], method="lower")
-    for layout in "%Y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S":
-        if 1990 <= low / 10 ** (len(layout) - 2) <= middle / 10 ** (len(layout) - 2) < 2100:
-            digits = [f"{number:.0f}" for number in numbers]
-            ns = _nanoseconds(pd.to_datetime(digits, format=layout, errors="coerce"))
-            if np.mean(ns != NO_TIME) > 0.9:
-                return Times(ns, None)
-    words = re.sub(r"[\W_]+", " ", heading.lower())
-    unit = next((each for name, each in _SECONDS_IN.items() if re.search(name, words)), None)
-    zone, note = None, None
-    if low >= 5e8:
-        seconds, zone = numbers / 1000 ** int(np.log10(middle / 1e8) // 3), UTC
-    elif _EXCEL_1970 < low <= middle < _EXCEL_2100 and ("date" in words or (known % 1).any()):
-        seconds = np.round((numbers - _EXCEL_1970) * 86_400)
-    else:
-        seconds = numbers * (unit or 1.0)
-        note = f'"{heading}" holds no dates, so times count from 1 January 1970'
-        note += "." if unit else ", in seconds."
-    held = np.abs(seconds) < 9e9
-    microseconds = np.round(np.where(held, seconds, 0) * 1e6).astype(np.int64)
-    return Times(np.where(held, microseconds * 1000, NO_TIME), zone, note, bool(note))
-
-
-def _parts(cell: str) -> tuple[str, str]:
-    """The date, and the time of day."""
-    if ":" not in cell:
-        for spelling in _CLOCKS_WITHOUT_COLONS:
-            if match := spelling.fullmatch(cell):
-                return match[1] or "", ":".join(match.groups("00")[1:])
-    if clock := _CLOCK.search(cell):
-        return (cell[: clock.start()] + cell[clock.end() :]).strip(" ,-_'"), clock[0]
-    return cell.strip(" '"), ""
-
-
-def _from_words(cells: pd.Series, order: Order | None, *, dated: bool) -> Times:
-    """A log has few distinct dates and times of day, so each of them is read once."""
-    parts = [_parts(str(cell)[:_LONGEST].strip()) for cell in cells]
-    day_codes, days = pd.factorize(np.array([day for day, _ in parts], dtype=object))
-    clock_codes, clocks = pd.factorize(np.array([clock for _, clock in parts], dtype=object))
-    note = None
-    if dated:
-        midnights, note = _midnights(list(days), order, several_a_day=len(clocks) > 2)
-    else:
-        midnights = np.array([NO_TIME if day else 0 for day in days], np.int64)
-    read = [_clock(clock)[0] if clock or dated else NO_TIME for clock in clocks]
-    day, clock = midnights[day_codes], np.array(read, np.int64)[clock_codes]
-    ns = np.where((day == NO_TIME) | (clock == NO_TIME), NO_TIME, day + clock)
-    return Times(ns, _zone(cells, ns), note)
-
-
-def _clock(text: str) -> tuple[int, int | None]:
-    """The ns since midnight UTC, and the zone's offset in seconds."""
-    if not (match := _CLOCK.match(text)):
-        return 0, None
-    hour, minute, second = (int(part or 0) for part in match.groups()[:3])
-    if hour > 24 or minute > 59 or second > 60:
-        return NO_TIME, None
-    if match[5]:
-        hour = hour % 12 + 12 * (match[5] in "Pp")
-    offset = _offset(match[6] or "")
-    seconds = 3600 * hour + 60 * minute + second - (offset or 0)
-    return seconds * SECOND + int((match[4] or "")[:9].ljust(9, "0")), offset
-
-
-@cache
-def _offset(zone: str) -> int | None:
-    if match := re.search(r"([-+])([01]?\d):?(\d\d)?$", zone):
-        return int(f"{match[1]}1") * (3600 * int(match[2]) + 60 * int(match[3] or 0))
-    return 3600 * _ZONE_HOURS[zone] if zone in _ZONE_HOURS else None
-
-
-def _zone(cells: pd.Series, ns: Ints) -> tzinfo | None:
-    """Where the offset changes, as with summer time, it is any zone that changes likewise."""
-    known = np.flatnonzero(ns != NO_TIME)
-    offsets = {}
-    for place in [*known[:: len(known) // 100 + 1], *known[-1:]]:
-        cell = str(cells.iloc[place]).strip()
-        offset = 0 if cell.endswith("Z") else _clock(_parts(cell)[1])[1]
-        if offset is not None:
-            offsets[int(ns[place])] = timedelta(seconds=offset)
-    if len({*offsets.values()}) > 1:
-        for zone in map(ZoneInfo, sorted(available_timezones())):
-            if all(moment(at, zone).utcoffset() == offset for at, offset in offsets.items()):
-                return zone
-    return timezone(offsets[min(offsets)]) if offsets else None
-
-
-def _midnights(
-    days: list[str], order: Order | None, *, several_a_day: bool
-) -> tuple[Ints, str | None]:
-    """The start of each day, and how their order was settled if that took more than a look."""
-    by_day, by_month = (
-        np.array([_midnight(day, day_first=first) for day in days], np.int64)
-        for first in (True, False)
-    )
-    if order or np.array_equal(by_day, by_month):
-        return (by_month if order == "month-first" else by_day), None
-    valid = [each[each != NO_TIME] for each in (by_day, by_month)]
-    example = days[int(np.argmax(by_day != by_month))]
-    if len(valid[0]) != len(valid[1]):
-        return (by_day if len(valid[0]) > len(valid[1]) else by_month), None
-    if "." in example:  # no country writes the month first with dots
-        return by_day, None
-    unbroken = [len(each) > 1 and np.diff(np.sort(each)).max() <= DAY for each in valid]
-    if not several_a_day or unbroken[0] == unbroken[1]:
-        raise OrderError(example)
-    first = "day" if unbroken[0] else "month"
-    note = f"Dates such as {example} are read {first} first, which makes the days consecutive."
-    return (by_day if unbroken[0] else by_month), note
-
-
-def _midnight(text: str, *, day_first: bool) -> int:
-    try:
-        if match := _THREE_NUMBERS.fullmatch(text):
-            first, second, third = int(match[1]), int(match[3]), int(match[4])
-            if len(match[1]) == 4:
-                day = date(first, second, third)
-            else:
-                year = third if third > 99 else 1969 + (third - 69) % 100
-                day = date(year, second, first) if day_first else date(year, first, second)
-        elif _MONTH.match(text) or _DATE_IN_DIGITS.fullmatch(text):
-            day = pd.Timestamp(text).date()
-        else:
-            return NO_TIME
-    except (ValueError, OverflowError):
-        return NO_TIME
-    return (day - date(1970, 1, 1)).days * DAY if 1700 < day.year < 2200 else NO_TIME
-
-
-def past_restarts(times: Times) -> Times:
-    """Elapsed time that falls back to near its start and goes on from there was a restart."""
+    A restart is where the time falls to under half of what it was, and the next is low too.
+    """
     known = times.ns != NO_TIME
     ns = times.ns[known]
     steps = np.diff(ns)
@@ -267,8 +305,179 @@ def past_restarts(times: Times) -> Times:
     return times._replace(note=f"{times.note} Where they start again, they are counted on.")
 
 
-def _past_midnight(ns: Ints) -> Ints:
-    """With no dates, a clock that goes back by over half a day has begun the next."""
+def _continue_past_midnight(ns: Ints) -> Ints:
+    """With no dates, a clock that goes back by over half a day has begun the next day."""
     known = ns != NO_TIME
     ns[known] += DAY * np.cumsum(np.diff(ns[known], prepend=0) < -DAY // 2)
     return ns
+
+
+def _nanoseconds(times: Iterable[object]) -> Ints:
+    """A time that 64 bits of nanoseconds cannot hold gives NO_TIME."""
+    index = pd.DatetimeIndex(times)
+    index = index.tz_convert(None) if index.tz else index
+    in_range = index.where((index > pd.Timestamp.min) & (index < pd.Timestamp.max))
+    return np.array(in_range.as_unit("ns").asi8)
+
+
+def _strptime(cells: Iterable[object], time_format: str) -> Ints:
+    return _nanoseconds(pd.to_datetime(cells, format=time_format, utc=True, errors="coerce"))
+
+
+def _from_format(cells: pd.Series, time_format: str, *, dated: bool) -> Times:
+    cells = cells.astype(str).str.strip()
+    if not dated:  # strptime would put them in 1900, and other times with no date are in 1970
+        cells, time_format = "1970 " + cells, f"%Y {time_format}"
+    ns = _strptime(cells, time_format)
+    return Times(
+        ns, _zone(cells, ns, lambda cell: pd.to_datetime(cell, format=time_format).utcoffset())
+    )
+
+
+def _from_iso(cells: pd.Series, order: DateOrder | None) -> Times:
+    """pandas reads ISO 8601 quickly. The few cells that it cannot read go the slow way."""
+    ns = _strptime(cells, "ISO8601")
+    others = ns == NO_TIME
+    rest = _from_text(cells[others], order, dated=True)
+    ns[others] = rest.ns
+    return Times(ns, _zone(cells, ns, _written_offset), rest.note)
+
+
+def _from_numbers(numbers: Floats, heading: str) -> Times:
+    """Their size tells what they are: a date's digits, Unix time, Excel's days or elapsed time."""
+    known = numbers[~np.isnan(numbers)]
+    low, middle = np.quantile(known, [0.02, 0.5], method="lower")
+    for time_format in "%Y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S":
+        one_year = 10 ** (len(time_format) - 2)
+        if 1990 <= low / one_year <= middle / one_year < 2100:
+            ns = _strptime([f"{number:.0f}" for number in numbers], time_format)
+            if np.mean(ns != NO_TIME) > 0.9:
+                return Times(ns, None)
+    words = re.sub(r"[\W_]+", " ", heading.lower())
+    unit = next((each for name, each in _SECONDS_IN.items() if re.search(name, words)), None)
+    zone, note = None, None
+    if low >= 5e8:  # Unix time, in s, ms, µs or ns
+        seconds, zone = numbers / 1000 ** int(np.log10(middle / 1e8) // 3), UTC
+    elif _EXCEL_1970 < low <= middle < _EXCEL_2100 and ("date" in words or (known % 1).any()):
+        seconds = np.round((numbers - _EXCEL_1970) * 86_400)
+    else:
+        seconds = numbers * (unit or 1.0)
+        note = f'"{heading}" holds no dates, so times count from 1 January 1970'
+        note += "." if unit else ", in seconds."
+    in_range = np.abs(seconds) < 9e9
+    microseconds = np.round(np.where(in_range, seconds, 0) * 1e6).astype(np.int64)
+    return Times(np.where(in_range, microseconds * 1000, NO_TIME), zone, note, bool(note))
+
+
+def _from_text(cells: pd.Series, order: DateOrder | None, *, dated: bool) -> Times:
+    """A log has few distinct dates and few distinct times of day, so each is read once."""
+    parts = [_date_and_clock(str(cell)[:_MAX_TIME_CHARS].strip()) for cell in cells]
+    day_codes, days = pd.factorize(np.array([day for day, _ in parts], dtype=object))
+    clock_codes, clocks = pd.factorize(np.array([clock for _, clock in parts], dtype=object))
+    note = None
+    if dated:
+        midnights, note = _midnights(list(days), order, several_a_day=len(clocks) > 2)
+    else:
+        midnights = np.array([NO_TIME if day else 0 for day in days], np.int64)
+    read = [_read_clock(clock)[0] if clock or dated else NO_TIME for clock in clocks]
+    day, clock = midnights[day_codes], np.array(read, np.int64)[clock_codes]
+    ns = np.where((day == NO_TIME) | (clock == NO_TIME), NO_TIME, day + clock)
+    return Times(ns, _zone(cells, ns, _written_offset), note)
+
+
+def _date_and_clock(cell: str) -> tuple[str, str]:
+    """Splits a cell into its date and its time of day. Either may be empty."""
+    if ":" not in cell:
+        for spelling in _CLOCKS_WITHOUT_COLONS:
+            if match := spelling.fullmatch(cell):
+                return match[1] or "", ":".join(match.groups("00")[1:])
+    if clock := _CLOCK.search(cell):
+        return (cell[: clock.start()] + cell[clock.end() :]).strip(" ,-_'"), clock[0]
+    return cell.strip(" '"), ""
+
+
+def _read_clock(text: str) -> tuple[int, int | None]:
+    """The ns since midnight UTC, and the zone's offset in seconds."""
+    if not (match := _CLOCK.match(text)):
+        return 0, None
+    hour, minute, second = (int(part or 0) for part in match.groups()[:3])
+    if hour > 24 or minute > 59 or second > 60:
+        return NO_TIME, None
+    if match[5]:
+        hour = hour % 12 + 12 * (match[5] in "Pp")
+    offset_s = _offset_s(match[6] or "")
+    seconds = 3600 * hour + 60 * minute + second - (offset_s or 0)
+    return seconds * SECOND + int((match[4] or "")[:9].ljust(9, "0")), offset_s
+
+
+@cache
+def _offset_s(zone: str) -> int | None:
+    if match := re.search(r"([-+])([01]?\d):?(\d\d)?$", zone):
+        return int(f"{match[1]}1") * (3600 * int(match[2]) + 60 * int(match[3] or 0))
+    return 3600 * _ZONE_HOURS[zone] if zone in _ZONE_HOURS else None
+
+
+def _written_offset(cell: str) -> timedelta | None:
+    offset_s = 0 if cell.endswith("Z") else _read_clock(_date_and_clock(cell)[1])[1]
+    return None if offset_s is None else timedelta(seconds=offset_s)
+
+
+def _zone(
+    cells: pd.Series, ns: Ints, offset_of: Callable[[str], timedelta | None]
+) -> tzinfo | None:
+    """The zone of a sample of the cells.
+
+    If their offset changes, as with summer time, it is the first named zone that changes likewise.
+    """
+    known = np.flatnonzero(ns != NO_TIME)
+    offsets = {}
+    for place in [*known[:: len(known) // 100 + 1], *known[-1:]]:
+        if (offset := offset_of(str(cells.iloc[place]).strip())) is not None:
+            offsets[int(ns[place])] = offset
+    if len({*offsets.values()}) > 1:
+        for zone in map(ZoneInfo, sorted(available_timezones())):
+            if all(moment(at, zone).utcoffset() == offset for at, offset in offsets.items()):
+                return zone
+    return timezone(offsets[min(offsets)]) if offsets else None
+
+
+def _midnights(
+    days: list[str], order: DateOrder | None, *, several_a_day: bool
+) -> tuple[Ints, str | None]:
+    """The start of each day, and a note if the order of day and month had to be inferred."""
+    day_first, month_first = (
+        np.array([_midnight(day, day_first=first) for day in days], np.int64)
+        for first in (True, False)
+    )
+    if order or np.array_equal(day_first, month_first):
+        return (month_first if order == "month-first" else day_first), None
+    valid = [each[each != NO_TIME] for each in (day_first, month_first)]
+    example = days[int(np.argmax(day_first != month_first))]
+    if len(valid[0]) != len(valid[1]):
+        return (day_first if len(valid[0]) > len(valid[1]) else month_first), None
+    if "." in example:  # no country writes the month first with dots
+        return day_first, None
+    consecutive = [len(each) > 1 and np.diff(np.sort(each)).max() <= DAY for each in valid]
+    if not several_a_day or consecutive[0] == consecutive[1]:
+        raise DateOrderError(example)
+    first = "day" if consecutive[0] else "month"
+    note = f"Dates such as {example} are read {first} first, which makes the days consecutive."
+    return (day_first if consecutive[0] else month_first), note
+
+
+def _midnight(text: str, *, day_first: bool) -> int:
+    try:
+        if match := _DATE_OF_THREE_NUMBERS.fullmatch(text):
+            first, second, third = int(match[1]), int(match[3]), int(match[4])
+            if len(match[1]) == 4:
+                day = date(first, second, third)
+            else:
+                year = third if third > 99 else 1969 + (third - 69) % 100  # as strptime's %y
+                day = date(year, second, first) if day_first else date(year, first, second)
+        elif _DATE_WITH_MONTH_NAME.match(text) or _DATE_OF_EIGHT_DIGITS.fullmatch(text):
+            day = pd.Timestamp(text).date()
+        else:
+            return NO_TIME
+    except (ValueError, OverflowError):
+        return NO_TIME
+    return (day - date(1970, 1, 1)).days * DAY if 1700 < day.year < 2200 else NO_TIME

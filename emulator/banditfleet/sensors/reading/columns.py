@@ -1,8 +1,12 @@
-"""Which columns of a table hold the time, the machine and the value."""
+"""Chooses the columns of a sheet that hold the time, the machine, the arm and the values.
+
+A *long* table has a column that names each row's machine. A *wide* one has a column of values for
+each machine. What the user did not name is found by its heading and by a sample of its cells.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from typing import cast, get_args
 
@@ -10,309 +14,417 @@ import numpy as np
 import pandas as pd
 
 from banditfleet.sensors.reading.cells import (
-    NO_TIME,
-    Order,
-    OrderError,
-    Times,
-    has_clock,
+    NO_VALUE,
+    DateOrder,
+    check_time_format,
+    fits_format,
     has_date,
+    has_date_and_clock,
+    is_number,
     is_time,
+    is_unix_time,
     may_be_time,
-    past_restarts,
-    to_times,
 )
-from banditfleet.sensors.reading.numbers import NO_VALUE, is_number
-from banditfleet.sensors.reading.sheet import Table
+from banditfleet.sensors.reading.sheet import Sheet
+from banditfleet_core.errors import InputError
 from banditfleet_core.names import nearest
 
-# Headings, in lower case and without punctuation, the most telling first.
+EXAMPLE_TIME_FORMAT = "%d.%m.%Y %H:%M"
+TRACE_HEADINGS = {"machine": "machine", "arm": "arm", "value": "reward"}  # by role
+
+# Known headings, in lower case and without punctuation. In each list the earlier ones win.
 _TIME = "time timestamp datetime lastchanged createdat lastupdated ts epoch unixtime t date"
 _DATE_OR_CLOCK = "date day datum data fecha time heure hora"
-_ONE_SENSOR = "machine entity sensor"
-_MACHINE = f"{_ONE_SENSOR} mote device node station series probe logger host feed id name topic"
+_CALENDAR = "year month day hour minute second"
+_COUNTER = "round step sample"
+_SENSOR = "machine entity sensor"  # these name one sensor, while a device may have several
+_MACHINE = f"{_SENSOR} mote device node station series probe logger host feed id name topic"
+_PART_OF_DEVICE = "probe channel ch port input location room"
+_NAME_SUFFIXES = "", "id", "name", "no"  # as in sensor_id
 _VALUE = "reward value state reading val mean"
 _ARM = "arm command channel"
 _QUANTITY = "field quantity parameter variable metric type measurement unitofmeasurement unit"
-_KINDS = f"{_QUANTITY} arm"
-_PARTS = "probe channel ch port input location room"  # of a device that has several sensors
-_SUFFIXES = "", "id", "name", "no"
 _BOOKKEEPING = (
     "entryid record index no nr row result table start stop latitude longitude lat lon elevation "
     "status round pulled seq sequence unnamed0 epoch serial serialnumber"
 )
-_TIME_WORDS = re.compile(r"time|date|millis|elapsed|seconds|minutes|hours|zeit|unix")
-_CALENDAR = ("year", "month", "day", "hour", "minute", "second")
-_STRAY_SPANS = 20
-_ENOUGH_TO_REPEAT = 200  # rows, in which some machine's name must come twice
+_PART_OF_TIME_HEADING = re.compile(r"time|date|millis|elapsed|seconds|minutes|hours|zeit|unix")
+
+# What a name says that a sensor measures.
+_QUANTITY_PATTERNS = {
+    "battery": r"batt|(?<![a-z])v?bat(?![a-z])|volt",
+    "signal": r"rssi|linkquality|signal",
+    "humidity": r"humid|feucht|(?<![a-z])(hum|rh)(?![a-z])",
+    "pressure": r"pressure|hpa",
+    "CO2": r"co2",
+    "light": r"illuminance|lux",
+    "temperature": r"temp|°[cf]",
+    "on or off": r"^(binary_sensor|switch|light|input_boolean|automation)\..*",
+    **{  # these words may also name a place, so they count only at the end of a name
+        word: rf"(?<![a-z]){word}(.?speed|fall)?(_\d+)?$"
+        for word in ("power", "energy", "current", "wind", "rain", "moisture", "uptime")
+    },
+}
+DEVICE_HEALTH = {"battery", "signal", "uptime"}  # logged beside what a device is there to measure
+
+_ROWS_TO_REPEAT = 200  # in a sample of this many rows, some machine's name must come twice
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user said of each column, and how to tell them to say it."""
+    """What the user said about the columns."""
 
-    given: Mapping[str, str | None]  # by role: time, machine, arm or value
-    option: Callable[[str, str], str]  # from a role and a heading, such as `--time "Date"`
+    headings: Mapping[str, str | None]  # by role: "time", "machine", "arm" or "value"
+    time_format: str | None
+    option: Callable[[str, str], str]
+    """Spells an option as this user would type it: ("time", "Date") may give `--time Date`."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The chosen columns, by their headings."""
+
+    hints: Hints
+    time: tuple[str, ...]  # several are joined, such as a date and a time of day
+    date_order: DateOrder | None
+    machine: tuple[str, ...]  # several are joined; with none, each column of values is a machine
+    values: tuple[str, ...]
+    arm: str | None = None
+    quantity: str | None = None  # says what each row measures; only one quantity is read
+    wanted_quantity: str | None = None
+    may_restart: bool = False  # where elapsed time starts again, it is counted on
+    side_by_side: Mapping[str, Sequence[str]] | None = None
+    """For logs pasted side by side: the columns of values, by the column of their own times."""
 
 
 class Columns:
-    """The table's columns by what they hold. A column that gets a role is taken out of them."""
+    """Gives a sheet's columns their roles, one after another. A column can have only one."""
 
-    def __init__(self, table: Table, hints: Hints) -> None:
-        self._table, self._hints = table, hints
-        self._filled = {
+    def __init__(self, sheet: Sheet, hints: Hints) -> None:
+        self._sheet, self._hints = sheet, hints
+        self._filled = {  # the sample, without the cells that hold no value
             heading: [cell for cell in cells if cell not in NO_VALUE]
-            for heading, cells in table.sample.items()
+            for heading, cells in sheet.sample.items()
         }
-        self._free = list(table.headings)
-        self._order: Order | None = None
-        self._time: list[str] = []
+        self._free = list(sheet.headings)  # those with no role yet
+        self._time: tuple[str, ...] = ()
+        self._date_order: DateOrder | None = None
+        if (time_format := hints.time_format) is not None:
+            try:
+                check_time_format(time_format)
+            except ValueError as error:
+                example = hints.option("time_format", EXAMPLE_TIME_FORMAT)
+                raise InputError(
+                    f"{hints.option('time_format', time_format)}: {error}; "
+                    f"give strptime codes, as in {example}"
+                ) from None
 
-    def named(self, role: str, heading: str | None = None) -> str | None:
-        """The column that the user gave this role."""
-        if (heading := heading or self._hints.given.get(role)) is None:
-            return None
-        if found := self.find(heading):
-            return self._take(found)
-        near = nearest(heading, self._table.headings)
-        problem = f'no column "{heading:.100}" among {self._table.choices()}'
-        raise self.ask(problem, role, near or "HEADING")
-
-    def find(self, heading: str) -> str | None:
-        alike = [each for each in self._free if each.lower() == heading.strip().lower()]
-        return heading if heading in alike else next(iter(alike), None)
-
-    def ask(self, problem: str, role: str, example: str = "HEADING") -> Exception:
-        return self._table.error(f"{problem}; give {self._hints.option(role, example)}")
-
-    def time(self) -> list[str]:
-        """One column; a date and a time of day; a year, a month, a day and so on; or none."""
-        given = self._hints.given.get("time") or ""
-        if not self.find(given) and given.rpartition(":")[2] in get_args(Order):
-            given, _, order = given.rpartition(":")
-            self._order = cast(Order, order)
-        if given:
-            self._time = self._joined("time", given)
+    def for_judging(self, choose_sensors: Callable[[list[str]], list[str]]) -> Roles:
+        """One quantity through time. `choose_sensors` picks among a wide table's columns."""
+        self._choose_time(required_by="judge")
+        wanted = self._hints.headings.get("value")
+        if not (machine := self._sensor()):
+            if wanted:
+                raise self._no_machine()
+            sensors = choose_sensors(self._numbers())
+            roles = self._roles((), sensors)
+            return replace(roles, may_restart=True, side_by_side=self._side_by_side(sensors))
+        quantity = _known(self.labels(), _QUANTITY) or _known(self._free, "arm field")
+        quantity = quantity and self._take(quantity)
+        if wanted and quantity and not self._find(wanted):  # it names a quantity, not a column
+            values = self._likely_values()
         else:
-            self._time = [self._take(heading) for heading in self._find_time()]
-        return self._time
+            values, wanted = self._values(), None
+        values = [each for each in values if quantity_of(each) not in DEVICE_HEALTH] or values
+        if not values:
+            raise self._ask(f"no column of numbers among {self._sheet.quoted()}", "value")
+        if len(values) > 1:
+            problem = f"any of {self._sheet.quoted(values)} could hold the readings"
+            raise self._ask(problem, "value", values[0])
+        if quantity and quantity.lower() == "unit_of_measurement":
+            quantity = None
+        return replace(self._roles(machine, values), quantity=quantity, wanted_quantity=wanted)
 
-    def _joined(self, role: str, given: str) -> list[str]:
-        parts = [given] if self.find(given) else given.split("+")
-        return [cast(str, self.named(role, part or given)) for part in parts]
-
-    def clocks(self, sensors: list[str]) -> dict[tuple[str, ...], list[str]]:
-        """A wide table's sensors by their times. Logs pasted side by side each bring their own."""
-        kinds = "".join(
-            "s" * (each in sensors) or "t" * self._mostly(each, _is_moment) or "-"
-            for each in self._table.headings
+    def for_trace(self, *, in_order: bool, has_range: bool) -> Roles:
+        """Rewards by machine and arm. The headings machine, arm and reward mean what they say."""
+        sheet, given = self._sheet, self._hints.headings
+        machine, arm, reward = (
+            self._named(role) or (self._find(usual) and self._named(role, usual))
+            for role, usual in TRACE_HEADINGS.items()
         )
-        blocks = list(re.finditer("t[^t]*s", kinds))
-        if len(blocks) < 2 or "s" in kinds[: blocks[0].start()] or self._hints.given.get("time"):
-            return {tuple(self._time): sensors}
-        headings = (self._table.headings[slice(*block.span())] for block in blocks)
-        return {(time,): [each for each in own if each in sensors] for time, *own in headings}
-
-    def _find_time(self) -> list[str]:
-        spoken = [
-            each
-            for each in self._unclaimed()
-            if self._mostly(each, may_be_time if _known([each], _DATE_OR_CLOCK) else is_time)
-        ]
-        dates = [each for each in spoken if self._mostly(each, has_date)]
-        if whole := [each for each in dates if self._mostly(each, _is_moment)]:
-            return [_known(whole, _TIME) or max(whole, key=self._variety)]
-        if clocks := [each for each in spoken if each not in dates]:
-            return [*dates[:1], clocks[0]]
-        numbers = [each for each in self._unclaimed() if self._mostly(each, is_number)]
-        calendar = list(takewhile(bool, (_known(numbers, part) or "" for part in _CALENDAR)))
-        if len(calendar) >= 3:
-            return calendar
-        worded = [each for each in numbers if _TIME_WORDS.search(each.lower())]
-        unix = [each for each in numbers if self._mostly(each, _is_unix_time)]
-        found = [_known(unix, _TIME), *unix, *dates, _known(numbers, _TIME), *worded]
-        found.append(_known(numbers, "round step sample"))
-        return [each for each in found if each][:1]
-
-    def read_times(self, rows: pd.DataFrame, clock: Sequence[str] = ()) -> Times:
-        """A time far from all others, as after a clock's reset, counts as none.
-
-        `clock` is one of `clocks`, for a wide table.
-        """
-        headings = clock or self._time
-        column, heading = rows[headings[0]], "+".join(headings)
-        if len(headings) > 1:
-            parts = [rows[each].astype(str).str.strip() for each in headings]
-            parts += [pd.Series("00", rows.index)] * (len(parts) == 4)  # an hour with no minute
-            column = parts[0]
-            for mark, part in zip(" " if len(parts) == 2 else "-- ::", parts[1:], strict=False):
-                column = column + mark + (part.str.zfill(2) if mark == ":" else part)
-        try:
-            times = to_times(column, heading, self._table.mark, self._order)
-        except OrderError as error:
-            day, month = (self._hints.option("time", order) for order in get_args(Order))
-            raise self._table.error(
-                f"the file does not settle whether the day or the month comes first in {error}; "
-                f"give {day} or {month}"
-            ) from None
-        if clock and times.elapsed:
-            times = past_restarts(times)
-        known = times.ns[times.ns != NO_TIME]
-        unread = column[times.ns == NO_TIME].dropna().astype(str)
-        unread = unread[unread.str.strip() != ""]
-        if len(known) < max(len(unread), 1):
-            example = next(iter(unread), "")
-            problem = f'"{heading}" holds {example[:40]!r}, which is not a time'
-            raise self.ask(f"{problem} such as 2024-03-11 10:00", "time")
-        low, high = np.quantile(known[:: len(known) // 10_000 + 1], [0.05, 0.95])
-        if len(known) >= 20 and high > low:
-            reach = _STRAY_SPANS * (high - low)
-            times.ns[(times.ns < low - reach) | (times.ns > high + reach)] = NO_TIME
-        self._table.notes += filter(None, [times.note])
-        return times
-
-    def sensor(self) -> list[str]:
-        """The columns that together name a long log's sensors, such as a host and a room."""
-        if given := self._hints.given.get("machine"):
-            return self._joined("machine", given)
-        if not (machine := self.machine()):
-            return []
-        if _known([machine], _ONE_SENSOR, _SUFFIXES):
-            return [machine]
-        others = [each for each in self.labels() if self._splits(each, machine)]
-        others = [each for each in others if not _known([each], _KINDS)]
-        finer = [each for each in others if self._settles(each, machine)]
-        if len({self._pattern(each) for each in finer}) == 1:
-            return [self._take(finer[0])]
-        others += [each for each in self._ids() if self._splits(each, machine)]
-        if parts := _known(others, _PARTS, _SUFFIXES):
-            return [machine, self._take(parts)]
-        return [machine]
-
-    def machine(self) -> str | None:
-        """None for a wide table, which has a column for each machine."""
-        if named := self.named("machine"):
-            return named
-        if "machine" in map(_key, self._unclaimed()):
-            return self._take(cast(str, _known(self._unclaimed(), "machine")))
-        numbers, labels, ids = self.numbers(), self.labels(), self._ids()
-        if len(self._table.sample[self._table.headings[0]]) >= _ENOUGH_TO_REPEAT:
-            labels = [each for each in labels if self._variety(each) < len(self._filled[each])]
-        known = _known([*labels, *ids], _MACHINE, _SUFFIXES)
-        if known and (len(numbers) <= 3 or self._variety(known) > 2):
-            return self._take(known)
-        is_long = len(numbers) < 3 or self._hints.given.get("value") or self._times_repeat()
-        if not is_long:
-            return None
-        sources = [each for each in labels if not _known([each], _QUANTITY)] or labels
-        if not sources and len(numbers) > 1 and (len(ids) < len(numbers) or self._times_repeat()):
-            sources = ids
-        finest = max(sources, key=self._variety, default="")
-        if finest and self._repeats(finest) and all(self._settles(finest, s) for s in sources):
-            sources = [finest]
-        if len({self._pattern(each) for each in sources}) > 1:
-            problem = f"any of {self._table.choices(sources)} could name the machines"
-            raise self.ask(problem, "machine", sources[0])
-        if not sources and len(numbers) == 1:  # a long table of one machine
-            sources = [each for each in [_known(self._free, _MACHINE, ("", "id"))] if each]
-        return self._take(sources[0]) if sources else None
-
-    def arm(self) -> str | None:
-        arm = self.named("arm") or _known(self._unclaimed(), _ARM)
-        return arm and self._take(arm)
-
-    def others_than(self, machine: str) -> list[str]:
-        """Columns of a few names that split a machine's rows further, and not by one odd row."""
-        return [each for each in self.labels() if self._splits(each, machine, spare=1)]
-
-    def quantity(self) -> str | None:
-        """A column that says what each row measures, as InfluxDB's `_field` does."""
-        found = _known(self.labels(), _QUANTITY) or _known(self._free, "arm field")
-        return found and self._take(found)
-
-    def values(self) -> list[str]:
-        """The columns that could hold a long table's values. One is all that is wanted."""
-        return [named] if (named := self.named("value")) else self.unnamed_values()
-
-    def unnamed_values(self) -> list[str]:
-        known = _known((each for each in self._free if self._mostly(each, is_number, 0)), _VALUE)
-        return [known] if known else self.numbers()
-
-    def numbers(self) -> list[str]:
-        """Columns of readings. A sparse one may show none in the sample."""
-        return [
-            each
-            for each in self._unclaimed()
-            if (self._mostly(each, is_number, 0.1) or not self._filled[each])
-            and not (_is_bookkeeping(each) or self._counts(each))
-            and not self._mostly(each, _is_unix_time)
-        ]
+        self._choose_time(required_by="in_order" if in_order else None)
+        if not (machine := machine or self._machine()):
+            if arm or reward or not (sensors := self._numbers()):
+                raise self._no_machine()
+            return self._roles((), sensors)
+        if arm := arm or _known(self._unclaimed(), _ARM):
+            self._take(arm)
+        rewards = [reward] if reward else self._values()
+        if not rewards or (len(rewards) > 1 and (arm or has_range)):
+            problem = f"cannot tell which column holds the rewards among {sheet.quoted()}"
+            raise self._ask(problem, "value", *rewards[:1])
+        # One odd row, such as a row of totals, is no sign of a column of arms.
+        arms = [each for each in self.labels() if self._splits(each, machine, ignore=1)]
+        if arms and not arm and "value" not in given:
+            problem = (
+                f"{sheet.quoted(arms)} could name the arms, among {sheet.quoted()} "
+                f"({self._hints.option('value', rewards[0])} would make one arm of all rows)"
+            )
+            raise self._ask(problem, "arm", arms[0])
+        if len(rewards) > 1:
+            sheet.note(f"Each of the columns {sheet.quoted(rewards)} is taken for an arm.")
+        return replace(self._roles([machine], rewards), arm=arm)
 
     def labels(self, *, constant: bool = False) -> list[str]:
-        """Columns of text that most rows have. It varies, unless it may be `constant`."""
+        """The free columns with text in most rows. With `constant`, also if it never varies."""
         return [
             each
             for each in self._unclaimed()
-            if (constant or self._variety(each) > 1)
-            and len(self._filled[each]) > 0.6 * len(self._table.sample[each])
+            if (constant or self._distinct_cells(each) > 1)
+            and len(self._filled[each]) > 0.6 * len(self._sheet.sample[each])
             and not (self._mostly(each, is_number) or self._mostly(each, is_time))
-            and not _is_bookkeeping(each)
+            and not (_is_bookkeeping(each) or self._fits_time_format(each))
         ]
 
-    def _unclaimed(self) -> list[str]:
-        claimed = {each.lower() for each in self._hints.given.values() if each}
-        return [each for each in self._free if each.lower() not in claimed]
+    def _roles(self, machine: Sequence[str], values: Sequence[str]) -> Roles:
+        return Roles(self._hints, self._time, self._date_order, tuple(machine), tuple(values))
+
+    # The time
+
+    def _choose_time(self, required_by: str | None) -> None:
+        """The user may give a heading, a date order, or both, as in `Date:day-first`."""
+        given = self._hints.headings.get("time") or ""
+        if not self._find(given) and given.rpartition(":")[2] in get_args(DateOrder):
+            given, _, order = given.rpartition(":")
+            self._date_order = cast(DateOrder, order)
+        chosen = self._joined("time", given) if given else map(self._take, self._likely_time())
+        self._time = tuple(chosen)
+        if required_by and not self._time:
+            option = self._hints.option
+            raise self._sheet.error(
+                f"{required_by} needs times, and finds none among {self._sheet.quoted()}; "
+                f"give {option('time', 'HEADING')}, or spell out unusual times "
+                f"as in {option('time_format', EXAMPLE_TIME_FORMAT)}"
+            )
+
+    def _likely_time(self) -> list[str]:
+        """One column; a date and a time of day; a year, a month, a day and so on; or none."""
+        free = self._unclaimed()
+        if fitting := [each for each in free if self._fits_time_format(each)]:
+            return [_known(fitting, _TIME) or fitting[0]]
+        written = [
+            each
+            for each in free
+            if self._mostly(each, may_be_time if _known([each], _DATE_OR_CLOCK) else is_time)
+        ]
+        dates = [each for each in written if self._mostly(each, has_date)]
+        if full := [each for each in dates if self._mostly(each, has_date_and_clock)]:
+            return [_known(full, _TIME) or max(full, key=self._distinct_cells)]
+        if clocks := [each for each in written if each not in dates]:
+            return [*dates[:1], clocks[0]]
+        numbers = [each for each in free if self._mostly(each, is_number)]
+        calendar = list(takewhile(bool, (_known(numbers, w) or "" for w in _CALENDAR.split())))
+        if len(calendar) >= 3:
+            return calendar
+        unix = [each for each in numbers if self._mostly(each, is_unix_time)]
+        by_preference = [
+            _known(unix, _TIME),
+            *unix,
+            *dates,
+            _known(numbers, _TIME),
+            *(each for each in numbers if _PART_OF_TIME_HEADING.search(each.lower())),
+            _known(numbers, _COUNTER),
+        ]
+        return [each for each in by_preference if each][:1]
+
+    def _side_by_side(self, sensors: list[str]) -> dict[str, list[str]] | None:
+        """Each sensor under the column of times on its left, if there are several such columns."""
+        if self._hints.headings.get("time"):
+            return None
+        groups: dict[str, list[str]] = {}
+        time = None
+        for heading in self._sheet.headings:
+            if heading not in sensors:
+                if self._fits_time_format(heading) or self._mostly(heading, has_date_and_clock):
+                    time = heading
+            elif time is None:
+                return None
+            else:
+                groups.setdefault(time, []).append(heading)
+        return groups if len(groups) > 1 else None
+
+    def _fits_time_format(self, heading: str) -> bool:
+        if not (time_format := self._hints.time_format):
+            return False
+        return self._mostly(heading, lambda cell: fits_format(cell, time_format))
+
+    def _times_repeat(self) -> bool:
+        times = list(zip(*(self._sheet.sample[each] for each in self._time), strict=True))
+        return len(set(times)) < 0.9 * len(times)
+
+    # The machine
+
+    def _sensor(self) -> list[str]:
+        """The columns that name single sensors, where one machine may have several."""
+        if given := self._hints.headings.get("machine"):
+            return self._joined("machine", given)
+        if not (machine := self._machine()):
+            return []
+        if _known([machine], _SENSOR, _NAME_SUFFIXES):
+            return [machine]
+        others = [each for each in self.labels() if self._splits(each, machine)]
+        others = [each for each in others if not _known([each], f"{_QUANTITY} arm")]
+        finer = [each for each in others if self._determines(each, machine)]
+        if len({self._grouping(each) for each in finer}) == 1:
+            return [self._take(finer[0])]
+        others += [each for each in self._ids() if self._splits(each, machine)]
+        if part := _known(others, _PART_OF_DEVICE, _NAME_SUFFIXES):
+            return [machine, self._take(part)]
+        return [machine]
+
+    def _machine(self) -> str | None:
+        """None for a wide table."""
+        if found := self._named("machine") or _known(self._unclaimed(), "machine"):
+            return self._take(found)
+        numbers, labels, ids = self._numbers(), self.labels(), self._ids()
+        if len(self._sheet.sample[self._sheet.headings[0]]) >= _ROWS_TO_REPEAT:
+            labels = [n for n in labels if self._distinct_cells(n) < len(self._filled[n])]
+        known = _known([*labels, *ids], _MACHINE, _NAME_SUFFIXES)
+        if known and (len(numbers) <= 3 or self._distinct_cells(known) > 2):
+            return self._take(known)
+        is_long = len(numbers) < 3 or self._hints.headings.get("value") or self._times_repeat()
+        if not is_long:
+            return None
+        # No heading tells, so it is the column whose names group the rows most finely.
+        candidates = [each for each in labels if not _known([each], _QUANTITY)] or labels
+        has_values_beside_ids = len(ids) < len(numbers) or self._times_repeat()
+        if not candidates and len(numbers) > 1 and has_values_beside_ids:
+            candidates = ids
+        finest = max(candidates, key=self._distinct_cells, default="")
+        is_finest = all(self._determines(finest, each) for each in candidates)
+        if finest and is_finest and self._repeats(finest):
+            candidates = [finest]
+        if len({self._grouping(each) for each in candidates}) > 1:
+            problem = f"any of {self._sheet.quoted(candidates)} could name the machines"
+            raise self._ask(problem, "machine", candidates[0])
+        if candidates:
+            return self._take(candidates[0])
+        # A long table of a single machine has one name throughout, and one column of numbers.
+        single = _known(self._free, _MACHINE, ("", "id")) if len(numbers) == 1 else None
+        return single and self._take(single)
+
+    def _ids(self) -> list[str]:
+        """The columns of whole numbers that could be names."""
+        return [n for n in self._numbers() if self._repeats(n) and self._mostly(n, str.isdigit)]
+
+    def _no_machine(self) -> InputError:
+        return self._ask(f"no column names the machines among {self._sheet.quoted()}", "machine")
+
+    # The values
+
+    def _values(self) -> list[str]:
+        """The columns that could hold a long table's values."""
+        return [named] if (named := self._named("value")) else self._likely_values()
+
+    def _likely_values(self) -> list[str]:
+        with_a_number = (each for each in self._free if self._mostly(each, is_number, share=0))
+        return [known] if (known := _known(with_a_number, _VALUE)) else self._numbers()
+
+    def _numbers(self) -> list[str]:
+        """The free columns of readings. One that is empty in the sample may just be sparse."""
+        return [
+            each
+            for each in self._unclaimed()
+            if (self._mostly(each, is_number, share=0.1) or not self._filled[each])
+            and not (_is_bookkeeping(each) or self._is_row_number(each))
+            and not self._mostly(each, is_unix_time)
+        ]
+
+    def _is_row_number(self, heading: str) -> bool:
+        first = self._sheet.sample[heading][:12]
+        if len(first) < 4 or not all(cell.isdecimal() and len(cell) < 18 for cell in first):
+            return False
+        counts_up = all(int(b) == int(a) + 1 for a, b in pairwise(first))
+        return counts_up and self._distinct_cells(heading) == len(self._filled[heading])
+
+    # Headings that the user gave
+
+    def _named(self, role: str, heading: str | None = None) -> str | None:
+        """Takes the column with this heading, or else the one that the user gave for the role."""
+        if (heading := heading or self._hints.headings.get(role)) is None:
+            return None
+        if found := self._find(heading):
+            return self._take(found)
+        problem = f'no column "{heading:.100}" among {self._sheet.quoted()}'
+        raise self._ask(problem, role, nearest(heading, self._sheet.headings) or "HEADING")
+
+    def _joined(self, role: str, given: str) -> list[str]:
+        """Takes the columns of a name such as `Date+Time`."""
+        parts = [given] if self._find(given) else given.split("+")
+        return [cast(str, self._named(role, part or given)) for part in parts]
+
+    def _find(self, heading: str) -> str | None:
+        """The free column with this heading, or else with it in another case."""
+        alike = [each for each in self._free if each.lower() == heading.strip().lower()]
+        return heading if heading in alike else next(iter(alike), None)
 
     def _take(self, heading: str) -> str:
         self._free = [each for each in self._free if each != heading]
         return heading
+
+    def _unclaimed(self) -> list[str]:
+        """The free columns, less those that the user gave for a role still to be chosen."""
+        claimed = {each.lower() for each in self._hints.headings.values() if each}
+        return [each for each in self._free if each.lower() not in claimed]
+
+    def _ask(self, problem: str, role: str, example: str = "HEADING") -> InputError:
+        return self._sheet.error(f"{problem}; give {self._hints.option(role, example)}")
+
+    # What the sample shows
 
     def _mostly(self, heading: str, test: Callable[[str], bool], share: float = 0.5) -> bool:
         cells = self._filled[heading]
         some = cells[:: len(cells) // 20 + 1]
         return sum(map(test, some)) > share * len(some)
 
-    def _variety(self, heading: str) -> int:
+    def _distinct_cells(self, heading: str) -> int:
         return len(set(self._filled[heading]))
 
+    def _distinct_pairs(self, heading: str, other: str) -> int:
+        return len({*zip(self._sheet.sample[heading], self._sheet.sample[other], strict=True)})
+
     def _repeats(self, heading: str) -> bool:
-        return 1 < self._variety(heading) <= len(self._filled[heading]) / 2
+        """Whether it has several names, which on average come twice or more."""
+        return 1 < self._distinct_cells(heading) <= len(self._filled[heading]) / 2
 
-    def _ids(self) -> list[str]:
-        """Columns of whole numbers that could be names."""
-        return [n for n in self.numbers() if self._repeats(n) and self._mostly(n, str.isdigit)]
+    def _splits(self, heading: str, other: str, ignore: int = 0) -> bool:
+        """Whether it divides the other's groups of rows further, into over `ignore` more."""
+        extra_groups = self._distinct_pairs(heading, other) - self._distinct_cells(other)
+        return self._repeats(heading) and extra_groups > ignore
 
-    def _pairs(self, heading: str, other: str) -> int:
-        return len({*zip(self._table.sample[heading], self._table.sample[other], strict=True)})
-
-    def _splits(self, heading: str, other: str, spare: int = 0) -> bool:
-        return self._repeats(heading) and self._pairs(heading, other) > self._variety(other) + spare
-
-    def _settles(self, heading: str, other: str) -> bool:
+    def _determines(self, heading: str, other: str) -> bool:
         """Whether each of its names goes with one of the other's, as a room does with a floor."""
-        return self._pairs(heading, other) == len({*self._table.sample[heading]})
+        return self._distinct_pairs(heading, other) == len({*self._sheet.sample[heading]})
 
-    def _pattern(self, heading: str) -> tuple[int, ...]:
+    def _grouping(self, heading: str) -> tuple[int, ...]:
         """Equal for two columns that group the rows alike, such as an id and a name."""
-        return tuple(pd.factorize(np.array(self._table.sample[heading], dtype=object))[0])
-
-    def _times_repeat(self) -> bool:
-        times = list(zip(*(self._table.sample[each] for each in self._time), strict=True))
-        return len(set(times)) < 0.9 * len(times)
-
-    def _counts(self, heading: str) -> bool:
-        """Whether it numbers the rows."""
-        first = self._table.sample[heading][:12]
-        if len(first) < 4 or not all(cell.isdecimal() and len(cell) < 18 for cell in first):
-            return False
-        rising = all(int(b) == int(a) + 1 for a, b in pairwise(first))
-        return rising and self._variety(heading) == len(self._filled[heading])
+        return tuple(pd.factorize(np.array(self._sheet.sample[heading], dtype=object))[0])
 
 
-def _key(heading: str) -> str:
-    return re.sub(r"[\W_]+", "", heading.lower())
+def quantity_of(name: str) -> str:
+    """What a sensor or a column measures, by the last word in its name that tells; or else ""."""
+    found = [
+        (match.end(), quantity)
+        for quantity, pattern in _QUANTITY_PATTERNS.items()
+        for match in re.finditer(pattern, name.lower())
+    ]
+    if found:
+        return max(found)[1]
+    return "a percentage" if "%" in name else ""
 
 
 def _known(headings: Iterable[str], words: str, suffixes: Iterable[str] = ("",)) -> str | None:
+    """The heading that is the earliest of these words, with one of the suffixes."""
     by_key = {_key(heading): heading for heading in reversed(list(headings))}
     keys = (word + suffix for word in words.split() for suffix in suffixes)
     return next((by_key[key] for key in keys if key in by_key), None)
@@ -322,10 +434,5 @@ def _is_bookkeeping(heading: str) -> bool:
     return _key(heading) in ("", *_BOOKKEEPING.split())
 
 
-def _is_moment(cell: str) -> bool:
-    return has_clock(cell) and has_date(cell)
-
-
-def _is_unix_time(cell: str) -> bool:
-    """From 2001 to 2033, in seconds or in thousandths of them, down to ns."""
-    return bool(re.fullmatch(r"1\d{9}(\d{3}){0,3}([.,]\d+)?", cell))
+def _key(heading: str) -> str:
+    return re.sub(r"[\W_]+", "", heading.lower())

@@ -1,41 +1,43 @@
-"""A log: each sensor's readings through time, from a long or a wide table."""
+"""A log: the readings of sensors that measure one quantity, through time."""
 
+import fnmatch
+import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
-from fnmatch import fnmatchcase
-from functools import reduce
+from itertools import chain
 from os import PathLike
 
 import numpy as np
 import pandas as pd
 
-from banditfleet.sensors.reading.cells import NO_TIME
-from banditfleet.sensors.reading.columns import Columns, Hints
-from banditfleet.sensors.reading.moments import moment
-from banditfleet.sensors.reading.numbers import to_numbers
-from banditfleet.sensors.reading.quantities import comparable, without_housekeeping
-from banditfleet.sensors.reading.rows import by_group, names_in, strays
-from banditfleet.sensors.reading.sheet import FileTable, FrameTable, Table
+from banditfleet.sensors.reading.cells import moment
+from banditfleet.sensors.reading.columns import DEVICE_HEALTH, Columns, Hints, quantity_of
+from banditfleet.sensors.reading.rows import read_rows
+from banditfleet.sensors.reading.sheet import FileSheet, FrameSheet, Sheet
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.files import expanded
 from banditfleet_core.names import listing, lookalikes
 
-_MOST_SHORT = 0.05  # of all rows; any more are how the file is written
+MIN_SENSORS = 3  # to compare; of two that disagree, either could be wrong
 
-_Readings = dict[str, tuple[Ints, Floats]]  # by machine; NaN is no reading
+_MAX_SHARE_TOO_SHORT = 0.05  # of all rows
+_STATISTIC = re.compile(
+    r"average|avg|mean|median|min(imum)?|max(imum)?|sum|total|st\.?d(ev)?", re.I
+)
 
 
 @dataclass(frozen=True, eq=False)
-class Log:
+class SensorLog:
     machines: tuple[str, ...]
     times: tuple[Ints, ...]  # for each machine: sorted, in ns since 1970
     values: tuple[Floats, ...]  # for each machine: finite, one for each time
     zone: tzinfo | None  # None if the file names none
     columns: dict[str, str]  # the headings chosen: "time", and in a long log "machine" and "value"
     notes: tuple[str, ...]  # what was skipped or assumed, a sentence each
-    lapses: tuple[Ints, ...] = ()  # for each machine of a long log: when it said it had no value
+    lapses: tuple[Ints, ...] = ()  # for each machine of a long log: the times of rows with no value
 
     @property
     def on_change(self) -> bool:
@@ -47,146 +49,116 @@ class Log:
         return moment(ns, self.zone)
 
 
+def log_of(
+    readings: Mapping[str, tuple[Ints, Floats]],
+    zone: tzinfo | None,
+    columns: dict[str, str],
+    notes: Iterable[str],
+) -> SensorLog:
+    """`readings` has each machine's sorted times, and its values, with NaN where it had none."""
+    times, values, lapses = zip(*(_without_nan(*each) for each in readings.values()), strict=True)
+    if "machine" not in columns:  # in a wide log, an empty cell says nothing about its sensor
+        lapses = ()
+    return SensorLog(tuple(readings), times, values, zone, columns, tuple(notes), lapses)
+
+
+def _without_nan(times: Ints, values: Floats) -> tuple[Ints, Floats, Ints]:
+    """The times and values of the readings, and the times that have none."""
+    gaps = np.isnan(values)
+    return (times[~gaps], values[~gaps], times[gaps]) if gaps.any() else (times, values, times[:0])
+
+
 def read_log(
     source: str | PathLike[str] | pd.DataFrame,
     *,
     time: str | None = None,
+    time_format: str | None = None,
     machine: str | None = None,
     value: str | None = None,
     only: Iterable[str] = (),
-) -> Log:
-    """`time`, `machine` and `value` are headings, and `only` holds patterns of machines' names."""
-    table = FrameTable(source) if isinstance(source, pd.DataFrame) else _open(source)
-    given = {"time": time, "machine": machine, "value": value}
-    columns = Columns(table, Hints(given, lambda role, text: f"--{role} {shlex.quote(text)}"))
-    if not (timed := columns.time()):
-        raise columns.ask(f"no column of times among {table.choices()}", "time")
+) -> SensorLog:
+    """Reads the sensors that `judge` compares. The arguments are `judge`'s."""
+    sheet = _open(source)
     globs = [only] if isinstance(only, str) else list(only)
-    if named := columns.sensor():
-        readings, zone, chosen = _read_long(table, columns, timed, named, value)
-    elif value:
-        raise columns.ask(f"no column names the machines among {table.choices()}", "machine")
-    else:
-        (readings, zone), chosen = _read_wide(table, columns, globs), {}
+    hints = Hints({"time": time, "machine": machine, "value": value}, time_format, _option)
+    columns = Columns(sheet, hints)
+    roles = columns.for_judging(lambda sensors: _matching(sensors, globs) or sensors)
+    readings: dict[str, tuple[Ints, Floats]] = {}
+    for rows in read_rows(sheet, roles):
+        if rows.machines:  # each row of a long log is a reading, so an empty cell is a loss too
+            (heading,) = roles.values
+            empty = rows.kept & np.isnan(rows.values[heading]) & ~rows.unreadable[heading]
+            sheet.note_skipped(rows.lines[empty], "cell", "with no number")
+            rows.skip_rare_names(np.where(rows.kept, rows.machines.codes, -1))
+        readings |= {s.machine or s.heading: (s.times, s.values) for s in rows.series()}
+
     found = [name for name, (_, values) in readings.items() if not np.isnan(values).all()]
     if not found:
-        raise table.error(f"no readings under {table.choices()}; a reading is a time and a number")
-    machines = _select(table, found, globs)
-    seen = [*readings, *([] if named else columns.labels(constant=True))]
-    if not globs and (empty := sorted({*seen} - {*found})):
-        table.notes.append(f"Left out, since they hold no number: {listing(empty, 5)}.")
-    if pair := lookalikes(machines):
-        table.notes.append(
-            f'"{pair[0]}" and "{pair[1]}" count as two sensors, though they look alike.'
-        )
-    chosen = {"time": "+".join(timed), **chosen}
-    return log_of({name: readings[name] for name in machines}, zone, chosen, table.notes)
+        raise sheet.error(f"no readings under {sheet.quoted()}; a reading is a time and a number")
+    for glob in globs:
+        if not _matching(found, [glob]):
+            raise sheet.error(f"--only {glob!r} matches none of {listing(found)}")
+    sensors = _matching(found, globs) if globs else _of_one_quantity(sheet, found)
+    seen = [*readings, *([] if roles.machine else columns.labels(constant=True))]
+    if not globs and (without_numbers := sorted({*seen} - {*found})):
+        sheet.note(f"Left out, since they hold no number: {listing(without_numbers, 5)}.")
+    if pair := lookalikes(sensors):
+        sheet.note(f'"{pair[0]}" and "{pair[1]}" count as two sensors, though they look alike.')
+    chosen = {"time": "+".join(roles.time)}
+    if roles.machine:
+        chosen |= {"machine": "+".join(roles.machine), "value": roles.values[0]}
+    return log_of({name: readings[name] for name in sensors}, rows.zone, chosen, sheet.notes())
 
 
-def log_of(
-    readings: _Readings, zone: tzinfo | None, columns: dict[str, str], notes: Iterable[str]
-) -> Log:
-    times, values, lapses = zip(*(_in_order(*each) for each in readings.values()), strict=True)
-    is_long = "machine" in columns  # an empty cell of a wide log says nothing
-    return Log(tuple(readings), times, values, zone, columns, tuple(notes), lapses * is_long)
+def _open(source: str | PathLike[str] | pd.DataFrame) -> Sheet:
+    if isinstance(source, pd.DataFrame):
+        return FrameSheet(source)
+    sheet = FileSheet(expanded(source))
+    sheet.skip_rows_without(set(sheet.headings), _MAX_SHARE_TOO_SHORT)
+    return sheet
 
 
-def _open(path: str | PathLike[str]) -> FileTable:
-    table = FileTable(expanded(path))
-    table.skip_rows_without(set(table.headings), unless_over=_MOST_SHORT)
-    return table
-
-
-def _read_wide(
-    table: Table, columns: Columns, globs: Sequence[str]
-) -> tuple[_Readings, tzinfo | None]:
-    sensors = columns.numbers()
-    sensors = _matching(sensors, globs) or sensors
-    clocks = columns.clocks(sensors)
-    rows = table.read([heading for clock in clocks for heading in clock], sensors)
-    readings, garbled, undated = {}, [], set[int]()
-    for clock, own in clocks.items():
-        times, zone, *_ = columns.read_times(rows, clock)
-        timeless = times == NO_TIME
-        lost = rows.loc[timeless, [*clock, *own]]
-        undated.update(lost.index[(lost.notna() & (lost != "")).any(axis=1)])
-        order: Ints | slice = slice(None)
-        if timeless.any() or (np.diff(times) < 0).any():
-            order = np.argsort(times, kind="stable")[timeless.sum() :]
-        times = times[order]
-        for sensor in own:
-            values, bad = to_numbers(rows[sensor], table.mark)
-            readings[sensor] = times, values[order]
-            garbled += list(rows.index[bad & ~timeless])
-    table.note_timeless(undated)
-    table.note_skipped(garbled, "cell", "with no number")
-    return readings, zone
-
-
-def _read_long(
-    table: Table, columns: Columns, timed: list[str], machine: list[str], wanted: str | None
-) -> tuple[_Readings, tzinfo | None, dict[str, str]]:
-    quantity = columns.quantity()
-    if wanted and quantity and not columns.find(wanted):
-        candidates = columns.unnamed_values()
-    else:
-        candidates, wanted = columns.values(), None
-    if len(candidates := without_housekeeping(candidates)) != 1:
-        problem = f"any of {table.choices(candidates)} could hold the readings"
-        problem = problem if candidates else f"no column of numbers among {table.choices()}"
-        raise columns.ask(problem, "value", next(iter(candidates), "HEADING"))
-    value = candidates[0]
-    rows = table.read([*timed, *machine, *filter(None, [quantity])], [value])
-    if quantity and quantity.lower() != "unit_of_measurement":
-        rows = _of_one_quantity(table, columns, rows, quantity, wanted)
-    times, zone, *_ = columns.read_times(rows)
-    values, _ = to_numbers(rows[value], table.mark)
-    parts = [rows[heading] for heading in machine]
-    codes, names = names_in(reduce(lambda a, b: a.astype(str) + " " + b.astype(str), parts))
-    timeless, nameless, empty = times == NO_TIME, codes < 0, np.isnan(values)
-    table.note_timeless(rows.index[timeless & ~(nameless & empty)])
-    table.note_skipped(rows.index[nameless & ~timeless], "row", "with no machine's name")
-    table.note_skipped(rows.index[empty & ~timeless & ~nameless], "cell", "with no number")
-    codes[timeless] = -1
-    stray = strays(codes)
-    table.note_skipped(rows.index[stray], "row", "with a name that hardly any other has")
-    codes[stray] = -1
-    readings = {names[code]: (times[own], values[own]) for code, own in by_group(codes)}
-    return readings, zone, {"machine": "+".join(machine), "value": value}
-
-
-def _of_one_quantity(
-    table: Table, columns: Columns, rows: pd.DataFrame, heading: str, wanted: str | None
-) -> pd.DataFrame:
-    """Of a run's export it takes the arm that was pulled most. Other kinds cannot be guessed."""
-    codes, names = names_in(rows[heading])
-    counts = np.bincount(codes[codes >= 0], minlength=len(names))
-    kinds = [name for name, count in zip(names, counts, strict=True) if count > 1] or names
-    if wanted is None and len(kinds) < 2:
-        return rows
-    if wanted is None and heading.lower() == "arm":
-        wanted = names[counts.argmax()]
-        table.notes.append(f"These are the pulls of arm {wanted}. --value names another arm.")
-    if wanted is None or wanted not in names:
-        raise columns.ask(f'by "{heading}", the rows measure {listing(kinds)}', "value", kinds[0])
-    return rows[codes == names.index(wanted)]
+def _option(name: str, text: str) -> str:
+    return f"--{name.replace('_', '-')} {shlex.quote(text)}"
 
 
 def _matching(names: Iterable[str], globs: Sequence[str]) -> list[str]:
-    return [n for n in names if n in globs or any(fnmatchcase(n, glob) for glob in globs)]
+    return [n for n in names if n in globs or any(fnmatch.fnmatchcase(n, glob) for glob in globs)]
 
 
-def _select(table: Table, names: list[str], globs: Sequence[str]) -> tuple[str, ...]:
-    for glob in globs:
-        if not _matching(names, [glob]):
-            raise table.error(f"--only {glob!r} matches none of {listing(names)}")
-    return tuple(_matching(names, globs)) if globs else comparable(table, names)
+def _of_one_quantity(sheet: Sheet, names: Sequence[str]) -> list[str]:
+    """The sensors of the one quantity that, by their names, enough of them measure."""
+    # A column "mean" is a statistic of the sensors, unless several columns are called that.
+    sensors = [name for name in names if not _STATISTIC.fullmatch(name) or f"{name} (2)" in names]
+    by_quantity = defaultdict(list)
+    for name in sensors if len(sensors) >= MIN_SENSORS else names:
+        by_quantity[quantity_of(name)].append(name)
+    # A sensor whose name tells nothing may measure anything, and most often temperature.
+    unknown = by_quantity.pop("", [])
+    if len(unknown) >= MIN_SENSORS:
+        by_quantity["temperature"] += unknown
+    common = [each for each, members in by_quantity.items() if len(members) >= MIN_SENSORS]
+    common = [each for each in common if each not in DEVICE_HEALTH] or common
+    if len(by_quantity) > 1 and len(common) != 1:
+        examples = listing(members[0] for members in by_quantity.values())
+        glob = _example_glob(by_quantity, common)
+        raise sheet.error(
+            f"the sensors measure different things, by names such as {examples}; "
+            f"choose those of one kind with --only, such as --only '{glob}'"
+        )
+    kept = {*unknown, *by_quantity[next(iter(common or by_quantity), "")]}
+    if others := sorted({*names} - kept):
+        sheet.note(
+            f"Left out, since they measure something else: {listing(others, 5)}. "
+            "--only chooses the sensors."
+        )
+    return [name for name in names if name in kept]
 
 
-def _in_order(times: Ints, values: Floats) -> tuple[Ints, Floats, Ints]:
-    """The readings, and the times that have none."""
-    if (times[1:] < times[:-1]).any():
-        order = np.argsort(times, kind="stable")
-        times, values = times[order], values[order]
-    gaps = np.isnan(values)
-    return (times[~gaps], values[~gaps], times[gaps]) if gaps.any() else (times, values, times[:0])
+def _example_glob(by_quantity: Mapping[str, list[str]], quantities: Sequence[str]) -> str:
+    """A glob that picks just the sensors of one of the quantities, by a word in their names."""
+    for members in (by_quantity[each] for each in quantities):
+        for word in re.findall(r"[^\W\d_]+", members[0]):
+            if fnmatch.filter(chain(*by_quantity.values()), f"*{word}*") == members:
+                return f"*{word}*"
+    return "*temp*"

@@ -1,44 +1,239 @@
-"""Sorts the rows of a long table by the names in a column."""
+"""Reads the chosen columns of a sheet into tidy rows: a time, a machine, an arm and values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import tzinfo
+from functools import reduce
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
 
-from banditfleet_core.arrays import Flags, Ints
-from banditfleet_core.names import check_name, from_cell
+from banditfleet.sensors.reading.cells import (
+    NO_TIME,
+    DateOrder,
+    DateOrderError,
+    Times,
+    continue_past_restarts,
+    to_numbers,
+    to_times,
+)
+from banditfleet.sensors.reading.columns import EXAMPLE_TIME_FORMAT, Roles
+from banditfleet.sensors.reading.sheet import Sheet
+from banditfleet_core.arrays import Flags, Floats, Ints
+from banditfleet_core.names import check_name, from_cell, listing
+
+_MAX_SPANS_AWAY = 20  # a time further than this many of the log's spans from it is no time
 
 
-def names_in(column: pd.Series) -> tuple[Ints, list[str]]:
-    """Each row's place among the names, or -1 if its cell cannot be a name; and the names."""
-    codes, cells = pd.factorize(column)
+class NameColumn(NamedTuple):
+    codes: Ints  # by row: its place in `names`, or -1 if its cell is no name
+    names: list[str]
+
+
+class Series(NamedTuple):
+    """One column's values in the rows of one machine and arm, in the order of time."""
+
+    machine: str | None  # None in a wide table
+    arm: str | None  # None with no column of arms
+    heading: str
+    lines: Ints
+    times: Ints
+    values: Floats
+    unreadable: Flags
+
+
+@dataclass(eq=False)
+class Rows:
+    """Tidy rows, in the order of the file. Every array has one entry a row."""
+
+    sheet: Sheet
+    lines: Ints
+    times: Ints  # in ns since 1970, or NO_TIME; all 0 if times were not read
+    zone: tzinfo | None
+    machines: NameColumn | None
+    arms: NameColumn | None
+    values: dict[str, Floats]  # by heading; NaN where a cell holds no number
+    unreadable: dict[str, Flags]  # by heading: the cells that hold something else than a number
+    kept: Flags  # False for a row that is skipped
+
+    def skip(self, rows: Flags, why: str) -> None:
+        self.sheet.note_skipped(self.lines[rows & self.kept], "row", why)
+        self.kept &= ~rows
+
+    def skip_rare_names(self, codes: Ints) -> None:
+        """Skips the rows of a name that has one or two values, where another has a hundred.
+
+        Such a name was garbled in transmission, unless over 1% of all rows have one.
+        """
+        counts = np.bincount(codes + 1) * len(self.values)
+        counts[0] = 0
+        rare = (counts > 0) & (counts <= 2)
+        if counts.max() >= 100 and counts[rare].sum() <= 0.01 * (len(codes) * len(self.values)):
+            self.skip(rare[codes + 1], "with a name that hardly any other has")
+
+    def series(self) -> Iterator[Series]:
+        """The kept rows, by machine, then by arm, then by column."""
+        groups = self.machines.codes if self.machines else np.zeros(len(self.lines), np.int64)
+        if self.arms:
+            groups = groups * len(self.arms.names) + self.arms.codes
+        for own in _by_group(np.where(self.kept, groups, -1)):
+            machine, arm = (
+                column.names[column.codes[own[0]]] if column else None
+                for column in (self.machines, self.arms)
+            )
+            rows = own[np.argsort(self.times[own], kind="stable")]
+            lines, times = self.lines[rows], self.times[rows]  # shared by a wide table's sensors
+            for heading, values in self.values.items():
+                unreadable = self.unreadable[heading][rows]
+                yield Series(machine, arm, heading, lines, times, values[rows], unreadable)
+
+
+def read_rows(
+    sheet: Sheet, roles: Roles, *, timed: bool = True, exact: bool = False, fractions: bool = False
+) -> list[Rows]:
+    """The rows of each log in the sheet. There is one log, unless several stand side by side.
+
+    Rows that lack a time or a name are skipped, and what is skipped is noted in the sheet.
+
+    `exact` parses numbers with Python, which is slower than pandas but right to the last bit.
+    `fractions` says that they lie in [0, 1], so that 84% is 0.84, and so is 0,840.
+    """
+    logs = [(roles.time if timed else (), roles.values)]
+    if roles.side_by_side:
+        logs = [((time,), tuple(values)) for time, values in roles.side_by_side.items()]
+    names = [*roles.machine, *filter(None, [roles.arm])]
+    texts = [*(each for time, _ in logs for each in time), *names, *filter(None, [roles.quantity])]
+    cells = sheet.read([*texts, *roles.values]) if exact else sheet.read(texts, roles.values)
+    if roles.quantity:
+        cells = _of_one_quantity(sheet, roles, cells, roles.quantity)
+    return [
+        _tidy(sheet, roles, cells[[*time, *names, *values]], time, values, fractions=fractions)
+        for time, values in logs
+    ]
+
+
+def _tidy(
+    sheet: Sheet,
+    roles: Roles,
+    cells: pd.DataFrame,
+    time: Sequence[str],
+    headings: Sequence[str],
+    *,
+    fractions: bool,
+) -> Rows:
+    times = Times(np.zeros(len(cells), np.int64), None)
+    if time:
+        times = _read_times(sheet, roles, cells, time)
+    machines = _read_names(cells, roles.machine) if roles.machine else None
+    arms = _read_names(cells, [roles.arm]) if roles.arm else None
+    timeless, nameless = times.ns == NO_TIME, np.zeros(len(cells), bool)
+    for column in filter(None, [machines, arms]):
+        nameless |= column.codes < 0
+    # A blank row lacks both, but nothing is lost with it, so it gets no note.
+    kept, lacking = np.ones(len(cells), bool), cells[timeless | nameless]
+    kept[timeless | nameless] = (lacking.notna() & (lacking != "")).any(axis=1)
+
+    rows = Rows(sheet, cells.index.to_numpy(), times.ns, times.zone, machines, arms, {}, {}, kept)
+    rows.skip(timeless, "with no time, or one far from all others")
+    rows.skip(nameless, "with no machine or no arm" if arms else "with no machine's name")
+    mark = "either" if fractions else sheet.decimal_mark
+    for heading in headings:
+        values, unreadable = to_numbers(cells[heading], mark, percent_as_fraction=fractions)
+        rows.values[heading], rows.unreadable[heading] = values, unreadable
+        sheet.note_skipped(rows.lines[unreadable & rows.kept], "cell", "with no number")
+    return rows
+
+
+def _of_one_quantity(sheet: Sheet, roles: Roles, cells: pd.DataFrame, heading: str) -> pd.DataFrame:
+    """The rows of the wanted quantity. In a run's export that is by default the most pulled arm."""
+    wanted, (codes, names) = roles.wanted_quantity, _read_names(cells, [heading])
+    counts = np.bincount(codes[codes >= 0], minlength=len(names))
+    quantities = [name for name, count in zip(names, counts, strict=True) if count > 1] or names
+    if wanted is None and len(quantities) < 2:
+        return cells
+    if wanted is None and heading.lower() == "arm":
+        wanted = names[counts.argmax()]
+        sheet.note(f"These are the pulls of arm {wanted}. --value names another arm.")
+    if wanted is None or wanted not in names:
+        raise sheet.error(
+            f'by "{heading}", the rows measure {listing(quantities) or "nothing"}; '
+            f"give {roles.hints.option('value', next(iter(quantities), 'HEADING'))}"
+        )
+    return cells[codes == names.index(wanted)]
+
+
+def _read_names(cells: pd.DataFrame, headings: Sequence[str]) -> NameColumn:
+    """Several columns are joined with spaces."""
+    joined = reduce(lambda a, b: a.astype(str) + " " + b.astype(str), map(cells.get, headings))
+    codes, distinct = pd.factorize(joined)
     places: dict[str, int] = {}
-    known = np.full(len(cells) + 1, -1)  # the code of a missing cell is -1
-    for code, cell in enumerate(cells):
+    place_of_code = np.full(len(distinct) + 1, -1)  # the code of a missing cell is -1
+    for code, cell in enumerate(distinct):
         try:
             name = check_name(from_cell(str(cell).strip()))
         except ValueError:
             continue
-        known[code] = places.setdefault(name, len(places))
-    return known[codes], list(places)
+        place_of_code[code] = places.setdefault(name, len(places))
+    return NameColumn(place_of_code[codes], list(places))
 
 
-def by_group(codes: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each code but -1, and its rows in their order."""
+def _read_times(sheet: Sheet, roles: Roles, cells: pd.DataFrame, headings: Sequence[str]) -> Times:
+    """A time far from all others, as after a clock's reset, counts as none."""
+    time_format, option = roles.hints.time_format, roles.hints.option
+    column, heading = _join_times(cells, headings, time_format), "+".join(headings)
+    try:
+        times = to_times(column, heading, sheet.decimal_mark, roles.date_order, time_format)
+    except DateOrderError as error:
+        day, month = (option("time", order) for order in get_args(DateOrder))
+        raise sheet.error(
+            f"the file does not settle whether the day or the month comes first in {error}; "
+            f"give {day} or {month}"
+        ) from None
+    if roles.may_restart and times.elapsed:
+        times = continue_past_restarts(times)
+
+    known = times.ns[times.ns != NO_TIME]
+    unread = column[times.ns == NO_TIME].dropna().astype(str)
+    unread = unread[unread.str.strip() != ""]
+    if len(known) < max(len(unread), 1):
+        problem = f'"{heading}" holds {next(iter(unread), "")[:40]!r}, which '
+        if time_format:
+            problem += f"does not fit {option('time_format', time_format)}; correct its codes"
+        else:
+            example = option("time_format", EXAMPLE_TIME_FORMAT)
+            problem += f"is not a time such as 2024-03-11 10:00; spell it out as in {example}"
+        line = next(iter(unread.index), None)
+        raise sheet.error(f"{problem}, or give {option('time', 'HEADING')}", line)
+
+    low, high = np.quantile(known[:: len(known) // 10_000 + 1], [0.05, 0.95])
+    if len(known) >= 20 and high > low:
+        reach = _MAX_SPANS_AWAY * (high - low)
+        times.ns[(times.ns < low - reach) | (times.ns > high + reach)] = NO_TIME
+    if times.note:
+        sheet.note(times.note)
+    return times
+
+
+def _join_times(cells: pd.DataFrame, headings: Sequence[str], time_format: str | None) -> pd.Series:
+    """Joins columns with spaces. With no format, three or more are a year, a month, a day, …"""
+    if len(headings) == 1:
+        return cells[headings[0]]
+    first, *others = (cells[each].astype(str).str.strip() for each in headings)
+    if time_format or len(others) == 1:
+        return reduce(lambda a, b: a + " " + b, others, first)
+    if len(others) == 3:  # an hour with no minute
+        others.append(pd.Series("00", cells.index))
+    for mark, part in zip("-- ::", others, strict=False):
+        first = first + mark + (part.str.zfill(2) if mark == ":" else part)
+    return first
+
+
+def _by_group(codes: Ints) -> Iterator[Ints]:
+    """For each code but -1 in rising order, the rows that have it."""
     # NumPy sorts small integers in linear time.
     small = (codes + 1).astype(np.min_scalar_type(int(codes.max(initial=0)) + 1))
     order = np.argsort(small, kind="stable")
     ends = np.cumsum(np.bincount(small, minlength=1))
     for code in np.flatnonzero(np.diff(ends)).tolist():
-        yield code, order[ends[code] : ends[code + 1]]
-
-
-def strays(codes: Ints) -> Flags:
-    """The rows whose name hardly any other has, where most have hundreds. It was garbled."""
-    counts = np.bincount(codes + 1)
-    counts[0] = 0
-    rare = (counts > 0) & (counts <= 2)
-    if counts.max() < 100 or counts[rare].sum() > 0.01 * len(codes):
-        rare[:] = False
-    found: Flags = rare[codes + 1]
-    return found
+        yield order[ends[code] : ends[code + 1]]

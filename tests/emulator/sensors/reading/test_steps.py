@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from banditfleet.sensors.reading.cells import SECOND
 from banditfleet.sensors.reading.log import log_of
-from banditfleet.sensors.reading.moments import SECOND
 from banditfleet.sensors.reading.steps import on_steps
 from banditfleet_core.errors import InputError
 
@@ -23,7 +23,7 @@ def test_sensors_with_their_own_clocks_and_rates():
     assert (steps.start, steps.step) == (60 * SECOND, 60 * SECOND)
     np.testing.assert_equal(steps.values.T, [[1, 2, 3, NAN], [4, 5, 6, NAN], [7, NAN, NAN, 8]])
     np.testing.assert_equal(steps.fresh, ~np.isnan(steps.values))
-    assert on_steps(own, bridge=True).values[:, 2].tolist() == [7, 7, 7, 8]
+    assert on_steps(own, hold_slow=True).values[:, 2].tolist() == [7, 7, 7, 8]
     assert on_steps(own, 120 * SECOND).values[:2, 1].tolist() == [4, 6]
 
 
