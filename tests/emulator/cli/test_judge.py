@@ -30,6 +30,13 @@ def test_json_and_the_exit_code_once_all_have_recovered(tmp_path):
     assert (episode["start"], episode["end"]) == ("2026-05-06T05:20:00", "2026-05-07T05:20:00")
 
 
+def test_a_time_format_reads_dates_that_begin_with_the_year(tmp_path):
+    sound(steps=100).to_csv(tmp_path / "log.csv", index=False, date_format="%y/%m/%d %H:%M")
+    options = ["--time-format", "%y/%m/%d %H:%M", "--json"]
+    done = banditfleet("judge", "log.csv", *options, cwd=tmp_path)
+    assert json.loads(done.stdout)["start"] == "2026-03-02T00:00:00"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

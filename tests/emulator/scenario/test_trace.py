@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tracemalloc
+from datetime import datetime
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from banditfleet.record import export
 from banditfleet.scenario.loading import load
-from banditfleet.scenario.trace import read_trace
+from banditfleet.scenario.trace import Options, read_trace
 from banditfleet.sensors.reading import sheet
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import to_cell
@@ -123,10 +124,6 @@ def test_a_huge_file_or_a_workbook_is_refused(write, monkeypatch):
         read_trace(write(CLEAN))
 
 
-def test_the_digest_is_the_one_that_stored_runs_hold(write):
-    assert read_trace(write(CLEAN)).digest.startswith("e93a64c63deec08c10c46db81153f5b4")
-
-
 NO_NUMBERS = ["nan", "NA", "null", "unknown", "unavailable", "#N/A", "#DIV/0!", "inf", "0.5x"]
 DAMAGED = {
     **{f"n#1+,9,{cell}\n": "1 cell with no number, at line 7" for cell in NO_NUMBERS},
@@ -134,6 +131,8 @@ DAMAGED = {
     "n#1+,9,0.\0\0\0": "1 cell with no number, at line 7",
     "n#1+,": "1 row with too few cells, at line 7",
     "Total,,2.41\n": "1 row with no machine or no arm, at line 7",
+    "Total,51,2.41\n": "1 row of totals, at line 7",
+    "Average,11,0.48\n": "1 row of totals, at line 7",
     'n#1+,9,"0.5\n': "1 row with a stray quotation mark, at line 7",
     "x" * 200_000: "1 row with a stray quotation mark, at line 7",
 }
@@ -143,6 +142,10 @@ DAMAGED = {
 def test_a_damaged_row_is_skipped_and_told(write, row):
     read = read_trace(write(CLEAN + row))
     assert (rows_of(read), read.notes) == (ROWS, (f"t.csv: Skipped {DAMAGED[row]}.",))
+
+
+def test_a_machine_called_total_that_has_every_arm_is_kept(write):
+    assert rows_of(read_trace(write(HEADER + "a,9,1\nTotal,9,0\n"))) == {"a": [[1]], "Total": [[0]]}
 
 
 def test_garbled_rows_among_many_are_skipped(write):
@@ -202,6 +205,50 @@ def test_other_columns_and_ranges(write, text, keys, arms, rows):
 def test_keys_that_do_not_fit_the_file(write, keys, expected):
     with pytest.raises(InputError, match=expected):
         fleet(write(CLEAN), **keys)
+
+
+def test_a_time_format_reads_a_trace_in_order(write):
+    path = write("time,a\n26/05/14 10:00,0.5\n26/05/14 10:01,0.25\n")
+    plan = fleet(path, rounds=2, in_order=True, columns={"time_format": "%y/%m/%d %H:%M"})
+    assert plan.time_of(2) == datetime(2026, 5, 14, 10, 1)
+    with pytest.raises(InputError, match=re.escape('fit columns = { time_format = "%Y" }')):
+        fleet(path, in_order=True, columns={"time_format": "%Y"})
+
+
+def test_headings_that_give_one_name_are_refused_but_their_stored_run_opens(write):
+    name = "x" * 100
+    path = write(f"time,{name}1,{name}2\n2024-03-11 10:00,0.5,0.25\n")
+    keys = {"rounds": 9, "h": 1, "trace": path}
+    with pytest.raises(InputError, match="at most 100 characters; shorten them"):
+        load(keys)
+    assert rows_of(load(keys, recorded=True).trace) == {name: [[0.25]]}
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "digest"),
+    [
+        (CLEAN, {}, "e93a64c63deec08c10c46db81153f5b4"),
+        (
+            HEADER + "".join(f"a,9,{n / 97!r}\n" for n in range(97)),
+            {},
+            "9348002f0ca59e3308b12d87e67adebe",
+        ),
+        (
+            "millis,a,b\n" + "".join(f"{n % 40}000,{n},{n % 7 or ''}\n" for n in range(60)),
+            {"in_order": True, "reward_range": (0, 60)},
+            "8a081bdf0ff49317952488bcf0cde17e",
+        ),
+        (
+            "entity_id,state,last_changed\n"
+            + "".join(f"s{n % 2},{n % 9 or 'unknown'},2024-03-11T10:{n:02}Z\n" for n in range(60)),
+            {"in_order": True, "reward_range": (0, 9)},
+            "42351aac8aba879c3dc7f6e2ac267ca4",
+        ),
+    ],
+    ids=["plain", "17 digits", "wide, with a restart", "on change"],
+)
+def test_the_digest_is_the_one_that_stored_runs_hold(write, text, options, digest):
+    assert read_trace(write(text), Options(**options)).digest.startswith(digest)
 
 
 def test_only_a_trace_loads_pandas():

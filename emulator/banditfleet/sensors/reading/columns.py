@@ -199,13 +199,16 @@ class Columns:
             self._date_order = cast(DateOrder, order)
         chosen = self._joined("time", given) if given else map(self._take, self._likely_time())
         self._time = tuple(chosen)
-        if required_by and not self._time:
-            option = self._hints.option
-            raise self._sheet.error(
-                f"{required_by} needs times, and finds none among {self._sheet.quoted()}; "
-                f"give {option('time', 'HEADING')}, or spell out unusual times "
-                f"as in {option('time_format', EXAMPLE_TIME_FORMAT)}"
-            )
+        if self._time or not required_by:
+            return
+        headings, option = self._sheet.quoted(), self._hints.option
+        if time_format := self._hints.time_format:
+            problem = f"no column among {headings} fits {option('time_format', time_format)}"
+            fix = "correct its codes"
+        else:
+            problem = f"{required_by} needs times, and finds none among {headings}"
+            fix = f"spell out unusual times as in {option('time_format', EXAMPLE_TIME_FORMAT)}"
+        raise self._sheet.error(f"{problem}; {fix}, or give {option('time', 'HEADING')}")
 
     def _likely_time(self) -> list[str]:
         """One column; a date and a time of day; a year, a month, a day and so on; or none."""

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditfleet.sensors.reading.log import read_log
@@ -235,6 +235,76 @@ def test_times_with_no_date(read, heading, form):
 def test_times_come_back_in_the_files_own_summer_time(read, stamps):
     log = read("time,a\n" + "".join(f"{stamp},1.5\n" for stamp in stamps))
     assert [f"{log.moment(ns):%H%z}" for ns in log.times[0]] == ["12+0100", "12+0200"]
+
+
+@pytest.mark.parametrize(
+    ("header", "time_format"),
+    [
+        ("time", "%y/%m/%d %H:%M"),  # which would be read as day, month, year
+        ("time", "%y%m%d%H%M"),  # which would be read as Unix time
+        ("wanneer", "%d-%m-%Y om %Hu%M"),
+        ("wanneer", "%d%b%Y:%H:%M:%S"),
+        ("date,time", "%y/%m/%d,%H:%M"),
+    ],
+)
+def test_a_time_format_reads_unusual_times(read, header, time_format):
+    text = wide(f"{header},a,b,c", f"{{t:{time_format}}},{{a}},{{b}},{{c}}")
+    assert_whole(log := read(text, time_format=time_format.replace(",", " ")))
+    assert (log.zone, log.notes) == (None, ())
+
+
+def test_a_time_format_covers_joined_columns_long_logs_and_data_frames(read):
+    text = wide("year,day,clock,a,b,c", "{t:%Y,%j,%H%M},{a},{b},{c}")
+    assert_whole(read(text, time="year+day+clock", time_format="%Y %j %H%M"))
+    assert_whole(read(long("x,sensor,value", "{t:%Hu%M %j/%y},{m},{v}"), time_format="%Hu%M %j/%y"))
+    frame = pd.DataFrame([(int(f"{t:%y%m%d%H%M}"), *row) for t, *row in ROWS], columns=[*"tabc"])
+    assert_whole(read_log(frame, time_format="%y%m%d%H%M"))
+
+
+def test_a_time_format_covers_each_of_the_logs_side_by_side(read):
+    form, pairs = "%Y/%j %Hu%M", zip(ROWS, ROWS[::-1], strict=True)
+    rows = "".join(f"{t:{form}},{a},{u:{form}},{b},{c}\n" for (t, a, _, _), (u, _, b, c) in pairs)
+    assert_whole(log := read("Time,a,Time,b,c\n" + rows, time_format=form))
+    assert log.notes == ()
+
+
+def test_a_time_format_keeps_the_zone_and_counts_on_past_midnight(read):
+    log = read(wide(row="+0530 {t:%j/%Y %Hu%M},{a},{b},{c}"), time_format="%z %j/%Y %Hu%M")
+    assert log.moment(log.times[0][0]).isoformat() == "2024-03-13T11:30:00+05:30"
+    log = read(wide(row="{t:%Hu%M},{a},{b},{c}"), time_format="%Hu%M")
+    assert [log.moment(ns) for ns in log.times[0][[0, -1]]] == [
+        datetime(1970, 1, 1, 11, 30),
+        datetime(1970, 1, 2, 2),
+    ]
+
+
+@given(st.permutations(["%Y", "%m", "%d", "%H", "%M"]), st.sampled_from(["", "-", "/", "_", "x"]))
+@settings(max_examples=25)
+def test_a_time_format_reads_back_what_it_writes(read, codes, between):
+    time_format = between.join(codes)
+    assert_whole(read(wide(row=f"{{t:{time_format}}},{{a}},{{b}},{{c}}"), time_format=time_format))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "finds none among .* as in --time-format '%d"),
+        (
+            {"time": "at"},
+            "line 2: \"at\" holds '073/2024 11u30', which is not .* --time-format '%d",
+        ),
+        ({"time_format": "%Y"}, "no column among .* fits --time-format %Y; correct its codes"),
+        ({"time": "at", "time_format": "%Y"}, "line 2: .* does not fit --time-format %Y; correct"),
+        ({"time_format": "YYYY"}, "--time-format YYYY: it has no code such as %Y"),
+        ({"time_format": ""}, "--time-format '': it has no code"),
+        ({"time_format": "%Y %Q"}, "'Q' is a bad directive"),
+        ({"time_format": "%Y %H:%H"}, "it has one code twice"),
+        ({"time_format": "%d/%m %H:%M"}, "it has a date with no year"),
+    ],
+)
+def test_times_that_cannot_be_read_name_the_time_format(read, options, message):
+    with pytest.raises(InputError, match=message):
+        read(wide("at,a,b,c", "{t:%j/%Y %Hu%M},{a},{b},{c}"), **options)
 
 
 @pytest.mark.parametrize("cell", ["−3.25", "(3.25)", "3.25-", "－３．２５", "'-3.25", "-3.25°C"])
