@@ -65,7 +65,7 @@ def judge(
         typer.echo(json.dumps(found.to_dict(), indent=2))
     else:
         terminal = Terminal(stderr=False)
-        for line in wording.lines(found):
+        for line in wording.lines(found.assessment):
             terminal.line_of(line)
     if out:
         try:

@@ -1,1 +1,1 @@
-"""Which sensors in a log are bad, and since when. See docs/judging.md."""
+"""Which sensors in a log are bad, and since when. See docs/internals/judging.md."""

@@ -1,9 +1,9 @@
-"""A judgement as one self-contained HTML page."""
+"""What `judge` found, as one self-contained HTML page."""
 
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,19 +12,17 @@ from banditfleet.display import charts
 from banditfleet.display.charts import Axis, Chart, Curve, Tile
 from banditfleet.display.report import render, save
 from banditfleet.sensors.judging import wording
+from banditfleet.sensors.judging.assessment import Assessment, Sensor
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.files import expanded
 
-if TYPE_CHECKING:
-    from banditfleet.sensors.judging.judgement import Hearing, Judgement, Sensor
-
 _TEMPLATE = Path(__file__).with_name("template.html")
-_COLUMNS = 400  # across a chart. Each keeps its lowest and its highest reading.
-_MOST_CURVES = 40
-_MOST_LANES = 40
-_MOST_CARDS = 40
-_MOST_TICKS = 6
-_EPISODES = "bad thin episodes"  # the style of a curve that has nothing else, and often many spikes
+_BINS = 400  # across a chart; each shows the lowest and the highest reading in its time
+_MAX_CURVES = 40
+_MAX_LANES = 40
+_MAX_CARDS = 40
+_MAX_TICKS = 6
+_EPISODE_STYLE = "bad thin episodes"  # the style of a curve that shows only episodes
 _TICKS = {  # pandas' frequencies, each with its length in seconds and its labels' format
     **{f"{n}s": (n, "%H:%M:%S") for n in (1, 5, 15, 30)},
     **{f"{n}min": (60 * n, "%H:%M") for n in (1, 2, 5, 15, 30)},
@@ -47,33 +45,32 @@ class Lane(NamedTuple):
     bars: list[tuple[str, float, float]]  # a CSS class, and its ends in percent
 
 
-def write_page(judgement: "Judgement", path: Path) -> Path:
-    hearing = judgement.hearing
-    columns = {name: column for column, name in enumerate(judgement.machines)}
-    sensors = wording.by_urgency(judgement)
+def write_page(assessment: Assessment, log_name: str, path: Path) -> Path:
+    columns = {name: column for column, name in enumerate(assessment.sensors)}
+    sensors = wording.by_urgency(assessment)
     troubled = [(name, sensor) for name, sensor in sensors if _is_troubled(sensor)]
-    whole = _Window(hearing, 0, len(hearing.times))
-    title = judgement.columns.get("value", "reading")
+    whole = _Window(assessment, 0, len(assessment.times))
+    title = assessment.log.columns.get("value", "reading")
     statuses: list[str] = [sensor.status for _, sensor in sensors]
-    answer = wording.answer(judgement)
-    if len(judgement.faulty) == 1:
+    answer = wording.answer(assessment)
+    if statuses.count("faulty") == 1:
         answer.insert(1, f"It {sensors[0][1].episodes[-1].text}.")
     content = {
-        "name": judgement.name,
+        "name": log_name,
         "version": version("banditfleet"),
         "answer": answer,
         "tiles": [Tile(f"{n:,}", each) for each in wording.STATUSES if (n := statuses.count(each))],
-        "overview": _overview(whole, title, [columns[name] for name, _ in sensors[:_MOST_CURVES]]),
-        "lanes": [Lane(name, whole.bars(columns[name])) for name, _ in sensors[:_MOST_LANES]],
-        "name_chars": max(len(name) for name, _ in sensors[:_MOST_LANES]),
+        "overview": _overview(whole, title, [columns[name] for name, _ in sensors[:_MAX_CURVES]]),
+        "lanes": [Lane(name, whole.bars(columns[name])) for name, _ in sensors[:_MAX_LANES]],
+        "name_chars": max(len(name) for name, _ in sensors[:_MAX_LANES]),
         "cards": [
             Card(
                 name,
                 sensor.status,
                 wording.findings(sensor),
-                _close_up(hearing, title, columns[name]),
+                _close_up(assessment, title, columns[name]),
             )
-            for name, sensor in troubled[:_MOST_CARDS]
+            for name, sensor in troubled[:_MAX_CARDS]
         ],
         "troubled": len(troubled),
         "rows": [
@@ -84,25 +81,25 @@ def write_page(judgement: "Judgement", path: Path) -> Path:
             ]
             for name, each in sensors
         ],
-        "choices": wording.choices(judgement),
-        "notes": judgement.notes,
+        "choices": wording.choices(assessment),
+        "notes": assessment.notes,
     }
     return save(render(_TEMPLATE, content), expanded(path))
 
 
-def _is_troubled(sensor: "Sensor") -> bool:
+def _is_troubled(sensor: Sensor) -> bool:
     return sensor.status != "ok" or sensor.strays >= sensor.readings / 20
 
 
 class _Window:
-    """Some rows of a log, cut into the columns of a chart. Its x is in seconds from the first."""
+    """Some rows of a log, put into the bins of a chart. Its x is in seconds from the first row."""
 
-    def __init__(self, hearing: "Hearing", start: int, stop: int) -> None:
-        self.hearing, self.rows = hearing, slice(start, stop)
-        self._origin, self._step_s = int(hearing.times[start]), hearing.steps.step / 1e9
-        self._x: Floats = (hearing.times[start:stop] - self._origin) / 1e9
+    def __init__(self, assessment: Assessment, start: int, stop: int) -> None:
+        self.assessment, self.rows = assessment, slice(start, stop)
+        self._origin, self._step_s = int(assessment.times[start]), assessment.steps.step / 1e9
+        self._x: Floats = (assessment.times[start:stop] - self._origin) / 1e9
         self.axis = self._time_axis()
-        self._width = max(self.axis.high / _COLUMNS, self._step_s)
+        self._width = max(self.axis.high / _BINS, self._step_s)
         self._starts: Ints = np.unique(self._x // self._width, return_index=True)[1]
 
     def curve(self, label: str, values: Floats, style: str) -> Curve:
@@ -119,26 +116,27 @@ class _Window:
     def chart(self, title: str, curves: list[Curve], periods: list[tuple[float, float]]) -> Chart:
         """A few wild readings run off the scale, so that they do not flatten the rest."""
         drawn = [curve for curve in curves if curve.y]
-        ends = ([25, 75] if curve.style == _EPISODES else [5, 95] for curve in drawn)
+        # A curve of episodes often has many spikes, so only its middle half counts as usual.
+        ends = ([25, 75] if curve.style == _EPISODE_STYLE else [5, 95] for curve in drawn)
         usual = np.array([*map(np.nanpercentile, (c.y for c in drawn), ends)] or np.zeros(1))
         low, high, room = usual.min(), usual.max(), np.ptp(usual) or np.inf
         shown = [y for curve in drawn for y in curve.y if low - room <= y <= high + room]
         return Chart(self.axis, charts.around(title, shown), drawn, periods=periods)
 
     def episodes(self, column: int) -> list[tuple[float, float]]:
-        times = self.hearing.times
+        times = self.assessment.times
         return [
             ((times[each.start] - self._origin) / 1e9, (times[each.end or -1] - self._origin) / 1e9)
-            for each in self.hearing.jury.stretches[column]
+            for each in self.assessment.detector.episodes[column]
         ]
 
     def bars(self, column: int) -> list[tuple[str, float, float]]:
-        spans = [("active", *span) for span in self._times_heard(column)]
+        spans = [("active", *span) for span in self._spans_with_readings(column)]
         spans += [("episode", *span) for span in self.episodes(column)]
         return [(kind, self.axis.at(start), self.axis.at(end)) for kind, start, end in spans]
 
-    def _times_heard(self, column: int) -> Iterator[tuple[float, float]]:
-        x = self._x[~np.isnan(self.hearing.values[self.rows, column])]
+    def _spans_with_readings(self, column: int) -> Iterator[tuple[float, float]]:
+        x = self._x[~np.isnan(self.assessment.values[self.rows, column])]
         for part in np.split(x, np.flatnonzero(np.diff(x) > self._longest_gap(x)) + 1):
             if len(part):
                 yield part[0], part[-1]
@@ -147,11 +145,11 @@ class _Window:
         return 4 * max(self._width, float(np.median(np.diff(x))) if len(x) > 1 else 0.0)
 
     def _time_axis(self) -> Axis:
-        span, log = max(float(self._x[-1]), self._step_s), self.hearing.log
+        span, log = max(float(self._x[-1]), self._step_s), self.assessment.log
         first, last = (pd.Timestamp(log.moment(self._origin + int(s * 1e9))) for s in (0, span))
-        frequency = next(key for key, (s, _) in _TICKS.items() if span / s <= _MOST_TICKS)
+        frequency = next(key for key, (s, _) in _TICKS.items() if span / s <= _MAX_TICKS)
         seconds, form = _TICKS[frequency]
-        # Ticks are round on the wall clock, which a zone's summer time shifts.
+        # Ticks fall on round local times, so they are found with no zone, which is added after.
         wall = first.tz_localize(None)
         begin = wall.floor(frequency) if seconds < 86_400 else wall.normalize()
         ticks = pd.date_range(begin, last.tz_localize(None), freq=frequency)
@@ -162,38 +160,38 @@ class _Window:
             )
             for tick in ticks[ticks >= first]
         }
-        clock = self.hearing.clock
+        clock = self.assessment.clock
         return Axis(f"{clock(first, year=True)} to {clock(last, year=True)}", 0, span, labels)
 
 
 def _overview(window: _Window, title: str, columns: list[int]) -> Chart:
     """Each sensor's readings, in another colour within its episodes."""
-    hearing = window.hearing
+    assessment = window.assessment
     sound: list[Curve] = []
     wrong: list[Curve] = []
     for column in columns:
-        values, within = hearing.values[:, column], np.zeros(len(hearing.times), bool)
-        for stretch in hearing.jury.stretches[column]:
-            within[stretch.start : stretch.end] = True
+        values, within = assessment.values[:, column], np.zeros(len(assessment.times), bool)
+        for episode in assessment.detector.episodes[column]:
+            within[episode.start : episode.end] = True
         label = "" if sound else "each sensor"
         sound.append(window.curve(label, np.where(within, np.nan, values), "c0 thin crowd"))
         if within.any():
             label = "" if wrong else "in an episode"
-            wrong.append(window.curve(label, np.where(within, values, np.nan), _EPISODES))
+            wrong.append(window.curve(label, np.where(within, values, np.nan), _EPISODE_STYLE))
     return window.chart(title, sound + wrong, [])
 
 
-def _close_up(hearing: "Hearing", title: str, column: int) -> Chart:
+def _close_up(assessment: Assessment, title: str, column: int) -> Chart:
     """One sensor beside the median, around its episodes."""
-    values, rows = hearing.values[:, column], len(hearing.times)
+    values, rows = assessment.values[:, column], len(assessment.times)
     start, stop = 0, rows
-    if stretches := hearing.jury.stretches[column]:
-        start, stop = stretches[0].start, stretches[-1].end or rows
+    if episodes := assessment.detector.episodes[column]:
+        start, stop = episodes[0].start, episodes[-1].end or rows
         room = max(stop - start, 100)
         start, stop = max(start - room, 0), min(stop + room, rows)
-    window = _Window(hearing, start, stop)
+    window = _Window(assessment, start, stop)
     curves = [
-        window.curve("median of the sound sensors", hearing.jury.median, "c0 thin"),
+        window.curve("median of the sound sensors", assessment.detector.median, "c0 thin"),
         window.curve("this sensor", values, "bad thin"),
     ]
     return window.chart(title, curves, window.episodes(column))
