@@ -35,7 +35,7 @@ _READMITTED = (
 
 
 class Totals(NamedTuple):
-    """What is remembered of a device once it has been removed."""
+    """One machine's figures for the summary. They are kept even after a device is removed."""
 
     counts: list[int]
     sums: list[float]
@@ -45,24 +45,29 @@ class Totals(NamedTuple):
 
 
 class Agent:
-    """Each batch is opened, played elsewhere, and closed with what the machines reported."""
+    """`open` selects the machines for a batch, and `close` takes what they reported.
+
+    Machines are known by number, which is their position in `settings.machines`. The state follows
+    from the settings and the batches alone, so replaying a run's batches rebuilds it.
+    """
 
     def __init__(self, settings: AgentSettings) -> None:
         self.settings = settings
-        self.round = 0
+        self.round = 0  # the last one played
         self.evidence = new_evidence(settings)
         self.roster = roster.new_roster(len(settings.machines))
         self.rules = RULE_SETS[settings.exclusion.rules](settings, self.evidence, self.roster)
-        self.verdicts: dict[int, tuple[int, str]] = {}  # the round and the rule
-        self.sitting_out: set[int] = set()  # unreachable for their failed reads, not for silence
-        self.removed: dict[str, Totals] = {}
+        self.verdicts: dict[int, tuple[int, str]] = {}  # by machine: the round and the rule
+        self.sitting_out: set[int] = set()  # unreachable because their reads fail, not for silence
+        self.removed: dict[str, Totals] = {}  # by id: the devices that have left the fleet
         self.numbers = {id: machine for machine, id in enumerate(settings.machines)}
         self._selection_key = derive(settings.seed, "selection")
         self._next_check = self.rules.next_check(settings, 0)
-        self._short = False
+        self._was_short = False  # whether the last check found fewer than h machines answering
 
     @property
     def outcome(self) -> Literal["completed", "all-excluded"] | None:
+        """None while the run goes on."""
         if self.verdicts and np.count_nonzero(self.roster.excluded) == len(self.numbers):
             return "all-excluded"
         return "completed" if self.round == self.settings.rounds else None
@@ -77,31 +82,33 @@ class Agent:
         return self.round == self._next_check
 
     def open(self, header: BatchHeader) -> dict[int, list[int]]:
-        """Each selected machine's rounds."""
+        """Begin a batch, and return the rounds in which each machine is selected."""
         self.admit(header)
         return self.select(header, self.roster.pool)
 
     def select(self, header: BatchHeader, pool: list[int]) -> dict[int, list[int]]:
-        """Each machine's rounds in that batch, if these are selectable."""
+        """What `open` would return if `pool` were the selectable machines. It changes nothing."""
         if header.asleep or header.busy:
             pool = sorted(set(pool).difference(header.asleep, header.busy))
         key, h = self._selection_key, self.settings.h
         return select_woken_first(key, header.first, header.last, pool, h, header.woken)
 
     def close(self, batch: Batch) -> list[Event]:
+        """End a batch: add its pulls to the evidence, and apply the rules if a check is due."""
         events = self.count(batch)
         if self.check_is_due:
             decisions = self._check()
             events += decisions + self.pass_check(decisions)
-            events += self._readmit_unasked()
+            events += self._readmit_after_wait()
         return events
 
     def replay(self, batch: Batch) -> list[Event]:
-        """Go through a recorded batch again."""
+        """Open and close a recorded batch, without drawing its selections again."""
         self.admit(batch.header)
         return self.close(batch)
 
     def admit(self, header: BatchHeader) -> None:
+        """Update the roster with what a batch's header says of the machines."""
         for machine in header.readmitted:
             self._readmit(machine)
         for machine in header.absent:
@@ -114,7 +121,7 @@ class Agent:
             self.roster.uneven_at[machine] = header.last
 
     def count(self, batch: Batch) -> list[Event]:
-        """Add a batch to the evidence, and tell who came and who went."""
+        """Add a batch's pulls to the evidence. Returns events for who left and who came back."""
         header = batch.header
         events = []
         for machine in header.absent:
@@ -129,52 +136,59 @@ class Agent:
         for entry in *batch.late, *batch.entries:
             if entry.machine in batch.excused:
                 self.roster.uneven_at[entry.machine] = header.last
-            elif not (self._add(entry) or self.roster.unreachable[entry.machine]):
+                continue
+            self._add_to_evidence(entry)
+            is_silent = entry.commands is None or entry.rewards is None
+            if is_silent and not self.roster.unreachable[entry.machine]:
                 roster.lose(self.roster, entry.machine)
                 events.append(self._event(Unreachable, entry.machine, "it missed its deadline"))
         self.round = header.last
         return events
 
-    def _add(self, entry: MachineBatch) -> bool:
-        """Whether the machine answered."""
+    def _add_to_evidence(self, entry: MachineBatch) -> None:
         machine, rounds, commands, rewards, _ = entry
-        in_time = rounds[0] > self.round - self.round % self.settings.period  # for its check
+        # A late entry may belong to a period that the rules have already judged.
+        judged_up_to = self.round - self.round % self.settings.period
+        in_time = rounds[0] > judged_up_to
         if commands is None or rewards is None:
             if in_time:
                 self.evidence.add_silence(machine, rounds)
-            return False
-        if in_time:
+        elif in_time:
             self.evidence.add(machine, rounds, commands, rewards)
         else:
             self.evidence.add_unjudged(machine, commands, rewards)
-        return True
 
     def pass_check(self, decisions: Iterable[Event]) -> list[Event]:
-        """Put a check's verdicts into force, and tell what that leaves of the fleet."""
+        """Put a check's verdicts into force. Returns an event if too few machines are left.
+
+        The verdicts come as events, so that they can also be taken from a record.
+        """
         for event in decisions:
             machine = self.numbers.get(event.machine or "")
             if isinstance(event, Convicted) and machine is not None:
-                is_excluded = isinstance(event, Excluded)
-                (self.roster.excluded if is_excluded else self.roster.suspect)[machine] = True
+                if isinstance(event, Excluded):
+                    self.roster.excluded[machine] = True
+                else:
+                    self.roster.suspect[machine] = True
                 self.verdicts[machine] = self.round, event.rule
         events = []
         roster.pass_check(self.roster)
         self._next_check = self.rules.next_check(self.settings, self.round)
         if self.outcome == "all-excluded":
             events.append(self._event(AllExcluded, None, self.rules.explain_all_excluded()))
-        pool = int(np.count_nonzero(self.roster.selectable))
-        short = pool < self.settings.h and bool(self.roster.missing)
-        if short and not self._short:
+        selectable = int(np.count_nonzero(self.roster.selectable))
+        is_short = selectable < self.settings.h and bool(self.roster.missing)
+        if is_short and not self._was_short:
             text = (
-                f"Only {pool} machines take part, fewer than h = {self.settings.h}. "
+                f"Only {selectable} machines take part, fewer than h = {self.settings.h}. "
                 "Pulls are being missed, and a faulty machine may not be outvoted."
             )
             events.append(self._event(Short, None, text))
-        self._short = short
+        self._was_short = is_short
         return events
 
     def save(self) -> Saved:
-        """Its whole state, between two batches."""
+        """The agent's whole state. Call this only between two batches."""
         return {
             "round": self.round,
             "evidence": self.evidence.save(),
@@ -182,7 +196,7 @@ class Agent:
             "rules": self.rules.save(),
             "verdicts": [[machine, *each] for machine, each in sorted(self.verdicts.items())],
             "sitting_out": sorted(self.sitting_out),
-            "short": self._short,
+            "short": self._was_short,
             "removed": [[id, *each] for id, each in self.removed.items()],
         }
 
@@ -192,14 +206,19 @@ class Agent:
         fill(arrays(self.roster), saved["roster"])
         self.rules.restore(saved["rules"])
         self.verdicts = {machine: (round, rule) for machine, round, rule in saved["verdicts"]}
-        self.sitting_out, self._short = set(saved["sitting_out"]), saved["short"]
+        self.sitting_out = set(saved["sitting_out"])
+        self._was_short = saved["short"]
         self.removed = {id: Totals(*each) for id, *each in saved["removed"]}
 
     def changed(self, settings: AgentSettings) -> "Agent":
-        """The agent that goes on in this one's place, with other devices, `rounds` or timing."""
+        """A new agent that continues this one's run, with other devices, `rounds` or timing.
+
+        This one must not be used afterwards.
+        """
         agent = Agent(settings)
         if not settings.judges_like(self.settings):
-            # The pulls since the last check were picked and selected under other terms.
+            # The pulls since the last check were made under the old settings, so the rules must
+            # not judge them under the new. They stay in the totals.
             start_check(self.evidence)
             self.roster.returned_at[:] = self.round
         if settings.machines == self.settings.machines:
@@ -209,34 +228,44 @@ class Agent:
         return agent
 
     def totals(self, machine: int) -> Totals:
-        (round, rule), evidence = self.verdicts.get(machine, (None, None)), self.evidence
+        round, rule = self.verdicts.get(machine, (None, None))
+        evidence = self.evidence
         counts, sums = evidence.counts[machine].tolist(), evidence.sums[machine].tolist()
         excluded_at = round if self.roster.excluded[machine] else None
         return Totals(counts, sums, int(evidence.failures[machine]), excluded_at, rule)
 
     def _inherit(self, before: "Agent") -> None:
-        numbers = {m: self.numbers[id] for id, m in before.numbers.items() if id in self.numbers}
-        kept = Kept(list(numbers), list(numbers.values()))
+        """Take over the state of an agent whose fleet had other devices, and so other numbers."""
+        new_number = {m: self.numbers[id] for id, m in before.numbers.items() if id in self.numbers}
+        kept = Kept(list(new_number), list(new_number.values()))
         self._go_to(before.round)
+        self._was_short = before._was_short
+
+        # These values are for the new devices. The kept machines' rows then overwrite them.
+        self.roster.returned_at[:] = self.round
+        self.roster.paused_until[:] = before.roster.checks
         by_machine = arrays(self.roster)
-        by_machine.pop("checks")[:] = before.roster.checks
-        self.roster.returned_at[:], self.roster.paused_until[:] = self.round, before.roster.checks
+        by_machine.pop("checks")[:] = before.roster.checks  # the one array that is not by machine
         move_rows(by_machine, arrays(before.roster), kept)
         move_rows(arrays(self.evidence), arrays(before.evidence), kept)
         self.rules.inherit(before.rules, kept)
-        self.verdicts = {numbers[m]: each for m, each in before.verdicts.items() if m in numbers}
-        self.sitting_out = {numbers[m] for m in before.sitting_out if m in numbers}
-        gone = {id: before.totals(m) for id, m in before.numbers.items() if m not in numbers}
-        self.removed, self._short = before.removed | gone, before._short
-        for id in self.removed.keys() & self.numbers:  # its totals go on, and nothing else does
-            totals, evidence, machine = self.removed.pop(id), self.evidence, self.numbers[id]
-            evidence.counts[machine], evidence.sums[machine] = totals.counts, totals.sums
-            evidence.failures[machine] = totals.failed
+        self.verdicts = {new_number[m]: v for m, v in before.verdicts.items() if m in new_number}
+        self.sitting_out = {new_number[m] for m in before.sitting_out if m in new_number}
+
+        gone = {id: before.totals(m) for id, m in before.numbers.items() if m not in new_number}
+        self.removed = before.removed | gone
+        # A device that was removed and is now added again gets back its totals, and nothing else.
+        for id in self.removed.keys() & self.numbers:
+            totals, machine = self.removed.pop(id), self.numbers[id]
+            self.evidence.counts[machine] = totals.counts
+            self.evidence.sums[machine] = totals.sums
+            self.evidence.failures[machine] = totals.failed
 
     def _go_to(self, round: int) -> None:
         self.round, self._next_check = round, self.rules.next_check(self.settings, round)
 
     def _check(self) -> list[Event]:
+        """Apply the rules. At the end of a period, also look at failed reads and begin the next."""
         if self.round % self.settings.period:
             return self.rules.check(self.round)
         events = self._pause_failing() + self.rules.check(self.round)
@@ -247,9 +276,10 @@ class Agent:
         if self.verdicts.pop(machine, None):
             self.rules.readmit(machine, self.round)
 
-    def _readmit_unasked(self) -> list[Event]:
-        after = self.settings.exclusion.readmit_after or 0
-        due = [m for m in self.verdicts if roster.has_served(self.roster, m, self.round, after)]
+    def _readmit_after_wait(self) -> list[Event]:
+        """Readmit the machines whose wait under `exclusion.readmit_after` is over."""
+        wait = self.settings.exclusion.readmit_after or 0
+        due = [m for m in self.verdicts if roster.has_served(self.roster, m, self.round, wait)]
         for machine in due:
             self._readmit(machine)
         ids = self.settings.machines
@@ -257,15 +287,13 @@ class Agent:
 
     def _pause_failing(self) -> list[Event]:
         if not any(map(np.count_nonzero, (self.evidence.new_failures, self.roster.deficit))):
-            return []
-        before = self.roster.unreachable.copy()
+            return []  # the usual case, which spares a slow loop over every machine and arm
+        was_unreachable = self.roster.unreachable.copy()
         roster.pause_failing(self.roster, self.evidence)
-        failing = roster.listed(self.roster.unreachable & ~before)
-        self.sitting_out.update(failing)
+        paused = roster.listed(self.roster.unreachable & ~was_unreachable)
+        self.sitting_out.update(paused)
         text, ids = "its reads fail more often than not, so it sits out", self.settings.machines
-        return [
-            Unreachable(self.round, ids[machine], text, cause="failed reads") for machine in failing
-        ]
+        return [Unreachable(self.round, ids[m], text, cause="failed reads") for m in paused]
 
     def _event(self, event_type: type[Event], machine: int | None, text: str) -> Event:
         name = None if machine is None else self.settings.machines[machine]

@@ -1,4 +1,4 @@
-"""Who is there: the waits for machines to show up or wake, and when a paused one may return."""
+"""Waits for machines to show up or wake, and finds out which are absent and which may return."""
 
 import math
 from collections.abc import Set
@@ -8,135 +8,173 @@ from banditfleet_agent.dispatcher import Dispatcher, log
 from banditfleet_agent.roster import listed, may_return
 from banditfleet_core.errors import RunError
 
-LONGEST_PAUSE_S = 3_600.0
-_REMIND_S = 10.0
+LONGEST_PAUSE_S = 3_600.0  # a device is tried again after this, whatever the roster says
+_REMIND_AFTER_S = 10.0
+_MOST_NAMES = 10  # in one message
 
 
 class Attendance:
-    """Nothing here is recorded. Its findings reach the agent through each batch's header."""
+    """The part of a machine's presence that depends on the clock.
+
+    None of this state is recorded. The coordinator puts the results of `take_absent`,
+    `take_returned` and `choose_woken` into the next batch's header, which is how the agent and the
+    record learn of them.
+    """
 
     def __init__(self, agent: Agent, dispatcher: Dispatcher, devices: Set[int]) -> None:
-        self.awaited: list[int] = []
+        self.awaited: list[int] = []  # the machines that must show up before the next batch
         self._agent, self._dispatcher, self._devices = agent, dispatcher, devices
-        self._absent: list[int] = []
+        self._absent: list[int] = []  # no longer waited for, and not yet in a header
         self._waiting_since: float | None = None
         self._remind_at = math.inf
-        # When a pause began is not on record, so a resume ends it.
+        # When each paused device's pause began. That is not recorded, so a resume ends all pauses.
         self._paused_at = {m: -math.inf for m in devices if agent.roster.unreachable[m]}
+        # After a resume, a device that has ever slept counts as asleep until it is heard from.
         self._presumed_asleep = listed(agent.roster.sleeps)
-        self._resumed_at = agent.round or None
-        self._crowded = False  # whether those that had woken took all of the last batch's places
+        self._resumed_at_round = agent.round or None
+        self._woken_filled_last_batch = False
 
     def expect(self, machines: list[int]) -> None:
+        """Wait for these machines to show up before the next batch."""
         self.awaited, self._waiting_since = machines, None
-        for machine in machines:  # a short wait needs its share of hellos too
+        for machine in machines:
             self._dispatcher.forget(machine, self._agent.settings.timing.start_timeout_s)
 
-    def note(self, now: float) -> None:
-        """Call it before each batch is planned."""
-        dispatcher, unreachable = self._dispatcher, self._agent.roster.unreachable
-        while self._presumed_asleep:  # after a resume, until it is heard
-            if not dispatcher.is_present(machine := self._presumed_asleep.pop()):
+    def stop_expecting(self, machine: int) -> None:
+        self.awaited = [other for other in self.awaited if other != machine]
+
+    def update(self, now: float) -> None:
+        """Catch up with the dispatcher and the roster. Call this before planning each batch."""
+        dispatcher = self._dispatcher
+        while self._presumed_asleep:
+            machine = self._presumed_asleep.pop()
+            if not dispatcher.is_present(machine):
                 dispatcher.asleep.setdefault(machine, now + LONGEST_PAUSE_S)
         if self._devices:
-            paused = self._devices & {*listed(unreachable), *dispatcher.aside}
+            paused = self._devices & {*listed(self._agent.roster.unreachable), *dispatcher.aside}
             self._paused_at = {machine: self._paused_at.get(machine, now) for machine in paused}
-        while self.awaited and (
-            self.is_there(last := self.awaited[-1], now) or last in dispatcher.aside
-        ):
-            if self.awaited.pop() in dispatcher.aside:
-                self._absent.append(last)
+        # This runs after every message, so it stops at the first machine that is still missing.
+        while self.awaited:
+            machine = self.awaited[-1]
+            if machine in dispatcher.aside:
+                self._absent.append(machine)
+            elif not self._is_accounted_for(machine, now):
+                break
+            self.awaited.pop()
 
-    def is_there(self, machine: int, now: float) -> bool:
-        return self._dispatcher.is_present(machine) or self._dispatcher.is_asleep(machine, now)
+    def wait_until(self, now: float, *, need_an_answer: bool) -> float | None:
+        """The time until which the next batch must wait for machines, or None if it need not wait.
 
-    def wait(self, now: float, *, for_anyone: bool) -> float | None:
-        """Until when to wait, if at all. `for_anyone` waits as well while nobody answers.
-
-        Without a pace, going on then would only race through missed rounds.
+        It always waits for the `awaited` machines. With `need_an_answer` it also waits for as long
+        as no machine answers at all. Raises `RunError` if the wait runs out and nobody is there.
         """
-        if not self.awaited and not (for_anyone and self._nobody_answers(now)):
+        if not self.awaited and not (need_an_answer and self._nobody_answers(now)):
             self._waiting_since = None
             return None
-        excluded = self._agent.roster.excluded
-        due = [at for m, at in self._dispatcher.asleep.items() if at > now and not excluded[m]]
-        if due and not self.awaited:
-            self._waiting_since = None
-            return min(due)
+        if not self.awaited and (wake_by := self._next_wake_by(now)) is not None:
+            self._waiting_since = None  # a sleeper may take longer than any timeout
+            return wake_by
         if self._waiting_since is None:
-            self._waiting_since, self._remind_at = now, now + _REMIND_S
-        if now < (limit := self._waiting_since + self._patience(now)[0]):
-            if now >= self._remind_at:
-                self._remind_at = math.inf
-                names = self._names(self._missing(now))
-                log.warning("Still waiting for %s. %s", names, self._advice())
-            return limit
-        self._give_up_waiting(now)
-        return self.wait(now, for_anyone=for_anyone)
+            self._waiting_since, self._remind_at = now, now + _REMIND_AFTER_S
+        timeout_s, _ = self._timeout(now)
+        if now >= self._waiting_since + timeout_s:
+            self._give_up_waiting(now)
+            return self.wait_until(now, need_an_answer=need_an_answer)
+        if now >= self._remind_at:
+            self._remind_at = math.inf
+            log.warning("Still waiting for %s. %s", self._names(self._missing(now)), self._advice())
+        return self._waiting_since + timeout_s
 
-    def absent(self, now: float) -> list[int]:
-        """Those that have just turned out not to show up, or not to wake."""
-        roster = self._agent.roster
-        gone, self._absent = sorted({*self._absent, *self._dispatcher.asleep}), []
-        out = roster.unreachable | roster.excluded
-        return [machine for machine in gone if not (out[machine] or self.is_there(machine, now))]
+    def take_absent(self, now: float) -> list[int]:
+        """The machines that have failed to show up, or to wake, since the last call."""
+        candidates, self._absent = sorted({*self._absent, *self._dispatcher.asleep}), []
+        already_out = self._agent.roster.unreachable | self._agent.roster.excluded
+        return [m for m in candidates if not (already_out[m] or self._is_accounted_for(m, now))]
 
-    def returned(self, readmitted: list[int], down: Set[str], next_chance_at: float) -> list[int]:
-        """A device does not wait for `next_chance_at` if its pause would be too long by then."""
-        agent, long_ago = self._agent, next_chance_at - LONGEST_PAUSE_S
-        served = {m for m, since in self._paused_at.items() if since <= long_ago}
-        # One that sits out has answered all along, so only the hour lets timing decide for it.
-        returned = [
-            machine
-            for machine in listed(agent.roster.unreachable)
-            if (machine in agent.sitting_out or self._dispatcher.is_present(machine))
-            and (
+    def take_returned(
+        self, readmitted: list[int], down: Set[str], next_batch_at: float
+    ) -> list[int]:
+        """The unreachable machines that can be selected again from this batch on.
+
+        A device's pause ends now if it would be over `LONGEST_PAUSE_S` old at `next_batch_at`.
+        """
+        agent, returned = self._agent, []
+        for machine in listed(agent.roster.unreachable):
+            # One that sits out for failed reads never stopped answering. If it had to be present
+            # just now, a lost message could change the round in which it returns.
+            answers = machine in agent.sitting_out or self._dispatcher.is_present(machine)
+            if not answers or agent.settings.machines[machine] in down:
+                continue
+            paused_at = self._paused_at.get(machine, math.inf)
+            paused_too_long = paused_at <= next_batch_at - LONGEST_PAUSE_S
+            if (
                 machine in readmitted
                 or may_return(agent.roster, machine)
-                or (machine in served and not agent.roster.excluded[machine])
-            )
-            and agent.settings.machines[machine] not in down
-        ]
-        for machine in returned:
-            self._paused_at.pop(machine, None)
+                or (paused_too_long and not agent.roster.excluded[machine])
+            ):
+                returned.append(machine)
+                self._paused_at.pop(machine, None)
         return returned
 
-    def woken(self, ready: Set[int]) -> list[int]:
-        """Those to select first. They never shut the others out of two batches in a row."""
+    def choose_woken(self, ready: Set[int]) -> list[int]:
+        """The woken devices that get the batch's first round: at most h, the earliest to wake.
+
+        If such devices took all h places last time, one place is now kept for the other machines.
+        """
         h = self._agent.settings.h
         waiting = [machine for machine in self._dispatcher.woken if machine in ready]
-        chosen = waiting[: h - (self._crowded and len(ready) > len(waiting))]
-        self._crowded = len(chosen) == h
+        others_are_ready = len(ready) > len(waiting)
+        places = h - 1 if self._woken_filled_last_batch and others_are_ready else h
+        chosen = waiting[:places]
+        self._woken_filled_last_batch = len(chosen) == h
         return sorted(chosen)
 
+    def _is_accounted_for(self, machine: int, now: float) -> bool:
+        """Whether it is present, or asleep and not yet overdue."""
+        return self._dispatcher.is_present(machine) or self._dispatcher.is_asleep(machine, now)
+
+    def _anyone_is_accounted_for(self, now: float) -> bool:
+        return any(self._is_accounted_for(machine, now) for machine in self._not_excluded())
+
     def _nobody_answers(self, now: float) -> bool:
+        """Whether every selectable machine is asleep, and no unreachable one has come back."""
         roster, dispatcher = self._agent.roster, self._dispatcher
         if any(not dispatcher.is_asleep(machine, now) for machine in roster.pool):
             return False
         return not any(map(dispatcher.is_present, roster.missing))
 
-    def _patience(self, now: float) -> tuple[float, str]:
-        """How long to wait, and the key that says so. A paced run resumes without a dead device."""
+    def _next_wake_by(self, now: float) -> float | None:
+        """The earliest time by which some sleeping device must have woken."""
+        excluded, asleep = self._agent.roster.excluded, self._dispatcher.asleep
+        return min((at for m, at in asleep.items() if at > now and not excluded[m]), default=None)
+
+    def _timeout(self, now: float) -> tuple[float, str]:
+        """How long to wait for missing machines, and the scenario key that sets that time.
+
+        A paced run that has just resumed waits for devices only as long as for any reply, so that
+        one dead device does not hold up the others' rounds at every restart.
+        """
         timing = self._agent.settings.timing
         if (
             timing.round_s
             and timing.deadline_s < timing.start_timeout_s
-            and self._agent.round == self._resumed_at
+            and self._agent.round == self._resumed_at_round
             and self._devices >= set(self._missing(now))
-            and any(self.is_there(machine, now) for machine in self._remaining())
+            and self._anyone_is_accounted_for(now)
         ):
             return timing.deadline_s, "deadline_s"
         return timing.start_timeout_s, "start_timeout_s"
 
-    def _remaining(self) -> list[int]:
+    def _not_excluded(self) -> list[int]:
         return listed(~self._agent.roster.excluded)
 
     def _missing(self, now: float) -> list[int]:
-        return [m for m in self.awaited or self._remaining() if not self.is_there(m, now)]
+        wanted = self.awaited or self._not_excluded()
+        return [machine for machine in wanted if not self._is_accounted_for(machine, now)]
 
     def _names(self, machines: list[int]) -> str:
-        names = ", ".join(self._agent.settings.machines[m] for m in machines[:10])
-        return names + (", …" if len(machines) > 10 else "")
+        names = ", ".join(self._agent.settings.machines[m] for m in machines[:_MOST_NAMES])
+        return names + (", …" if len(machines) > _MOST_NAMES else "")
 
     def _advice(self) -> str:
         if aside := sorted(self._dispatcher.aside):
@@ -152,14 +190,15 @@ class Attendance:
         )
 
     def _give_up_waiting(self, now: float) -> None:
-        missing, (seconds, key) = self._missing(now), self._patience(now)
-        problem = f"No word from {self._names(missing)} in {seconds:g} s ({key})."
-        if not any(self.is_there(machine, now) for machine in self._remaining()):
+        """Go on without the missing machines, or raise `RunError` if that leaves none."""
+        missing, (timeout_s, key) = self._missing(now), self._timeout(now)
+        problem = f"No word from {self._names(missing)} in {timeout_s:g} s ({key})."
+        if not self._anyone_is_accounted_for(now):
             for peer in self._dispatcher.peers:
-                if peer.complaint:
-                    raise RunError(f"{peer.name} cannot take part: {peer.complaint}")
+                if peer.join_error:
+                    raise RunError(f"{peer.name} cannot take part: {peer.join_error}")
             raise RunError(f"{problem} {self._advice()}")
         log.warning("%s The run goes on, and takes in each one that shows up.", problem)
         for machine in missing:
-            self._dispatcher.forget(machine)
+            self._dispatcher.forget(machine)  # back to the usual interval between hellos
         self._absent, self.awaited = sorted({*self._absent, *missing}), []

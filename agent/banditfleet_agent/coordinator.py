@@ -1,4 +1,7 @@
-"""Takes a fleet through its run: messages and time in, messages and journal entries out."""
+"""Drives a fleet's run: plans each batch of rounds, asks the machines for it, and records it.
+
+No I/O: messages and the time go in, and messages and journal entries come out.
+"""
 
 import math
 from bisect import bisect
@@ -17,22 +20,25 @@ from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.protocol.messages import Answer, Hello, MessageError, Reply, Request
 from banditfleet_core.streams import machine_seed
 
-# About what an emulated pull costs to compute, and what each arm's index adds.
+# Rough CPU times of an emulated machine. A pull costs a fixed time, plus one index for each arm.
 _PULL_S = 5e-6
-_USER_PULL_S = 20e-6
-_INDEX_S = {"ct-ucb": 0.3e-6}
-_SLOW_INDEX_S = 20e-6
-_BUSY_HOST = 10  # how many times as long that may take
+_USER_CODE_PULL_S = 20e-6
+_INDEX_S = {"ct-ucb": 0.3e-6}  # by policy
+_OTHER_INDEX_S = 20e-6
+_BUSY_HOST_FACTOR = 10  # a deadline allows for this many times the estimate
 
 
 @dataclass(frozen=True)
 class RunUntil:
-    """How far to go before holding again, and what has been done to the machines meanwhile."""
+    """An order to the coordinator: run up to some point, and hold there until the next order.
+
+    Faults are applied while it holds, so the order also says what they have done to the machines.
+    """
 
     until: float = math.inf  # hold after this round
-    until_excluded: str | None = None  # or once this machine is excluded
-    started: Set[str] = frozenset()  # wait for these to show up first
-    down: Set[str] = frozenset()  # these are known to be down, so nobody waits for them
+    until_excluded: str | None = None  # or as soon as this machine is excluded
+    started: Set[str] = frozenset()  # machines that were just started: wait for them first
+    down: Set[str] = frozenset()  # machines that are known to be down: do not wait for them
 
 
 def hello(settings: AgentSettings, run: str, machine: str) -> Hello:
@@ -49,32 +55,45 @@ def hello(settings: AgentSettings, run: str, machine: str) -> Hello:
 
 
 def _longest_wait_s(settings: AgentSettings) -> float:
-    """For a request, if all devices wake at once. Every other batch keeps one place from them."""
-    timing, batches = settings.timing, math.ceil(len(settings.devices) / (settings.h - 0.5))
-    unpaced_s = timing.deadline_s + timing.read_s * settings.batch
-    return timing.deadline_s + batches * (timing.round_s * settings.batch or unpaced_s)
+    """The longest that a woken device may have to wait for its request: when all wake at once.
+
+    A batch has h places for woken devices, but every second one may have only h − 1.
+    """
+    timing = settings.timing
+    batches = math.ceil(len(settings.devices) / (settings.h - 0.5))
+    paced_batch_s = timing.round_s * settings.batch
+    unpaced_batch_s = timing.deadline_s + timing.read_s * settings.batch
+    return timing.deadline_s + batches * (paced_batch_s or unpaced_batch_s)
 
 
-def _pull_cost_s(settings: AgentSettings) -> float:
-    """For the slowest emulated machine."""
-    emulated = (id for id in settings.machines if id not in settings.devices)
-    names = {settings.policy_of(id).name for id in emulated}
-    index_s = max((_INDEX_S.get(name, _SLOW_INDEX_S) for name in names), default=0)
-    return (_USER_PULL_S if settings.runs_user_code else _PULL_S) + len(settings.arms) * index_s
+def _round_cpu_s(settings: AgentSettings) -> float:
+    """An estimate of the CPU time that the emulated machines need, together, for one round.
+
+    They may all share one core, so each may have to wait for all the others. Every pull is taken to
+    cost as much as the slowest machine's.
+    """
+    emulated = [id for id in settings.machines if id not in settings.devices]
+    policies = {settings.policy_of(id).name for id in emulated}
+    index_s = max((_INDEX_S.get(name, _OTHER_INDEX_S) for name in policies), default=0)
+    fixed_s = _USER_CODE_PULL_S if settings.runs_user_code else _PULL_S
+    return min(settings.h, len(emulated)) * (fixed_s + len(settings.arms) * index_s)
 
 
 class Coordinator:
-    """Goes on from where the journal ends, and holds there until it gets a `RunUntil`.
+    """Starts where the journal ends, and does nothing until `run_until` is called.
 
-    Each batch is committed before the next is sent, and so is the next one's header. After a
-    crash the very same requests go out again, and the machines answer from their caches.
-    `observe` sees each new batch. A run that resumes gives the `agent` that its journal led to.
+    Before a batch's requests are sent, its header and the batch before it are committed. So after a
+    crash the same requests go out again, and the machines answer them from their caches.
 
-    With a pace, a batch waits for devices only until its time is up. A request that is still open
-    then stays open until its deadline, and what comes of it is recorded with a later batch.
+    A paced run waits for devices only until the batch's time is up. A request that is unanswered
+    then is *overdue*. It stays open until its deadline, and its result is recorded with a later
+    batch.
+
+    `observe` is called with each new batch. To resume a run, give the `agent` that was rebuilt from
+    the journal.
     """
 
-    answer = Reply
+    answer = Reply  # the kind of answer that the service should decode
 
     def __init__(
         self,
@@ -88,26 +107,25 @@ class Coordinator:
         self.dispatcher = Dispatcher(
             run, {id: hello(settings, run, id) for id in settings.machines}
         )
+        self.clock = RoundClock(settings.timing.round_s)
+        self.readmitting: set[int] = set()  # add a machine here to readmit it with the next batch
         self._settings = settings
         self._journal = journal
         self._observe = observe
         self._devices = {self.agent.numbers[id] for id in settings.devices}
-        self._slow = SlowMachines(self.dispatcher, settings.timing, self._devices)
-        self.clock = RoundClock(settings.timing.round_s)
-        # All emulated machines may share one core, so each may have to wait for all the others.
-        emulated = min(settings.h, len(settings.machines) - len(self._devices))
-        self._round_cost_s = emulated * _pull_cost_s(settings)
-        self._memos = journal.memos()
-        self._unfinished = journal.unfinished()
-        self._in_flight: tuple[BatchHeader, dict[int, list[int]]] | None = None
-        self._goal = RunUntil(until=0)
         self._attendance = Attendance(self.agent, self.dispatcher, self._devices)
-        self._overdue: dict[int, list[int]] = {}  # the rounds of each request that outlasts a batch
-        self.readmitting: set[int] = set()  # with the next batch
-        self._scheduled: dict[int, list[int]] = {}  # by round: those to readmit after it
-        for at, id in settings.readmissions:
-            self._scheduled.setdefault(at, []).append(self.agent.numbers[id])
-        self._stops = sorted(self._scheduled)
+        self._slow_machines = SlowMachines(self.dispatcher, settings.timing, self._devices)
+        self._round_cpu_s = _round_cpu_s(settings)
+        self._order = RunUntil(until=0)
+        self._memos = journal.memos()
+        self._unfinished = journal.unfinished()  # the batch that was open at a crash
+        # The open batch's header, and each selected machine's rounds.
+        self._open_batch: tuple[BatchHeader, dict[int, list[int]]] | None = None
+        self._overdue: dict[int, list[int]] = {}  # by machine: the rounds of its overdue request
+        self._readmit_after: dict[int, list[int]] = {}  # by round: the scenario's readmissions
+        for round, id in settings.readmissions:
+            self._readmit_after.setdefault(round, []).append(self.agent.numbers[id])
+        self._readmission_rounds = sorted(self._readmit_after)
 
     @property
     def finished(self) -> bool:
@@ -115,205 +133,247 @@ class Coordinator:
 
     @property
     def holding(self) -> bool:
-        if self._in_flight or self._attendance.awaited:
+        """Whether it has gone as far as `run_until` asked."""
+        if self._open_batch or self._attendance.awaited:
             return False
-        wanted = self.agent.numbers.get(self._goal.until_excluded or "")
-        staying_out = wanted is not None and wanted not in self._to_readmit()
-        if staying_out and self.agent.roster.excluded[wanted]:
+        if self.agent.round >= self._order.until:
             return True
-        return self.agent.round >= self._goal.until
+        machine = self.agent.numbers.get(self._order.until_excluded or "")
+        if machine is None:
+            return False
+        return bool(self.agent.roster.excluded[machine]) and machine not in self._to_readmit()
 
     @property
     def awaited_devices(self) -> set[int]:
-        """Those that have yet to show up. The roster learns of them once the wait is over."""
+        """The devices that have yet to show up. The roster has them as active meanwhile."""
         awaited = self._attendance.awaited if self.agent.round else self._devices
-        unheard = self._devices.intersection(awaited).difference(self.dispatcher.asleep)
-        return {machine for machine in unheard if not self.dispatcher.is_present(machine)}
+        not_asleep = self._devices.intersection(awaited).difference(self.dispatcher.asleep)
+        return {machine for machine in not_asleep if not self.dispatcher.is_present(machine)}
 
-    def run_until(self, goal: RunUntil) -> None:
-        self._goal = goal
-        for id in goal.started | goal.down:
+    def run_until(self, order: RunUntil) -> None:
+        self._order = order
+        for id in order.started | order.down:
             self.dispatcher.forget(self.agent.numbers[id])
-        started = {self.agent.numbers[id] for id in goal.started}
-        out = set(listed(self.agent.roster.excluded)).difference(*self._scheduled.values())
-        self._attendance.expect(sorted(started - out))
+        started = {self.agent.numbers[id] for id in order.started}
+        excluded = set(listed(self.agent.roster.excluded))
+        excluded_for_good = excluded.difference(*self._readmit_after.values())
+        self._attendance.expect(sorted(started - excluded_for_good))
 
     def give_up_on(self, id: str) -> None:
-        """The machine is down from now on, though no fault took it down."""
-        self._goal = replace(self._goal, down=self._goal.down | {id})
-        machine, attendance = self.agent.numbers[id], self._attendance
-        attendance.awaited = [other for other in attendance.awaited if other != machine]
+        """Stop waiting for a machine that has gone down by itself, not by a scheduled fault."""
+        self._order = replace(self._order, down=self._order.down | {id})
+        machine = self.agent.numbers[id]
+        self._attendance.stop_expecting(machine)
         self.dispatcher.expire(machine)
 
     def step(self, now: float) -> float:
-        """Do what can be done now, and say when to call again if no message comes."""
-        if self.dispatcher.notices:
-            self._journal.write_events(notices(self.dispatcher, self.agent.round))
+        """Do what can be done now, and return when to call again if no message comes."""
+        if events := self.dispatcher.take_events(self.agent.round):
+            self._journal.write_events(events)
             self._journal.commit()
-        if self._in_flight:
+        if self._open_batch:
             if self.dispatcher.busy and now < self.clock.closes_at:
                 return self.clock.closes_at
             if not self.dispatcher.awaits_only(self._devices):
-                return math.inf
-            self._close(*self._in_flight, now)
+                return math.inf  # even a paced batch waits for emulated machines
+            self._close(*self._open_batch, now)
         wake_at = math.inf
         try:
             if not self.finished:
-                wake_at = self._wait(now)
+                wake_at = self._next_batch_at(now)
                 if wake_at <= now:
                     self._open(now)
                     wake_at = self.clock.closes_at if self.dispatcher.busy else now
-        finally:
+        finally:  # the batch that just closed is kept even if waiting for machines ends the run
             self._journal.commit()
         return wake_at
 
-    def _wait(self, now: float) -> float:
-        """When the next batch may open."""
-        self._attendance.note(now)
+    def _next_batch_at(self, now: float) -> float:
+        self._attendance.update(now)
         if self.holding:
             return math.inf
-        for_anyone = not (self._settings.timing.round_s or self._goal.down)
-        until = self._attendance.wait(now, for_anyone=for_anyone)
+        # With no machine answering, an unpaced run would race to its end, missing every round.
+        # But if faults took machines down, it must go on to the round at which they come back.
+        need_an_answer = not (self._settings.timing.round_s or self._order.down)
+        until = self._attendance.wait_until(now, need_an_answer=need_an_answer)
         return self.clock.opens_at if until is None else until
 
-    def _to_readmit(self) -> list[int]:
-        asked = self.readmitting.union(self._scheduled.get(self.agent.round, ()))
-        return sorted(self.agent.verdicts.keys() & asked)
+    # Planning a batch
 
     def _plan(self, now: float) -> BatchHeader:
-        settings, attendance, roster = self._settings, self._attendance, self.agent.roster
+        settings, attendance = self._settings, self._attendance
         readmitted = self._to_readmit()
         self.readmitting.clear()
-        batch_s = max(settings.timing.round_s * settings.batch, self.clock.lasted_s)
-        returned = attendance.returned(readmitted, self._goal.down, now + batch_s)
-        absent = attendance.absent(now)
-        lists = map(tuple, (absent, returned, readmitted))
-        header = BatchHeader(self.agent.round + 1, self._last_round(), *lists)
-        if not self._devices:
-            return header
-        answering = [machine for machine in readmitted if not roster.unreachable[machine]]
-        pool = {*roster.pool, *returned, *answering}.difference(absent)
-        ready = {m for m in pool if not roster.unreachable[m] or m in returned}
+        batch_s = max(settings.timing.round_s * settings.batch, self.clock.lasted_s)  # a guess
+        returned = attendance.take_returned(readmitted, self._order.down, now + batch_s)
+        header = BatchHeader(
+            first=self.agent.round + 1,
+            last=self._last_round(),
+            absent=tuple(attendance.take_absent(now)),
+            returned=tuple(returned),
+            readmitted=tuple(readmitted),
+        )
+        return self._plan_for_devices(header) if self._devices else header
+
+    def _to_readmit(self) -> list[int]:
+        asked = self.readmitting.union(self._readmit_after.get(self.agent.round, ()))
+        return sorted(self.agent.verdicts.keys() & asked)
+
+    def _last_round(self) -> int:
+        """The next batch ends at the first round after which something else must happen."""
+        played = self.agent.round
+        last = min(self.agent.horizon, self._order.until)
+        if (index := bisect(self._readmission_rounds, played)) < len(self._readmission_rounds):
+            last = min(last, self._readmission_rounds[index])
+        if self._round_cpu_s:
+            # While a machine computes, it neither answers nor pings the broker. So keep that short.
+            most_rounds = self._settings.timing.deadline_s / 4 / self._round_cpu_s
+            last = min(last, played + math.ceil(most_rounds))
+        return int(last)
+
+    def _plan_for_devices(self, header: BatchHeader) -> BatchHeader:
+        """Add the devices that are asleep, busy or woken, and shorten the batch if they need it."""
+        roster = self.agent.roster
+        # The pool that the agent will select from once it has applied this header.
+        reachable_readmitted = [m for m in header.readmitted if not roster.unreachable[m]]
+        pool = {*roster.pool, *header.returned, *reachable_readmitted}.difference(header.absent)
+        # A machine that went silent stays in the pool until the next check, but is not asked.
+        ready = {m for m in pool if not roster.unreachable[m] or m in header.returned}
         for machine in list(self._overdue):
-            if machine not in ready or machine in readmitted:
+            if machine not in ready or machine in header.readmitted:
                 del self._overdue[machine]
                 self.dispatcher.withdraw(machine)
         asleep = sorted(ready.intersection(self.dispatcher.asleep).difference(self._overdue))
         ready.difference_update(asleep, self._overdue)
-        woken = attendance.woken(ready)
+        woken = self._attendance.choose_woken(ready)
         header = header._replace(
             asleep=tuple(asleep), busy=tuple(sorted(self._overdue)), woken=tuple(woken)
         )
-        if woken and ready.issubset(woken):  # nobody could take a second round
+        if woken and ready.issubset(woken):  # each gets one round, so a second would be empty
             return header._replace(last=header.first)
         return self._within_max_batch(header, sorted(pool), ready)
-
-    def _last_round(self) -> int:
-        stop = bisect(self._stops, self.agent.round)
-        last = int(min(self.agent.horizon, self._goal.until, *self._stops[stop : stop + 1]))
-        if self._round_cost_s:  # a machine that computes for long neither answers nor pings
-            affordable = self._settings.timing.deadline_s / 4 / self._round_cost_s
-            last = min(last, self.agent.round + math.ceil(affordable))
-        return last
 
     def _within_max_batch(
         self, header: BatchHeader, pool: list[int], ready: Set[int]
     ) -> BatchHeader:
-        """End the batch before any device that will be asked gets more rounds than it accepts."""
+        """End the batch before any ready device gets more rounds than it accepts in one request."""
         peers, played = self.dispatcher.peers, self.agent.round
         limits = {
-            machine: most
+            machine: limit
             for machine in self._devices & ready
-            if (most := peers[machine].max_batch) and most < header.last - played
+            if (limit := peers[machine].max_batch) and limit < header.last - played
         }
         if not limits:
             return header
-        # Looking twice as far as the tightest limit usually reaches keeps this cheap.
-        reach = math.ceil(2 * min(limits.values()) * len(pool) / self._settings.h)
-        header = header._replace(last=min(header.last, played + reach))
-        selected = self.agent.select(header, pool)
-        excess = (selected.get(machine, [])[most:] for machine, most in limits.items())
-        return header._replace(last=min((r[0] - 1 for r in excess if r), default=header.last))
+        # A machine is selected about once in len(pool)/h rounds. To keep this cheap, draw only
+        # twice as many rounds as it should take to reach the lowest limit.
+        rounds_to_draw = math.ceil(2 * min(limits.values()) * len(pool) / self._settings.h)
+        last = min(header.last, played + rounds_to_draw)
+        selected = self.agent.select(header._replace(last=last), pool)
+        for machine, limit in limits.items():
+            if too_many := selected.get(machine, [])[limit:]:
+                last = min(last, too_many[0] - 1)
+        return header._replace(last=last)
+
+    # Opening and closing a batch
 
     def _open(self, now: float) -> None:
         header, self._unfinished = self._unfinished or self._plan(now), None
         self._journal.write_header(header)
         selected = self.agent.open(header)
-        self._in_flight = header, selected
-        timing, evidence = self._settings.timing, self.agent.evidence
-        self.clock.open(header.last - header.first + 1, now)
-        computing_s = _BUSY_HOST * self._round_cost_s * (header.last - header.first + 1)
+        self._open_batch = header, selected
+        timing, length = self._settings.timing, header.last - header.first + 1
+        self.clock.open(length, now)
+        computing_s = _BUSY_HOST_FACTOR * self._round_cpu_s * length
         for machine, rounds in selected.items():
             if self.agent.roster.unreachable[machine]:
                 continue
-            request = Request(
-                run=self.dispatcher.run,
-                session=self.dispatcher.peers[machine].session or 0,
-                number=header.first,
-                rounds=rounds,
-                counts=evidence.record_counts[machine].tolist(),
-                sums=evidence.record_sums[machine].tolist(),
-                pulls=evidence.pulls(machine),
-                memo=self._memos.get(machine),
-            )
             is_device = machine in self._devices
-            pulling_s = timing.read_s * len(rounds) if is_device else computing_s
-            if self._settings.machines[machine] in self._goal.down:
+            if self._settings.machines[machine] not in self._order.down:
+                pulling_s = timing.read_s * len(rounds) if is_device else computing_s
+            elif is_device and timing.round_s:
+                # Asking it would leave an overdue request. Unasked and unexcused, it becomes
+                # unreachable in this very batch, whatever the timing.
+                self.dispatcher.peers[machine].slept_instead = False
+                continue
+            else:
                 pulling_s = 0
-                if is_device and timing.round_s:  # so it is lost in this batch, and no later one
-                    self.dispatcher.peers[machine].excused = False
-                    continue
+            request = self._request(machine, header.first, rounds)
             check = partial(_check_reply, request, is_device)
             self.dispatcher.ask(machine, request, check, timing.deadline_s + pulling_s, now)
 
+    def _request(self, machine: int, number: int, rounds: list[int]) -> Request:
+        evidence = self.agent.evidence
+        return Request(
+            run=self.dispatcher.run,
+            session=self.dispatcher.peers[machine].session or 0,
+            number=number,
+            rounds=rounds,
+            counts=evidence.record_counts[machine].tolist(),
+            sums=evidence.record_sums[machine].tolist(),
+            pulls=evidence.pulls(machine),
+            memo=self._memos.get(machine),
+        )
+
     def _close(self, header: BatchHeader, selected: dict[int, list[int]], now: float) -> None:
-        dispatcher, memos, late, excused = self.dispatcher, dict[int, str | None](), [], []
-        for machine in [
-            m for m in header.busy if m in self._overdue and not dispatcher.is_asked(m)
-        ]:
-            rounds = self._overdue.pop(machine)
-            if not dispatcher.peers[machine].excused:
-                late.append(self._entry(machine, rounds, memos))
-        entries = [self._entry(machine, rounds, memos) for machine, rounds in selected.items()]
-        for machine, rounds, commands, *_ in entries:
-            if commands is None and not self.agent.roster.unreachable[machine]:
-                if dispatcher.is_asked(machine):
-                    self._overdue[machine] = rounds
-                if machine in self._overdue or dispatcher.peers[machine].excused:
-                    excused.append(machine)
-        batch = Batch(header, entries, tuple(excused), tuple(late))
+        new_memos: dict[int, str | None] = {}
+        late = self._take_late_entries(header, new_memos)
+        entries = [self._take_entry(m, rounds, new_memos) for m, rounds in selected.items()]
+        batch = Batch(header, entries, self._excuse(entries), late)
         self.clock.close(now)
         self._observe(batch)
-        self._journal.write_batch(batch, memos)
-        self._journal.write_events([self._explained(event) for event in self.agent.close(batch)])
-        self._memos.update(memos)
-        self._in_flight = None
-        self._slow.watch(batch, now)
-        if dispatcher.notices:
-            self._journal.write_events(notices(dispatcher, self.agent.round))
+        self._journal.write_batch(batch, new_memos)
+        self._journal.write_events([self._reworded(event) for event in self.agent.close(batch)])
+        self._memos.update(new_memos)
+        self._open_batch = None
+        self._slow_machines.watch(batch, now)
+        if events := self.dispatcher.take_events(self.agent.round):
+            self._journal.write_events(events)
 
-    def _entry(self, machine: int, rounds: list[int], memos: dict[int, str | None]) -> MachineBatch:
-        """Take the machine's reply, if any. Its memo goes into `memos` if it has changed."""
+    def _take_entry(
+        self, machine: int, rounds: list[int], new_memos: dict[int, str | None]
+    ) -> MachineBatch:
+        """The machine's reply, or else its silence. A changed memo is added to `new_memos`."""
         reply = self.dispatcher.answers.pop(machine, None)
         if not isinstance(reply, Reply):
             return MachineBatch(machine, rounds)
         if reply.memo != self._memos.get(machine):
-            memos[machine] = reply.memo
+            new_memos[machine] = reply.memo
         pulled = None if machine in self._devices else reply.pulled
         return MachineBatch(machine, rounds, reply.commands, reply.rewards, pulled)
 
-    def _explained(self, event: Event) -> Event:
-        """The agent sees only silence, where the dispatcher has stopped asking."""
-        silent = isinstance(event, Unreachable) and not event.cause
-        if silent and self.agent.numbers[event.machine or ""] in self.dispatcher.aside:
+    def _take_late_entries(
+        self, header: BatchHeader, new_memos: dict[int, str | None]
+    ) -> tuple[MachineBatch, ...]:
+        """An entry for each overdue request that has now been answered or missed its deadline."""
+        late = []
+        for machine in header.busy:
+            if machine in self._overdue and not self.dispatcher.awaits(machine):
+                rounds = self._overdue.pop(machine)
+                if not self.dispatcher.peers[machine].slept_instead:
+                    late.append(self._take_entry(machine, rounds, new_memos))
+        return tuple(late)
+
+    def _excuse(self, entries: list[MachineBatch]) -> tuple[int, ...]:
+        """The silent machines that have not missed a deadline: they have time left, or fell asleep.
+
+        The requests that have time left are added to the overdue ones.
+        """
+        excused = []
+        for machine, rounds, commands, *_ in entries:
+            if commands is None and not self.agent.roster.unreachable[machine]:
+                if self.dispatcher.awaits(machine):
+                    self._overdue[machine] = rounds
+                if machine in self._overdue or self.dispatcher.peers[machine].slept_instead:
+                    excused.append(machine)
+        return tuple(excused)
+
+    def _reworded(self, event: Event) -> Event:
+        """Give the true cause if a machine is set aside. To the agent, it has only gone silent."""
+        is_silence = isinstance(event, Unreachable) and not event.cause
+        if is_silence and self.agent.numbers[event.machine or ""] in self.dispatcher.aside:
             return replace(event, text="it is set aside")
         return event
-
-
-def notices(dispatcher: Dispatcher, round: int) -> list[Event]:
-    """Take what the dispatcher has to tell of its machines, as events."""
-    told, dispatcher.notices = dispatcher.notices, []
-    return [event_type(round, dispatcher.peers[m].name, text) for m, event_type, text in told]
 
 
 def _check_reply(request: Request, is_device: bool, reply: Answer) -> None:

@@ -1,6 +1,8 @@
-"""Gets each question answered once, over a network that loses, repeats and delays. No I/O.
+"""Gets each question answered once, over a network that loses, repeats and delays messages.
 
-It knows sessions, resends and deadlines, and nothing of what the questions mean.
+It handles sessions, resends and deadlines. It does not know what the questions mean, and it does no
+I/O. A machine picks a new session number at each boot. The dispatcher sends it hellos until it
+answers with that number, and from then on the machine is *present* and can be asked.
 """
 
 import logging
@@ -24,30 +26,36 @@ from banditfleet_core.service_log import Drops, printable
 
 log = logging.getLogger("banditfleet.agent")
 
-RESENDS_PER_DEADLINE = 20
-_SHORTEST_WAIT_S = 0.02
-_LONGEST_LULL_S = 0.25
-_IN_LINE_S = 0.002  # what one exchange may cost a busy broker
-_PROBE_S = (0.25, 2.0)
-_TWIN_SIGHTINGS = 3
-_ASIDE_S = (30.0, 1_800.0)  # so that it can be back within the hour that any pause may last
-_OVERSLEEP = 1.1  # a board's timer may be this slow
+RESENDS_PER_DEADLINE = 20  # at least
+_SHORTEST_RESEND_S = 0.02
+_LONGEST_LULL_S = 0.25  # see `_next_action_at` for this and the next
+_BROKER_S_PER_REQUEST = 0.002
+
+# The interval between hellos to a machine that is not present doubles, within these bounds.
+_FIRST_HELLO_S, _LONGEST_HELLO_S = 0.25, 2.0
+# So does the time for which a machine is set aside. No pause of a device may last over an hour.
+_FIRST_ASIDE_S, _LONGEST_ASIDE_S = 30.0, 1_800.0
+
+# A device that said it would sleep for t seconds is overdue after _SLOW_TIMER·t + _BOOT_S.
+_SLOW_TIMER = 1.1
 _BOOT_S = 60.0
-_MOST_READ_ERRORS = 5  # different ones that are shown for one machine
+
+_DUPLICATES_TO_WARN = 3  # one alone may be a delayed message from before a reboot
+_MOST_READ_ERRORS = 5  # the different error texts that are logged for one machine
 BINS_PER_DECADE = 10
 
 
 @dataclass
 class Health:
-    """How a machine and its link fared. None of it reaches a decision or a summary."""
+    """Statistics on a machine and its link. They are for the report, and decide nothing."""
 
     requests: int = 0
     resends: int = 0
     repeats: int = 0  # replies that came twice, or after their deadline
-    dropped: int = 0
-    clamped: int = 0  # readings outside a device's range, by its own count
+    dropped: int = 0  # its messages that were invalid
+    clamped: int = 0  # readings outside a device's range, as counted by the device
     round_trips: Counter[int] = field(default_factory=Counter)
-    """Bin b counts the round trips from 10^(b/10) seconds up to the next bin."""
+    """A histogram. Bin b counts the round trips from 10^(b/10) seconds up to the next bin."""
 
     def add_round_trip(self, seconds: float) -> None:
         self.round_trips[math.floor(BINS_PER_DECADE * math.log10(max(seconds, 1e-5)))] += 1
@@ -62,132 +70,158 @@ class _PendingRequest:
     check: Callable[[Answer], None]
     asked_at: float
     deadline: float
-    longest_wait_s: float
+    longest_resend_s: float
     sends: int = 0
 
 
 @dataclass
 class _Peer:
+    """What the dispatcher knows of one machine."""
+
     name: str
     hello: Hello
     health: Health = field(default_factory=Health)
-    session: int | None = None
-    newcomer: int | None = None  # another session that says it is this machine
-    twin_sightings: int = 0
-    max_batch: int | None = None
-    complaint: str | None = None
-    sent_at: float = -math.inf
-    wakes_at: float = -math.inf
-    excused: bool = False  # it went to sleep instead of answering its last question
-    greeted_at: float = -math.inf
-    probe_s: float = _PROBE_S[0]
-    longest_probe_s: float = _PROBE_S[1]
-    round_trip_s: float | None = None
-    wait_s: float = math.inf
-    numbers: deque[int] = field(default_factory=lambda: deque(maxlen=128))
-    took_s: float = 0.0  # from the first copy of its last answered question
-    aside_s: float = _ASIDE_S[0]  # for how long it is set aside next
-    read_errors: set[str] = field(default_factory=set)
+
+    session: int | None = None  # None while the machine is not present
+    other_session: int | None = None  # it has rebooted, or a second machine has the same id
+    duplicates_seen: int = 0  # how often that proved to be a second machine
+    max_batch: int | None = None  # the most rounds that it accepts in one request
+    join_error: str | None = None  # why it says that it cannot take part
+    read_errors: set[str] = field(default_factory=set)  # those already logged
+
+    sent_at: float = -math.inf  # when the last message of any kind went to it
+    hello_sent_at: float = -math.inf
+    hello_interval_s: float = _FIRST_HELLO_S
+    longest_hello_interval_s: float = _LONGEST_HELLO_S
+    wakes_at: float = -math.inf  # it is asleep until then, and gets no hellos
+    slept_instead: bool = False  # it went to sleep instead of answering its last question
+    next_aside_s: float = _FIRST_ASIDE_S
+
+    round_trip_s: float | None = None  # a moving average
+    resend_s: float = math.inf  # how long to wait for an answer before sending again
+    took_s: float = 0.0  # for its last answer, from when the question was first sent
+    recent_questions: deque[int] = field(default_factory=lambda: deque(maxlen=128))  # by number
 
 
 class Dispatcher:
-    """Machines are numbered as in `hellos`. Whoever drives it empties `outbox`."""
+    """Machines are numbered from 0, in the order of `hellos`.
+
+    The caller gives each incoming message to `receive`, calls `tick` again by `wake_at`, and takes
+    the messages to send out of `outbox`.
+    """
 
     def __init__(self, run: str, hellos: Mapping[str, Hello]) -> None:
         self.run = run
         self.outbox: list[tuple[int, Message]] = []
-        self.answers: dict[int, Answer] = {}
-        self.aside: dict[int, float] = {}  # the machines that nobody listens to, and until when
-        self.asleep: dict[int, float] = {}  # and from when on it has overslept
-        self.woken: dict[int, None] = {}  # those not asked since they woke, the earliest first
-        self.notices: list[tuple[int, type[Event], str]] = []  # a machine, an event and its text
+        self.answers: dict[int, Answer] = {}  # each machine's accepted answer, until it is taken
+        self.aside: dict[int, float] = {}  # each machine that is set aside, and until when
+        self.asleep: dict[int, float] = {}  # each sleeping device, and when it is overdue
+        self.woken: dict[int, None] = {}  # an ordered set: the devices not asked since they woke
         self.drops = Drops(log)
         self.wake_at = 0.0
         self.peers = [_Peer(name, hello) for name, hello in hellos.items()]
         self._pending: dict[int, _PendingRequest] = {}
-        self._answered_at = -math.inf
+        self._last_answer_at = -math.inf  # from any machine
+        self._events: list[tuple[type[Event], str, str]] = []  # each one's type, machine and text
 
     @property
     def busy(self) -> bool:
+        """Whether any question still waits for its answer."""
         return bool(self._pending)
 
     def is_present(self, machine: int) -> bool:
         return self.peers[machine].session is not None
 
-    def is_asked(self, machine: int) -> bool:
+    def awaits(self, machine: int) -> bool:
+        """Whether a question to this machine still waits for its answer."""
         return machine in self._pending
 
     def awaits_only(self, machines: Set[int]) -> bool:
+        """Whether no machine other than these still owes an answer."""
         return self._pending.keys() <= machines
 
     def is_asleep(self, machine: int, now: float) -> bool:
-        """False for one that should have woken by now."""
+        """Whether it has said that it sleeps, and is not yet overdue."""
         return now < self.asleep.get(machine, -math.inf)
-
-    def withdraw(self, machine: int) -> None:
-        """Its answer is no longer wanted."""
-        self._pending.pop(machine, None)
-        self.answers.pop(machine, None)
-
-    def forget(self, machine: int, allowance_s: float = math.inf) -> None:
-        """The machine must say again that it is there, maybe within a time of its own."""
-        peer = self.peers[machine]
-        peer.session = peer.newcomer = None
-        peer.longest_probe_s = min(_PROBE_S[1], allowance_s / RESENDS_PER_DEADLINE)
-        peer.probe_s = min(_PROBE_S[0], peer.longest_probe_s)
-        peer.sent_at = peer.wakes_at = self.wake_at = -math.inf
-
-    def set_aside(self, machine: int, why: type[Event], reason: str, now: float) -> None:
-        """Neither ask it nor listen to it for a while, twice as long each time."""
-        peer = self.peers[machine]
-        self.aside[machine] = now + peer.aside_s
-        self.notices.append((machine, why, f"{reason}, so it is set aside for {peer.aside_s:g} s"))
-        peer.aside_s = min(2 * peer.aside_s, _ASIDE_S[1])
-        self._pending.pop(machine, None)
-        self.forget(machine)
 
     def ask(
         self,
         machine: int,
         question: Question,
         check: Callable[[Answer], None],
-        allowance_s: float,
+        timeout_s: float,
         now: float,
     ) -> None:
-        """Send until an answer passes `check`, which raises `MessageError`, or the time is up.
+        """Send the question again and again, until an answer is accepted or `timeout_s` is over.
 
-        The question's session is filled in here.
+        `check` rejects an answer by raising `MessageError`. An accepted one goes into `answers`.
+        The question's session is filled in here. A machine that is asleep or set aside is
+        not asked.
         """
         self.answers.pop(machine, None)
         self.woken.pop(machine, None)
         peer = self.peers[machine]
-        peer.excused = self.is_asleep(machine, now)
-        if machine in self.aside or peer.excused:
+        peer.slept_instead = self.is_asleep(machine, now)
+        if machine in self.aside or peer.slept_instead:
             return
-        longest_wait_s = allowance_s / RESENDS_PER_DEADLINE
         self._pending[machine] = _PendingRequest(
-            question, check, now, now + allowance_s, longest_wait_s
+            question, check, now, now + timeout_s, timeout_s / RESENDS_PER_DEADLINE
         )
-        peer.numbers.append(question.number)
+        peer.recent_questions.append(question.number)
         peer.health.requests += 1
         self._send(machine, now)
 
+    def withdraw(self, machine: int) -> None:
+        """Cancel the question to this machine, and discard its answer if that has come."""
+        self._pending.pop(machine, None)
+        self.answers.pop(machine, None)
+
     def expire(self, machine: int) -> None:
-        """Its deadline is now, since no answer can come."""
+        """Let the machine miss its deadline now, because it is known that no answer can come."""
         if pending := self._pending.get(machine):
             pending.deadline = -math.inf
         self.forget(machine)
 
     def extend(self, seconds: float) -> None:
+        """Give every open question this much more time."""
         for pending in self._pending.values():
             pending.deadline += seconds
 
     def postpone(self, machine: int, seconds: float) -> None:
-        """Its last message has waited this much longer to leave, which is not its fault."""
+        """Do not count this time against the machine: the agent had not yet sent its message."""
         self.peers[machine].sent_at += seconds
         if pending := self._pending.get(machine):
             pending.asked_at += seconds
             pending.deadline += seconds
+
+    def forget(self, machine: int, timeout_s: float = math.inf) -> None:
+        """Drop the machine's session, and send it hellos until it is present again.
+
+        A caller that will wait only `timeout_s` says so, and enough hellos then fit in that time.
+        """
+        peer = self.peers[machine]
+        peer.session = peer.other_session = None
+        peer.longest_hello_interval_s = min(_LONGEST_HELLO_S, timeout_s / RESENDS_PER_DEADLINE)
+        peer.hello_interval_s = min(_FIRST_HELLO_S, peer.longest_hello_interval_s)
+        peer.sent_at = peer.wakes_at = self.wake_at = -math.inf
+
+    def set_aside(self, machine: int, event_type: type[Event], reason: str, now: float) -> None:
+        """Stop asking the machine and listening to it for a while, twice as long each time."""
+        peer = self.peers[machine]
+        self.aside[machine] = now + peer.next_aside_s
+        text = f"{reason}, so it is set aside for {peer.next_aside_s:g} s"
+        self.add_event(event_type, machine, text)
+        peer.next_aside_s = min(2 * peer.next_aside_s, _LONGEST_ASIDE_S)
+        self._pending.pop(machine, None)
+        self.forget(machine)
+
+    def add_event(self, event_type: type[Event], machine: int, text: str) -> None:
+        """Keep an event until the coordinator, which knows the round, takes it."""
+        self._events.append((event_type, self.peers[machine].name, text))
+
+    def take_events(self, round: int) -> list[Event]:
+        kept, self._events = self._events, []
+        return [event_type(round, name, text) for event_type, name, text in kept]
 
     def receive(self, machine: int, message: Presence | Answer, now: float) -> None:
         if machine in self.aside:
@@ -201,6 +235,7 @@ class Dispatcher:
             self.drop(machine, error)
 
     def drop(self, machine: int, reason: MessageError) -> None:
+        """Count and log an invalid message from this machine."""
         self.peers[machine].health.dropped += 1
         self.drops.add(self.peers[machine].name, reason)
 
@@ -211,7 +246,7 @@ class Dispatcher:
             log.warning("%s has a failed read: %s", peer.name, printable(reason))
 
     def tick(self, now: float) -> None:
-        """Resend, probe and give up, as the time calls for. It is cheap before `wake_at`."""
+        """Send the resends and hellos that are due, and drop the questions past their deadline."""
         if now < self.wake_at:
             return
         for machine, peer in enumerate(self.peers):
@@ -219,69 +254,77 @@ class Dispatcher:
             if pending and now >= pending.deadline:
                 del self._pending[machine]
                 self.forget(machine)
-            elif now >= self._due(machine):
+            elif now >= self._next_action_at(machine):
                 self.aside.pop(machine, None)
                 if pending:
-                    peer.wait_s = 2 * min(peer.wait_s, pending.longest_wait_s)
-                    # Only now, when the session in hand has failed to answer, is another tried.
-                    if peer.newcomer is not None:
-                        peer.session, peer.newcomer = peer.newcomer, None
+                    peer.resend_s = 2 * min(peer.resend_s, pending.longest_resend_s)
+                    # Switch sessions only once the current one has failed to answer, so that a
+                    # second machine with the same id cannot displace one that works.
+                    if peer.other_session is not None:
+                        peer.session, peer.other_session = peer.other_session, None
                 elif peer.session is None:
-                    peer.probe_s = min(2 * peer.probe_s, peer.longest_probe_s)
+                    doubled_s = 2 * peer.hello_interval_s
+                    peer.hello_interval_s = min(doubled_s, peer.longest_hello_interval_s)
                 self._send(machine, now)
-        soonest = min(map(self._due, range(len(self.peers))))
-        if self._pending:  # answers shorten the line, and so bring the resends forward
+        soonest = min(map(self._next_action_at, range(len(self.peers))))
+        if self._pending:  # each answer that comes can make the other resends due sooner
             soonest = min(soonest, now + _LONGEST_LULL_S)
-        self.wake_at = max(soonest, now + _SHORTEST_WAIT_S / 4)
+        self.wake_at = max(soonest, now + _SHORTEST_RESEND_S / 4)
 
-    def _due(self, machine: int) -> float:
+    def _next_action_at(self, machine: int) -> float:
+        """When `tick` must next send to this machine, or give up on its question."""
         peer = self.peers[machine]
         if machine in self.aside:
             return self.aside[machine]
         if (pending := self._pending.get(machine)) is None:
-            quiet_s = peer.probe_s if peer.session is None else HEARTBEAT_S
-            return max(peer.sent_at + quiet_s, peer.wakes_at)
-        wait_s = min(peer.wait_s, pending.longest_wait_s)
-        # While a large fleet's answers still stream in, the missing ones are probably in line.
-        # Copies would lengthen that line, and a broker that falls behind never catches up.
-        lull_s = max(min(wait_s, _LONGEST_LULL_S), len(self._pending) * _IN_LINE_S)
-        lull_at = max(self._answered_at, pending.asked_at) + lull_s
+            interval_s = peer.hello_interval_s if peer.session is None else HEARTBEAT_S
+            return max(peer.sent_at + interval_s, peer.wakes_at)
+        resend_s = min(peer.resend_s, pending.longest_resend_s)
+        # While a large fleet's answers still stream in, the missing ones are probably queued at the
+        # broker. Resends would lengthen that queue, and the broker might never catch up. So in the
+        # first half of its time a question also waits for a lull: a time with no answer from any
+        # machine, long enough for the broker to have handled every open request.
+        lull_s = max(min(resend_s, _LONGEST_LULL_S), len(self._pending) * _BROKER_S_PER_REQUEST)
+        lull_at = max(self._last_answer_at, pending.asked_at) + lull_s
         halfway = (pending.asked_at + pending.deadline) / 2
-        return min(max(peer.sent_at + wait_s, min(lull_at, halfway)), pending.deadline)
+        resend_at = max(peer.sent_at + resend_s, min(lull_at, halfway))
+        return min(resend_at, pending.deadline)
 
     def _send(self, machine: int, now: float) -> None:
+        """Send the machine its question, if it has one and is present, and otherwise a hello."""
         peer, pending = self.peers[machine], self._pending.get(machine)
         if pending and peer.session is not None:
             if pending.question.session != peer.session:
                 pending.question = pending.question.model_copy(update={"session": peer.session})
-            peer.health.resends += pending.sends > 0
+            if pending.sends:
+                peer.health.resends += 1
             pending.sends += 1
             self.outbox.append((machine, pending.question))
         else:
-            self._greet(machine, now)
+            self._send_hello(machine, now)
         peer.sent_at = now
-        self.wake_at = min(self.wake_at, self._due(machine))
+        self.wake_at = min(self.wake_at, self._next_action_at(machine))
 
-    def _greet(self, machine: int, now: float) -> None:
-        self.peers[machine].greeted_at = now
+    def _send_hello(self, machine: int, now: float) -> None:
+        self.peers[machine].hello_sent_at = now
         self.outbox.append((machine, self.peers[machine].hello))
 
     def _on_presence(self, machine: int, presence: Presence, now: float) -> None:
         peer = self.peers[machine]
         if not presence.online:
-            return  # a will can arrive after its machine is back, so only a deadline counts
+            return  # a will can arrive after its machine is back, so only deadlines are trusted
         if presence.sleep_s:
             self._on_sleep(machine, presence.sleep_s, now)
             return
-        if now < peer.wakes_at:
+        if now < peer.wakes_at:  # it has woken early
             peer.wakes_at = self.wake_at = -math.inf
         if presence.error:
-            if peer.complaint is None:
-                peer.complaint = printable(presence.error)
-                log.warning("%s cannot take part: %s", peer.name, peer.complaint)
-        elif presence.run != self.run:
-            if now - peer.greeted_at >= _SHORTEST_WAIT_S:
-                self._greet(machine, now)
+            if peer.join_error is None:
+                peer.join_error = printable(presence.error)
+                log.warning("%s cannot take part: %s", peer.name, peer.join_error)
+        elif presence.run != self.run:  # it has had no hello from this run yet
+            if now - peer.hello_sent_at >= _SHORTEST_RESEND_S:
+                self._send_hello(machine, now)
         else:
             peer.max_batch = presence.max_batch
             if self.asleep.pop(machine, None) is not None:
@@ -291,37 +334,38 @@ class Dispatcher:
                 if machine in self._pending:
                     self._send(machine, now)
             elif presence.session != peer.session:
-                peer.newcomer = presence.session
+                peer.other_session = presence.session
 
     def _on_sleep(self, machine: int, sleep_s: float, now: float) -> None:
         peer = self.peers[machine]
         if pending := self._pending.pop(machine, None):
-            # The two messages may have crossed. One that first sat on the question has no excuse.
-            peer.excused = now < (pending.asked_at + pending.deadline) / 2
+            # The question and this message may have crossed on the way. But a device that has had
+            # the question for half of its time has ignored it, which counts as a missed deadline.
+            peer.slept_instead = now < (pending.asked_at + pending.deadline) / 2
         self.forget(machine)
         self.woken.pop(machine, None)
         peer.wakes_at = now + sleep_s
-        self.asleep[machine] = now + _OVERSLEEP * sleep_s + _BOOT_S
+        self.asleep[machine] = now + _SLOW_TIMER * sleep_s + _BOOT_S
 
     def _on_answer(self, machine: int, answer: Answer, now: float) -> None:
         peer, pending = self.peers[machine], self._pending.get(machine)
         if answer.run != self.run:
             raise MessageError(f"run: {answer.run} is another run")
         if pending is None or answer.number != pending.question.number:
-            if answer.number not in peer.numbers:
+            if answer.number not in peer.recent_questions:
                 raise MessageError(f"number: request {answer.number} is stale or was never sent")
             peer.health.repeats += 1
-            self._answered_at = now
+            self._last_answer_at = now
             return
         pending.check(answer)
         del self._pending[machine]
         self.answers[machine] = answer
         peer.took_s = now - pending.asked_at
-        self._answered_at = now
+        self._last_answer_at = now
         if pending.sends == 1:  # Karn's rule: after a resend, which copy was answered is unknown
-            self._measure(peer, now - peer.sent_at)
-        if peer.newcomer not in (None, answer.session):
-            self._sight_twin(peer)
+            self._add_round_trip(peer, now - peer.sent_at)
+        if peer.other_session not in (None, answer.session):  # so both sessions are alive
+            self._on_duplicate_id(peer)
         if isinstance(answer, Reply) and answer.error:
             self.report_failed_read(machine, answer.error)
         if isinstance(answer, Reply) and answer.clamped:
@@ -329,14 +373,15 @@ class Dispatcher:
                 log.warning("%s has readings outside its reward_range, and clamps them.", peer.name)
             peer.health.clamped += answer.clamped
 
-    def _measure(self, peer: _Peer, round_trip_s: float) -> None:
+    def _add_round_trip(self, peer: _Peer, round_trip_s: float) -> None:
+        """Update the moving average as TCP does, and resend after three times that average."""
         peer.health.add_round_trip(round_trip_s)
-        smoothed_s = peer.round_trip_s or round_trip_s
-        peer.round_trip_s = smoothed_s + (round_trip_s - smoothed_s) / 8
-        peer.wait_s = max(3 * peer.round_trip_s, _SHORTEST_WAIT_S)
+        average_s = peer.round_trip_s or round_trip_s
+        peer.round_trip_s = average_s + (round_trip_s - average_s) / 8
+        peer.resend_s = max(3 * peer.round_trip_s, _SHORTEST_RESEND_S)
 
-    def _sight_twin(self, peer: _Peer) -> None:
-        peer.newcomer = None
-        peer.twin_sightings += 1
-        if peer.twin_sightings == _TWIN_SIGHTINGS:
+    def _on_duplicate_id(self, peer: _Peer) -> None:
+        peer.other_session = None
+        peer.duplicates_seen += 1
+        if peer.duplicates_seen == _DUPLICATES_TO_WARN:
             log.warning("Two machines answer to the id %s. Give each an id of its own.", peer.name)

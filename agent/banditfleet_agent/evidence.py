@@ -1,4 +1,8 @@
-"""All that the rules may look at: commands and rewards, by machine."""
+"""All that the rules may look at: each machine's commands and rewards.
+
+The agent adds whole replies, with the methods of `Evidence`. The functions after that class are
+plain loops, because the simulator and the compiled checks call them too.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,35 +15,39 @@ from banditfleet_agent.saving import Saved, arrays, fill
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats, Ints
 
-FROZEN = 32
+FROZEN = 32  # this many equal rewards in a row suggest a frozen sensor
 
 _STREAK = np.dtype([("machine", np.int32), ("command", np.int32), ("length", np.int32)])
 
 
 class Log(NamedTuple):
-    """The pulls since the last check, in streaks of one machine giving one command.
+    """Every pull since the last check.
 
-    Each machine's streaks are in order of time. A reward is NaN if there was none.
+    A streak is a run of pulls in which one machine gave one command. `rounds` and `rewards` list
+    the first streak's pulls, then the second's, and so on. A machine's streaks are in time order.
     """
 
-    size: Ints  # the streaks, and the pulls
-    streaks: NDArray[np.void]
+    size: Ints  # two numbers: how many streaks, and how many pulls, the arrays hold so far
+    streaks: NDArray[np.void]  # each has a machine, a command and a length
     rounds: NDArray[np.int32]
-    rewards: Floats
+    rewards: Floats  # NaN if the read failed or the machine was silent
 
 
 class Evidence(NamedTuple):
-    """T and S, the count and the reward sum of each machine's each command, three times over."""
+    """The count T and the reward sum S, indexed by machine and command, in three versions.
 
-    counts: Ints  # the whole run's totals
+    Snapshots store the arrays under these names, and users' rules may read them.
+    """
+
+    counts: Ints  # the totals of the whole run, without failed reads; they are never cleared
     sums: Floats
-    record_counts: Ints  # the record that a policy is handed, which a second chance may clear
+    record_counts: Ints  # the record, which each request carries; a second chance may clear it
     record_sums: Floats
-    checked_counts: Ints  # that record as the last check left it
+    checked_counts: Ints  # the record as it was at the last check
     checked_sums: Floats
-    new_failures: Ints  # failed reads since the last check
-    failures: Ints  # by machine alone, over the whole run
-    repeats: Floats  # by machine: its last reward, and how many in a row were equal to it
+    new_failures: Ints  # by machine and command: the failed reads since the last check
+    failures: Ints  # by machine: the failed reads of the whole run
+    repeats: Floats  # by machine: its last reward, and how many times in a row it reported that
     log: Log
 
     def add(
@@ -49,7 +57,7 @@ class Evidence(NamedTuple):
         commands: Sequence[int],
         rewards: Sequence[float | None],
     ) -> None:
-        """Add pulls one by one, as the machine did, so that both ends' sums agree to the bit."""
+        """Add a machine's reply. A reward is None if the read failed."""
         pulls = _as_arrays(commands, rewards)
         self._log(machine, rounds, *pulls)
         self._count(machine, *pulls, self.new_failures)
@@ -57,21 +65,26 @@ class Evidence(NamedTuple):
     def add_unjudged(
         self, machine: int, commands: Sequence[int], rewards: Sequence[float | None]
     ) -> None:
-        """Pulls whose check has passed, of a machine that has made none since.
+        """Add a reply that came too late for its check. The machine must have no newer pulls.
 
-        Its policy learns from them. The rules never see them as new, since its peers' pulls are
-        gone, and the record by which it picked these commands may have changed.
+        The pulls go into the totals and the record, so its policy learns from them. The rules never
+        judge them: its peers' pulls from that time are gone, and the check may have changed the
+        record by which it picked these commands.
         """
+        # Failed reads go straight into the record, as `start_check` would have put them there.
         self._count(machine, *_as_arrays(commands, rewards), self.record_counts)
         self.checked_counts[machine] = self.record_counts[machine]
         self.checked_sums[machine] = self.record_sums[machine]
 
     def add_silence(self, machine: int, rounds: Sequence[int]) -> None:
-        """Selections that got no reply. They pair with nothing, and count for nothing else."""
+        """Log rounds in which the machine was selected and did not reply.
+
+        They change no count. The rules need them only to know when the machine was selected.
+        """
         self._log(machine, rounds, np.zeros(len(rounds), np.int64), np.full(len(rounds), np.nan))
 
     def pulls(self, machine: int) -> int:
-        """The pulls that the machine has reported, with a reward or without."""
+        """How many pulls the machine has reported, failed reads included."""
         return int(sum(self.counts[machine].tolist()) + self.failures.item(machine))
 
     def frozen_at(self, machine: int) -> float | None:
@@ -90,34 +103,43 @@ class Evidence(NamedTuple):
             array[: len(saved["log"][name])] = saved["log"][name]
 
     def _count(self, machine: int, commands: Ints, rewards: Floats, failures: Ints) -> None:
+        """Add pulls to the totals and the record. Failed reads are counted in `failures`."""
         if np.count_nonzero(failed := np.isnan(rewards)):
             np.add.at(failures[machine], commands[failed], 1)
             self.failures[machine] += np.count_nonzero(failed)
             commands, rewards = commands[~failed], rewards[~failed]
         for counts, sums in (self.counts, self.sums), (self.record_counts, self.record_sums):
             np.add.at(counts[machine], commands, 1)
-            np.add.at(sums[machine], commands, rewards)  # in order, unlike `sum`
+            # This adds one reward at a time, as the machine did, so both get the very same sum.
+            np.add.at(sums[machine], commands, rewards)
         if len(rewards):
-            reward, (last, times) = rewards.item(-1), self.repeats[machine].tolist()
-            if len(others := (rewards != reward).nonzero()[0]):
-                times = len(rewards) - 1 - others.item(-1)
-            else:
-                times = len(rewards) + (times if reward == last else 0)
-            self.repeats[machine] = reward, times
+            self._count_repeats(machine, rewards)
+
+    def _count_repeats(self, machine: int, rewards: Floats) -> None:
+        latest = rewards.item(-1)
+        different = (rewards != latest).nonzero()[0]
+        if len(different):
+            times = len(rewards) - 1 - different.item(-1)
+        else:
+            earlier, earlier_times = self.repeats[machine].tolist()
+            times = len(rewards) + (earlier_times if latest == earlier else 0)
+        self.repeats[machine] = latest, times
 
     def _log(self, machine: int, rounds: Sequence[int], commands: Ints, rewards: Floats) -> None:
-        log, (streak, pull) = self.log, self.log.size.tolist()
-        changes = (commands[1:] != commands[:-1]).nonzero()[0]
-        last_streak, last = streak + len(changes) + 1, pull + len(rounds)
+        log = self.log
+        first_streak, first_pull = log.size.tolist()
+        changes = (commands[1:] != commands[:-1]).nonzero()[0]  # the pulls that end a streak
+        end_streak, end_pull = first_streak + len(changes) + 1, first_pull + len(rounds)
         if len(changes):
             ends = np.concatenate(([-1], changes, [len(commands) - 1]))
-            streaks = log.streaks[streak:last_streak]
+            streaks = log.streaks[first_streak:end_streak]
             streaks["machine"], streaks["command"] = machine, commands[ends[1:]]
             streaks["length"] = ends[1:] - ends[:-1]
         else:
-            log.streaks[streak] = machine, commands[0], len(commands)
-        log.size[0], log.size[1] = last_streak, last
-        log.rounds[pull:last], log.rewards[pull:last] = rounds, rewards
+            log.streaks[first_streak] = machine, commands[0], len(commands)
+        log.size[0], log.size[1] = end_streak, end_pull
+        log.rounds[first_pull:end_pull] = rounds
+        log.rewards[first_pull:end_pull] = rewards
 
 
 def _as_arrays(commands: Sequence[int], rewards: Sequence[float | None]) -> tuple[Ints, Floats]:
@@ -142,13 +164,14 @@ def new_evidence(settings: AgentSettings) -> Evidence:
 
 
 def add_streak(evidence: Evidence, machine: int, command: int, length: int, wins: int) -> None:
-    """`Evidence.add` for a simulator, which keeps the record itself and has filled in the log.
+    """The simulator's `Evidence.add`, for `length` pulls of one command.
 
-    `wins` is the rewards' sum if each is 0 or 1, and otherwise -1.
+    The simulator has already written their rounds and rewards into the log, and it updates the
+    record itself. `wins` is the rewards' sum if each is 0 or 1, and otherwise -1.
     """
     log, total = evidence.log, evidence.sums[machine, command]
     first, failed = _log_streak(log, machine, command, length), 0
-    if wins >= 0 and total == int(total):  # whole numbers add up in any order
+    if wins >= 0 and total == int(total):  # with whole numbers, the order of adding cannot matter
         total += wins
     else:
         for pull in range(first, first + length):
@@ -163,14 +186,14 @@ def add_streak(evidence: Evidence, machine: int, command: int, length: int, wins
 
 
 def add_silent_streak(evidence: Evidence, machine: int, length: int) -> None:
-    """`Evidence.add_silence` for a simulator, which has filled in the log's rounds."""
+    """The simulator's `Evidence.add_silence`. It has already written the rounds into the log."""
     first = _log_streak(evidence.log, machine, 0, length)
     for pull in range(first, first + length):
         evidence.log.rewards[pull] = math.nan
 
 
 def _log_streak(log: Log, machine: int, command: int, length: int) -> int:
-    """Returns the place of its first pull."""
+    """Append a streak, or lengthen the last one. Returns the index of the first new pull."""
     streak, first = log.streaks[max(log.size[0] - 1, 0)], int(log.size[1])
     if log.size[0] > 0 and streak["machine"] == machine and streak["command"] == command:
         streak["length"] += length
@@ -183,10 +206,11 @@ def _log_streak(log: Log, machine: int, command: int, length: int) -> int:
 
 
 def start_check(evidence: Evidence) -> None:
-    """Begin gathering for the next check.
+    """Call this after a check. It empties the log, to collect the pulls for the next check.
 
-    Only now does a failed read add 1 to T in the record, so that a policy moves on from a dead arm.
-    Any sooner, and the record would differ from the one that the machine picked its commands by.
+    It also adds the failed reads to the record, as rewards of 0, so that a policy moves on from a
+    dead arm. That waits until now because the rules must see the same record by which the machine
+    picked its commands.
     """
     for machine in range(len(evidence.counts)):
         for command in range(evidence.counts.shape[1]):
@@ -198,7 +222,7 @@ def start_check(evidence: Evidence) -> None:
 
 
 def clear_record(evidence: Evidence, machine: int) -> None:
-    """Drop all that the rules hold against a machine, and its policy's record. The totals stay."""
+    """Empty a machine's record, and blank its rewards in the log. Its totals stay."""
     for command in range(evidence.counts.shape[1]):
         evidence.record_counts[machine, command] = evidence.checked_counts[machine, command] = 0
         evidence.record_sums[machine, command] = evidence.checked_sums[machine, command] = 0.0
@@ -214,7 +238,7 @@ def clear_record(evidence: Evidence, machine: int) -> None:
 
 
 def is_silent(evidence: Evidence, machine: int) -> bool:
-    """Whether it has earned no reward since the last check."""
+    """Whether the machine has reported no reward since the last check."""
     for command in range(evidence.counts.shape[1]):
         if new_rewards(evidence, machine, command) > 0:
             return False
@@ -222,7 +246,7 @@ def is_silent(evidence: Evidence, machine: int) -> bool:
 
 
 def new_rewards(evidence: Evidence, machine: int, command: int) -> int:
-    """How many rewards the command has earned the machine since the last check."""
+    """How many rewards the machine has reported for this command since the last check."""
     return int(evidence.record_counts[machine, command] - evidence.checked_counts[machine, command])
 
 
@@ -232,7 +256,7 @@ def was_given(evidence: Evidence, machine: int, command: int) -> bool:
 
 
 def gave_another(evidence: Evidence, machine: int, command: int) -> bool:
-    """Whether it has given any other command since the last check."""
+    """Whether the machine has given any other command since the last check."""
     for other in range(evidence.counts.shape[1]):
         if other != command and was_given(evidence, machine, other):
             return True

@@ -1,4 +1,7 @@
-"""The clock of a paced run, and what holds a fleet back: a slow machine, or a broker's limit."""
+"""How fast a run goes: the clock of a paced run, slow machines, and a broker's rate limit.
+
+A run is paced if it has a `round_s`. Otherwise each batch opens as soon as the last has closed.
+"""
 
 import math
 from collections import Counter
@@ -11,150 +14,169 @@ from banditfleet_agent.events import Dawdling, Slow
 from banditfleet_agent.journal import Batch
 from banditfleet_agent.settings import Timing
 
-_CATCH_UP_S = 0.5
-_NOTICEABLE_S = 10.0
-DAWDLES_IN_A_ROW = 5
+_CATCH_UP_S = 0.5  # a paced run makes up for a delay of this, or of a tenth of a round if longer
+
+_NOTICEABLE_DELAY_S = 10.0  # no machine is reported for delaying the fleet by less than this
+_DAWDLES_IN_A_ROW = 5
 _LATE_IN_A_ROW = 5
 
-_FIRST_RATE = 200.0  # messages a second
+_FIRST_RATE = 200.0  # messages a second, after the broker's first drop
 _LEAST_RATE = 5.0
-_BURST_S = 0.05
+_BURST_S = 0.05  # after a pause, this many seconds' worth of messages may go at once
 
 
 class RoundClock:
-    """When batches open and close. Small delays are made up for, but a long stall is not."""
+    """Says when batches open and close.
+
+    After a short delay a paced run catches up with its schedule. After a long one the schedule
+    moves instead, so that the devices get no burst of requests.
+    """
 
     def __init__(self, round_s: float) -> None:
-        self.opens_at = -math.inf  # the next batch
-        self.closes_at = math.inf  # the open one, whichever devices have yet to reply
-        self.opened_at = self.lasted_s = 0.0  # the latest
+        self.opens_at = -math.inf  # when the next batch may open
+        self.closes_at = math.inf  # when the open batch stops waiting for devices
+        self.lasted_s = 0.0  # how long the last batch was open
+        self._opened_at = 0.0
         self._round_s = round_s
 
     def open(self, rounds: int, now: float) -> None:
-        self.opened_at = now
-        if self._round_s:
-            start = max(self.opens_at, now - max(self._round_s / 10, _CATCH_UP_S))
-            length_s = self._round_s * rounds
-            self.opens_at = (start if self.opens_at > -math.inf else now) + length_s
-            self.closes_at = max(self.opens_at, now + length_s / 2)
+        self._opened_at = now
+        if not self._round_s:
+            return
+        is_first_batch = self.opens_at == -math.inf
+        catch_up_s = max(self._round_s / 10, _CATCH_UP_S)
+        start = now if is_first_batch else max(self.opens_at, now - catch_up_s)
+        length_s = self._round_s * rounds
+        self.opens_at = start + length_s
+        # Even while the run catches up, devices get half of the batch's length to reply.
+        self.closes_at = max(self.opens_at, now + length_s / 2)
 
     def close(self, now: float) -> None:
-        self.lasted_s = now - self.opened_at
+        self.lasted_s = now - self._opened_at
 
 
 class SlowMachines:
-    """Names the slow, and sets aside a device that dawdles. In a paced run none can."""
+    """Watches reply times, for three kinds of slow machine.
+
+    - A straggler keeps the whole fleet waiting, since a batch ends with its last reply.
+    - A dawdler is a device that takes far longer than `read_s` allows, while the others do not.
+    - A late device keeps replying after its batch has closed.
+
+    A dawdler is set aside. The others are reported once, and stay. A paced run does not wait for
+    devices, so there a device can only be late.
+    """
 
     def __init__(self, dispatcher: Dispatcher, timing: Timing, devices: Set[int]) -> None:
         self._dispatcher, self._timing, self._devices = dispatcher, timing, devices
-        self._stragglers = Stragglers()
-        self._late: Counter[int] = Counter()  # replies in a row; it stays there once it is named
+        self._took_s: dict[int, float] = {}  # how long each machine's latest reply took
+        self._total_s = 0.0  # the length of all batches so far
+        self._delay_s: dict[int, float] = {}  # how much of that was spent on this machine alone
+        self._longest_delay_s: dict[int, float] = {}  # in any one batch
+        self._reported_stragglers: set[int] = set()
+        self._dawdles_in_a_row = Counter[int]()
+        self._late_in_a_row = Counter[int]()
 
     def watch(self, batch: Batch, now: float) -> None:
-        timing, peers = self._timing, self._dispatcher.peers
+        """Call this after each batch."""
         pulls = {e.machine: len(e.rounds) for e in batch.entries if e.commands is not None}
-        if timing.round_s:
-            self._name_late(batch, pulls.keys() & self._devices)
+        if self._timing.round_s:
+            self._report_late_devices(batch, punctual=pulls.keys() & self._devices)
             pulls = {m: count for m, count in pulls.items() if m not in self._devices}
-        least_s = timing.round_s * (batch.header.last - batch.header.first + 1)
-        slowest = self._stragglers.add({m: peers[m].took_s for m in pulls}, least_s)
-        if slowest is not None:
-            peer = peers[slowest]
-            limit = f", and accepts only {peer.max_batch} in a request" if peer.max_batch else ""
-            text = (
-                f"it sets the fleet's pace: it took {peer.took_s:.3g} s for a request of "
-                f"{pulls[slowest]} of the rounds{limit}"
-            )
-            self._dispatcher.notices.append((slowest, Slow, text))
-        for machine in (self._devices & pulls.keys()) - self._dispatcher.aside.keys():
-            limit_s = timing.deadline_s / 2 + 2 * timing.read_s * pulls[machine]
-            if self._stragglers.dawdles(machine, limit_s):
-                reason = (
-                    f"{DAWDLES_IN_A_ROW} replies in a row took over {limit_s:g} s, far more than "
-                    "read_s allows for"
-                )
-                self._dispatcher.set_aside(machine, Dawdling, reason, now)
+        if not pulls:
+            return
+        peers = self._dispatcher.peers
+        self._took_s.update({machine: peers[machine].took_s for machine in pulls})
+        paced_s = self._timing.round_s * (batch.header.last - batch.header.first + 1)
+        self._report_straggler(pulls, paced_s)
+        self._set_dawdlers_aside(pulls, now)
 
-    def _name_late(self, batch: Batch, punctual: Set[int]) -> None:
+    def _report_late_devices(self, batch: Batch, punctual: Set[int]) -> None:
         for machine in punctual:
-            if self._late[machine] < _LATE_IN_A_ROW:
-                self._late[machine] = 0
+            if self._late_in_a_row[machine] < _LATE_IN_A_ROW:  # or it could be reported again
+                self._late_in_a_row[machine] = 0
         for machine in (entry.machine for entry in batch.late if entry.commands is not None):
-            self._late[machine] += 1
-            if self._late[machine] == _LATE_IN_A_ROW:
+            self._late_in_a_row[machine] += 1
+            if self._late_in_a_row[machine] == _LATE_IN_A_ROW:
                 text = (
                     f"it takes {self._dispatcher.peers[machine].took_s:.3g} s to reply, which is "
                     "longer than a round. Its readings count, and it is selected less often"
                 )
-                self._dispatcher.notices.append((machine, Slow, text))
+                self._dispatcher.add_event(Slow, machine, text)
 
+    def _report_straggler(self, pulls: Mapping[int, int], paced_s: float) -> None:
+        """Report the batch's slowest machine if waiting for it has taken over half of the run.
 
-class Stragglers:
-    """A batch ends with its last reply, so the slowest machine sets the pace of all."""
-
-    def __init__(self) -> None:
-        self._took_s: dict[int, float] = {}  # each machine's latest reply
-        self._total_s = 0.0
-        self._waited_s: dict[int, float] = {}  # for this machine alone
-        self._longest_s: dict[int, float] = {}
-        self._dawdles: Counter[int] = Counter()
-        self._named: set[int] = set()
-
-    def add(self, took_s: Mapping[int, float], least_s: float) -> int | None:
-        """Take one batch's reply times. Names a machine, once, that costs over half of all time.
-
-        The batch would have lasted `least_s` anyway. One long wait alone names nobody.
+        `paced_s` is how long the batch would have lasted anyway.
         """
-        if not took_s:
-            return None
-        self._took_s.update(took_s)
-        last, *others = nlargest(2, took_s, key=took_s.__getitem__)
-        wait_s = max(took_s[last] - max([least_s, *(took_s[other] for other in others)]), 0)
-        self._total_s += max(took_s[last], least_s)
-        self._waited_s[last] = self._waited_s.get(last, 0) + wait_s
-        self._longest_s[last] = max(self._longest_s.get(last, 0), wait_s)
-        cost_s = self._waited_s[last] - self._longest_s[last]
-        if last in self._named or len(self._took_s) == 1:
-            return None
-        if cost_s < max(_NOTICEABLE_S, self._total_s / 2):
-            return None
-        self._named.add(last)
-        return last
+        took_s = self._took_s
+        slowest, *runner_up = nlargest(2, pulls, key=took_s.__getitem__)
+        without_it_s = max([paced_s, *(took_s[machine] for machine in runner_up)])
+        delay_s = max(took_s[slowest] - without_it_s, 0)
+        self._total_s += max(took_s[slowest], paced_s)
+        self._delay_s[slowest] = self._delay_s.get(slowest, 0) + delay_s
+        self._longest_delay_s[slowest] = max(self._longest_delay_s.get(slowest, 0), delay_s)
+        if slowest in self._reported_stragglers or len(took_s) == 1:
+            return
+        # Its longest delay is left out, so that a single hiccup gets no machine reported.
+        usual_delay_s = self._delay_s[slowest] - self._longest_delay_s[slowest]
+        if usual_delay_s < max(_NOTICEABLE_DELAY_S, self._total_s / 2):
+            return
+        self._reported_stragglers.add(slowest)
+        max_batch = self._dispatcher.peers[slowest].max_batch
+        limit = f", and accepts only {max_batch} in a request" if max_batch else ""
+        text = (
+            f"it sets the fleet's pace: it took {took_s[slowest]:.3g} s for a request of "
+            f"{pulls[slowest]} of the rounds{limit}"
+        )
+        self._dispatcher.add_event(Slow, slowest, text)
 
-    def dawdles(self, machine: int, limit_s: float) -> bool:
-        """Whether its replies keep taking over `limit_s`, while most others' take under half."""
-        late = self._took_s[machine] > limit_s
-        if late:
-            others = [took_s for other, took_s in self._took_s.items() if other != machine]
-            late = bool(others) and median(others) < limit_s / 2
-        self._dawdles[machine] = self._dawdles[machine] + 1 if late else 0
-        return self._dawdles[machine] >= DAWDLES_IN_A_ROW
+    def _set_dawdlers_aside(self, pulls: Mapping[int, int], now: float) -> None:
+        for machine in (self._devices & pulls.keys()) - self._dispatcher.aside.keys():
+            limit_s = self._timing.deadline_s / 2 + 2 * self._timing.read_s * pulls[machine]
+            if not self._has_dawdled(machine, limit_s):
+                self._dawdles_in_a_row[machine] = 0
+                continue
+            self._dawdles_in_a_row[machine] += 1
+            if self._dawdles_in_a_row[machine] >= _DAWDLES_IN_A_ROW:
+                reason = (
+                    f"{_DAWDLES_IN_A_ROW} replies in a row took over {limit_s:g} s, far more than "
+                    "read_s allows for"
+                )
+                self._dispatcher.set_aside(machine, Dawdling, reason, now)
+
+    def _has_dawdled(self, machine: int, limit_s: float) -> bool:
+        """Whether its latest reply took over `limit_s`, while most others took under half that."""
+        if self._took_s[machine] <= limit_s:
+            return False
+        others = [took_s for other, took_s in self._took_s.items() if other != machine]
+        return bool(others) and median(others) < limit_s / 2
 
 
 class Throttle:
-    """Finds the rate that a broker takes. There is no limit until the broker drops a message.
+    """Limits the agent's messages to the rate that the broker accepts.
 
-    Then the rate falls by 30% for each second with a drop, and rises by 10% for each second's
-    worth of messages.
+    There is no limit until the broker drops a message. From then on the rate falls by 30% for each
+    second with a drop, and rises by 10% for each second's worth of messages sent.
     """
 
     def __init__(self) -> None:
-        self.rate = math.inf
-        self._slowed_at = self._free_at = -math.inf
+        self.rate = math.inf  # messages a second
+        self._slowed_at = self._next_send_at = -math.inf
 
     def slow_down(self, now: float) -> None:
+        """Call this when the broker has dropped a message."""
         if now >= self._slowed_at + 1:
-            self.rate, self._slowed_at = max(0.7 * self.rate, _LEAST_RATE), now
-            if self.rate == math.inf:
-                self.rate = _FIRST_RATE
+            self._slowed_at = now
+            self.rate = _FIRST_RATE if self.rate == math.inf else max(0.7 * self.rate, _LEAST_RATE)
 
     def wait_s(self, now: float) -> float:
-        return max(self._free_at - now, 0)
+        """How long until the next message may go."""
+        return max(self._next_send_at - now, 0)
 
     def take(self, now: float) -> bool:
-        """Whether one more message may go now."""
-        if now < self._free_at:
+        """Whether one more message may go now. If so, it is counted as sent."""
+        if now < self._next_send_at:
             return False
-        self._free_at = max(self._free_at, now - _BURST_S) + 1 / self.rate
+        self._next_send_at = max(self._next_send_at, now - _BURST_S) + 1 / self.rate
         self.rate += 0.1
         return True

@@ -1,9 +1,13 @@
-"""Who can be selected. It changes with rounds and checks, never with the clock.
+"""Which machines can be selected. This changes with rounds and checks, never with the clock.
 
-A machine that goes silent stays selectable, missing its pulls, until the next check. That way the
-selections up to a check do not depend on the size of a batch. It may come back at once the first
-time. After that it sits out 1, 3, 7, … checks, up to 1,023. So does one whose reads keep failing.
-A batch's header may take a machine back sooner, which is how a device's pause ends within an hour.
+A machine that goes silent is marked unreachable at once, but stays selectable until the next check
+and misses its pulls. That way the selections up to a check do not depend on the size of a batch.
+
+It is then *paused*. The first time, it may return straight after that check. Each later time it
+first sits out 1, 3, 7, … checks, up to 1,023. A machine whose reads keep failing is paused in the
+same way. A batch's header can end a pause early, which is how a device's is kept under an hour.
+
+The simulator compiles most of these functions, so they are plain loops over arrays.
 """
 
 from typing import NamedTuple
@@ -15,41 +19,48 @@ from banditfleet_agent.evidence import Evidence, new_rewards
 from banditfleet_core.arrays import Flags, Ints
 
 _MOST_STRIKES = 10
-_MOST_DOUBLINGS = 30  # by then the wait outlasts any run
-# A miss costs the whole fleet a deadline, so it is remembered for as long as the longest pause.
+_MOST_DOUBLINGS = 30  # of the wait for readmission; by then it is longer than any run
+
+# One strike is forgiven for every so many checks that pass between a pause and the next. A silence
+# makes the whole fleet wait for a deadline, so it is remembered for as long as the longest pause.
 _CHECKS_TO_FORGIVE_SILENCE = 1 << _MOST_STRIKES
 _CHECKS_TO_FORGIVE_FAILURES = 8
 
-# A machine's deficit is the number of its failed reads less the number of its good ones.
 _DEFICIT_TO_SIT_OUT = 48
-_MOST_DEFICIT_IN_A_CHECK = 16
+_MOST_DEFICIT_IN_A_CHECK = 16  # so that it takes three bad checks to pause a machine
 
 
 class Roster(NamedTuple):
-    """By machine, but for `checks`, which is one number: the checks so far."""
+    """Each array has one entry for each machine, except `checks`.
+
+    Snapshots store the arrays under these names, and users' rules may read them.
+    """
 
     selectable: Flags
     excluded: Flags
-    suspect: Flags
+    suspect: Flags  # convicted, but kept because the fleet needs h machines
     unreachable: Flags
-    sleeps: Flags  # it has slept at some time
-    uneven_at: Ints  # the last round in which its chance of selection was not the others', or 0
-    returned_at: Ints  # the last round before it became selectable again
-    strikes: Ints
-    paused_until: Ints  # a check's number
-    deficit: Ints
-    dead_arm: Ints  # the command that gave nothing but failed reads when last any failed, or -1
-    readmit_at: Ints  # the round from which it is readmitted unasked, or 0
-    readmissions: Ints
-    checks: Ints
+    sleeps: Flags  # it has slept at least once
+    # The last round in which its chance of being selected differed from the others', because it was
+    # asleep, just woken or late with a reply. 0 if there was none.
+    uneven_at: Ints
+    returned_at: Ints  # the round after which it last became selectable
+    strikes: Ints  # its pauses that are not yet forgiven; each doubles the next pause
+    paused_until: Ints  # it may return once `checks` has reached this
+    deficit: Ints  # its failed reads less its good ones, never below 0; see `pause_failing`
+    dead_arm: Ints  # a command that gave only failed reads in the last check that had any, or -1
+    readmit_at: Ints  # the round from which `readmit_after` readmits it, or 0
+    readmissions: Ints  # how often it has been readmitted
+    checks: Ints  # a single number: the checks so far
 
     @property
     def pool(self) -> list[int]:
+        """The selectable machines."""
         return listed(self.selectable)
 
     @property
     def missing(self) -> list[int]:
-        """The machines that are unreachable, and would be welcome back."""
+        """The machines that are unreachable but not excluded."""
         return listed(self.unreachable & ~self.excluded)
 
     def status(self, machine: int) -> Status:
@@ -61,6 +72,7 @@ class Roster(NamedTuple):
 
 
 def listed(flags: Flags) -> list[int]:
+    """The numbers of the machines whose flag is set."""
     machines: list[int] = flags.nonzero()[0].tolist()
     return machines
 
@@ -74,35 +86,38 @@ def new_roster(machines: int) -> Roster:
 
 
 def lose(roster: Roster, machine: int) -> None:
-    """The machine has gone silent."""
+    """Pause a machine that has missed its deadline."""
     _pause(roster, machine, _CHECKS_TO_FORGIVE_SILENCE)
 
 
 def _pause(roster: Roster, machine: int, checks_to_forgive: int) -> None:
-    served = roster.checks[0] - roster.paused_until[machine]
-    strikes = max(roster.strikes[machine] - served // checks_to_forgive, 0)
+    checks_since_last_pause = roster.checks[0] - roster.paused_until[machine]
+    forgiven = checks_since_last_pause // checks_to_forgive
+    strikes = max(roster.strikes[machine] - forgiven, 0)
     roster.strikes[machine] = min(strikes + 1, _MOST_STRIKES)
     roster.paused_until[machine] = roster.checks[0] + (1 << strikes)
     roster.unreachable[machine] = True
 
 
-def longest_pause(losses: int) -> int:
-    """The most checks that pass before a machine may return, once it was lost that many times."""
-    return 1 << min(losses - 1, _MOST_STRIKES)
+def longest_pause(silences: int) -> int:
+    """The most checks that a machine can be paused for when it has gone silent this many times."""
+    return 1 << min(silences - 1, _MOST_STRIKES)
 
 
 def mark_absent(roster: Roster, machine: int) -> None:
-    """The machine never showed up. It may come at any time."""
+    """Stop selecting a machine that did not show up or wake. It may return as soon as it does."""
     roster.paused_until[machine] = roster.checks[0]
     roster.unreachable[machine], roster.selectable[machine] = True, False
 
 
 def may_return(roster: Roster, machine: int) -> bool:
+    """Whether it is unreachable but not excluded, and its pause is over."""
     missing = roster.unreachable[machine] and not roster.excluded[machine]
     return bool(missing and roster.checks[0] >= roster.paused_until[machine])
 
 
 def take_back(roster: Roster, machine: int, after_round: int) -> None:
+    """Make the machine selectable again, and end its pause."""
     if not roster.selectable[machine]:
         roster.returned_at[machine] = after_round
     roster.unreachable[machine], roster.selectable[machine] = False, True
@@ -114,7 +129,7 @@ def is_convicted(roster: Roster, machine: int) -> bool:
 
 
 def readmit(roster: Roster, machine: int, after_round: int) -> None:
-    """Lift a verdict. A machine that is unreachable as well returns once it answers."""
+    """Lift a verdict. If the machine is also unreachable, it is selected only once it answers."""
     if roster.excluded[machine] and not roster.unreachable[machine]:
         take_back(roster, machine, after_round)
     roster.excluded[machine] = roster.suspect[machine] = False
@@ -124,9 +139,10 @@ def readmit(roster: Roster, machine: int, after_round: int) -> None:
 
 
 def has_served(roster: Roster, machine: int, round: int, readmit_after: int) -> bool:
-    """Whether to readmit it unasked. Ask at each check: the first after a verdict starts the wait.
+    """Whether a convicted machine has waited long enough to be readmitted automatically.
 
-    The wait is `readmit_after` rounds, doubled for each earlier readmission. 0 is for ever.
+    Call this at every check, because the first call after the verdict starts the wait. The wait is
+    `readmit_after` rounds, doubled for each earlier readmission. If that is 0, it never ends.
     """
     if readmit_after == 0 or not is_convicted(roster, machine):
         return False
@@ -137,35 +153,40 @@ def has_served(roster: Roster, machine: int, round: int, readmit_after: int) -> 
 
 
 def pass_check(roster: Roster) -> None:
+    """Count a check, and stop selecting the machines that are now excluded or unreachable."""
     roster.checks[0] += 1
     for machine in range(len(roster.selectable)):
         roster.selectable[machine] = not (roster.excluded[machine] or roster.unreachable[machine])
 
 
 def pause_failing(roster: Roster, evidence: Evidence) -> None:
-    """Make each machine sit out whose reads have failed more often than not, check after check.
+    """Pause each machine whose reads have failed more often than not, for several checks.
 
-    A policy stays on a dead arm until the next check, and tries it for many checks in a row before
-    it gives up. So further checks in which that one command gives nothing do not count.
+    One dead arm should not pause a machine whose other arms work. But a policy learns of failures
+    only at a check, and tries a dead arm for many checks in a row before it gives up. So after the
+    first such check, the deficit does not grow while that same command gives nothing.
     """
     arms = evidence.counts.shape[1]
     for machine in range(len(roster.deficit)):
-        failed = good = worst = 0
+        failed = good = 0
         for command in range(arms):
             failed += evidence.new_failures[machine, command]
             good += new_rewards(evidence, machine, command)
-        most = _MOST_DEFICIT_IN_A_CHECK
+        most_growth = _MOST_DEFICIT_IN_A_CHECK
         if failed > 0:
+            worst = 0  # the command with the most failed reads
             for command in range(arms):
                 if evidence.new_failures[machine, command] > evidence.new_failures[machine, worst]:
                     worst = command
-            dead = arms > 1 and new_rewards(evidence, machine, worst) == 0
-            if dead and worst == roster.dead_arm[machine]:
-                most = 0
-            roster.dead_arm[machine] = worst if dead else -1
-        roster.deficit[machine] = max(roster.deficit[machine] + min(failed - good, most), 0)
+            is_dead = arms > 1 and new_rewards(evidence, machine, worst) == 0
+            if is_dead and worst == roster.dead_arm[machine]:
+                most_growth = 0
+            roster.dead_arm[machine] = worst if is_dead else -1
+        growth = min(failed - good, most_growth)
+        roster.deficit[machine] = max(roster.deficit[machine] + growth, 0)
         if roster.deficit[machine] >= _DEFICIT_TO_SIT_OUT:
-            roster.deficit[machine] = _DEFICIT_TO_SIT_OUT - 1  # one more bad check sends it out
+            # When it returns, a single bad check is enough to pause it again.
+            roster.deficit[machine] = _DEFICIT_TO_SIT_OUT - 1
             roster.dead_arm[machine] = -1
             if not (roster.unreachable[machine] or roster.excluded[machine]):
                 _pause(roster, machine, _CHECKS_TO_FORGIVE_FAILURES)

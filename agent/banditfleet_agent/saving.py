@@ -1,4 +1,4 @@
-"""The agent's state as plain data, for a snapshot or for an agent with other settings."""
+"""Helpers for copying the agent's state: to and from a snapshot, or into a changed fleet."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,25 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 Saved = dict[str, Any]
-"""Each value is an array, another `Saved`, or made of JSON's lists, numbers and text.
+"""Some state as plain data. Each value is an array, another `Saved`, or something JSON can hold.
 
-It holds the live arrays and no copies, so use it before the agent goes on.
+The arrays are the agent's own, not copies, so use it before the agent takes its next batch. The
+keys are stored in users' run folders.
 """
 
 
 class Kept(NamedTuple):
-    """The machines that a changed fleet keeps: their numbers before it, and after."""
+    """The machines that stay when a fleet changes. Number `before[i]` becomes `after[i]`."""
 
     before: list[int]
     after: list[int]
 
 
 def arrays(table: Any) -> dict[str, NDArray[Any]]:
-    """The fields of a named tuple that are arrays."""
+    """The fields of a named tuple that are arrays, by name."""
     return {name: each for name, each in table._asdict().items() if isinstance(each, np.ndarray)}
 
 
 def fill(targets: Mapping[str, NDArray[Any]], saved: Saved) -> None:
+    """Overwrite each target, in place, with the saved array of the same name."""
     for name, target in targets.items():
         if target.shape != saved[name].shape:
             raise ValueError(f"{name} has the shape {saved[name].shape}, not {target.shape}")
@@ -33,6 +35,6 @@ def fill(targets: Mapping[str, NDArray[Any]], saved: Saved) -> None:
 
 
 def move_rows(targets: Mapping[str, NDArray[Any]], saved: Saved, kept: Kept) -> None:
-    """`fill`, for arrays by machine whose machines have other numbers now."""
+    """For arrays with one row for each machine: copy each kept machine's row to its new number."""
     for name, target in targets.items():
         target[kept.after] = saved[name][kept.before]

@@ -1,4 +1,8 @@
-"""Selecting h machines uniformly in each round (Algorithm 2, lines 4 and 21)."""
+"""Selects h machines uniformly at random in each round (Algorithm 2, lines 4 and 21).
+
+For speed, rounds are drawn a block at a time. The result for a block is one integer for each
+machine, its *mask*, whose bit i says whether the block's round i selects that machine.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -7,36 +11,36 @@ from banditfleet_core.arrays import Ints
 from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.streams import uniform
 
-BLOCK = 32
-"""The most rounds drawn at once. Each is one bit of a machine's mask."""
+BLOCK = 32  # the most rounds in a block
 
+# Each byte's eight bits, lowest first.
 _BITS = [bytes(byte >> bit & 1 for bit in range(8)) for byte in range(256)]
 
 
 def select(key: int, first: int, last: int, pool: Sequence[int], h: int) -> dict[int, list[int]]:
-    """The rounds in `first`..`last` of each machine that is selected at all.
+    """By machine, the rounds from `first` to `last` that select it. One with none is left out.
 
-    A round's draw depends on the key, the round and the pool alone, so batches of any size agree.
+    A round's selection depends only on the key, the round and the pool, not on the batch's size.
     """
     selected: dict[int, list[int]] = {machine: [] for machine in sorted(pool)}
     masks, picks = [0] * len(selected), [0] * BLOCK
     for start in range(first, last + 1, BLOCK):
         length = min(BLOCK, last + 1 - start)
         draw(key, start, length, h, masks, picks)
-        numbers = list(range(start, start + length))
+        block = list(range(start, start + length))
         for rounds, mask in zip(selected.values(), masks, strict=True):
             if mask == (1 << length) - 1:
-                rounds += numbers
+                rounds += block
             elif mask:
-                octets = mask.to_bytes(BLOCK // 8, "little")
-                rounds += compress(numbers, b"".join(map(_BITS.__getitem__, octets)))
+                bits = b"".join(map(_BITS.__getitem__, mask.to_bytes(BLOCK // 8, "little")))
+                rounds += compress(block, bits)
     return {machine: rounds for machine, rounds in selected.items() if rounds}
 
 
 def select_woken_first(
     key: int, first: int, last: int, pool: Sequence[int], h: int, woken: Sequence[int]
 ) -> dict[int, list[int]]:
-    """Each of `woken` gets round `first` and no other. The rest is drawn as by `select`."""
+    """Like `select`, but each machine in `woken` gets round `first`, with no draw, and no other."""
     if not woken:
         return select(key, first, last, pool, h)
     others = sorted(set(pool).difference(woken))
@@ -49,25 +53,26 @@ def select_woken_first(
 def draw(
     key: int, start: int, length: int, h: int, masks: list[int] | Ints, picks: list[int] | Ints
 ) -> None:
-    """Set bit i of `masks[place]` if round `start` + i selects the machine at that place.
+    """Fill `masks`, which has one entry for each machine in the pool, for one block of rounds.
 
-    This is Floyd's sampling algorithm, run for `length` rounds side by side: each step draws a
-    place up to `top`, and takes `top` itself in the rounds that already have that place.
+    `picks` is scratch space. This is Floyd's sampling algorithm, run for `length` rounds side by
+    side. Each step picks a position from 0 to `top`. In the rounds that have already chosen that
+    position, it chooses `top` instead.
     """
     size = len(masks)
-    steps = min(h, max(size - h, 0))  # where fewer sit out than play, draw those instead
-    for place in range(size):
-        masks[place] = 0
+    steps = min(h, max(size - h, 0))  # if fewer machines are left out than selected, draw those
+    for position in range(size):
+        masks[position] = 0
     for step in range(steps):
         top = size - steps + step
-        for bit in range(length):  # on its own, this loop compiles to vector instructions
+        for bit in range(length):  # a loop of its own, so that it compiles to vector instructions
             picks[bit] = int(uniform(key, (start + bit) * MAX_MACHINES + step) * (top + 1))
-        taken = 0
+        already_chosen = 0
         for bit in range(length):
-            place = picks[bit]
-            taken |= masks[place] & 1 << bit
-            masks[place] |= 1 << bit
-        masks[top] |= taken
-    if steps != h:
-        for place in range(size):
-            masks[place] ^= (1 << length) - 1
+            position = picks[bit]
+            already_chosen |= masks[position] & (1 << bit)
+            masks[position] |= 1 << bit
+        masks[top] |= already_chosen
+    if steps != h:  # the machines that were drawn are those to leave out
+        for position in range(size):
+            masks[position] ^= (1 << length) - 1

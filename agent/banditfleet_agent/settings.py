@@ -1,4 +1,4 @@
-"""All that the agent is told. It never learns the means or who is faulty."""
+"""All that the agent is told. It never learns the arms' means or which machines are faulty."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,20 +13,22 @@ from banditfleet_core.usercode.policies import UserPolicy
 
 @dataclass(frozen=True)
 class Exclusion:
+    """A scenario's `[exclusion]` table, with its defaults resolved."""
+
     rules: Literal["calibrated", "paper", "none"]
     delta: float
     check_every: int
-    honest: int  # the least number of honest machines
+    honest: int  # at least this many machines are assumed to be honest
     same_arms: bool
     tolerance: float
     allow_drift: bool
     c1: float  # (2 + √λ)², which Algorithm 2 needs for its threshold ζ
-    # Algorithm 2 as printed: the factors in η and ζ, and the lines that exclude.
+    # For Algorithm 2: the factors in η and ζ, and the lines to use. The defaults are the paper's.
     eta_factor: float = 4.0
     zeta_factor: float = 4.0
     lines: Sequence[int] = (12, 13, 15, 18)
-    extra_rules: Sequence[str] = ()  # users' files
-    readmit_after: int | None = None  # rounds
+    extra_rules: Sequence[str] = ()  # the names of users' own rule files
+    readmit_after: int | None = None  # in rounds
 
 
 @dataclass(frozen=True)
@@ -35,22 +37,22 @@ class Timing:
 
     deadline_s: float = 10.0
     read_s: float = 1.0  # added to a device's deadline for each pull that it is asked for
-    round_s: float = 0.0
+    round_s: float = 0.0  # the length of a round, or 0 to run as fast as the machines answer
     start_timeout_s: float = 60.0
 
 
 @dataclass(frozen=True)
 class MachinePolicy:
-    """Machines that run the same policy with the same settings share one of these."""
+    """A machine's policy. Machines with the same policy and settings share one instance."""
 
-    told: Policy  # what the hello says
-    own: UserPolicy | None = None
+    told: Policy  # as the hello describes it to the machine
+    own: UserPolicy | None = None  # set if it is a user's own code
 
 
 class Draw(NamedTuple):
-    """The fleet from which the panel was drawn."""
+    """The fleet from which the panel, a large fleet's fixed set of peers, was last drawn."""
 
-    number: int  # 0 for the run's first fleet, and then 1, 2, …
+    number: int  # 0 for the run's first draw, and 1, 2, … for those after changes of the fleet
     machines: tuple[str, ...]
     honest: int
 
@@ -59,28 +61,30 @@ class Draw(NamedTuple):
 class AgentSettings:
     seed: int
     rounds: int
-    h: int
-    machines: tuple[str, ...]
-    devices: frozenset[str]
+    h: int  # the number of machines selected in each round
+    machines: tuple[str, ...]  # the ids of all machines, emulated or not
+    devices: frozenset[str]  # the ids of those that are not emulated
     arms: tuple[str, ...]
     policy: Policy
     exclusion: Exclusion
     batch: int  # the most rounds in one request; a batch also ends at each check
     timing: Timing
-    policies: Mapping[str, MachinePolicy] = field(default_factory=dict)  # in place of `policy`
-    readmissions: Sequence[tuple[int, str]] = ()  # scheduled: after which round, and whom
-    runs_user_code: bool = False  # some emulated machine runs a class or a file of the user's
-    most_machines: int = 0  # in an earlier fleet of this run, if it was changed
+    policies: Mapping[str, MachinePolicy] = field(default_factory=dict)  # by id; overrides `policy`
+    readmissions: Sequence[tuple[int, str]] = ()  # scheduled ones: the round, and the machine's id
+    runs_user_code: bool = False  # whether any emulated machine runs a user's own code
+    # These two are set only if the run has been resumed with changes.
+    most_machines: int = 0  # the size of its largest fleet so far
     changed_draw: Draw | None = None
     modules: UserModules = field(default_factory=UserModules, compare=False)  # for users' rules
-    # Given when a record is only read. No user's code runs then: its verdicts are taken from these.
+    # A record's verdicts, if the record is only being read. Reading must not run users' code, so
+    # the verdicts that depend on that code are taken from here.
     recorded: Sequence[Convicted] | None = None
 
     def policy_of(self, machine: str) -> Policy:
         return self.policies[machine].told if machine in self.policies else self.policy
 
     def judges_like(self, other: "AgentSettings") -> bool:
-        """Whether a change from the other settings to these is one of timing alone."""
+        """Whether these have the same machines, h and rounds as `other`, and so judge alike."""
         return (self.machines, self.h, self.rounds) == (other.machines, other.h, other.rounds)
 
     @property
@@ -89,6 +93,7 @@ class AgentSettings:
 
     @property
     def judges_by_user_code(self) -> bool:
+        """Whether a verdict can depend on a user's own rule, or on their policy's index."""
         indexed = any(each.own and each.own.has_index for each in self.policies.values())
         return self.exclusion.rules == "calibrated" and (
             indexed or bool(self.exclusion.extra_rules)
@@ -96,9 +101,10 @@ class AgentSettings:
 
     @property
     def period(self) -> int:
-        """The rounds from one weighing of the evidence to the next.
+        """For how many rounds pulls are collected before the rules compare them.
 
-        Pairing needs about four pulls of each machine, so it may wait for several checks.
+        It is usually `check_every`. But to pair two machines' pulls, the calibrated rules need
+        about four of each, so in a large fleet they wait for several checks.
         """
         check_every = self.exclusion.check_every
         if self.exclusion.rules != "calibrated":

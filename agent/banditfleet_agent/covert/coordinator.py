@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from banditfleet_agent.coordinator import RunUntil, notices
+from banditfleet_agent.coordinator import RunUntil
 from banditfleet_agent.covert.ledger import Ledger
 from banditfleet_agent.covert.strategy import CovertSettings, PullRecord, Strategy
 from banditfleet_agent.dispatcher import Dispatcher
@@ -84,14 +84,14 @@ class CovertCoordinator:
         """Whether it has gone as far as `run_until` asked."""
         return self._asked_at is None and self.strategy.ledger.steps > self._until
 
-    def run_until(self, goal: RunUntil) -> None:
-        """Make the pulls up to step `goal.until`."""
-        self._until = goal.until
+    def run_until(self, order: RunUntil) -> None:
+        """Make the pulls up to step `order.until`."""
+        self._until = order.until
 
     def step(self, now: float) -> float:
-        """Do what can be done now, and say when to call again if no message comes."""
-        if self.dispatcher.notices:
-            self._journal.write_events(notices(self.dispatcher, self.recorded.steps))
+        """Do what can be done now, and return when to call again if no message comes."""
+        if events := self.dispatcher.take_events(self.recorded.steps):
+            self._journal.write_events(events)
             self._journal.commit()
         if self.dispatcher.busy:
             return math.inf

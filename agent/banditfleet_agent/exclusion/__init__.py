@@ -1,4 +1,4 @@
-"""The rule sets that decide who is excluded, and their base class. See docs/rules.md."""
+"""The rule sets that decide who is excluded, and their base class. See docs/reference/rules.md."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,11 +12,11 @@ from banditfleet_agent.settings import AgentSettings
 
 @dataclass(frozen=True)
 class Standings:
-    """Each machine's best command over its whole history, and how near it is to a verdict."""
+    """For the live view, by machine: its best command so far, and how near it is to a verdict."""
 
     commands: list[int]
-    means: list[float]
-    nearness: list[float] | None  # from 0 to 1, under the rules that have such a measure
+    means: list[float]  # that command's mean reward
+    nearness: list[float] | None  # from 0 to 1, or None if the rules have no such measure
 
 
 def next_multiple(after_round: int, step: int) -> int:
@@ -24,7 +24,7 @@ def next_multiple(after_round: int, step: int) -> int:
 
 
 class Rules:
-    """What every rule set offers the agent. On its own it is `rules = "none"`."""
+    """The base class of the rule sets. By itself it is `rules = "none"`, and excludes nobody."""
 
     def __init__(self, settings: AgentSettings, evidence: Evidence, roster: Roster) -> None:
         self._settings, self._evidence, self._roster = settings, evidence, roster
@@ -35,11 +35,11 @@ class Rules:
         return next_multiple(after_round, settings.exclusion.check_every)
 
     def check(self, round: int) -> list[Event]:
-        """Judge, and mark the convicted in the roster. Call it at each `next_check`, in order."""
+        """Apply the rules, and mark the convicted in the roster. Call it at each `next_check`."""
         return []
 
     def start_check(self) -> None:
-        """Begin gathering evidence for the next check."""
+        """Call this after the check that ends a period, to begin collecting pulls for the next."""
         start_check(self._evidence)
 
     def readmit(self, machine: int, after_round: int) -> None:
@@ -47,24 +47,24 @@ class Rules:
         raise NotImplementedError
 
     def probation(self, machine: int) -> int:
-        """The checks that a readmitted machine must yet stay for, before it serves as a peer."""
+        """How many more checks a readmitted machine must pass before it serves as a peer."""
         return 0
 
     def take_over(self) -> None:
-        """Begin to judge in the middle of a run, whose checks so far were made by other rules."""
+        """Start in the middle of a run, after earlier rounds were replayed without `check`."""
 
     def prepare(self, rounds: int) -> None:
-        """Get ready to judge so many rounds as fast as they come."""
+        """Say that this many rounds are about to be judged, so that the rules may compile first."""
 
     def save(self) -> Saved:
-        """All that the rules have learnt, apart from the evidence and the roster."""
+        """The rules' own state, without the evidence and the roster."""
         return {}
 
     def restore(self, saved: Saved) -> None:
-        """Take up what rules for the same machines have saved."""
+        """Load what `save` returned for the same machines."""
 
     def inherit(self, before: Self, kept: Kept) -> None:
-        """Take up what the rules of a fleet with other devices have learnt."""
+        """Take over the state of the rules from before devices were added or removed."""
 
     def explain_all_excluded(self) -> str:
         return "Every machine was excluded."
@@ -73,8 +73,9 @@ class Rules:
         counts, sums = self._evidence.counts, self._evidence.sums
         machines = range(len(counts))
         commands = [leading_command(counts, sums, each) for each in machines]
-        cells = sums[machines, commands].tolist(), counts[machines, commands].tolist()
-        return Standings(commands, list(map(mean_reward, *cells)), self._nearness())
+        best_sums, best_counts = sums[machines, commands], counts[machines, commands]
+        means = list(map(mean_reward, best_sums.tolist(), best_counts.tolist()))
+        return Standings(commands, means, self._nearness())
 
     def _nearness(self) -> list[float] | None:
         return None

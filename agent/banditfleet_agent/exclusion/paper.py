@@ -1,4 +1,4 @@
-"""`rules = "paper"`: Algorithm 2 of Chang and Bloch, under its own line numbers.
+"""`rules = "paper"`: Algorithm 2 of Chang and Bloch. Line numbers refer to the paper.
 
 The paper judges before round t on the data up to t−1. Here `round` is that t−1.
 Lines 4 and 21 are `selection.select`, and lines 5 and 22 are the policy `ct_ucb`.
@@ -49,18 +49,22 @@ def terms_of(settings: AgentSettings) -> PaperTerms:
 
 
 def warm_up(rounds: int) -> int:
-    """Line 2: nobody is judged while t ≤ √n·ln n. Line 13 needs two rounds in any case."""
+    """Line 2: nobody is judged while t ≤ √n·ln n. It is at least 2, as line 13 divides by √ln t."""
     return max(2, int(math.sqrt(rounds) * math.log(rounds)))
 
 
 def next_judged_round(after_round: int, terms: PaperTerms) -> int:
-    """Every round from the last but one of the warm-up on, since line 18 looks one round back."""
+    """The next round after which to call `judge_round`.
+
+    After the warm-up that is every round. It starts one round early, since line 18 compares with
+    the round before. Until then it is every `check_every` rounds, as for the other rule sets.
+    """
     start = max(terms.warm_up - 1, after_round + 1)
     return min(next_multiple(after_round, terms.check_every), start)
 
 
 def fleet_best(counts: Ints, sums: Floats, active: Ints, leaders: Ints) -> float:
-    """Line 7: the highest mean of any active machine's any command."""
+    """Line 7: the highest mean over all active machines and all commands."""
     best = 0.0
     for machine in active:
         leader = leaders[machine]
@@ -90,7 +94,7 @@ def least_count(round: int) -> float:
 
 
 def lead(counts: Ints, sums: Floats, machine: int, leader: int) -> float:
-    """The left side of line 15, for the command that comes closest to the leading one."""
+    """The left side of line 15: the leading command's mean less the second highest mean."""
     second = -math.inf
     for command in range(counts.shape[1]):
         if command != leader:
@@ -108,7 +112,11 @@ def judge_round(
     former_leaders: Ints,
     lines: Ints,
 ) -> int:
-    """Lines 6 to 19. Write in `lines` the first line that puts a machine in J, and return |J|."""
+    """Lines 6 to 19: find J, the set of machines to exclude, and return its size.
+
+    For each machine in J, `lines` gets the number of the first line that put it there. `leaders`
+    and `former_leaders` get each machine's leading command, now and at the previous call.
+    """
     for machine in active:
         former_leaders[machine] = leaders[machine]
         leaders[machine] = leading_command(counts, sums, machine)  # line 9
@@ -176,16 +184,16 @@ class PaperRules(Rules):
             return []
         self._lines_used.update(lines[lines > 0].tolist())
         best = float(fleet_best(counts, sums, active, self._leaders))
-        widest = eta(self._terms.eta_factor, counts, active, self._leaders)
+        widest_gap = eta(self._terms.eta_factor, counts, active, self._leaders)
         self._roster.excluded[lines > 0] = True  # line 20
         return [
-            self._explain(machine, line, round, best, widest)
+            self._explain(machine, line, round, best, widest_gap)
             for machine, line in enumerate(lines.tolist())
             if line
         ]
 
     def take_over(self) -> None:
-        """Line 18 looks one round back."""
+        """Line 18 needs the leading commands of the round before."""
         counts, sums = self._evidence.counts, self._evidence.sums
         self._leaders[:] = [leading_command(counts, sums, each) for each in range(len(counts))]
 
@@ -200,16 +208,16 @@ class PaperRules(Rules):
         return {"leaders": self._leaders, "former_leaders": self._former_leaders}
 
     def explain_all_excluded(self) -> str:
-        """It names the lines that excluded someone, and line 15 if nobody could have passed it."""
+        """Name the lines that excluded a machine, and also line 15 if no machine could pass it."""
         terms, lines = self._terms, set(self._lines_used)
-        too_high = terms.zeta > 1 and len(self._settings.arms) > 1
-        if terms.line_15 and too_high:
+        zeta_too_high = terms.zeta > 1 and len(self._settings.arms) > 1
+        if terms.line_15 and zeta_too_high:
             lines.add(15)
         demands = {
             12: "line 12 allows no best mean η or more below the fleet's",
             13: "line 13 asks for the leading command t/√ln t times in t rounds",
             15: f"line 15 asks the best command to lead by ζ = {terms.zeta:.2f}"
-            + " though means lie in [0, 1]" * too_high,
+            + (" though means lie in [0, 1]" if zeta_too_high else ""),
             18: "line 18 allows no change of leading command",
         }
         return (
