@@ -7,7 +7,7 @@ import math
 
 from banditfleet_core.registry import Setting
 
-SETTINGS = {"window": Setting(int, 500, "how many of its last pulls a machine goes by.")}
+SETTINGS = {"window": Setting(int, 500, "how many of its latest pulls a machine remembers.")}
 
 
 def exploration(run):

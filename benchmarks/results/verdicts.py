@@ -32,7 +32,7 @@ FAULTS = {
     "shift": corrupted("shift"),
     "shift, late": corrupted("shift") | LATE,
 }
-SKIES = {
+DRIFTS = {
     "Steady": {},
     **{
         f"Nights of {length:,}": drifting(in_turn(ARMS, dimmed(ARMS, 0), length, ROUNDS))
@@ -51,7 +51,7 @@ PRECISE_FAULTS = {
     "defective 0.3": defective(0.3) | TURN,
 }
 _DUSK = in_turn(PRECISE_ARMS, dimmed(PRECISE_ARMS, 0.5), 720, PRECISE_ROUNDS)
-PRECISE_SKIES = {
+PRECISE_DRIFTS = {
     "Steady": {"arms": PRECISE_ARMS, "reward_sd": 0.01},
     "Nights of 720": drifting(_DUSK) | {"reward_sd": 0.01},
 }
@@ -59,8 +59,8 @@ PRECISE_SKIES = {
 
 def section(folder: Path, quick: bool) -> str:
     runs = 1 if quick else 200
-    bernoulli, wronged = _table(ROUNDS, FAULTS, SKIES, runs)
-    precise, also_wronged = _table(PRECISE_ROUNDS, PRECISE_FAULTS, PRECISE_SKIES, runs)
+    bernoulli, wronged = _table(ROUNDS, FAULTS, DRIFTS, runs)
+    precise, also_wronged = _table(PRECISE_ROUNDS, PRECISE_FAULTS, PRECISE_DRIFTS, runs)
     return f"""
 ## Rounds to a verdict
 
@@ -90,10 +90,10 @@ caught once that value moves.
 """
 
 
-def _table(rounds: int, faults: dict, skies: dict, runs: int) -> tuple[str, int]:
+def _table(rounds: int, faults: dict, drifts: dict, runs: int) -> tuple[str, int]:
     """The table, and the number of runs that convicted an honest machine."""
     rows, wronged = {name: [name] for name in faults}, 0
-    for keys in skies.values():
+    for keys in drifts.values():
         for name, noise in faults.items():
             machines = [{"id": "good", "count": 4}, {"id": "faulty", "noise": noise}]
             scenario = fleet(rounds, None, machines=machines, exclusion=DEVICE_RULES, **keys)
@@ -101,7 +101,7 @@ def _table(rounds: int, faults: dict, skies: dict, runs: int) -> tuple[str, int]
             wronged += round(sweep.cells[0].figures.wronged.value * runs)
             excluded_at = [run.machines["faulty"].excluded_at for run in sweep.runs]
             rows[name].append(_delay(excluded_at, noise))
-    return table(["Fault", *skies], rows.values()), wronged
+    return table(["Fault", *drifts], rows.values()), wronged
 
 
 def _delay(excluded_at: list[int | None], noise: dict[str, Any]) -> str:

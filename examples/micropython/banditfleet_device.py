@@ -18,7 +18,7 @@ MAX_ARMS = 100  # so that a request fits a small heap
 MAX_SLEEP_S = 604800
 PING_MS = 10000  # after this much silence it pings, and after as much again it reconnects
 TIMEOUT_S = 5
-WIFI_MS = 15000  # what a join may take
+WIFI_MS = 15000  # how long joining the network may take
 
 _LAST_SESSION = 0x3FFFFFFF
 _REFUSALS = {
@@ -100,7 +100,7 @@ def serve(
         except MQTTException as error:
             code = error.args[0]
             print("The broker refused", user, "with code", code, "-", _REFUSALS.get(code))
-        except Exception as error:  # umqtt meets a closed socket with an IndexError, among others
+        except Exception as error:  # on a closed socket, umqtt raises IndexError among others
             print("No connection to", host, "-", repr(error))
         finally:
             if client.sock:
@@ -115,7 +115,7 @@ def serve(
 
 
 def _variable(name):
-    """A board has no environment."""
+    """An environment variable on the Unix port, or None on a board, which has none."""
     return os.getenv("BANDITFLEET_" + name) if hasattr(os, "getenv") else None
 
 
@@ -282,7 +282,7 @@ class _Client(MQTTClient):
 
     @sock.setter
     def sock(self, tcp):
-        """Each version of umqtt has its own way with TLS and timeouts, and all assign this."""
+        """Versions of umqtt differ in TLS and timeouts, but all assign `sock`, so wrap it here."""
         self._sock = tcp and _Socket(tcp, self.tls, self.server)
 
     def open(self, topic, tls):
@@ -320,7 +320,7 @@ class _Client(MQTTClient):
         self.disconnect()
 
     def keep_alive(self):
-        """Between the readings of a long request."""
+        """Ping between the readings of a long request, so that the connection stays up."""
         if _ms_since(self.sock.written_at) > self.ping_ms:
             try:  # noqa: SIM105 (a board has no contextlib)
                 self.ping()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,9 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
+from banditfleet.cli import app
 from banditfleet.scenario.loading import load
 
 ROOT = Path(__file__).parents[2]
@@ -47,3 +50,14 @@ def test_a_python_block_runs(text, tmp_path):
     command = [sys.executable, *runner, "test_block.py"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("text", blocks("sh"))
+def test_a_shell_block_names_only_commands_options_and_examples_that_exist(text):
+    commands = get_command(app).commands
+    for line in re.findall(r"(?m)^\S*banditfleet (.*)", text.replace("\\\n", " ")):
+        name, *words = shlex.split(line, comments=True)
+        options = {option for parameter in commands[name].params for option in parameter.opts}
+        assert {word for word in words if word.startswith("--")} <= options, line
+    for path in re.findall(r"examples/[\w./]+", text):
+        assert (ROOT / path).exists()
