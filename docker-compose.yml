@@ -11,16 +11,15 @@ x-service: &service
   pull_policy: never
   init: true
   user: "10001:10001"
-  cap_drop: [ALL]
+  cap_drop: ["ALL"]
   security_opt: ["no-new-privileges:true"]
-  networks: [fleet]
 
 x-client: &client
   <<: *service
   environment:
     BANDITFLEET_PASSWORD_FILE: /private/password
     BANDITFLEET_NO_TLS: "1" # the fleet's network does not leave this computer
-  healthcheck: # it has a connection to the broker's port, which is written in hexadecimal
+  healthcheck: # is it connected to the broker? /proc/net/tcp has the port in hexadecimal
     test: [CMD, grep, -q, ":075B 01", /proc/net/tcp]
     interval: 5s
     start_period: 30s
@@ -54,6 +53,7 @@ services:
     environment:
       BANDITFLEET_SECRET_FILE: /private/secret
     volumes: ["broker:/private:ro"]
+    networks: [fleet]
     healthcheck:
       test: [CMD, bash, -c, "</dev/tcp/127.0.0.1/1883"]
       interval: 2s
@@ -65,6 +65,7 @@ services:
     <<: *client
     command: [banditfleet, container, agent]
     volumes: ["agent:/private:ro", "./runs:/runs:z"]
+    networks: [fleet]
     depends_on:
       broker: { condition: service_healthy }
       machine-good-1: { condition: service_started }
@@ -77,26 +78,31 @@ services:
     <<: *client
     command: [banditfleet, container, machine, "--id=good-1"]
     volumes: ["machine-good-1:/private:ro"]
+    networks: [fleet]
 
   machine-good-2:
     <<: *client
     command: [banditfleet, container, machine, "--id=good-2"]
     volumes: ["machine-good-2:/private:ro"]
+    networks: [fleet]
 
   machine-good-3:
     <<: *client
     command: [banditfleet, container, machine, "--id=good-3"]
     volumes: ["machine-good-3:/private:ro"]
+    networks: [fleet]
 
   machine-flaky:
     <<: *client
     command: [banditfleet, container, machine, "--id=flaky"]
     volumes: ["machine-flaky:/private:ro"]
+    networks: [fleet]
 
   machine-evil:
     <<: *client
     command: [banditfleet, container, machine, "--id=evil"]
     volumes: ["machine-evil:/private:ro"]
+    networks: [fleet]
 
 networks:
   fleet:

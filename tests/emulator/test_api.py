@@ -1,5 +1,4 @@
 import asyncio
-import signal
 import subprocess
 import sys
 
@@ -7,12 +6,9 @@ import psutil
 import pytest
 
 import banditfleet
-from banditfleet.runtime.supervisor import RunOverError, Supervisor
-from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
-from banditfleet.updates import Progress, ignore
-from tests.support.brokers import free_port
+from banditfleet.updates import Progress
 from tests.support.commands import is_alive, small, write
 
 
@@ -64,19 +60,6 @@ def test_a_run_fails_at_once_when_every_machine_has_died(tmp_path):
     scenario = write(tmp_path, small(policy={"name": "mine:Fatal"}, start_timeout_s=3_600))
     with pytest.raises(banditfleet.RunError, match=r"machines\.log\. No machine is left"):
         banditfleet.run(scenario, out=tmp_path / "out")
-
-
-async def test_a_fault_on_a_machine_that_hangs_is_not_waited_for_for_ever(tmp_path):
-    plan = load(small(start_timeout_s=0.2))
-    (tmp_path / "logs").mkdir()
-    supervisor = Supervisor(plan, tmp_path, "lab", ignore)
-    supervisor.url = f"mqtt://127.0.0.1:{free_port()}"
-    async with supervisor.process_group:
-        await supervisor.start_machines(["evil"])
-        await supervisor.signal(supervisor.hosts["evil"], signal.SIGSTOP)
-        with pytest.raises(RunOverError):
-            await supervisor.apply_to_link(Fault(0, "partition", "evil"))
-    assert "evil has hung for 0.2 s" in supervisor.problem
 
 
 def test_bad_input_is_an_input_error(tmp_path):

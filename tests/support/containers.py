@@ -9,7 +9,11 @@ from functools import cache
 
 import pytest
 
+from banditfleet.runtime.services import write_image
+from banditfleet.scenario.loading import load
+
 BASE_IMAGE = "debian:bookworm-slim"
+SENSOR = "import banditfleet; banditfleet.serve([0.9, 0.5, 0.1].__getitem__)"
 
 
 def _output(*command):
@@ -37,6 +41,18 @@ def docker(*arguments):
     done = subprocess.run(["docker", *arguments], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+@contextmanager
+def device_image(folder):
+    """The tag of an image that has banditfleet, for a device to run or to build on."""
+    (folder / "image").mkdir()
+    write_image(load(), folder / "image")
+    docker("build", "--quiet", "--tag", tag := f"test-{secrets.token_hex(4)}", folder / "image")
+    try:
+        yield tag
+    finally:
+        docker("rmi", "--no-prune", tag)
 
 
 class Project:
@@ -77,4 +93,5 @@ def project(folder):
     finally:
         print(made.compose("logs", "--no-color", "--tail=30"))  # shown if the test fails
         made.compose("down", "--volumes", "--remove-orphans", "--timeout=0")
-        _output("docker", "rmi", "--no-prune", f"banditfleet:{made.name}")
+        devices = _output("docker", "images", "--format={{.Repository}}", f"{made.name}-*").split()
+        _output("docker", "rmi", "--no-prune", f"banditfleet:{made.name}", *devices)

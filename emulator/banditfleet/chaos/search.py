@@ -171,7 +171,7 @@ class Search:
         async with self._launch(plan, out=folder, watch=watch) as launch:
             with suppress(RunOverError):
                 await launch.advance(self._plan.agent.rounds - 1)
-            exited = launch.supervisor.exited  # it is free to, once the run has ended
+            exited = launch.exited  # taken now, since a program may exit once the run has ended
             result = await launch.finish()
         verification = await asyncio.to_thread(verify, folder)
         unsound = [f"verify: {name}: {found[0]}" for name, found in verification.violations.items()]

@@ -224,7 +224,7 @@ def check_device(
     import tempfile
 
     from banditfleet import conformance
-    from banditfleet.runtime.programs import tail
+    from banditfleet.runtime.programs import log_name, tail
     from banditfleet_agent.settings import Timing
     from banditfleet_core.mqtt.endpoint import endpoint
     from banditfleet_core.names import checked_name
@@ -244,7 +244,7 @@ def check_device(
             result = asyncio.run(
                 conformance.check_program(program, fleet, id, arms, timing, folder)
             )
-            output = tail(folder / conformance.PROGRAM_LOG, _SHOWN_BYTES)
+            output = tail(folder / log_name(id), _SHOWN_BYTES)
     else:
         raise InputError(
             "Give either --broker, for a device that is running, or --command, to start one on a "

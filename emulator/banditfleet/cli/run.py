@@ -4,6 +4,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,7 +27,7 @@ from banditfleet_core.errors import RunError
 if TYPE_CHECKING:
     from banditfleet.display.view import View
     from banditfleet.result import Result
-    from banditfleet.runtime.supervisor import Supervisor
+    from banditfleet.scenario.plans import Plan
 
 
 def run(
@@ -62,11 +63,14 @@ def run(
 
     Example: banditfleet run fleet.toml --set rounds=20_000 --broker mosquitto
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, from the first moment
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` acts like Ctrl-C
 
-    from banditfleet.runtime.children.processes import fork_off
+    from banditfleet.runtime import PRELOADED
+    from banditfleet.runtime.children.processes import Processes
 
-    fork_server = None if compose else fork_off()
+    local = Processes(PRELOADED)
+    if not compose:
+        local.fork_server_now()  # before the scenario is read, which may run the user's code
 
     import asyncio
 
@@ -86,13 +90,9 @@ def run(
         no_tls=no_tls,
         compose=compose,
         watch=view,
+        local=local,
     )
-
-    def prepare(supervisor: "Supervisor") -> None:
-        supervisor.process_group.fork_server = fork_server
-        _stop_on_signals(supervisor.stop)
-
-    launch.on_supervisor = prepare
+    launch.before_start = lambda: _stop_on_signals(launch.supervisor.stop)
 
     async def play() -> "Result":
         async with launch:
@@ -143,7 +143,7 @@ def machine(
     import logging
 
     from banditfleet.runtime.children import allow_open_files, collect_rarely
-    from banditfleet.runtime.machines import machine_spec, serve_all, services
+    from banditfleet.runtime.machines import machine_services, machine_spec, serve_all
     from banditfleet.scenario.loading import check_classes
     from banditfleet_core.mqtt.endpoint import refuse_one_client_id
     from banditfleet_core.protocol.topics import DEFAULT_FLEET
@@ -158,7 +158,7 @@ def machine(
     collect_rarely()
     log_to(logging.StreamHandler())
     fleet, timeout_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
-    hosted = services(specs, fleet, timeout_s=timeout_s, retry_refusals=False)
+    hosted = machine_services(specs, fleet, timeout_s=timeout_s, retry_refusals=False)
     asyncio.run(serve_all(list(hosted.values())))
 
 
@@ -169,13 +169,16 @@ def container(
     tls: bool = False,
     url: str = "",
 ) -> None:
-    """The entry point of a container: setup, enroll, broker, agent, machine, or a job of `run`."""
-    from banditfleet.runtime import children, entrypoints
-    from banditfleet.scenario.plans import SCENARIO_FILE
+    """The entry point of each service of a Compose project, and of a job of `run --compose`."""
+    import asyncio
+
+    from banditfleet.runtime import entrypoints
+    from banditfleet.runtime.children.containers import run_child_in_container
+    from banditfleet.runtime.services import BROKER_URL
 
     match service:
         case "job":
-            children.main_on_standard_streams()
+            run_child_in_container()
         case "setup":
             entrypoints.set_up(host)
         case "enroll":
@@ -184,16 +187,15 @@ def container(
         case "broker":
             entrypoints.run_broker(tls=tls)
         case "machine":
-            machine(entrypoints.scenario_file(), [id], entrypoints.BROKER_URL)
+            machine(entrypoints.scenario_file(), [id], BROKER_URL)
+        case "relay":
+            asyncio.run(entrypoints.run_relay(id))
         case "agent":
             out = entrypoints.run_folder()
-            result, view = _play_agent(
-                entrypoints.scenario_file(), entrypoints.BROKER_URL, out=out, published=url
-            )
-            # The next `up` begins a new run, unless this one has no end.
-            outside = ["banditfleet", "run", str(out / SCENARIO_FILE), f"--out={out}"]
-            inside = ["docker", "compose", "up"]
-            _conclude(result, view, inside if result.plan.is_endless else outside)
+            explain = partial(entrypoints.directions, url)
+            scenario = entrypoints.scenario_file()
+            result, view = _play_agent(scenario, BROKER_URL, out=out, explain=explain)
+            _conclude(result, view, entrypoints.resume_command(result.plan, out))
         case _:
             raise typer.BadParameter(f'there is no service "{service}"')
 
@@ -206,9 +208,10 @@ def _play_agent(
     out: Path | None = None,
     *,
     as_json: bool = False,
-    published: str = "",
+    explain: Callable[["Plan"], list[str]] | None = None,
 ) -> tuple["Result", "View"]:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, from the first moment
+    """`explain` replaces the usual lines that tell the user how to connect the devices."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` acts like Ctrl-C
 
     import asyncio
     import logging
@@ -217,7 +220,7 @@ def _play_agent(
     from banditfleet.record.folder import LOGS, claim, new_folder
     from banditfleet.result import Result
     from banditfleet.runtime.agent import AgentHost, Ending, refuse_outages
-    from banditfleet.runtime.brokers import COMPOSE_ENROLL, directions, enrolling
+    from banditfleet.runtime.brokers import directions
     from banditfleet.updates import Notice
     from banditfleet_core.files import expanded
     from banditfleet_core.mqtt.endpoint import endpoint
@@ -239,18 +242,14 @@ def _play_agent(
         fleet, timeout_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
         host = AgentHost(record, as_agent, fleet, view, timeout_s=timeout_s)
         with view.showing(record.plan, record.folder, as_agent.url):
-            for line in (
-                enrolling(plan, published, COMPOSE_ENROLL)
-                if published
-                else directions(plan, as_agent.url)
-            ):
+            for line in explain(plan) if explain else directions(plan, as_agent.url):
                 view(Notice(line))
             ending = asyncio.run(play(host))
     return Result(record.folder, record.plan, ending.summary, ending.problem), view
 
 
 def _stop_on_signals(stop: Callable[[], object]) -> None:
-    """Ctrl-C and `kill` end the run in order, with the summary so far."""
+    """Make Ctrl-C and `kill` stop the run cleanly, with the summary so far."""
     import asyncio
 
     for number in signal.SIGINT, signal.SIGTERM:
@@ -265,7 +264,7 @@ def _as_typed(folder: Path) -> list[str]:
 
 
 def _conclude(result: "Result", view: "View", resume: list[str], *, as_json: bool = False) -> None:
-    """Print the result and exit with its code. `resume` is the command that would go on."""
+    """Print the result and exit with its code. `resume` is the command that resumes the run."""
     from banditfleet.display.terminal import Terminal
     from banditfleet.display.text import ascii_json
 

@@ -5,6 +5,7 @@ Each check says what it saw, or raises `FlawError` with what is wrong and how to
 
 import statistics
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -23,8 +24,6 @@ from banditfleet_core.policies import POLICY_NUMBERS, index
 from banditfleet_core.protocol.messages import SESSIONS
 from banditfleet_core.protocol.topics import agent_topic, machine_topic, machine_user
 from banditfleet_core.service_log import printable
-
-PROGRAM_LOG = "program.log"
 
 _TIMEOUT_S = 3.0
 _LISTEN_FOR_AGENT_S = 2.0  # an agent announces itself at least once a second
@@ -277,15 +276,15 @@ async def check_device(
 async def check_program(
     program: Program, fleet: str, id: str, arms: int, timing: Timing, folder: Path
 ) -> Checkup:
-    """Start it on a broker of its own. Its output goes to `PROGRAM_LOG` in `folder`."""
-    bench = recovery.Bench(id, fleet, program, folder / PROGRAM_LOG)
-    async with (
-        bench.running(),
-        connected(bench.endpoint, _topics(fleet, id), timing.start_timeout_s) as link,
-    ):
-        probe = Probe(link, fleet, id, arms, timing, timing.start_timeout_s)
-        await bench.boot(probe)
-        return await _run_checks(probe, {_name(step): partial(step, bench) for step in _RECOVERY})
+    """Start it on a broker of its own. Its log goes to `folder`."""
+    timeout_s = timing.start_timeout_s
+    async with aclosing(recovery.ProgramUnderTest(program, folder, timeout_s)) as tested:
+        as_agent = await tested.start_broker(id)
+        async with connected(as_agent, _topics(fleet, id), timeout_s) as link:
+            probe = Probe(link, fleet, id, arms, timing, timeout_s)
+            await tested.boot(probe)
+            further = {_name(step): partial(step, tested) for step in _RECOVERY}
+            return await _run_checks(probe, further)
 
 
 def _topics(fleet: str, id: str) -> list[str]:

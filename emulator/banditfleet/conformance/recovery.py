@@ -1,17 +1,11 @@
-"""`check-device --command`: a program on a broker of its own, and how it recovers from faults."""
+"""The checks of `check-device --command`: how a program that we start recovers from faults."""
 
-import asyncio
-import signal
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from banditfleet.conformance.probe import Fields, FlawError, Probe, SilenceError
-from banditfleet.runtime.brokers import Listening, broker_job, local_url
-from banditfleet.runtime.children import Child, Done, Job, ProcessGroup, Work
-from banditfleet.runtime.programs import Exited, program_job, program_spec
+from banditfleet.runtime.children.processes import Processes
+from banditfleet.runtime.programs import program_spec
+from banditfleet.runtime.supervisor import Died, Supervisor
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Program
 from banditfleet_broker.access import BrokerSettings
@@ -25,73 +19,50 @@ from banditfleet_core.protocol.topics import AGENT_USER
 _OUTAGE_S = 1.25 * MAX_BACKOFF_S  # so that at least one of the program's attempts is refused
 
 
-class Bench:
-    """The program and its broker. Each method returns once it has taken effect."""
+class ProgramUnderTest:
+    """A program that the checks can reboot and disconnect, on a broker of its own."""
 
-    def __init__(self, id: str, fleet: str, program: Program, log: Path) -> None:
-        self._on_exit: Callable[[str], None] = lambda how: None
-        self._id, self._fleet, self._program, self._log = id, fleet, program, log
-        self._settings = BrokerSettings(secret=new_secret(), machines=(id,))
-        self._group = ProcessGroup(self._on_message)
-        self._replies: dict[Child, asyncio.Queue[object]] = {}
-        self._host: Child | None = None
+    def __init__(self, program: Program, logs: Path, patience_s: float) -> None:
+        self._program = program
+        self._processes = Processes(["banditfleet.runtime.supervisor"])
+        self._supervisor = Supervisor(logs, self._on_message, patience_s)
 
-    @property
-    def endpoint(self) -> Endpoint:
-        return endpoint(local_url(self._settings), AGENT_USER, self._settings.secret)
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        async with self._group:
-            await self._start_broker()
-            yield
+    async def start_broker(self, id: str) -> Endpoint:
+        """Returns the agent's way to it."""
+        settings = BrokerSettings(secret=new_secret(), machines=(id,))
+        await self._supervisor.start_broker(self._processes, settings)
+        return endpoint(self._supervisor.url, AGENT_USER, settings.secret)
 
     async def boot(self, probe: Probe, *, relayed: bool = False) -> None:
-        """Start the program afresh. Only a relayed one can be disconnected."""
-        await self.apply("kill")
-        url, secret, wire = local_url(self._settings), self._settings.secret, Wire(None)
+        """Start the program afresh. It can be disconnected only if it is relayed."""
+        supervisor, wire = self._supervisor, Wire(None) if relayed else None
+        if supervisor.hosts:
+            await self.apply(Fault(0, "kill", probe.id))
+        self._probe, probe.exited = probe, None
         spec = program_spec(
-            self._id, self._program, self._fleet, url, secret, wire if relayed else None
+            probe.id, self._program, probe.fleet, supervisor.url, supervisor.secret, wire
         )
-        probe.exited, self._on_exit = None, probe.note_exit
-        self._host = await self._start(partial(program_job, spec, self._log), self._log)
+        await supervisor.start_program(self._processes, spec)
 
-    async def apply(self, do: str) -> None:
-        if self._host and not self._host.gone:
-            self._host.send(Fault(0, do, self._id))
-            await self._replies[self._host].get()
+    async def apply(self, fault: Fault) -> None:
+        await self._supervisor.apply(fault)
 
-    async def restart_broker(self) -> None:
-        self._broker.signal(signal.SIGKILL)
-        await self._replies[self._broker].get()
-        await asyncio.sleep(_OUTAGE_S)
-        await self._start_broker()
+    async def aclose(self) -> None:
+        await self._supervisor.aclose()
+        await self._processes.aclose()
+        if self._supervisor.problem:
+            raise RunError(self._supervisor.problem) from None
 
-    async def _start_broker(self) -> None:
-        log = self._log.with_name("broker.log")
-        self._broker = await self._start(partial(broker_job, self._settings), log)
-        if not isinstance(reply := await self._replies[self._broker].get(), Listening):
-            raise reply if isinstance(reply, BanditfleetError) else RunError("The broker has died.")
-        self._settings = replace(self._settings, port=reply.port)
-
-    async def _start(self, work: Work, log: Path) -> Child:
-        child = await self._group.start(log.stem, Job(work, log))
-        self._replies[child] = asyncio.Queue()
-        return child
-
-    def _on_message(self, child: Child, message: object) -> None:
-        match message:
-            case Done(Exited(how=how)):
-                self._on_exit(f"it {how}")
-            case Done(BanditfleetError() as error) if child is self._host:
-                self._on_exit(str(error))
-            case Done(BanditfleetError() as reply) | (Listening() | Fault() | None as reply):
-                self._replies[child].put_nowait(reply)
+    def _on_message(self, message: object) -> None:
+        if isinstance(message, Died):
+            self._probe.note_exit(f"it {message.program.how}" if message.program else message.text)
+        elif isinstance(message, BanditfleetError):
+            self._probe.note_exit(str(message))
 
 
-async def reboots(bench: Bench, probe: Probe) -> str:
+async def reboots(program: ProgramUnderTest, probe: Probe) -> str:
     before = probe.session
-    await _boot_and_join(bench, probe, relayed=True)
+    await _boot_and_join(program, probe, relayed=True)
     if probe.session == before:
         raise FlawError(
             f"it has the session {before} after each boot, so a request could be pulled twice",
@@ -100,9 +71,9 @@ async def reboots(bench: Bench, probe: Probe) -> str:
     return "it has a new session after a reboot"
 
 
-async def reconnects(bench: Bench, probe: Probe) -> str:
-    await probe.ask(probe.first_request(), timed=False)  # no earlier presence is still on its way
-    await bench.apply("disconnect")
+async def reconnects(program: ProgramUnderTest, probe: Probe) -> str:
+    await probe.ask(probe.first_request(), timed=False)  # so that no old presence is on its way
+    await program.apply(Fault(0, "disconnect", probe.id))
     if not await probe.listen(probe.timing.deadline_s, _is_online):
         raise FlawError(
             f"no presence in {probe.timing.deadline_s:g} s after its connection was broken",
@@ -111,7 +82,7 @@ async def reconnects(bench: Bench, probe: Probe) -> str:
     return "it connects again when its connection breaks"
 
 
-async def resubscribes(bench: Bench, probe: Probe) -> str:
+async def resubscribes(program: ProgramUnderTest, probe: Probe) -> str:
     try:
         probe.session = (await probe.greet(probe.timing.deadline_s)).get("session")
         await probe.ask(probe.first_request(), timed=False)
@@ -123,9 +94,9 @@ async def resubscribes(bench: Bench, probe: Probe) -> str:
     return "it answers over the new connection"
 
 
-async def broker_restart(bench: Bench, probe: Probe) -> str:
-    await _boot_and_join(bench, probe, relayed=False)  # a relay would accept every attempt
-    await bench.restart_broker()
+async def broker_restart(program: ProgramUnderTest, probe: Probe) -> str:
+    await _boot_and_join(program, probe, relayed=False)  # a relay would accept every attempt
+    await program.apply(Fault(0, "kill", "broker", for_s=_OUTAGE_S))
     try:
         probe.session = (await probe.greet(2 * probe.timing.deadline_s)).get("session")
         await probe.ask(probe.first_request(), timed=False)
@@ -137,9 +108,9 @@ async def broker_restart(bench: Bench, probe: Probe) -> str:
     return "it comes back after the broker's restart"
 
 
-async def _boot_and_join(bench: Bench, probe: Probe, *, relayed: bool) -> None:
-    await bench.boot(probe, relayed=relayed)
-    probe.begin_run()  # so that no last word of the killed program is taken for an answer
+async def _boot_and_join(program: ProgramUnderTest, probe: Probe, *, relayed: bool) -> None:
+    await program.boot(probe, relayed=relayed)
+    probe.begin_run()  # so that no late message of the killed program is taken for an answer
     probe.session = (await probe.greet(probe.boot_s)).get("session")
 
 

@@ -1,1 +1,29 @@
-"""Starts a run's broker, agent and machines, as processes or containers, and applies faults."""
+"""Plays a scenario over MQTT, with real processes or containers.
+
+From the top down:
+
+    launch        one run of a plan: what to start, and at which round each fault is due
+    supervisor    starts the broker, the agent and the machines, and applies faults to them
+    faults        what each fault verb does
+    children/     how a child is started, signalled and heard: as a process, or in a container
+
+What runs in the children:
+
+    brokers, agent and status_service, machines, programs and relay
+
+Containers:
+
+    services      which containers a scenario needs, for both `run --compose` and `compose`
+    compose       writes them as a Compose project
+    entrypoints   what runs in such a project's containers
+
+`operating` has the commands for a fleet that is running.
+"""
+
+PRELOADED = (
+    "banditfleet.runtime.agent",
+    "banditfleet.runtime.brokers",
+    "banditfleet.runtime.machines",
+    "banditfleet.tasks.fleet.hosting",
+)
+"""The modules that a run's fork server imports, so that no child has to."""

@@ -37,7 +37,7 @@ def own_broker(
     """The settings of the broker to start, or None if `broker` is the URL of the user's own."""
     if broker in ("embedded", "mosquitto"):
         host, port = parse_listen(listen) if listen else ("127.0.0.1", 0)
-        # A device keeps its password from run to run. Emulated machines need none that lasts.
+        # A real device keeps its password from run to run. Without any, each run has a new secret.
         secret = account_secret()[0] if plan.hardware else new_secret()
         settings = BrokerSettings(
             kind="embedded" if broker == "embedded" else "mosquitto",
@@ -85,7 +85,7 @@ def local_url(settings: BrokerSettings) -> str:
 
 
 def fleet_name(plan: Plan, *, shared_broker: bool) -> str:
-    """On a shared broker, a fleet that no outsider must find gets a name of its own."""
+    """On a shared broker the default name is random, unless real devices need to know it."""
     if shared_broker and not plan.hardware:
         return plan.fleet or f"run-{secrets.token_hex(4)}"
     return plan.fleet or DEFAULT_FLEET
@@ -98,7 +98,7 @@ async def check_reachable(url: str, fleet: str) -> None:
 
 
 def device_file(id: str, fleet: str, url: str, secret: str) -> DeviceFile:
-    """All of it but the certificate."""
+    """A device's file, to which the caller adds the authority's certificate."""
     id, fleet, address = checked_name("ID", id), checked_name("--fleet", fleet), split_url(url)
     if address.websocket_path or address.host in ("0.0.0.0", "::"):
         raise InputError(
@@ -118,7 +118,10 @@ def device_file(id: str, fleet: str, url: str, secret: str) -> DeviceFile:
 def directions(
     plan: Plan, url: str, own: BrokerSettings | None = None, started: Iterable[str] = ()
 ) -> list[str]:
-    """How to connect the devices. `own` is the broker at `url`, if the run itself started that."""
+    """Lines that tell the user how to connect the devices, except those that the run has `started`.
+
+    `own` has the settings of the broker at `url`, if the run started that broker.
+    """
     if own and (own.tls or not is_loopback(own.host)):
         url = device_url(replace(own, port=split_url(url).port))
         fleet = plan.fleet or DEFAULT_FLEET
@@ -146,7 +149,7 @@ def directions(
 def enrolling(
     plan: Plan, url: str, command: Sequence[str], started: Iterable[str] = ()
 ) -> list[str]:
-    """How to connect devices on other computers. Given an id, `command` writes a device file."""
+    """`directions` for devices on other computers. `command`, given an id, writes a device file."""
     if not (ids := _devices(plan, started)):
         return []
     name = json.dumps(device_file_name(ids[0]))
@@ -167,7 +170,8 @@ def _waiting(plan: Plan, ids: list[str]) -> str:
 
 
 def _with_id(command: Sequence[str], id: str) -> str:
-    is_option = id.startswith("-") and command != COMPOSE_ENROLL  # whose entry point ends in --id
+    # An id that starts with a dash would be read as an option. Compose's `enroll` puts --id first.
+    is_option = id.startswith("-") and command != COMPOSE_ENROLL
     return shlex.join([*command, *(["--"] if is_option else []), id])
 
 

@@ -1,13 +1,16 @@
-"""Write a Compose project. It is laid out like banditfleet's checkout, and built the same way."""
+"""`banditfleet compose`: writes a scenario's containers as a Compose project.
+
+A project is laid out like banditfleet's own checkout, whose Compose file is written by this too.
+"""
 
 import csv
 import json
 import re
 import shutil
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from importlib import metadata, resources
+from fnmatch import fnmatchcase
 from ipaddress import ip_address
 from itertools import chain
 from pathlib import Path
@@ -18,31 +21,23 @@ import jinja2
 import tomli_w
 
 from banditfleet.record.export import HEADER as EXPORT_HEADER
+from banditfleet.runtime import services
 from banditfleet.runtime.agent import refuse_outages
-from banditfleet.runtime.entrypoints import PORT, SCENARIO_FOLDER, TLS_PORT, UID, machine_services
+from banditfleet.runtime.children.containers import CONFINEMENT, INTERNAL_NETWORK, OUTSIDE_NETWORK
+from banditfleet.runtime.entrypoints import SCENARIO_FOLDER, TLS_PORT, UID, outside_devices
 from banditfleet.scenario.plans import TRACE_FILE, Plan
 from banditfleet.scenario.trace import Options, Trace, read_trace
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import replacing
 from banditfleet_core.names import listing, to_cell
 
-HEADER = "# Written by `banditfleet compose`."
-MAX_CONTAINERS = 1_000  # a Linux bridge has 1,023 ports
-
-PACKAGES = (
-    "agent/banditfleet_agent",
-    "broker/banditfleet_broker",
-    "core/banditfleet_core",
-    "emulator/banditfleet",
-    "machines/banditfleet_machines",
-)
-_TRACE_READING_KEYS = ["omit", "columns", "reward_range"]  # already applied to its copy
-_TEMPLATES = Path(__file__).with_name("templates")
+_BUILDS = "builds"  # the project's copies of the devices' `build` folders
+_TRACE_READING_KEYS = ["omit", "columns", "reward_range"]  # already applied to the trace's copy
 
 
 @dataclass(frozen=True)
 class PublicAddress:
-    """Where devices find the published broker. The host goes on its certificate."""
+    """Where devices find the published broker. The broker's certificate names this host."""
 
     host: str
     port: int
@@ -54,8 +49,8 @@ class PublicAddress:
             host, port = parts.hostname or "", parts.port
         except ValueError:
             host, port = "", None
-        is_whole = text.lower() == (f"{host}:{port}" if port else host)
-        if is_whole and re.fullmatch(r"(?!\d+$|0\.0\.0\.0$)[a-z0-9][a-z0-9.-]{0,252}", host):
+        is_only_that = text.lower() == (f"{host}:{port}" if port else host)
+        if is_only_that and re.fullmatch(r"(?!\d+$|0\.0\.0\.0$)[a-z0-9][a-z0-9.-]{0,252}", host):
             return cls(host, port or TLS_PORT)
         raise InputError(
             f"--publish {text!r}: give the name or IPv4 address by which devices reach this "
@@ -68,7 +63,7 @@ class PublicAddress:
 
     @property
     def mapping(self) -> str:
-        """A broker that is meant for this computer alone is published on loopback alone."""
+        """The port mapping for Docker. With a loopback host, only loopback is published."""
         try:
             interface = f"{self.host}:" if ip_address(self.host).is_loopback else ""
         except ValueError:
@@ -78,47 +73,38 @@ class PublicAddress:
 
 def write_project(plan: Plan, folder: Path, publish: PublicAddress | None = None) -> None:
     """Make a project in a new folder, or bring one that was made here before up to date."""
-    _check_plan(plan, publish)
+    _check_plan(plan, folder, publish)
     try:
         _check_folder(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        write_image(plan, folder)
+        services.write_image(plan, folder)
         (folder / "runs").mkdir(exist_ok=True)
         (folder / "docker-compose.yml").write_text(compose_file(plan, publish), encoding="utf-8")
         _save_scenario(plan, folder / SCENARIO_FOLDER)
+        _copy_builds(plan, folder)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror or error}.") from None
 
 
-def write_image(plan: Plan, folder: Path) -> None:
-    """All that the image is built from, but for the scenario."""
-    # It marks a project as ours, so it comes first, and whole or not at all.
-    with replacing(folder / "pyproject.toml") as draft:
-        draft.write_text(_pyproject(plan), encoding="utf-8")
-    shutil.copyfile(_TEMPLATES / "Dockerfile", folder / "Dockerfile")
-    shutil.copyfile(_TEMPLATES / "dockerignore", folder / ".dockerignore")
-    for package in PACKAGES:
-        _copy_package(folder / package)
-
-
 def compose_file(plan: Plan, publish: PublicAddress | None = None) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        loader=jinja2.FileSystemLoader(services.TEMPLATES),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
     environment.filters["quoted"] = _quoted
-    machines = machine_services(plan)
+    described = services.describe(plan, Path("runs"), publish.mapping if publish else None)
     return environment.get_template("docker-compose.yml.j2").render(
-        header=HEADER,
+        **vars(described),
+        header=services.HEADER,
         uid=UID,
-        port=PORT,
-        machines=machines,
-        services=["broker", "agent", *machines],
-        host=publish and publish.host,
-        url=publish and publish.url,
-        published=publish and publish.mapping,
+        port=services.PORT,
+        confinement=CONFINEMENT,
+        internal=INTERNAL_NETWORK,
+        outside=OUTSIDE_NETWORK,
+        builds=_BUILDS,
+        publish=publish,
     )
 
 
@@ -127,51 +113,69 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("$", "$$")
 
 
-def _check_plan(plan: Plan, publish: PublicAddress | None) -> None:
-    if plan.devices and not publish:
+def _check_plan(plan: Plan, folder: Path, publish: PublicAddress | None) -> None:
+    if (outside := outside_devices(plan)) and not publish:
         raise InputError(
-            f"Real devices ({listing(sorted(plan.devices))}) cannot reach a private network. "
+            f"Real devices ({listing(sorted(outside))}) cannot reach a private network. "
             "Add --publish HOST, with the name by which they reach this computer."
         )
     refuse_outages(plan)
-    if len(plan.emulated_ids) > MAX_CONTAINERS:
-        raise InputError(
-            f"A Docker network holds about {MAX_CONTAINERS:,} containers, one for each machine. "
-            "Play a larger fleet with `banditfleet run --processes`."
-        )
+    services.check_plan(plan)
+    for id, program in plan.programs.items():
+        if program.build and program.build.resolve().is_relative_to((folder / _BUILDS).resolve()):
+            raise InputError(
+                f"machines.{id}.build: {folder / _BUILDS} is written anew each time, so what is in "
+                "it would be lost. Move the device's folder out of it."
+            )
 
 
 def _check_folder(folder: Path) -> None:
     if folder.exists() and any(folder.iterdir()):
         ours = folder / "pyproject.toml"
-        if not (ours.is_file() and ours.read_bytes().startswith(HEADER.encode())):
+        if not (ours.is_file() and ours.read_bytes().startswith(services.HEADER.encode())):
             raise InputError(f"{folder} holds other files, which could be lost. Give a new --out.")
 
 
-def _pyproject(plan: Plan) -> str:
-    installed = metadata.distribution("banditfleet")
-    needs = [need for need in installed.requires or () if "extra ==" not in need]
-    if plan.trace:  # the image otherwise leaves out what a small device does without
-        needs = [need.partition(";")[0] if need.startswith("pandas") else need for need in needs]
-    document = {
-        "build-system": {"requires": ["hatchling>=1.27"], "build-backend": "hatchling.build"},
-        "project": {
-            "name": "banditfleet",
-            "version": installed.version,
-            "dependencies": needs,
-            "scripts": {"banditfleet": "banditfleet.cli:main"},
-        },
-        "tool": {"hatch": {"build": {"packages": list(PACKAGES)}}},
-    }
-    return f"{HEADER} It builds this folder's copy of banditfleet.\n\n{tomli_w.dumps(document)}"
+def _copy_builds(plan: Plan, project: Path) -> None:
+    if (project / _BUILDS).exists():
+        shutil.rmtree(project / _BUILDS)
+    for container in services.machine_containers(plan).values():
+        if (device := container.companion) and isinstance(device.image, Path):
+            _copy_build(device.image.resolve(), project / _BUILDS / device.name, project.resolve())
 
 
-def _copy_package(target: Path) -> None:
-    """The containers run this very code, which need not be on any package index."""
-    if target.exists():
-        shutil.rmtree(target)
-    source = Path(str(resources.files(target.name)))
-    shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
+def _copy_build(source: Path, target: Path, project: Path) -> None:
+    """Leave out what its .dockerignore does, since that is where people list their secrets."""
+    ignore_file = source / ".dockerignore"
+    rules = ignore_file.read_text(encoding="utf-8-sig").splitlines() if ignore_file.exists() else []
+    rules += ["**/.git", "!Dockerfile", "!.dockerignore"]
+    for path in sorted(source.rglob("*")):
+        inner = path.relative_to(source)
+        if path.is_relative_to(project) or _is_ignored(inner.parts, rules):
+            continue
+        (target / inner).parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink() or path.is_file():
+            shutil.copy2(path, target / inner, follow_symlinks=False)
+        elif path.is_dir():
+            (target / inner).mkdir()
+
+
+def _is_ignored(path: Sequence[str], rules: list[str]) -> bool:
+    """As in Docker, the last rule that matches decides, and one that starts with ! keeps a file."""
+    for rule in reversed([rule.strip() for rule in rules if not rule.startswith("#")]):
+        pattern = Path(rule.removeprefix("!").strip().lstrip("/").replace("[^", "[!")).parts
+        if pattern and _matches(path, pattern):
+            return not rule.startswith("!")
+    return False
+
+
+def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether the pattern matches the path, or a folder that the path is in."""
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_matches(path[skipped:], pattern[1:]) for skipped in range(len(path)))
+    return bool(path) and fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
 
 
 def _save_scenario(plan: Plan, folder: Path) -> None:
@@ -197,9 +201,9 @@ def _save_scenario(plan: Plan, folder: Path) -> None:
 
 
 def _write_rewards(trace: Trace, path: Path) -> None:
-    """The trace as an export, without the file's other columns, comments and machines."""
+    """Write the trace in `export`'s format, without its other columns, comments and machines."""
     header = EXPORT_HEADER
-    if course := trace.course:  # the heading of the times says whether only changes were logged
+    if course := trace.course:  # the time column's name says whether only changes were logged
         header = f"{header.rstrip()},{'last_changed' if course.log.on_change else 'time'}\n"
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         file.write(header)

@@ -1,24 +1,24 @@
-"""What runs inside a Compose project's containers, and where they keep their files.
+"""What runs inside the containers of a Compose project, and where they keep their files.
 
-The set-up container is the one step that needs root, and runs at each `docker compose up`. It makes
-the credentials, in volumes, so a project holds none and needs no step before `up`.
+The `setup` container runs first, at each `docker compose up`, and is the only one that needs root.
+It makes the credentials and keeps them in volumes. So a project's files hold no secret, and nothing
+has to be done before `up`.
 """
 
 import asyncio
 import fcntl
 import logging
 import os
-import re
 import signal
 import time
-import unicodedata
 from contextlib import closing, suppress
-from itertools import count
 from pathlib import Path
 
 from banditfleet.record.database import Database
 from banditfleet.record.folder import DATABASE_FILE, new_folder
-from banditfleet.runtime.brokers import device_file
+from banditfleet.runtime.brokers import COMPOSE_ENROLL, device_file, enrolling
+from banditfleet.runtime.programs import container_relay, wire_of
+from banditfleet.runtime.services import BROKER_URL, PORT, machine_containers
 from banditfleet.scenario.loading import DEFAULT_SCENARIO, load
 from banditfleet.scenario.plans import SCENARIO_FILE, Plan
 from banditfleet_broker.access import BrokerSettings
@@ -30,29 +30,33 @@ from banditfleet_core.mqtt.device_file import device_file_name
 from banditfleet_core.mqtt.endpoint import Endpoint, endpoint
 from banditfleet_core.mqtt.link import Link
 from banditfleet_core.names import suggest
-from banditfleet_core.protocol.messages import Announcement, Decoder, MessageError
+from banditfleet_core.protocol.messages import Announcement, Decoder, End, MessageError
 from banditfleet_core.protocol.topics import (
     AGENT_USER,
     DEFAULT_FLEET,
     OPERATOR_USER,
     agent_topic,
+    machine_topic,
     machine_user,
 )
 
 UID = 10001  # the Dockerfile's user
-PORT = 1883
 TLS_PORT = 8883
-BROKER_URL = f"mqtt://broker:{PORT}"
 SCENARIO_FOLDER = "scenario"
 
 PRIVATE = Path("/private")
-"""A service's own volume. The set-up container has them all, as /private/SERVICE."""
+"""A service's own volume. `setup` mounts them all, as /private/SERVICE."""
 
 RUNS = Path("/runs")
 CERTIFICATES = Path("/certificates")
 DEVICES = Path("/devices")
 PROJECT_FILE = Path("/project-file")
-"""Any file of the project, which shows the set-up container who owns it."""
+"""Any file of the project. Its owner is the user who should own the runs and device files."""
+
+_SIGN_OFF_S = 1.0  # for a device to say that it leaves, before its relay stops
+_LOOK_EVERY_S = 1.0
+
+log = logging.getLogger(__name__)
 
 
 def scenario_file() -> Path:
@@ -61,21 +65,15 @@ def scenario_file() -> Path:
     return path if path.exists() else DEFAULT_SCENARIO
 
 
-def machine_services(plan: Plan) -> dict[str, str]:
-    """Each emulated machine's id, by the name of its service, which must be a plain host name."""
-    services: dict[str, str] = {}
-    for id in plan.emulated_ids:
-        plain = unicodedata.normalize("NFKD", id).encode("ascii", "ignore").decode().lower()
-        stem = "-".join(["machine", *re.findall(r"[a-z0-9]+", plain)])[:40].rstrip("-")
-        names = (stem if copy == 1 else f"{stem}-{copy}" for copy in count(1))
-        services[next(name for name in names if name not in services)] = id
-    return services
+def outside_devices(plan: Plan) -> frozenset[str]:
+    """The devices that a project does not start, and that must be enrolled."""
+    return plan.devices.difference(machine_containers(plan))
 
 
 def set_up(published_host: str | None) -> None:
     plan = load(scenario_file())
-    machines = machine_services(plan)
-    users = {"agent": AGENT_USER} | {name: machine_user(id) for name, id in machines.items()}
+    machines = machine_containers(plan)
+    users = {"agent": AGENT_USER} | {each.name: machine_user(id) for id, each in machines.items()}
     if {*users, "broker"} != {volume.name for volume in PRIVATE.iterdir()}:
         raise InputError(
             "The scenario's machines are not those of docker-compose.yml. "
@@ -92,7 +90,7 @@ def set_up(published_host: str | None) -> None:
 
 
 def enroll(id: str, url: str) -> Path:
-    """Write a device's file for the project's owner. It runs as root, as the set-up does."""
+    """Write a device's file for the project's owner. Like `set_up`, it runs as root."""
     plan = load(scenario_file())
     secret = lasting_secret(PRIVATE / "broker/secret")
     device = device_file(id, plan.fleet or DEFAULT_FLEET, url, secret)
@@ -100,7 +98,7 @@ def enroll(id: str, url: str) -> Path:
         raise InputError(f'The scenario has no device "{id}"; {suggest(id, sorted(plan.devices))}')
     path, ignored = DEVICES / device_file_name(device.id), DEVICES / ".gitignore"
     device.model_copy(update={"ca": _certify(device.host)}).write(path)
-    ignored.write_text("*\n")  # the project can still be committed
+    ignored.write_text("*\n")  # so that committing the project leaks no password
     for each in DEVICES, path, ignored:
         _give_to_owner(each)
     _give_to_services()
@@ -108,7 +106,7 @@ def enroll(id: str, url: str) -> Path:
 
 
 def _certify(host: str) -> str:
-    """Return the authority's certificate."""
+    """Issue the broker's certificate for this host, and return the authority's."""
     from banditfleet_broker.certificates import CA_FILE, issue  # no machine's container loads it
 
     issue([host], PRIVATE / "broker")
@@ -122,12 +120,14 @@ def _give_to_services() -> None:
 
 
 def _choose_run_folder(pointer: Path, *, is_endless: bool) -> None:
-    """Compose repeats the set-up to start any one container, so a run in progress is kept.
+    """Make a new run's folder, and write its path to `pointer`, unless the last run goes on.
 
-    So is one with no end, however it was stopped.
+    Compose runs `setup` again whenever it starts any container, so a run in progress must be kept.
+    A run with no end is kept too, however it was stopped.
     """
     if pointer.exists() and (folder := Path(pointer.read_text())).is_dir():
-        if _is_locked(folder) or _is_locked(PRIVATE / "broker/secret"):  # by agent, or broker
+        # The agent locks its folder, and the broker its secret.
+        if _is_locked(folder) or _is_locked(PRIVATE / "broker/secret"):
             return
         if is_endless and _is_unfinished(folder / DATABASE_FILE):
             return
@@ -150,7 +150,7 @@ def _is_unfinished(path: Path) -> bool:
 
 
 def _hand_over(path: Path, text: str) -> None:
-    """In one step, because `docker compose restart` starts the file's reader at the same time."""
+    """Write a service's file atomically: `docker compose restart` starts its reader meanwhile."""
     draft = path.with_suffix(".part")
     draft.write_text(text)
     os.chown(draft, UID, UID)
@@ -158,7 +158,7 @@ def _hand_over(path: Path, text: str) -> None:
 
 
 def _give_to_owner(path: Path) -> None:
-    """Docker makes a missing folder as root."""
+    """Give the project's owner what was made as root, such as a folder that Docker mounted."""
     if path.stat().st_uid == 0:
         owner = PROJECT_FILE.stat()
         os.chown(path, owner.st_uid, owner.st_gid)
@@ -176,7 +176,7 @@ def _is_locked(path: Path) -> bool:
 
 
 def run_folder() -> Path:
-    """The folder that the set-up chose, made ready for the user's group to resume the run in."""
+    """The folder that `setup` chose. The user's group may write to it, and so resume the run."""
     # Relative to /, where the container starts, so it is printed as the user sees it.
     folder = Path((PRIVATE / "run").read_text().removeprefix("/"))
     os.umask(0o002)
@@ -185,9 +185,23 @@ def run_folder() -> Path:
     return folder
 
 
+def directions(published_url: str, plan: Plan) -> list[str]:
+    """What the agent's container says about connecting the devices."""
+    return enrolling(plan, published_url, COMPOSE_ENROLL, started=machine_containers(plan))
+
+
+def resume_command(plan: Plan, folder: Path) -> list[str]:
+    """`up` begins a new run unless this one has no end, so any other resumes outside."""
+    if plan.is_endless:
+        return ["docker", "compose", "up"]
+    command = ["banditfleet", "run", str(folder / SCENARIO_FILE), f"--out={folder}"]
+    has_containers = any(program.is_container for program in plan.programs.values())
+    return [*command, "--compose"] if has_containers else command
+
+
 def run_broker(*, tls: bool) -> None:
     with (PRIVATE / "secret").open() as lock, suppress(asyncio.CancelledError):
-        fcntl.flock(lock, fcntl.LOCK_SH)  # tells the set-up container that a run is on
+        fcntl.flock(lock, fcntl.LOCK_SH)  # tells `setup` that a run is in progress
         asyncio.run(_serve_one_run(tls=tls))
 
 
@@ -214,7 +228,6 @@ async def wait_for_the_end(operator: Endpoint, timeout_s: float) -> None:
     """Return when the agent announces the end, and raise if it falls silent instead."""
     decode: Decoder[Announcement] = Decoder.of(Announcement)
     heard_at = time.monotonic()
-    log = logging.getLogger(__name__)
     async with Link(operator, [agent_topic(None)], log=log, retry_refusals=True) as link:
         while (left_s := heard_at + timeout_s - time.monotonic()) > 0:
             for _, payload in await link.receive(left_s):
@@ -226,3 +239,32 @@ async def wait_for_the_end(operator: Endpoint, timeout_s: float) -> None:
         f"No word from the agent for {timeout_s:g} s, so the broker stops. "
         "If it only needs longer, raise start_timeout_s in the scenario."
     )
+
+
+async def run_relay(id: str) -> None:
+    """Relay a container device's connections until the run ends. The device stops with it."""
+    plan = load(scenario_file())
+    as_device = endpoint(BROKER_URL, machine_user(id))
+    requests = machine_topic(plan.fleet or DEFAULT_FLEET, id, "request")
+    async with container_relay(as_device, wire_of(plan, id)):
+        await wait_for_end_message(as_device, requests, plan.timing.start_timeout_s)
+        await asyncio.sleep(_SIGN_OFF_S)
+
+
+async def wait_for_end_message(device: Endpoint, requests: str, timeout_s: float) -> None:
+    """Return when the agent tells this device that the run has ended.
+
+    A device may rightly hear nothing for a long time, and may not read the agent's announcements.
+    So this raises only if the broker is gone for `timeout_s`, as it is once the agent falls silent.
+    """
+    decode: Decoder[End] = Decoder.of(End)
+    connected_at = time.monotonic()
+    async with Link(device, [requests], log=log, retry_refusals=True) as link:
+        while time.monotonic() < connected_at + timeout_s:
+            for _, payload in await link.receive(min(timeout_s, _LOOK_EVERY_S)):
+                with suppress(MessageError):
+                    decode(payload)
+                    return
+            if link.up:
+                connected_at = time.monotonic()
+    raise RunError(f"The broker has been gone for {timeout_s:g} s, so the device is stopped.")

@@ -1,38 +1,53 @@
-"""One run over real processes or containers, from the first round to the result."""
+"""One run of a plan over real processes or containers, from its start to its result."""
 
+import asyncio
 import math
+import signal
 from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
-from banditfleet.record.folder import claim, new_folder
+from banditfleet.record.folder import LOGS, claim, new_folder
 from banditfleet.result import Result, load
-from banditfleet.runtime import brokers
-from banditfleet.runtime.children import allow_open_files
-from banditfleet.runtime.children.containers import check_docker
-from banditfleet.runtime.container_supervisor import ContainerSupervisor, check_for_containers
-from banditfleet.runtime.programs import check_command
-from banditfleet.runtime.supervisor import RunOverError, Supervisor
+from banditfleet.runtime import PRELOADED, brokers, services
+from banditfleet.runtime.agent import Ending, Held, Lose, Stop, agent_job
+from banditfleet.runtime.children import Backend, allow_open_files
+from banditfleet.runtime.children.containers import Containers
+from banditfleet.runtime.children.processes import Processes
+from banditfleet.runtime.faults import is_link_setting
+from banditfleet.runtime.machines import machine_spec, machines_job
+from banditfleet.runtime.programs import check_command, program_spec, relay_job, wire_of
+from banditfleet.runtime.supervisor import Died, RunOverError, Supervisor
 from banditfleet.scenario.faults import Fault, Outages, fault_event
 from banditfleet.scenario.loading import check_classes
 from banditfleet.scenario.plans import Plan
-from banditfleet.updates import Observer, ignore
+from banditfleet.updates import Notice, Observer, Update, ignore
 from banditfleet_agent.coordinator import RunUntil
 from banditfleet_broker import serving
+from banditfleet_broker.access import BrokerSettings
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.files import expanded
+from banditfleet_core.mqtt.credentials import shared_secret
+from banditfleet_core.mqtt.endpoint import endpoint
+from banditfleet_core.protocol.topics import AGENT_USER, machine_user
 
 _AGENT_STOP_S = 10.0
+_SLOW_BUILD_S = 10.0
 
 
 class Launch:
     """An async context manager. Inside it, rounds are played only by `advance` and `finish`.
 
-    Every fault is a barrier: the agent holds while one is applied, and the next round waits for
-    each machine that was brought back. `by_hand` says that `apply` may be called.
+    Each fault lands on an exact round: the agent holds while it is applied, and the next round
+    waits for each machine that was brought back.
+
+    Set `by_hand` if `apply` will be called. Every program then gets a relay, since any of them may
+    get a fault on its link. `local` is the back end for the children that are processes.
     """
 
     def __init__(
@@ -47,51 +62,54 @@ class Launch:
         watch: Observer = ignore,
         by_hand: bool = False,
         compose: bool = False,
+        local: Processes | None = None,
     ) -> None:
         if processes is not None and processes < 1:
             raise InputError(f"processes is {processes}. Give 1 or more.")
         check_classes(plan)
         for id, program in plan.programs.items():
-            if program.is_container and not compose:
+            if not program.is_container:
+                check_command(f"machines.{id}.command", program)
+            elif not compose:
                 raise InputError(
                     f'"{id}" is a container. Add --compose, or in Python compose=True.'
                 )
-            check_command(f"machines.{id}.{'build' if program.build else 'command'}", program)
         self.plan = plan
-        # Called before any process starts.
-        self.on_supervisor: Callable[[Supervisor], None] = lambda supervisor: None
-        self.outages = Outages(started=plan.machine_ids)
-        self._broker, self._out, self._processes, self._watch = broker, out, processes, watch
         self.own_broker = brokers.own_broker(plan, broker, listen, no_tls=no_tls)
         self.fleet = brokers.fleet_name(plan, shared_broker=self.own_broker is None)
-        self._compose = compose
         if compose:
-            check_for_containers(plan, self.own_broker)
+            services.check_broker(self.own_broker)
+            services.check_plan(plan)
+        self.outages = Outages(started=plan.machine_ids)
+        self.before_start: Callable[[], None] = lambda: None
+        """Called once there is a `supervisor`, before any child starts."""
+        self._broker, self._out, self._processes, self._watch = broker, out, processes, watch
+        self._by_hand, self._compose = by_hand, compose
+        self._local = local or Processes(PRELOADED)
+        self._backend: Backend = self._local  # for all but the programs
+        self._inner_url = broker  # where that back end's children find the broker
         self._schedule = deque(fault for fault in plan.faults if fault.needs_launcher)
-        degraded = {fault.target for fault in plan.faults if fault.verb.acts_on == "link"}
-        self._relayed = {id for id in plan.programs if by_hand or id in degraded or plan.link(id)}
+        self._held_at: int | None = None  # the round after which the agent waits, if it does
+        self._broker_has_fault = False
+        self._ending: Ending | None = None
+        self._watch_error: Exception | None = None
 
     async def __aenter__(self) -> Self:
         allow_open_files(len(self.plan.machine_ids))
-        # A run that cannot have its broker leaves no folder behind.
-        if self.own_broker and self._compose:
-            check_docker()
-            serving.check(replace(self.own_broker, kind="embedded"))  # the image has Mosquitto
-        elif self.own_broker:
-            serving.check(self.own_broker)
-        else:
-            await brokers.check_reachable(self._broker, self.fleet)
+        await self._check_broker()  # first, so that a run that cannot start leaves no folder
         self.folder = expanded(self._out) if self._out else new_folder()
         with claim(self.folder, self.plan) as record:
             self.plan = record.plan
-        kind = ContainerSupervisor if self._compose else Supervisor
-        self.supervisor = kind(self.plan, self.folder, self.fleet, self._watch)
-        self.supervisor.relayed = self._relayed
-        self.on_supervisor(self.supervisor)
+        self._children_folder = self.folder.resolve() if self._compose else self.folder
+        logs, patience_s = self._children_folder / LOGS, self.plan.timing.start_timeout_s
+        self.supervisor = Supervisor(logs, self._on_message, patience_s)
+        self.before_start()
         async with AsyncExitStack() as stack:
+            backends = await stack.enter_async_context(AsyncExitStack())
+            backends.push_async_callback(self._local.aclose)
+            stack.push_async_callback(self.supervisor.aclose)
             with suppress(RunOverError):
-                await self.supervisor.open(stack)
-                await self._start()
+                await self._start(backends)
             if self.supervisor.problem and not self.supervisor.agent:
                 raise RunError(self.supervisor.problem)
             self._stack = stack.pop_all()
@@ -103,39 +121,43 @@ class Launch:
     @property
     def round(self) -> int:
         """The last round played."""
-        return self.supervisor.held_at or 0
+        return self._held_at or 0
+
+    @property
+    def exited(self) -> set[str]:
+        """The programs that are down, though no fault took them down."""
+        return set(filter(self.supervisor.has_died, self.plan.programs))
 
     async def advance(self, until: float = math.inf, until_excluded: str | None = None) -> None:
-        """Play up to a round or an exclusion, and the scenario's faults on the way.
+        """Play up to a round or an exclusion, and apply the scenario's faults on the way.
 
         Raises `RunOverError` if the run ends first.
         """
         while True:
-            barrier = self._schedule[0].at if self._schedule else math.inf
-            await self._run_until(min(until, barrier), until_excluded)
-            if self.round < barrier:
+            next_fault_at = self._schedule[0].at if self._schedule else math.inf
+            await self._run_until(min(until, next_fault_at), until_excluded)
+            if self.round < next_fault_at:
                 return
-            while self._schedule and self._schedule[0].at == barrier:
+            while self._schedule and self._schedule[0].at == next_fault_at:
                 await self._apply(self._schedule.popleft())
 
     async def apply(self, fault: Fault) -> None:
-        """A fault that is not in the scenario. It returns once a machine brought back is heard."""
+        """Apply a fault that is not in the scenario, and wait for any machine that is back."""
         await self._apply(fault)
-        assert self.supervisor.agent
-        self.supervisor.agent.send(fault_event(fault))
+        self._tell_agent(fault_event(fault))
         await self._run_until(self.round)
 
     async def finish(self) -> Result:
         """Play to the end, or until `supervisor.stop`. The result says so if the run failed."""
         with suppress(RunOverError):
             await self.advance()
-        await self.supervisor.stop_agent(_AGENT_STOP_S)
+        await self._stop_agent()
         await self._stack.aclose()
-        if self.supervisor.watch_error:
-            raise self.supervisor.watch_error
-        if ending := self.supervisor.ending:
-            return Result(self.folder, self.plan, ending.summary, ending.problem)
-        result = load(self.folder)  # the agent was not there to give one
+        if self._watch_error:
+            raise self._watch_error
+        if self._ending:
+            return Result(self.folder, self.plan, self._ending.summary, self._ending.problem)
+        result = load(self.folder)  # the agent did not live to give a result
         if self.supervisor.problem and result.summary.outcome == "interrupted":
             failed = result.summary.model_copy(update={"outcome": "failed"})
             result = Result(self.folder, result.plan, failed, self.supervisor.problem)
@@ -143,56 +165,168 @@ class Launch:
             record.write_summary(result.summary, final=result.finished)
         return result
 
-    async def _start(self) -> None:
-        if self.own_broker:
-            await self.supervisor.start_broker(self.own_broker)
+    # Starting
+
+    async def _check_broker(self) -> None:
+        if not self.own_broker:
+            await brokers.check_reachable(self._broker, self.fleet)
+        elif self._compose:
+            services.check_host(self.own_broker)
         else:
+            serving.check(self.own_broker)
+
+    async def _start(self, backends: AsyncExitStack) -> None:
+        if not self.own_broker:
             self.supervisor.url = self._broker
-        await self.supervisor.start_agent()
+        elif self._compose:
+            await self._start_broker_in_container(self.own_broker, backends)
+        else:
+            await self.supervisor.start_broker(self._backend, self.own_broker)
+            self._inner_url = self.supervisor.url
+        await self._start_agent()
+        for id in self.plan.programs:
+            await self._start_program(id)
         for ids in self._groups():
-            if self.supervisor.stopping:
-                raise RunOverError
-            await self.supervisor.start_machines(ids)
-        await self.supervisor.until(lambda: self.supervisor.held_at is not None)
-        # A resumed run has had its earlier faults. Only those that still last are redone.
-        latest = {}
-        while self.round and self._schedule and self._schedule[0].at <= self.round:
-            fault = self._schedule.popleft()
-            if not fault.verb.reconnects:
-                latest[fault.target, fault.is_machine_outage] = fault
-        for fault in latest.values():
-            if (fault.verb.undone_by or fault.link) and not fault.on_service:
-                await self._apply(fault)
+            await self._start_machines(ids)
+        await self._until_held()
+        await self._restore_faults()
+
+    async def _start_broker_in_container(
+        self, settings: BrokerSettings, backends: AsyncExitStack
+    ) -> None:
+        """Build the images first. From here on, `_backend` is the containers."""
+        on_host = services.with_fixed_port(settings)
+        ports = f"{on_host.host}:{on_host.port}:{services.PORT}"
+        described = services.describe(self.plan, self._children_folder, ports)
+        self._backend = containers = Containers(described.by_job_name())
+        self._inner_url = services.BROKER_URL
+        backends.push_async_callback(containers.aclose)
+        slow = Notice("Building the images. The first time, that takes some minutes.")
+        timer = asyncio.get_running_loop().call_later(_SLOW_BUILD_S, self._notify, slow)
+        try:
+            with TemporaryDirectory(prefix="banditfleet-") as folder:
+                services.write_image(self.plan, Path(folder))
+                await self.supervisor.unless_stopped(containers.prepare(Path(folder)))
+        finally:
+            timer.cancel()
+        # Commands such as `inject` look for the secret on the host, under the published port.
+        backends.enter_context(shared_secret(on_host.host, on_host.port, on_host.secret))
+        inside = replace(on_host, host="0.0.0.0", port=services.PORT)
+        await self.supervisor.start_broker(containers, inside, brokers.local_url(on_host))
+
+    async def _start_agent(self) -> None:
+        plan = self.plan
+        as_agent = endpoint(self._inner_url, AGENT_USER, self.supervisor.secret)
+        outage_s = sum(fault.for_s or 0 for fault in plan.faults)
+        timeout_s = max(plan.timing.start_timeout_s, 10) + outage_s
+        work = partial(agent_job, plan, self._children_folder, as_agent, self.fleet, timeout_s)
+        await self.supervisor.start_agent(self._backend, work)
+
+    async def _start_program(self, id: str) -> None:
+        supervisor, program, wire = self.supervisor, self.plan.programs[id], wire_of(self.plan, id)
+        if program.is_container:
+            broker = endpoint(self._inner_url, machine_user(id), supervisor.secret)
+            await supervisor.start_relay(self._backend, id, partial(relay_job, broker, wire))
+            return
+        has_link_faults = any(f.target == id and f.verb.acts_on == "link" for f in self._schedule)
+        relayed = wire if wire.impairment or has_link_faults or self._by_hand else None
+        spec = program_spec(id, program, self.fleet, supervisor.url, supervisor.secret, relayed)
+        if spec.note:
+            self._notify(Notice(spec.note))
+        await supervisor.start_program(self._local, spec)
+
+    async def _start_machines(self, ids: list[str]) -> None:
+        secret = self.supervisor.secret
+        specs = [machine_spec(self.plan, id, self._inner_url, secret) for id in ids]
+        # Our own broker refuses a login only while it restarts. A user's broker would do it again.
+        work = partial(machines_job, specs, self.fleet, retry_refusals=secret is not None)
+        await self.supervisor.start_machines(self._backend, ids, work)
 
     def _groups(self) -> list[list[str]]:
-        """The machines of each process. A program, or one that gets a signal, is alone in it."""
+        """The emulated machines of each child. One that a fault will signal has its own."""
         ids = self.plan.emulated_ids
-        marked = {fault.target for fault in self._schedule if fault.verb.acts_on == "process"}
-        shared = [id for id in ids if id not in marked]
+        signalled = {fault.target for fault in self._schedule if fault.verb.acts_on == "process"}
+        shared = [id for id in ids if id not in signalled]
         count = min(self._processes or len(shared), len(shared))
-        alone = [*self.plan.programs, *(id for id in ids if id in marked)]
-        return [[id] for id in alone] + [shared[i::count] for i in range(count)]
+        return [[id] for id in ids if id in signalled] + [shared[i::count] for i in range(count)]
+
+    async def _restore_faults(self) -> None:
+        """In a resumed run, skip the faults that are past, and apply those that still hold."""
+        outages: dict[str, Fault] = {}  # each machine's latest, or the end of it
+        settings: dict[tuple[str, str], Fault] = {}
+        while self.round and self._schedule and self._schedule[0].at <= self.round:
+            fault = self._schedule.popleft()
+            if fault.is_machine_outage:
+                outages[fault.target] = fault
+            elif is_link_setting(fault):
+                settings[fault.target, fault.do] = fault
+        for fault in *settings.values(), *(f for f in outages.values() if f.verb.undone_by):
+            await self._apply(fault)
+
+    # Playing
 
     async def _run_until(self, until: float, until_excluded: str | None = None) -> None:
         await self.supervisor.until(
-            lambda: self.supervisor.held_at is not None and not self.supervisor.stopping
+            lambda: self._held_at is not None and not self.supervisor.stopping
         )
-        assert self.supervisor.agent
-        down = frozenset({*self.outages.down, *self.supervisor.exited})
+        down = frozenset({*self.outages.down, *self.exited})
         started = frozenset(self.outages.started - down)
         self.outages.started.clear()
-        self.supervisor.held_at = None
-        self.supervisor.agent.send(RunUntil(until, until_excluded, started, down))
-        await self.supervisor.until(lambda: self.supervisor.held_at is not None)
+        self._held_at = None
+        self._tell_agent(RunUntil(until, until_excluded, started, down))
+        await self._until_held()
+
+    async def _until_held(self) -> None:
+        await self.supervisor.until(lambda: self._held_at is not None)
 
     async def _apply(self, fault: Fault) -> None:
-        if fault.verb.acts_on == "link":
-            await self.supervisor.apply_to_link(fault)
-        else:
-            await self.supervisor.apply(fault.do, fault.target)
+        agent = self.supervisor.agent
+        self._broker_has_fault = fault.on_service and fault.target == "broker"
+        await self.supervisor.apply(fault)
+        self._broker_has_fault = False
+        if self.supervisor.agent is not agent:  # it has just been restarted
+            self._held_at = None
+            await self._until_held()
         self.outages.follow(fault)
-        if fault.for_s is not None and fault.verb.undone_by:
-            await self.supervisor.pause(fault.for_s)
-            await self.supervisor.apply(fault.verb.undone_by, fault.target)
+        if fault.on_service:
             # The machines may have to reconnect, and none may miss a deadline for that.
             self.outages.started = set(self.supervisor.hosts) - set(self.outages.down)
+
+    async def _stop_agent(self) -> None:
+        """Have the agent write the summary so far, if it is still running."""
+        if (agent := self.supervisor.agent) and not agent.gone and not self._ending:
+            await agent.signal(signal.SIGCONT)
+            agent.send(Stop(self.supervisor.problem))
+            await self.supervisor.wait_for_exit(agent, _AGENT_STOP_S)
+
+    def _tell_agent(self, message: object) -> None:
+        assert self.supervisor.agent
+        self.supervisor.agent.send(message)
+
+    # Listening
+
+    def _on_message(self, message: object) -> None:
+        match message:
+            case Held(round):
+                self._held_at = round
+            case Ending():
+                self._ending = message
+            case BanditfleetError():
+                self.supervisor.stop(str(message))
+            case Died(text) if all(map(self.supervisor.has_died, self.plan.machine_ids)):
+                self.supervisor.stop(f"{text} No machine is left.")
+            case Died(text, program) if program:
+                self._tell_agent(Lose(program.machine, text))
+            case Died(text):
+                self._notify(Notice(text))
+            case Notice(text) if self._broker_has_fault and self._inner_url in text:
+                pass  # the agent does not know that this is meant, and advises starting the broker
+            case _ if isinstance(message, Update):
+                self._notify(message)
+
+    def _notify(self, update: Update) -> None:
+        try:
+            self._watch(update)
+        except Exception as error:
+            self._watch_error = self._watch_error or error
+            self.supervisor.stop()

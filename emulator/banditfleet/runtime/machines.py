@@ -4,23 +4,27 @@ import asyncio
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from banditfleet.runtime.children import Parent, allow_open_files
+from banditfleet.runtime.faults import apply_to_link
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Plan
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.mqtt.endpoint import Endpoint, endpoint
-from banditfleet_core.mqtt.impairment import Impairment, Wire
+from banditfleet_core.mqtt.impairment import Impairment
 from banditfleet_core.names import suggest
+from banditfleet_core.protocol.messages import Decoder, End, Hello, Refusal, Request
 from banditfleet_core.protocol.topics import machine_user
 from banditfleet_machines.machine import Player
 from banditfleet_machines.service import MachineService
 
+# A machine's decoder is cached. Building it on import lets the fork server do so for all machines.
+Decoder.of(Hello, End, Refusal, Request)
+
 
 @dataclass(frozen=True)
 class MachineSpec:
-    """All that one machine is told. It can be pickled, and runs no user's code until started."""
+    """Everything that one machine is told. Pickling or unpickling it runs no user's code."""
 
     id: str
     make_player: Callable[[], Player]
@@ -40,7 +44,7 @@ def machine_spec(plan: Plan, id: str, url: str, secret: str | None = None) -> Ma
     return MachineSpec(id, plan.player(id), endpoint(url, machine_user(id), secret), plan.link(id))
 
 
-def services(
+def machine_services(
     specs: Iterable[MachineSpec], fleet: str, *, timeout_s: float, retry_refusals: bool
 ) -> dict[str, MachineService]:
     return {
@@ -57,48 +61,25 @@ def services(
     }
 
 
-class Cuttable(Protocol):
-    def cut(self) -> None: ...
-    def heal(self) -> None: ...
-
-
-def apply_to_link(fault: Fault, wire: Wire, connection: Cuttable) -> None:
-    """The connection is an emulated machine's own, or a program's relay."""
-    match fault.do:
-        case "set-link":
-            wire.impairment = None if fault.link == Impairment() else fault.link
-        case "partition" if fault.direction:
-            wire.blocked = fault.direction
-        case "partition":
-            connection.cut()
-        case "heal":
-            wire.blocked = None
-            connection.heal()
-        case "disconnect":
-            connection.cut()
-            connection.heal()
-        case _:
-            raise NotImplementedError(fault.do)
-
-
 async def machines_job(
     specs: Sequence[MachineSpec], fleet: str, parent: Parent, *, retry_refusals: bool
 ) -> None:
+    """Receives each `Fault` on a machine's link, and sends it back once it has taken effect."""
     allow_open_files(len(specs))
-    # The launcher decides when a run is over, so they wait as long as they must.
-    hosted = services(specs, fleet, timeout_s=math.inf, retry_refusals=retry_refusals)
+    # The machines never give up on the agent, since the supervisor decides when a run is over.
+    hosted = machine_services(specs, fleet, timeout_s=math.inf, retry_refusals=retry_refusals)
 
     def apply(fault: Fault) -> None:
         machine = hosted[fault.target]
         apply_to_link(fault, machine.wire, machine.link)
-        parent.channel.send(fault)  # it has taken effect
+        parent.channel.send(fault)
 
     parent.on_command = apply
     await serve_all(list(hosted.values()))
 
 
 async def serve_all(machines: Sequence[MachineService]) -> None:
-    """Until the run ends, or until one of them fails."""
+    """Run the machines until the run ends, or until one of them fails."""
     tasks = [asyncio.create_task(_serve(machine)) for machine in machines]
     try:
         await asyncio.gather(*tasks)

@@ -38,7 +38,7 @@ _decode: Decoder[Announcement | Confirmation] = Decoder.of(Announcement, Confirm
 _decode_status: Decoder[Status] = Decoder.of(Status)
 
 
-class Injected(NamedTuple):
+class InjectionResult(NamedTuple):
     fleet: str
     warning: str | None  # why the guarantee no longer holds, or that this is not known yet
 
@@ -61,7 +61,7 @@ async def read_status(endpoint: Endpoint, fleet: str | None) -> Status:
 
 async def inject(
     endpoint: Endpoint, fleet: str | None, machine: str, noise: Noise, *, follow: bool = False
-) -> Injected:
+) -> InjectionResult:
     """Change a machine's noise, and wait until it confirms. A fleet of None is the only one.
 
     With `follow`, it also waits for the agent to say whether the guarantee still holds.
@@ -84,7 +84,7 @@ async def inject(
             )
         if confirmation.error:
             raise RunError(f'"{machine}" refused the noise: {printable(confirmation.error)}')
-        return Injected(fleet, await _wait_for_premise(link, before) if follow else None)
+        return InjectionResult(fleet, await _wait_for_premise(link, before) if follow else None)
 
 
 async def readmit(endpoint: Endpoint, fleet: str | None, machine: str) -> str:
@@ -163,7 +163,7 @@ async def _deliver(link: Link, topic: str, request: Injection | Readmission) -> 
 
 
 async def _wait_for_premise(link: Link, before: Announcement) -> str | None:
-    """The warning for `Injected`.
+    """The warning for `InjectionResult`.
 
     The agent learns of an injection from the machine's next pull, and then announces whether the
     guarantee's premise still holds.

@@ -1,6 +1,7 @@
-"""A user's program as a device: what it is told, and the process that hosts it.
+"""A user's program as a device: what it is told, and the child that stands beside it.
 
-The host starts the program, applies its faults, and ends it with all that it has started.
+For a command, that child is its *host*. The host starts the program, applies its faults, and in the
+end kills it along with every process that it has started. For a container, it is only a relay.
 """
 
 import asyncio
@@ -20,10 +21,10 @@ from pathlib import Path
 import psutil
 
 from banditfleet.runtime.children import Parent, log
-from banditfleet.runtime.machines import apply_to_link
+from banditfleet.runtime.faults import SIGNALS, apply_to_link
 from banditfleet.runtime.relay import Relay
 from banditfleet.scenario.faults import Fault, fault_event
-from banditfleet.scenario.plans import Program
+from banditfleet.scenario.plans import Plan, Program
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.endpoint import (
     ANY_CLIENT_ID,
@@ -36,10 +37,15 @@ from banditfleet_core.mqtt.endpoint import (
 from banditfleet_core.mqtt.impairment import Wire
 from banditfleet_core.protocol.topics import AGENT_USER, machine_user
 from banditfleet_core.service_log import printable
+from banditfleet_core.streams import machine_seed
+
+RELAY_PORT = 1883  # in a container, where the relay has loopback to itself and its device
+STAND_IN_PASSWORD = "the-relay-has-the-real-one"
+"""What a container device is given. A Compose file can then set it, and still hold no secret."""
 
 _GRACE_S = 1.0  # between SIGTERM and SIGKILL; less than the fork server gives the host
 _POLL_S = 0.005
-_LAST_WORDS_BYTES = 300
+_LAST_LINE_BYTES = 300
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36  # from prctl(2)
 
 
@@ -55,18 +61,14 @@ class ProgramSpec:
 
 @dataclass(frozen=True)
 class Exited:
-    """From the host: the program has ended, and no fault ended it."""
+    """A program has ended, and no fault ended it."""
 
     machine: str
-    how: str
+    how: str  # such as "exited with code 1"
 
 
 def check_command(place: str, program: Program) -> None:
-    """Raise `InputError` if it plainly cannot be started."""
-    if program.build and not (program.build / "Dockerfile").is_file():
-        raise InputError(f"{place}: there is no Dockerfile in {program.build}; correct build.")
-    if program.is_container:
-        return
+    """Raise `InputError` if the command or its folder does not exist."""
     name = program.command[0]
     if not program.cwd.is_dir():
         raise InputError(f"{place}: there is no folder {program.cwd} to run in; correct cwd.")
@@ -74,8 +76,12 @@ def check_command(place: str, program: Program) -> None:
         where = f"in {program.cwd}" if "/" in name else "on the PATH"
         raise InputError(
             f'{place}: there is no executable "{printable(name)}" {where}. Name the program first '
-            "and then each argument apart, as in: python porch.py."
+            "and then each argument separately, as in: python porch.py."
         )
+
+
+def wire_of(plan: Plan, id: str) -> Wire:
+    return Wire(plan.link(id), machine_seed(plan.seed, id))
 
 
 def program_spec(
@@ -93,17 +99,17 @@ def program_spec(
             "too. Let it bring its own, or set BANDITFLEET_SECRET_FILE."
         )
     if not (broker.tls or is_loopback(broker.host)):
-        told["NO_TLS"] = "1"  # or `endpoint` would have refused the password
+        told["NO_TLS"] = "1"  # the user has allowed this, or `endpoint` would have raised
     if broker.client_id != ANY_CLIENT_ID:
         told["CLIENT_ID"] = broker.client_id
     if broker.keepalive_s != KEEPALIVE_S:
         told["KEEPALIVE_S"] = str(broker.keepalive_s)
     if broker.tls:
-        broker = replace(broker, tls=Tls(broker.tls.ca_file))
-        if broker.tls and broker.tls.ca_file and not wire:
+        if broker.tls.ca_file and not wire:
             told["CA_FILE"] = str(broker.tls.ca_file)
+        broker = replace(broker, tls=Tls(broker.tls.ca_file))  # without our client certificate
     environment = {
-        "PYTHONUNBUFFERED": "1",  # or a kill would take the end of its log with it
+        "PYTHONUNBUFFERED": "1",  # or a kill would lose the end of its log
         **{name: text for name, text in os.environ.items() if not name.startswith("BANDITFLEET_")},
         **{f"BANDITFLEET_{name}": text for name, text in told.items()},
     }
@@ -119,10 +125,28 @@ def log_name(id: str) -> str:
     return f"{machine_user(id):.240}.log"
 
 
+def container_relay(broker: Endpoint, wire: Wire) -> Relay:
+    return Relay(broker, wire, port=RELAY_PORT, stand_in=STAND_IN_PASSWORD)
+
+
+async def relay_job(broker: Endpoint, wire: Wire, parent: Parent) -> None:
+    """Receives each `Fault` on a container's link, and sends it back once it has taken effect."""
+    async with container_relay(broker, wire) as relay:
+
+        def apply(fault: Fault) -> None:
+            apply_to_link(fault, wire, relay)
+            parent.channel.send(fault)
+
+        parent.on_command = apply
+        parent.channel.send("ready")  # the back end then starts the device
+        await asyncio.Event().wait()
+
+
 async def program_job(spec: ProgramSpec, log_file: Path, parent: Parent) -> Exited | None:
-    """It takes each `Fault` of the program, and sends it back once it has taken effect."""
+    """The host. It receives each `Fault`, and sends it back once it has taken effect."""
 
     def note(text: str) -> int:
+        """Log a line, and return where the program's own output goes on."""
         log.info("%s", text)
         return log_file.stat().st_size
 
@@ -139,10 +163,10 @@ async def program_job(spec: ProgramSpec, log_file: Path, parent: Parent) -> Exit
         _start(spec, environment, inbox.put_nowait)
         while isinstance(message := await inbox.get(), Fault):
             noted_at = note(f"Fault: {fault_event(message).text}.")
-            if message.do == "kill":
-                return None
             if message.verb.acts_on == "process":
-                _signal(signal.SIGSTOP if message.do == "freeze" else signal.SIGCONT)
+                if SIGNALS[message.do] == signal.SIGKILL:
+                    return None  # leaving the stack kills them all
+                _signal(SIGNALS[message.do])
             else:
                 assert spec.wire
                 assert relay
@@ -150,7 +174,8 @@ async def program_job(spec: ProgramSpec, log_file: Path, parent: Parent) -> Exit
             parent.channel.send(message)
         if message is not None:
             return Exited(spec.id, describe_exit(message, log_file, noted_at))
-        _signal(signal.SIGTERM, but_group=os.getpgrp())  # the fork server tells that one
+        # The fork server sends SIGTERM to our own process group, and nobody should get it twice.
+        _signal(signal.SIGTERM, but_group=os.getpgrp())
         await _signal_until_gone(signal.SIGCONT)
         return None
 
@@ -201,9 +226,9 @@ async def _signal_until_gone(number: signal.Signals) -> None:
 
 
 def describe_exit(code: int, log_file: Path, noted_at: int) -> str:
-    """With the last line that the program has written since the host last did."""
+    """How a program ended, with the last line of its log after the first `noted_at` bytes."""
     how = f"exited with code {code}" if code >= 0 else f"died of signal {-code}"
-    lines = tail(log_file, min(log_file.stat().st_size - noted_at, _LAST_WORDS_BYTES))
+    lines = tail(log_file, min(log_file.stat().st_size - noted_at, _LAST_LINE_BYTES))
     return f'{how}, and its log ends with "{lines[-1]}"' if lines else how
 
 

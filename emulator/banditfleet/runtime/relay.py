@@ -1,4 +1,4 @@
-"""A stand-in for the broker on loopback, through which any program feels a link's faults.
+"""A proxy on loopback between a user's program and the broker, which applies a link's faults.
 
 It passes MQTT packets on as they are. While the wire is degraded, it acknowledges each PUBLISH
 itself and sends it over the wire at QoS 0, so that neither end waits for one that was lost.
@@ -18,20 +18,28 @@ from banditfleet_core.mqtt.connection import tls_context
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.mqtt.impairment import Direction, Wire
 
+_CONNECT = 0x10
+
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Relay:
-    """An async context manager. Inside it, a program that connects to `url` reaches the broker."""
+    """An async context manager. Inside it, a program that connects to `url` reaches the broker.
 
-    def __init__(self, broker: Endpoint, wire: Wire) -> None:
-        self._broker, self._wire = broker, wire
+    If the program logs in with the password `stand_in`, the relay gives the broker the password of
+    `broker` in its place.
+    """
+
+    def __init__(
+        self, broker: Endpoint, wire: Wire, *, port: int = 0, stand_in: str | None = None
+    ) -> None:
+        self._broker, self._wire, self._port, self._stand_in = broker, wire, port, stand_in
         self._tls = tls_context(broker)
         self._writers: set[asyncio.StreamWriter] = set()
         self._is_cut = False
 
     async def __aenter__(self) -> Self:
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self._port)
         self.url = f"mqtt://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         return self
 
@@ -40,7 +48,7 @@ class Relay:
         self.cut()
 
     def cut(self) -> None:
-        """Break each connection, and each new one until `heal`."""
+        """Break every connection, and hang up on new ones until `heal`."""
         self._is_cut = True
         for writer in self._writers:
             writer.transport.abort()
@@ -93,10 +101,24 @@ class Relay:
                 elif first & packets.TYPE == packets.PUBREL and body[:2] in unreleased:
                     unreleased.remove(body[:2])
                     _write(sender, packets.frame(packets.PUBCOMP, body[:2]))
+                elif first == _CONNECT:
+                    _write(receiver, packets.frame(first, self._with_real_password(body)))
                 else:
                     _write(receiver, packets.frame(first, body))
                 await receiver.drain()
         receiver.close()
+
+    def _with_real_password(self, connect: bytes) -> bytes:
+        """The password is the last field of a CONNECT, in every version of MQTT."""
+        if self._stand_in and connect.endswith(given := _field(self._stand_in)):
+            login = self._broker.find_login()
+            assert login
+            return connect.removesuffix(given) + _field(login.password)
+        return connect
+
+
+def _field(text: str) -> bytes:
+    return len(data := text.encode()).to_bytes(2) + data
 
 
 @asynccontextmanager

@@ -1,249 +1,276 @@
-"""A run's processes: starts them, handles their messages and applies faults to them."""
+"""Starts a broker, an agent and machines as children, listens to them, and applies faults to them.
+
+It knows no plan. `Launch` uses it for a run, and `check-device` for one program and its broker.
+"""
 
 import asyncio
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-from banditfleet.record.folder import LOGS
-from banditfleet.runtime.agent import Ending, Held, Lose, Stop, agent_job
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
-from banditfleet.runtime.children import Child, Done, Job, ProcessGroup, Work
-from banditfleet.runtime.machines import machine_spec, machines_job
-from banditfleet.runtime.programs import Exited, log_name, program_job, program_spec
-from banditfleet.scenario.faults import Fault
-from banditfleet.scenario.plans import Plan
-from banditfleet.updates import Notice, Observer, Update
+from banditfleet.runtime.children import Backend, Child, Done, Job, Work
+from banditfleet.runtime.faults import SIGNALS, is_link_setting, takes_off_network
+from banditfleet.runtime.programs import Exited, ProgramSpec, describe_exit, log_name, program_job
+from banditfleet.scenario.faults import VERBS, Fault
 from banditfleet_broker.access import BrokerSettings
 from banditfleet_core.errors import BanditfleetError
-from banditfleet_core.mqtt.endpoint import endpoint
-from banditfleet_core.mqtt.impairment import Wire
-from banditfleet_core.protocol.topics import AGENT_USER
-from banditfleet_core.streams import machine_seed
+from banditfleet_core.protocol.topics import machine_user
 
-_BROKER_START_S = 60.0
+T = TypeVar("T")
+
+_BROKER_START_S = 120.0
+
+Role = Literal["broker", "agent", "machines", "program", "relay"]
 
 
 class RunOverError(Exception):
     """What was being waited for will not come, since the run has ended or is being stopped."""
 
 
+@dataclass(frozen=True)
+class Died:
+    """A machine's child has exited, and no fault ended it."""
+
+    text: str  # for the user
+    program: Exited | None  # if it was a user's program that exited
+
+
+@dataclass
+class _State:
+    """What the supervisor keeps about one child."""
+
+    role: Role
+    ids: Sequence[str]  # of its machines
+    log: Path
+    start_again: Callable[[], Awaitable[object]]
+    replies: list[object] = field(default_factory=list)
+    is_frozen: bool = False
+    may_exit: bool = False
+    has_died: bool = False
+
+    @property
+    def name(self) -> str:
+        if not self.ids:
+            return f"the {self.role}"
+        return self.ids[0] + (f" and {len(self.ids) - 1} more" if len(self.ids) > 1 else "")
+
+
 class Supervisor:
-    def __init__(self, plan: Plan, folder: Path, fleet: str, watch: Observer) -> None:
-        self.process_group = ProcessGroup(self._on_message)
-        self.url = ""
-        self.secret: str | None = None  # that of a broker which this supervisor started
+    """Close it before the back ends, or it would take their clean-up for a series of deaths.
+
+    `on_message` gets what the children send, and what their jobs return. It also gets a `Died`, or
+    the `BanditfleetError`, when a machine's child fails. If the broker or the agent fails, the
+    supervisor stops. A child that does not confirm a fault within `patience_s` stops it too.
+    """
+
+    def __init__(self, logs: Path, on_message: Callable[[object], None], patience_s: float) -> None:
+        self.url = ""  # the broker's
+        self.secret: str | None = None  # of a broker that this supervisor started
         self.broker: Child | None = None
         self.agent: Child | None = None
-        self.hosts: dict[str, Child] = {}  # each machine's process
-        self.relayed: set[str] = set()  # the programs whose links may get a fault
-        self.held_at: int | None = None
-        self.ending: Ending | None = None
+        self.hosts: dict[str, Child] = {}  # the child that each machine is in
         self.stopping = False
-        self.problem: str | None = None
-        self.watch_error: Exception | None = None
-        self._plan, self._folder, self._fleet, self._watch = plan, folder, fleet, watch
-        self._broker_settings: BrokerSettings | None = None
-        self._expected_exits: set[Child] = set()
-        self._dead: set[Child] = set()  # those that exited unexpectedly
-        self._frozen: set[str] = set()
-        self._broker_is_down = False  # by a fault
-        self._links: dict[str, Fault] = {}  # each machine's last set-link
-        self._replies: list[object] = []
+        self.problem: str | None = None  # why it is stopping
+        self.agent_is_done = False
+        self._logs, self._on_message, self._patience_s = logs, on_message, patience_s
+        self._states: dict[Child, _State] = {}
+        self._listeners: dict[Child, asyncio.Task[None]] = {}
+        self._link_settings: dict[str, dict[str, Fault]] = {}  # the latest, by machine and verb
         self._changed = asyncio.Event()
 
-    @property
-    def exited(self) -> set[str]:
-        """The programs that are down, though no fault took them down."""
-        return {id for id in self._plan.programs if self.hosts.get(id) in self._dead}
+    async def aclose(self) -> None:
+        for listener in self._listeners.values():
+            listener.cancel()
 
-    @property
-    def inner_url(self) -> str:
-        """Where the agent and the emulated machines find the broker."""
-        return self.url
+    def has_died(self, id: str) -> bool:
+        """Whether a machine is down, though no fault took it down."""
+        return id in self.hosts and self._states[self.hosts[id]].has_died
 
-    async def open(self, stack: AsyncExitStack) -> None:
-        """Nothing that it starts outlives `stack`."""
-        await stack.enter_async_context(self.process_group)
+    # Waiting
 
     def stop(self, problem: str | None = None) -> None:
+        """Make every wait raise `RunOverError`. The first call decides the problem."""
         if not self.stopping:
             self.stopping, self.problem = True, problem
             self._changed.set()
 
     async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for a condition, which is tested again after each message from a child."""
         while not condition():
-            if self.stopping or self.ending:
+            if self.stopping or self.agent_is_done:
                 raise RunOverError
             self._changed.clear()
             await self._changed.wait()
 
-    async def pause(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.until(lambda: False)
+    async def unless_stopped(self, slow: Coroutine[Any, Any, T]) -> T:
+        """Await it, but cancel it and raise `RunOverError` if the run stops first."""
+        task = asyncio.create_task(slow)
+        task.add_done_callback(lambda _: self._changed.set())
+        try:
+            await self.until(task.done)
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        return task.result()
 
-    async def start_broker(self, settings: BrokerSettings) -> None:
-        self.broker = await self._fork("the broker", "broker.log", partial(broker_job, settings))
+    async def wait_for_exit(self, child: Child, within_s: float) -> None:
+        """Unlike the other waits, this one works while the run is stopping."""
+        await asyncio.wait([self._listeners[child]], timeout=within_s)
+
+    # Starting
+
+    async def start_broker(self, backend: Backend, settings: BrokerSettings, url: str = "") -> None:
+        """Returns once it accepts logins. Give `url` if its port is published under another."""
+        self.broker = await self._start(backend, "broker", (), partial(broker_job, settings))
         listening = await self._reply(self.broker, _BROKER_START_S)
-        self._broker_settings = replace(settings, port=listening.port)  # a restart keeps the port
-        self.url, self.secret = local_url(self._broker_settings), settings.secret
+        settings = replace(settings, port=listening.port)  # a restart keeps the port
+        self._states[self.broker].start_again = partial(self.start_broker, backend, settings, url)
+        self.url, self.secret = url or local_url(settings), settings.secret
 
-    async def start_agent(self) -> None:
-        outage_s = sum(fault.for_s or 0 for fault in self._plan.faults)
-        as_agent = endpoint(self.inner_url, AGENT_USER, self.secret)
-        work = partial(
-            agent_job,
-            *(self._plan, self._folder, as_agent, self._fleet),
-            max(self._plan.timing.start_timeout_s, 10) + outage_s,
-        )
-        self.held_at = None
-        self.agent = await self._start_agent(work)
+    async def start_agent(self, backend: Backend, work: Work) -> None:
+        self.agent = await self._start(backend, "agent", (), work)
+        self._states[self.agent].start_again = partial(self.start_agent, backend, work)
 
-    async def start_machines(self, ids: Sequence[str]) -> None:
-        """Emulated machines in one process, or a program."""
-        if ids[0] in self._plan.programs:
-            await self._start_program(*ids)
+    async def start_machines(self, backend: Backend, ids: Sequence[str], work: Work) -> None:
+        """Start one child for these emulated machines."""
+        await self._start(backend, "machines", ids, work)
+
+    async def start_program(self, backend: Backend, spec: ProgramSpec) -> None:
+        work = partial(program_job, spec, self._logs / log_name(spec.id))
+        await self._start(backend, "program", [spec.id], work)
+
+    async def start_relay(self, backend: Backend, id: str, work: Work) -> None:
+        """Start the relay of a device that is a container. The back end starts the device too."""
+        await self._start(backend, "relay", [id], work)
+
+    async def _start(self, backend: Backend, role: Role, ids: Sequence[str], work: Work) -> Child:
+        log = self._logs / (log_name(ids[0]) if role in ("program", "relay") else f"{role}.log")
+        logged_bytes = log.stat().st_size if log.exists() else 0
+        job = Job(machine_user(ids[0]) if ids else role, work, log)
+        child = await self.unless_stopped(backend.start(job))
+        self._states[child] = _State(role, ids, log, partial(self._start, backend, role, ids, work))
+        self._listeners[child] = asyncio.create_task(self._listen(child, logged_bytes))
+        self.hosts.update(dict.fromkeys(ids, child))
+        return child
+
+    # Faults
+
+    async def apply(self, fault: Fault) -> None:
+        """Returns once it has taken effect. One with `for_s` has by then been undone again."""
+        await self._act(fault)
+        if fault.for_s is not None and fault.verb.undone_by:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(fault.for_s):
+                    await self.until(lambda: False)
+            await self._act(replace(fault, do=fault.verb.undone_by))
+
+    def target_of(self, fault: Fault) -> Child:
+        if not fault.on_service:
+            return self.hosts[fault.target]
+        service = self.agent if fault.target == "agent" else self.broker
+        assert service
+        return service
+
+    async def _act(self, fault: Fault) -> None:
+        child = self.target_of(fault)
+        if fault.verb.acts_on == "link":
+            await self._change_link(child, fault)
             return
-        specs = [machine_spec(self._plan, id, self.inner_url, self.secret) for id in ids]
-        name = ids[0] if len(ids) == 1 else f"{ids[0]} and {len(ids) - 1} more"
-        # Our own broker refuses only while it restarts. A user's broker means it.
-        work = partial(machines_job, specs, self._fleet, retry_refusals=self.secret is not None)
-        self.hosts.update(dict.fromkeys(ids, await self._start_host(name, work)))
+        if fault.verb.boots:
+            await self._states[child].start_again()
+        else:
+            await self._signal(child, fault)
+        if fault.is_machine_outage and not fault.verb.undone_by:
+            # The machine is back, and has lost or missed the changes to its link.
+            for setting in self._link_settings.get(fault.target, {}).values():
+                await self._hand_over(self.hosts[fault.target], setting)
 
-    async def _start_program(self, id: str) -> None:
-        plan, log = self._plan, log_name(id)
-        wire = self._wire(id) if id in self.relayed else None
-        spec = program_spec(id, plan.programs[id], self._fleet, self.url, self.secret, wire)
-        if spec.note and id not in self.hosts:
-            self._notify(Notice(spec.note))
-        work = partial(program_job, spec, self._folder / LOGS / log)
-        self.hosts[id] = await self._fork(id, log, work)
+    async def _signal(self, child: Child, fault: Fault) -> None:
+        state, number, undo = self._states[child], SIGNALS[fault.do], fault.verb.undone_by
+        ends_it = undo is not None and VERBS[undo].boots
+        state.may_exit |= ends_it
+        state.is_frozen = number == signal.SIGSTOP
+        if state.role == "program":  # its host passes the signal on, and must itself stay awake
+            await self._hand_over(child, fault)
+        else:
+            await child.signal(number)
+        if ends_it:
+            await self.until(lambda: child.gone)
 
-    def _wire(self, id: str) -> Wire:
-        return Wire(self._plan.link(id), machine_seed(self._plan.seed, id))
+    async def _change_link(self, child: Child, fault: Fault) -> None:
+        state = self._states[child]
+        if is_link_setting(fault):
+            self._link_settings.setdefault(fault.target, {})[fault.do] = fault
+        if fault.is_machine_outage and not fault.verb.undone_by:
+            await child.set_network(connected=True)
+        if not state.is_frozen:
+            await self._hand_over(child, fault)
+        # The network goes last, so that the broker still sees the connection break. A child with
+        # several machines stays on it for the others.
+        if takes_off_network(fault) and len(state.ids) == 1:
+            await child.set_network(connected=False)
 
-    async def apply(self, do: str, target: str) -> None:
-        """Carry out a verb on the process of a machine, the broker or the agent."""
-        child = self.hosts.get(target) or {"agent": self.agent, "broker": self.broker}[target]
-        assert child
-        program = self._plan.programs.get(target)
-        match do:
-            case "kill" | "freeze" | "thaw" if program and not program.is_container:
-                await self._hand_over(Fault(0, do, target))
-            case "kill":
-                self._expected_exits.add(child)
-                await self.signal(child, signal.SIGKILL)
-                await self.until(lambda: child.gone)
-            case "restart" if child is self.agent:
-                await self.start_agent()
-                await self.until(lambda: self.held_at is not None)
-            case "restart" if child is self.broker and self._broker_settings:
-                await self.start_broker(self._broker_settings)
-            case "restart":
-                await self.start_machines([target])
-            case "freeze":
-                await self.signal(child, signal.SIGSTOP)
-            case "thaw":
-                await self.signal(child, signal.SIGCONT)
-            case _:
-                raise NotImplementedError(do)
-        if target == "broker" and target not in self.hosts:
-            self._broker_is_down = do in ("kill", "freeze")
-        if do == "freeze":
-            self._frozen.add(target)
-        elif do in ("thaw", "restart"):
-            self._frozen.discard(target)
-            if target in self._links:
-                await self._hand_over(self._links[target])
-
-    async def apply_to_link(self, fault: Fault) -> None:
-        """A machine that is killed or frozen gets its new link when it is back."""
-        if fault.do == "set-link":
-            self._links[fault.target] = fault
-        if fault.target not in self._frozen:
-            await self._hand_over(fault)
-
-    async def _hand_over(self, fault: Fault) -> None:
-        """Have the machine's process apply it, and wait until it has, or is gone."""
-        self.hosts[fault.target].send(fault)
-        await self._reply(self.hosts[fault.target], self._plan.timing.start_timeout_s)
-
-    async def signal(self, child: Child, number: signal.Signals) -> None:
-        await self.until(lambda: child.pid or child.gone)
-        child.signal(number)
-
-    async def stop_agent(self, within_s: float) -> None:
-        """Have the agent write the summary so far, if it is still running."""
-        if self.agent and not self.agent.gone and not self.ending:
-            self.agent.signal(signal.SIGCONT)
-            self.agent.send(Stop(self.problem))
-            await asyncio.wait([self.agent.listening], timeout=within_s)
-
-    async def _start_agent(self, work: Work) -> Child:
-        return await self._fork("the agent", "agent.log", work)
-
-    async def _start_host(self, name: str, work: Work) -> Child:
-        return await self._fork(name, "machines.log", work)
-
-    async def _fork(self, name: str, log: str, work: Work) -> Child:
-        return await self.process_group.start(name, Job(work, self._folder / LOGS / log))
+    async def _hand_over(self, child: Child, fault: Fault) -> None:
+        """Have the child apply the fault, and wait until it has, or is gone."""
+        child.send(fault)
+        await self._reply(child, self._patience_s)
 
     async def _reply(self, child: Child, within_s: float) -> Any:
-        """None from a machine's process that has died, since the run goes on without it."""
-        problem = (
-            f"The process of {child.name} has hung for {within_s:g} s; its log is {child.log}."
-        )
-        timer = asyncio.get_running_loop().call_later(within_s, self.stop, problem)
+        """None if a machine's child is gone, since the run goes on without it."""
+        state = self._states[child]
+        hung = f"The process of {state.name} has hung for {within_s:g} s; its log is {state.log}."
+        timer = asyncio.get_running_loop().call_later(within_s, self.stop, hung)
         try:
-            await self.until(lambda: self._replies or (child.gone and not self.stopping))
+            await self.until(lambda: state.replies or (child.gone and not self.stopping))
         finally:
             timer.cancel()
-        return self._replies.pop() if self._replies else None
+        return state.replies.pop() if state.replies else None
 
-    def _notify(self, update: Update) -> None:
-        try:
-            self._watch(update)
-        except Exception as error:
-            self.watch_error = self.watch_error or error
-            self.stop()
+    # Listening
 
-    def _on_exit(self, child: Child, program: Exited | None = None) -> None:
-        self._dead.add(child)
-        text = f"The process of {child.name} has died; its log is {child.log}."
-        if program:
-            text = f"The program of {child.name} {program.how}. See {child.log}."
-        if child in (self.agent, self.broker):
-            self.stop(text)
-        elif all(self.hosts.get(id) in self._dead for id in self._plan.machine_ids):
-            self.stop(f"{text} No machine is left.")
-        elif self.agent and child.name in self.exited:
-            self.agent.send(Lose(child.name, text))
-        else:
-            self._notify(Notice(text))
-
-    def _on_message(self, child: Child, message: object) -> None:
-        match message:
-            case Held(round):
-                self.held_at = round
-            case Listening() | Fault():
-                self._replies.append(message)
-            case Done(result):
-                self._expected_exits.add(child)
-                if isinstance(result, Ending):
-                    self.ending = result
-                elif isinstance(result, Exited) and not self.ending:
-                    self._on_exit(child, result)
-                elif isinstance(result, BanditfleetError):
-                    self.stop(str(result))
-            case None if child not in self._expected_exits and not self.ending:
-                self._on_exit(child)
-            case Notice(text) if self._broker_is_down and self.inner_url in text:
-                pass  # the agent cannot know that this is meant, and would advise starting it
-            case _ if isinstance(message, Update):
-                self._notify(message)
+    async def _listen(self, child: Child, logged_bytes: int) -> None:
+        """`logged_bytes` is how much of its log was there before it started."""
+        state = self._states[child]
+        while (message := await child.receive()) is not None:
+            if isinstance(message, Listening | Fault):
+                state.replies.append(message)
+            elif isinstance(message, Done):
+                self._on_done(state, message.result)
+            else:
+                self._on_message(message)
+            self._changed.set()
+        if not state.may_exit:
+            program = None
+            if state.role == "relay":
+                how = describe_exit(await child.exit_code(), state.log, logged_bytes)
+                program = Exited(state.name, how)
+            self._on_death(state, program)
         self._changed.set()
+
+    def _on_done(self, state: _State, result: object) -> None:
+        was_ended, state.may_exit = state.may_exit, True
+        if isinstance(result, Exited):
+            if not was_ended:
+                self._on_death(state, result)
+        elif isinstance(result, BanditfleetError) and not state.ids:
+            self.stop(str(result))
+        else:
+            self.agent_is_done |= state.role == "agent"
+            self._on_message(result)
+
+    def _on_death(self, state: _State, program: Exited | None) -> None:
+        state.has_died = not self.agent_is_done  # once the run has ended, any child may exit
+        if not state.has_died:
+            return
+        text = f"The process of {state.name} has died; its log is {state.log}."
+        if program:
+            text = f"The program of {state.name} {program.how}. See {state.log}."
+        if state.ids:
+            self._on_message(Died(text, program))
+        else:
+            self.stop(text)

@@ -1,13 +1,14 @@
 """Where runs are played: on this computer's cores, or on a Dask cluster.
 
-Runs are dealt out in chunks, each small enough that an interruption loses next to nothing.
+Runs are handed out in chunks, each small enough that an interruption loses very little work.
 """
 
+import asyncio
 import math
 import os
 import pickle
 import re
-import subprocess
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,22 +16,22 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPo
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from itertools import islice, repeat
-from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
-from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from banditfleet.runtime.children import Child, Done, Job, Parent
+from banditfleet.runtime.children.processes import Processes
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.grid import sweep_of
 from banditfleet.simulation.result import KeptRun
+from banditfleet.tasks import task_part
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 
 T = TypeVar("T")
 
 _CHUNK_S = 0.25
 _MOST_IN_CHUNK = 1_000
-_GROWTH = 8  # one short run says little about the next
+_GROWTH = 8  # the most that a chunk grows over the last, since one short run predicts little
 _ANSWER_S = 10
 _NO_WORKERS_S = 60
 
@@ -41,7 +42,7 @@ class Played(NamedTuple):
 
 
 def play(plan: Plan, seeds: Sequence[int], abandoned: Event | None = None) -> Played:
-    """One chunk, on one core."""
+    """Play one chunk, on one core."""
     start = time.perf_counter()
     runs = [KeptRun.of(run) for run in sweep_of(plan.task_name).play(plan, seeds, abandoned)]
     return Played(runs, time.perf_counter() - start)
@@ -92,7 +93,11 @@ def play_all(
 def _chunks(
     seeds: Sequence[list[int]], sizes: list[int], workers: Workers
 ) -> Iterator[tuple[int, list[int]]]:
-    """`sizes` changes as the runs are timed. The last chunks shrink, so that all end together."""
+    """Each chunk, as a plan's number and some of its seeds.
+
+    The caller changes `sizes` as it times the runs. The last chunks are smaller, so that all the
+    workers finish together.
+    """
     left = sum(map(len, seeds))
     for number, pending in enumerate(seeds):
         start = 0
@@ -135,112 +140,101 @@ def map_seeds(
 
 
 class Cores:
-    """A thread for each compiled chunk, and a process for each other. `close` stops them all."""
+    """This computer's cores. `close` stops whatever is still being played.
+
+    Compiled code releases the GIL, so its chunks run in threads. The others run in child processes.
+    """
 
     def __init__(self) -> None:
         self._abandoned = Event()
-        self._processes: list[_Process] = []
-        self._idle: SimpleQueue[_Process] = SimpleQueue()
+        self._pool: _Pool | None = None
 
     def close(self) -> None:
         self._abandoned.set()
-        for process in self._processes:
-            process.end()
+        if self._pool:
+            self._pool.close()
 
     def capacity(self) -> int:
         return usable_cores()
 
     def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
+        # A notebook's class exists only in this process.
+        in_notebook = any(name.startswith("__main__:") for name in plan.classes)
+        if not (in_notebook or sweep_of(plan.task_name).is_compiled(plan)):
+            preload = __name__, task_part(plan.task_name, "sweep").__name__
+            self._pool = self._pool or _Pool(preload)
+            return self._pool.submit(plan, seeds)
         future: Future[Played] = Future()
-        in_notebook = any(name.startswith("__main__:") for name in plan.classes)  # exists only here
-        process = (
-            None if in_notebook or sweep_of(plan.task_name).is_compiled(plan) else self._borrow()
-        )
 
         def work() -> None:
             try:
-                if process:
-                    played = process.play(plan, seeds)
-                    self._idle.put(process)
-                else:
-                    played = play(plan, seeds, self._abandoned)
-                future.set_result(played)
+                future.set_result(play(plan, seeds, self._abandoned))
             except BaseException as error:
                 future.set_exception(error)
 
-        # Not an executor's thread: that is joined at exit, so Ctrl-C would wait for the compiler.
+        # An executor's thread would be joined at exit, so Ctrl-C would wait for the compiler.
         Thread(target=work, daemon=True).start()
         return future
 
-    def _borrow(self) -> "_Process":
-        try:
-            return self._idle.get_nowait()
-        except Empty:
-            self._processes.append(_Process())
-            return self._processes[-1]
 
+class _Pool:
+    """Children that play one chunk at a time. They are driven by an event loop in a thread."""
 
-class _Process:
-    """A process that runs `_serve`. Nobody else can reach its socket pair, so pickles are safe.
+    def __init__(self, preload: Sequence[str]) -> None:
+        self._processes = Processes(preload)
+        self._idle: list[Child] = []
+        self._loop = asyncio.new_event_loop()
+        self._thread = Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
 
-    `multiprocessing` would run a script without a `__main__` guard again. loky's workers outlive
-    `kill -9` of the sweep, and print tracebacks on a Ctrl-C while they start.
-    """
+    def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
+        return asyncio.run_coroutine_threadsafe(self._play(plan, seeds), self._loop)
 
-    def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        code = f"from {__name__} import _serve; _serve({theirs.fileno()})"
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # a class's `print` must not end up in the JSON
-                start_new_session=True,  # Ctrl-C is for the sweep, which keeps what is nearly done
-                env={**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
-            )
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._end_children(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
-    def play(self, plan: Plan, seeds: Sequence[int]) -> Played:
-        try:
-            self._connection.send((plan, seeds))
-            answer: Played | Exception = self._connection.recv()
-        except (EOFError, OSError):
+    async def _play(self, plan: Plan, seeds: Sequence[int]) -> Played:
+        job = Job("worker", _play_chunks)
+        child = self._idle.pop() if self._idle else await self._processes.start(job)
+        child.send((plan, seeds))
+        answer: Played | BanditfleetError | Done | None = await child.receive()
+        if answer is None:
             raise RunError(
                 f"The process that played from seed {seeds[0]} on died with exit code "
-                f"{self._process.wait()}. It ran out of memory, or one of your classes ended it."
-            ) from None
-        if isinstance(answer, Exception):
+                f"{await child.exit_code()}. It ran out of memory, or one of your classes ended it."
+            )
+        if isinstance(answer, Done):  # the job ends only by crashing
+            raise RunError(str(answer.result))
+        self._idle.append(child)
+        if isinstance(answer, BanditfleetError):
             raise answer
         return answer
 
-    def end(self) -> None:
-        self._process.kill()
-        self._process.wait()
+    async def _end_children(self) -> None:
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        await self._processes.aclose()
 
 
-def _serve(descriptor: int) -> None:
-    connection = Connection(descriptor)
-    chunks: SimpleQueue[tuple[Plan, list[int]]] = SimpleQueue()
-
-    def listen() -> None:
-        """In a thread of its own, so that even `kill -9` of the sweep ends a run under way."""
-        try:
-            while True:
-                chunks.put(connection.recv())
-        finally:
-            os._exit(1)
-
-    Thread(target=listen, daemon=True).start()
+async def _play_chunks(parent: Parent) -> None:
+    """Answers each plan and its seeds with their `Played`, or with the error."""
+    # Playing blocks the event loop, so SIGTERM must end this process without the loop's help.
+    asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
+    sys.stdout = sys.stderr  # which is not buffered, so a class's `print` shows at once
+    chunks: asyncio.Queue[tuple[Plan, Sequence[int]]] = asyncio.Queue()
+    parent.on_command = chunks.put_nowait
     while True:
         try:
-            connection.send(play(*chunks.get()))
+            parent.channel.send(play(*await chunks.get()))
         except BanditfleetError as error:
-            connection.send(error)
+            parent.channel.send(error)
 
 
 class Cluster:
-    """Dask plays a lost worker's chunks again on another."""
+    """A Dask cluster. If a worker is lost, Dask plays its chunks again on another."""
 
     def __init__(self, client: Any, address: str) -> None:
         self._client = client
@@ -267,7 +261,7 @@ class Cluster:
 
     def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
         if self._sent is None or self._sent[0] is not plan:
-            # A task and not scattered data, which would be lost with the worker that holds it.
+            # The plan goes as a task, since scattered data is lost with the worker that has it.
             sent = self._client.submit(_receive, pickle.dumps(plan), version("banditfleet"))
             self._sent = plan, sent
         future: Future[Played] = self._executor.submit(play, self._sent[1], seeds)

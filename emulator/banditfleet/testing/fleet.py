@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import signal
 import warnings
 from collections.abc import Callable, Coroutine
 from contextlib import closing
@@ -310,15 +311,15 @@ class Fleet:
         up = [id for id in supervisor.hosts if id not in launch.outages.down]
         await launch.advance(fault.at)  # every machine that was brought back has been heard
         for id in up:
-            await supervisor.apply("freeze", id)
+            await supervisor.apply(Fault(fault.at, "freeze", id))
         playing = asyncio.create_task(launch.advance(last))
         while not playing.done() and self._last_opened() <= fault.at:
             await asyncio.sleep(_POLL_S)
         playing.cancel()
         await asyncio.gather(playing, return_exceptions=True)
-        await supervisor.apply("freeze", fault.target)
+        await supervisor.target_of(fault).signal(signal.SIGSTOP)
         for id in up:
-            await supervisor.apply("thaw", id)
+            await supervisor.apply(Fault(fault.at, "thaw", id))
         await launch.apply(fault)
         await launch.advance(last)
 

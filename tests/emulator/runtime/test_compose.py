@@ -10,8 +10,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditfleet.runtime.compose import PACKAGES, PublicAddress, compose_file, write_project
-from banditfleet.runtime.entrypoints import machine_services
+from banditfleet.runtime.compose import PublicAddress, compose_file, write_project
+from banditfleet.runtime.services import PACKAGES, machine_containers
 from banditfleet.scenario.loading import load
 from banditfleet_core.errors import InputError
 from tests.support.commands import banditfleet, small
@@ -45,9 +45,10 @@ names = st.text("aA2-_ é漢😀$\"'\\:#{}/", min_size=1, max_size=4).map(str.st
 def test_any_ids_get_distinct_plain_services_and_stay_text(ids):
     plan = fleet(*ids)
     services = yaml.safe_load(compose_file(plan))["services"]
-    assert list(services) == ["setup", "broker", "agent", *machine_services(plan)]
+    machines = [container.name for container in machine_containers(plan).values()]
+    assert list(services) == ["setup", "broker", "agent", *machines]
     assert all(re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", name) for name in services)
-    given_ids = [services[name]["command"][-1] for name in machine_services(plan)]
+    given_ids = [services[name]["command"][-1] for name in machines]
     assert given_ids == [f"--id={id}".replace("$", "$$") for id in ids]
 
 

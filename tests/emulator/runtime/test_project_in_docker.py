@@ -19,8 +19,8 @@ from banditfleet_core.mqtt.credentials import password
 from banditfleet_core.mqtt.device_file import DeviceFile
 from tests.support.brokers import free_port
 from tests.support.commands import banditfleet, recorded_round, small, wait_until, write
-from tests.support.containers import compose_command, docker, project
-from tests.support.devices import KINDS, enrolled
+from tests.support.containers import SENSOR, compose_command, device_image, docker, project
+from tests.support.devices import EXAMPLES, KINDS, enrolled
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(900), pytest.mark.xdist_group("compose")]
 
@@ -184,6 +184,35 @@ def test_devices_join_over_tls_and_each_start_is_a_new_run_with_its_own_exit_cod
     assert len(fleet.runs()) == 2
     for summary in map(summary_in, fleet.runs()):
         assert (summary["outcome"], summary["pulls"]) == ("completed", 800)
+
+
+def test_a_project_builds_starts_and_stops_the_devices_that_are_containers(tmp_path):
+    (porch := tmp_path / "porch").mkdir()
+    shutil.copy(EXAMPLES / "paho_machine.py", porch)  # it knows only the documented variables
+    with device_image(tmp_path) as image:
+        (porch / "Dockerfile").write_text(
+            f'FROM {image}\nCOPY paho_machine.py /\nCMD ["python", "/paho_machine.py"]\n'
+        )
+        shed = {"id": "$HOME/shed", "image": image, "command": ["python", "-c", SENSOR]}
+        machines = [{"id": "good"}, {"id": "porch", "build": "porch"}, shed]
+        shed["link"] = {"duplicate": 1}
+        write(tmp_path, small(rounds=200, h=3, machines=machines, start_timeout_s=200))
+        assert banditfleet("compose", "fleet.toml", "--out=project", cwd=tmp_path).returncode == 0
+        shutil.rmtree(porch)  # the project has its own copy
+
+        with project(tmp_path / "project") as fleet:
+            said = fleet.compose("run", "--rm", "agent")
+            codes = fleet.exit_codes()
+
+    killed = {"machine-porch", "machine-home-shed"}  # these two programs would serve for ever
+    relays = {"relay-porch", "relay-home-shed"}
+    assert codes.keys() == {"setup", "broker", "machine-good", *relays, *killed}
+    assert {service for service, code in codes.items() if code} == killed
+    assert "enroll" not in said
+    [run] = fleet.runs()
+    assert [machine["pulls"] for machine in summary_in(run)["machines"].values()] == [200] * 3
+    with read(run) as record:
+        assert record.database.health()["$HOME/shed"].repeats > 0
 
 
 def test_a_run_with_no_end_outlasts_its_containers_and_takes_a_new_device(tmp_path):

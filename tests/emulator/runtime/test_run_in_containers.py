@@ -1,7 +1,6 @@
 """`run --compose` and `start_fleet(compose=True)`, in real containers."""
 
 import json
-import secrets
 import signal
 import sys
 
@@ -9,14 +8,10 @@ import pytest
 
 import banditfleet
 from banditfleet.runtime.children.containers import LABEL
-from banditfleet.runtime.compose import write_image
-from banditfleet.scenario.loading import load
 from tests.support.commands import recorded_round, small, started, wait_until, write
-from tests.support.containers import compose_command, docker
+from tests.support.containers import SENSOR, compose_command, device_image, docker
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(900), pytest.mark.xdist_group("compose")]
-
-SENSOR = "import banditfleet; banditfleet.serve([0.9, 0.5, 0.1].__getitem__)"
 
 
 @pytest.fixture(autouse=True)
@@ -26,12 +21,8 @@ def _needs_docker():
 
 @pytest.fixture
 def image(tmp_path):
-    """One that has banditfleet, for a device to build on."""
-    (folder := tmp_path / "image").mkdir()
-    write_image(load(), folder)
-    docker("build", "--quiet", "--tag", tag := f"test-{secrets.token_hex(4)}", folder)
-    yield tag
-    docker("rmi", "--no-prune", tag)
+    with device_image(tmp_path) as tag:
+        yield tag
 
 
 def label_of(folder):
@@ -71,13 +62,16 @@ async def test_faults_land_on_containers_as_they_do_on_processes(start_fleet, im
     await fleet.kill("broker", for_s=0)
     summary = (await fleet.finish()).summary
 
-    def roles(condition):
-        return sorted(c["Name"].split("-")[2] for c in containers if condition(c))
+    def names(condition):
+        """Without the run's name before them and the number after them."""
+        return sorted("-".join(c["Name"].split("-")[2:-1]) for c in containers if condition(c))
 
-    assert roles(bool) == ["agent", "broker", "device", "machine", "machine", "relay"]
-    assert roles(lambda c: c["State"]["Paused"]) == ["device"]
-    # The device has no network of its own, and the machine has lost its one.
-    assert roles(lambda c: not c["NetworkSettings"]["Networks"]) == ["device", "machine"]
+    machines = ["machine-good-1", "machine-good-2", "machine-porch"]
+    assert names(bool) == ["agent", "broker", *machines, "relay-porch"]
+    assert names(lambda c: c["State"]["Paused"]) == ["machine-porch"]
+    # The device has no network of its own, and the machine is disconnected.
+    off_network = names(lambda c: not c["NetworkSettings"]["Networks"])
+    assert off_network == ["machine-good-1", "machine-porch"]
     assert [m["Source"] for c in containers for m in c["Mounts"]] == [str(fleet.folder)]
     assert not left_behind(label)
     as_process = {

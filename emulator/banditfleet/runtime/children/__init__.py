@@ -1,6 +1,9 @@
-"""Child processes: the launcher's side, the child's side, and the channel between them.
+"""Children: jobs that run outside this process. Nothing in this folder knows of plans or faults.
 
-A channel is a socket pair that nobody else can reach, which is why it may carry pickles. When it
+A `Backend` starts a `Job` and returns a `Child`, which can be signalled and exchanges messages with
+its job. The back ends are `processes.Processes` and `containers.Containers`.
+
+The two sides talk over a `Channel`. No other process can reach it, so it may carry pickles. When it
 closes, each side knows that the other has exited, even after `kill -9`.
 """
 
@@ -12,23 +15,18 @@ import pickle
 import resource
 import signal
 import socket
-import subprocess
 import sys
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Protocol, Self
 
 from banditfleet_core.errors import BanditfleetError, RunError
 from banditfleet_core.service_log import log_to
 
-NO_THREADS = {"OPENBLAS_NUM_THREADS": "1"}
-"""The environment in which NumPy starts no thread. A process with threads cannot safely fork."""
-
 _BACKLOG_BYTES = 1_000_000
-_CHUNK_BYTES = 65_536
 _SPARE_FILES = 100
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
@@ -45,6 +43,7 @@ class Channel:
 
     @property
     def congested(self) -> bool:
+        """Whether the other side has fallen far behind in reading."""
         return self._writer.transport.get_write_buffer_size() > _BACKLOG_BYTES
 
     def send(self, message: object) -> None:
@@ -52,12 +51,14 @@ class Channel:
             data = pickle.dumps(message)
             self._writer.write(len(data).to_bytes(8) + data)
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        """Each message, until the other side is gone."""
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                size = int.from_bytes(await self._reader.readexactly(8))
-                yield pickle.loads(await self._reader.readexactly(size))
+    async def receive(self) -> Any:
+        """The next message, or None once the other side is gone."""
+        try:
+            size = int.from_bytes(await self._reader.readexactly(8))
+            data = await self._reader.readexactly(size)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+        return pickle.loads(data)
 
     async def flush(self) -> None:
         self._writer.transport.set_write_buffer_limits(0)
@@ -69,12 +70,14 @@ class Channel:
 
 
 class Parent:
-    """A job's view of the launcher. A job sets the callbacks that it wants."""
+    """What a job sees of the process that started it. The job sets the callbacks that it needs."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.on_command: Callable[[Any], None] = lambda command: None
+        """Called with each message from the parent."""
         self.on_stop: Callable[[], object] = lambda: None
+        """Called on SIGTERM, and when the parent is gone. By default it cancels the job."""
 
 
 Work = Callable[[Parent], Awaitable[object]]
@@ -82,8 +85,9 @@ Work = Callable[[Parent], Awaitable[object]]
 
 @dataclass(frozen=True)
 class Job:
-    work: Work
-    log: Path
+    name: str  # a back end may choose by this where the job runs
+    work: Work  # it must pickle
+    log: Path | None = None  # without one, the job's output goes to the parent's standard error
 
 
 @dataclass(frozen=True)
@@ -93,45 +97,62 @@ class Done:
     result: object
 
 
-def main(end: socket.socket) -> None:
+class Child(ABC):
+    """A job that has been started."""
+
+    pid: int | None = None
+    """Its process id, if it is a process on this computer."""
+
+    def __init__(self, channel: Channel, job: Job) -> None:
+        self.channel = channel
+        self.gone = False
+        """Whether `receive` has found that it has exited."""
+        self.send(job)
+
+    def send(self, message: object) -> None:
+        self.channel.send(message)
+
+    async def receive(self) -> Any:
+        """Its next message, or None once it has exited."""
+        if (message := await self.channel.receive()) is None:
+            self.gone = True
+            self.channel.close()
+        return message
+
+    @abstractmethod
+    async def signal(self, number: signal.Signals) -> None:
+        """Does nothing to a child that has exited."""
+
+    @abstractmethod
+    async def exit_code(self) -> int:
+        """Ask at most once, and only when it is gone."""
+
+    async def set_network(self, *, connected: bool) -> None:  # noqa: B027
+        """Take it off the network or put it back, if it has a network interface of its own."""
+
+
+class Backend(Protocol):
+    """No child outlives `aclose`, nor the process that started it, even if that is killed."""
+
+    async def start(self, job: Job) -> Child: ...
+    async def aclose(self) -> None: ...
+
+
+def run_child(end: socket.socket) -> None:
+    """The child's side: receive a job over this end of the channel, and run it."""
     collect_rarely()
-    asyncio.run(_run_child(end))
+    asyncio.run(_run_job(end))
 
 
-def main_on_standard_streams() -> None:
-    """For a child in a container, whose channel is its standard input and output."""
-    ours, theirs = socket.socketpair()
-    output = os.dup(sys.stdout.fileno())  # the job will point the original at its log
-
-    def pass_in() -> None:
-        with suppress(OSError):
-            while data := os.read(sys.stdin.fileno(), _CHUNK_BYTES):
-                ours.sendall(data)
-            ours.shutdown(socket.SHUT_WR)
-
-    def pass_out() -> None:
-        with suppress(OSError), os.fdopen(output, "wb") as file:
-            while data := ours.recv(_CHUNK_BYTES):
-                file.write(data)
-                file.flush()
-
-    threading.Thread(target=pass_in, daemon=True).start()
-    threading.Thread(target=pass_out).start()
-    with theirs:
-        main(theirs)
-
-
-async def _run_child(end: socket.socket) -> None:
+async def _run_job(end: socket.socket) -> None:
     channel = await Channel.open(end)
-    channel.send(os.getpid())
-    messages = aiter(channel)
-    if (job := await anext(messages, None)) is None:
+    if (job := await channel.receive()) is None:
         return
     parent = Parent(channel)
     work = asyncio.create_task(_work(job, parent))
     parent.on_stop = work.cancel
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: parent.on_stop())
-    listening = asyncio.create_task(_listen(messages, parent))
+    listening = asyncio.create_task(_listen(parent))
     await asyncio.wait([work])
     if not work.cancelled():
         channel.send(Done(work.result()))
@@ -140,114 +161,31 @@ async def _run_child(end: socket.socket) -> None:
     sys.stdout.flush()
 
 
-async def _listen(messages: AsyncIterator[Any], parent: Parent) -> None:
-    async for command in messages:
+async def _listen(parent: Parent) -> None:
+    while (command := await parent.channel.receive()) is not None:
         parent.on_command(command)
     parent.on_stop()
 
 
 async def _work(job: Job, parent: Parent) -> object:
     try:
-        with job.log.open("ab") as file:
-            os.dup2(file.fileno(), sys.stdout.fileno())
-            os.dup2(file.fileno(), sys.stderr.fileno())
-        log_to(logging.StreamHandler())
+        if job.log:
+            with job.log.open("ab") as file:
+                os.dup2(file.fileno(), sys.stderr.fileno())
+            log_to(logging.StreamHandler())
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         return await job.work(parent)
     except BanditfleetError as error:
         log.error("%s", error, exc_info=error.__cause__)
         return error
     except Exception as error:
         log.exception("Crashed.")
-        return RunError(f"A process crashed with {error!r}. The details are in {job.log}.")
-
-
-class Child:
-    """`on_message` gets each message from the process, and then None once the process is gone."""
-
-    def __init__(
-        self, name: str, channel: Channel, on_message: Callable[["Child", Any], None], job: Job
-    ) -> None:
-        self.name, self.log = name, job.log
-        self.pid: int | None = None  # known once the process has started
-        self.gone = False
-        self.send = channel.send
-        self.send(job)
-        self.listening = asyncio.create_task(self._listen(channel, on_message))
-
-    def signal(self, number: signal.Signals) -> None:
-        if self.pid and not self.gone:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
-
-    async def _listen(self, channel: Channel, on_message: Callable[["Child", Any], None]) -> None:
-        try:
-            async for message in channel:
-                self.pid = self.pid or message
-                on_message(self, message)
-            self.gone = True
-            on_message(self, None)
-        finally:
-            channel.close()
-
-
-class ForkServer(NamedTuple):
-    """The launcher's hold on the process that forks all others."""
-
-    control: socket.socket
-    wait: Callable[[], object]
-
-
-def spawn_fork_server() -> ForkServer:
-    """In a fresh interpreter, which suits any launcher."""
-    control, theirs = socket.socketpair()
-    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.processes", str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the launcher, which ends the run in order
-            env={**os.environ, "PYTHONPATH": path, **NO_THREADS},
-        )
-    return ForkServer(control, process.wait)
-
-
-class ProcessGroup:
-    """No child outlives this context, nor the process that entered it."""
-
-    def __init__(self, on_message: Callable[[Child, Any], None]) -> None:
-        self.fork_server: ForkServer | None = None  # unless given one, it spawns one on entry
-        self._on_message = on_message
-        self._children: list[Child] = []
-        self._passing = asyncio.Lock()
-
-    async def __aenter__(self) -> Self:
-        self._control, self._wait = self.fork_server or spawn_fork_server()
-        self._control.setblocking(False)
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._control.close()
-        for child in self._children:
-            child.listening.cancel()
-        await asyncio.to_thread(self._wait)
-
-    async def start(self, name: str, job: Job) -> Child:
-        ours, theirs = socket.socketpair()
-        # If the fork server is gone, so is the other end, and the child is reported gone at once.
-        with theirs, suppress(ConnectionError):
-            async with self._passing:
-                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-                # macOS breaks a socket that its sender closes before it has been received.
-                await asyncio.get_running_loop().sock_recv(self._control, 1)
-        child = Child(name, await Channel.open(ours), self._on_message, job)
-        self._children.append(child)
-        return child
+        where = f"in {job.log}" if job.log else "above"
+        return RunError(f"A process crashed with {error!r}. The details are {where}.")
 
 
 def collect_rarely() -> None:
-    """At Python's default, a large fleet's processes spend seconds at a time looking for cycles."""
+    """Run the garbage collector less often. By default it stalls a large fleet for seconds."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 

@@ -1,125 +1,212 @@
-"""The process that forks all others: `python -m banditfleet.runtime.children.processes FD`.
+"""The back end for processes on this computer, and the fork server that it starts them with.
 
-It imports the machine's code once, so that a child starts in milliseconds and shares that memory.
-It never imports the user's code, so a script needs no `__main__` guard. When the launcher's end of
-FD closes, for whatever reason, it ends every child and then itself.
+The fork server imports the children's code once, so that a child starts in milliseconds and shares
+that memory. It never imports the user's script, which therefore needs no `__main__` guard. When its
+control socket closes, for whatever reason, it ends every child and then itself.
+
+`multiprocessing` would run such a script again, and loky's workers outlive `kill -9` of the parent.
+
+Each request on the control socket is one number, and so is its answer:
+
+    0, with a socket attached   fork a child with this channel   the child's process id
+    a child's process id        reap this child                  its exit code
 """
 
+import asyncio
 import gc
 import os
 import signal
 import socket
+import struct
+import subprocess
 import sys
 import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 
-from banditfleet.runtime import children as processes
+from banditfleet.runtime.children import Channel, Child, Job, collect_rarely, run_child
 
-_GRACE_S = 3.0
-_PRELOADED = (
-    "banditfleet.runtime.agent",
-    "banditfleet.runtime.brokers",
-    "banditfleet.runtime.machines",
-    "banditfleet.tasks.fleet.hosting",
-    "concurrent.futures.thread",
-    "encodings.idna",
-)
+# A process with threads cannot safely fork, and without this NumPy starts some.
+_NO_THREADS = {"OPENBLAS_NUM_THREADS": "1"}
+_LOADED_BY_ASYNCIO = ("concurrent.futures.thread", "encodings.idna")  # at the first connection
+_GRACE_S = 3.0  # between SIGTERM and SIGKILL
+_NUMBER = struct.Struct("q")
+_FORK = 0
 
 
-def fork_off() -> processes.ForkServer | None:
-    """Fork the server from this process, so that one round of imports serves both.
+class Processes:
+    """A `Backend`. Its fork server imports the modules in `preload`, and starts when needed."""
 
-    That takes a process with no threads and none of the user's code. Once NumPy is loaded it may
-    have either, and then the answer is None.
-    """
-    if "numpy" in sys.modules:
-        return None
-    os.environ.update(processes.NO_THREADS)
-    _warm_up()
-    control, theirs = socket.socketpair()
-    # Python would swallow a KeyboardInterrupt that came in one of the hooks of a fork.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-    if pid := os.fork():
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        theirs.close()
-        return processes.ForkServer(control, partial(os.waitpid, pid, 0))
-    try:
-        os.setsid()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        control.close()
-        for stream in 0, 1:
-            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-        os.closerange(3, theirs.fileno())
-        os.closerange(theirs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
-        main(theirs)
-    finally:
-        os._exit(0)
+    def __init__(self, preload: Sequence[str]) -> None:
+        self._preload = preload
+        self._control: socket.socket | None = None
+        self._wait_for_server: Callable[[], object] = lambda: None
+        self._one_request = asyncio.Lock()
+        self._channels: list[Channel] = []
+
+    async def start(self, job: Job) -> Child:
+        ours, theirs = socket.socketpair()
+        # Our copy stays open until the answer: macOS breaks a socket that is closed in transit.
+        with theirs:
+            pid = await self._ask(_FORK, theirs.fileno())
+        self._channels.append(channel := await Channel.open(ours))
+        return _Process(channel, job, pid, partial(self._ask, pid))
+
+    async def aclose(self) -> None:
+        for channel in self._channels:
+            channel.close()
+        if self._control:
+            self._control.close()
+            await asyncio.to_thread(self._wait_for_server)
+
+    def fork_server_now(self) -> None:
+        """Fork the server from this process, which saves importing everything twice.
+
+        That is safe only in a process with no threads and none of the user's code. One that has
+        loaded NumPy may have either, so there this does nothing, and the server starts later in a
+        new interpreter.
+        """
+        if "numpy" in sys.modules:
+            return
+        os.environ.update(_NO_THREADS)
+        _import(self._preload)
+        control, theirs = socket.socketpair()
+        # Python would swallow a KeyboardInterrupt that came in one of the hooks of a fork.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        if pid := os.fork():
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+            self._control, self._wait_for_server = control, partial(os.waitpid, pid, 0)
+            return
+        try:
+            os.setsid()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            control.close()
+            for stream in 0, 1:
+                os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+            os.closerange(3, theirs.fileno())
+            os.closerange(theirs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+            _serve(theirs)
+        finally:
+            os._exit(0)
+
+    def _spawn_server(self) -> socket.socket:
+        """Start the server in a new interpreter, which is safe from any process."""
+        control, theirs = socket.socketpair()
+        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        with theirs:
+            self._wait_for_server = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._preload],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for this process, which then stops in order
+                env={**os.environ, "PYTHONPATH": path, **_NO_THREADS},
+            ).wait
+        return control
+
+    async def _ask(self, request: int, *files: int) -> int:
+        """The server's answer, or 0 if it has died. A child that it did not fork is then gone."""
+        self._control = control = self._control or self._spawn_server()
+        control.setblocking(False)
+        with suppress(ConnectionError):
+            async with self._one_request:
+                socket.send_fds(control, [_NUMBER.pack(request)], files)
+                if answer := await asyncio.get_running_loop().sock_recv(control, _NUMBER.size):
+                    return int(*_NUMBER.unpack(answer))
+        return 0
 
 
-def main(control: socket.socket) -> None:
+class _Process(Child):
+    def __init__(
+        self, channel: Channel, job: Job, pid: int, reap: Callable[[], Awaitable[int]]
+    ) -> None:
+        super().__init__(channel, job)
+        self.pid, self._reap = pid, reap
+
+    async def signal(self, number: signal.Signals) -> None:
+        if self.pid and not self.gone:
+            _signal_groups([self.pid], number)
+
+    async def exit_code(self) -> int:
+        return await self._reap()
+
+
+def _import(modules: Iterable[str]) -> None:
+    collect_rarely()
+    for module in *modules, *_LOADED_BY_ASYNCIO:
+        import_module(module)
+    gc.freeze()  # or else each child's collector would touch, and so copy, every shared page
+
+
+def _serve(control: socket.socket) -> None:
     signal.signal(signal.SIGTERM, lambda *_: control.shutdown(socket.SHUT_RD))
-    # No child is reaped before the end, so its process id cannot pass to a stranger.
+    # A child is reaped only on request or at the end. Until then no other process can get its id,
+    # so a signal never reaches a stranger.
     children: list[int] = []
     try:
-        while ends := socket.recv_fds(control, 1, 1)[1]:
-            with socket.socket(fileno=ends[0]) as end:
-                control.send(b"+")  # the launcher may now close its copy
-                children.append(_fork(control, end))
+        while True:
+            request, files, _, _ = socket.recv_fds(control, _NUMBER.size, 1)
+            if not request:
+                break
+            if files:
+                with socket.socket(fileno=files[0]) as end:
+                    children.append(answer := _fork(control, end))
+            else:
+                children.remove(pid := int(*_NUMBER.unpack(request)))
+                _signal_groups([pid], signal.SIGKILL)  # whatever it left in its group
+                answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            control.send(_NUMBER.pack(answer))
     except ConnectionError:
-        pass  # the launcher went without waiting for that
+        pass  # the parent exited without waiting for its answer
     finally:
         _end(children)
 
 
-def _warm_up() -> None:
-    """Do once, before forking, what each child would otherwise do for itself."""
-    processes.collect_rarely()
-    for module in _PRELOADED:
-        import_module(module)
-    from banditfleet_core.protocol.messages import Decoder, End, Hello, Refusal, Request
-
-    Decoder.of(Hello, End, Refusal, Request)
-    gc.freeze()  # or else each child's collector would touch, and so copy, every shared page
-
-
 def _fork(control: socket.socket, end: socket.socket) -> int:
+    """Each child leads a process group, so that a signal also reaches what the child has started.
+
+    Both sides set the group, since either may run first.
+    """
     if pid := os.fork():
         with suppress(OSError):
             os.setpgid(pid, pid)
         return pid
     try:
-        os.setpgid(0, 0)  # its own group, so that a signal reaches Mosquitto with its parent
+        os.setpgid(0, 0)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         control.close()
         end.set_inheritable(False)
-        processes.main(end)
-    finally:
+        run_child(end)
         os._exit(0)
+    finally:
+        os._exit(1)
 
 
 def _end(children: list[int]) -> None:
-    _signal(children, signal.SIGTERM)
-    _signal(children, signal.SIGCONT)
+    _signal_groups(children, signal.SIGTERM)
+    _signal_groups(children, signal.SIGCONT)  # a frozen child cannot act on SIGTERM
     give_up_at = time.monotonic() + _GRACE_S
     while children and time.monotonic() < give_up_at:
         if os.waitpid(children[-1], os.WNOHANG)[0]:
-            _signal([children.pop()], signal.SIGKILL)  # whatever it left in its group
+            _signal_groups([children.pop()], signal.SIGKILL)  # whatever it left in its group
         else:
             time.sleep(0.005)
-    _signal(children, signal.SIGKILL)
+    _signal_groups(children, signal.SIGKILL)
     for pid in children:
         os.waitpid(pid, 0)
 
 
-def _signal(children: list[int], number: signal.Signals) -> None:
-    for pid in children:
+def _signal_groups(pids: list[int], number: signal.Signals) -> None:
+    for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, number)
 
 
 if __name__ == "__main__":
-    _warm_up()
-    main(socket.socket(fileno=int(sys.argv[1])))
-    os._exit(0)  # there is nothing to tidy, and the launcher is waiting
+    _import(sys.argv[2:])
+    _serve(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(0)  # there is nothing to tidy up, and the parent is waiting

@@ -1,0 +1,17 @@
+"""Jobs for children. They are in a module of their own, since a child must be able to import it."""
+
+import asyncio
+
+
+async def calculate(parent):
+    """Answers each (function, *arguments) with its value, and returns at an empty tuple."""
+    calls = asyncio.Queue()
+    parent.on_command = calls.put_nowait
+    while call := await calls.get():
+        parent.channel.send(call[0](*call[1:]))
+    return "done"
+
+
+async def confirm_faults(parent):
+    parent.on_command = parent.channel.send
+    await asyncio.Event().wait()
