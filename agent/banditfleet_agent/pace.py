@@ -97,9 +97,10 @@ class SlowMachines:
         for machine in (entry.machine for entry in batch.late if entry.commands is not None):
             self._late_in_a_row[machine] += 1
             if self._late_in_a_row[machine] == _LATE_IN_A_ROW:
+                took_s = self._dispatcher.peers[machine].took_s
                 text = (
-                    f"it takes {self._dispatcher.peers[machine].took_s:.3g} s to reply, which is "
-                    "longer than a round. Its readings count, and it is selected less often"
+                    f"it takes {took_s:.3g} s to reply, which is longer than a round. "
+                    "Its readings count, and it is selected less often"
                 )
                 self._dispatcher.add_event(Slow, machine, text)
 

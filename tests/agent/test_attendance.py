@@ -138,8 +138,7 @@ def test_the_record_verifies_in_any_weather(seed, tmp_path):
 
 @pytest.mark.parametrize("round_s", [0, 30])
 @pytest.mark.parametrize("mute", [False, True], ids=["failing", "mute"])
-def test_no_pause_of_a_device_lasts_over_an_hour(mute, round_s, tmp_path, monkeypatch):
-    monkeypatch.setattr("banditfleet_agent.dispatcher.HEARTBEAT_S", 1e9)  # to save time
+def test_no_pause_of_a_device_lasts_over_an_hour(mute, round_s, tmp_path):
     asked, lost = [], []
     sensors = {id: Sensor(read_s=0 if round_s else 30) for id in "ab"}
     sensors["x"] = Sensor(read=lambda *_: None, ignores=lambda _: asked.append(world.now) or mute)
