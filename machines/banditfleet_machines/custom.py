@@ -16,9 +16,8 @@ from banditfleet_core.errors import RunError
 from banditfleet_core.protocol.messages import MessageError
 from banditfleet_core.streams import bits
 from banditfleet_core.usercode.calling import describe, failure
-from banditfleet_core.usercode.loading import UserModules
+from banditfleet_core.usercode.loading import UserModules, digest
 from banditfleet_core.usercode.policies import UserPolicy
-from banditfleet_core.usercode.repeatability import SharedState, digest, generators
 from banditfleet_machines import plaindata
 from banditfleet_machines.noise import Noise
 
@@ -70,16 +69,9 @@ class UserObject:
     ) -> None:
         self.name, self._arms = name, arms
         self._class, self._options = modules.load_class(name), pickle.dumps(dict(options))
-        self.shared = SharedState(name, self._class.__mro__[:-1], modules.names)
         self._has_getstate = any("__getstate__" in vars(c) for c in self._class.__mro__[:-1])
         self.learns = callable(getattr(self._class, "update", None))
         self.start_afresh()
-        if first := generators(self.instance):
-            self.start_afresh()
-            if generators(self.instance) != first:
-                raise RunError(
-                    f"{name} holds a generator that no seed fixes. Draw from history.random"
-                )
 
     def start_afresh(self) -> None:
         """Replace the instance with a new one."""
@@ -206,10 +198,6 @@ class UserObjects:
             except (Exception, SystemExit) as error:
                 raise failure(f"{learner.name}.update", error) from error
         return 0
-
-    def check_shared(self) -> None:
-        for each in self._all:
-            each.shared.check()
 
     def save(self, memory: list[float]) -> str | None:
         """The objects' states and a policy file's memory, as text. None if there is nothing."""

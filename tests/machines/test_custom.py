@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.errors import RunError
 from banditfleet_core.policies import Run
 from banditfleet_core.protocol.messages import MessageError
 from banditfleet_core.usercode.loading import UserModules
@@ -149,25 +149,49 @@ def test_state_outlasts_a_reboot_however_it_is_kept(tmp_path, how):
     assert first + player.play(25).commands == whole
 
 
-@pytest.mark.parametrize("make", ["numpy.random.default_rng", "__import__('random').Random"])
-def test_a_generator_of_its_own_needs_a_seed(tmp_path, make):
-    body = "return 0\n    def __init__(self, seed=None):\n        self.draws = " + make + "(seed)"
-    assert policy_player(tmp_path, body, options={"seed": 1}).play(1).commands == [0]
-    with pytest.raises(RunError, match="mine:Mine holds a generator that no seed fixes"):
-        policy_player(tmp_path, body)
+WITHOUT_UPDATE = {
+    "a counter": ("self.n = 0", "self.n += 1; return self.n // 7 % 3"),
+    "a late attribute": ("pass", "self.n = getattr(self, 'n', 0) + 1; return self.n // 7 % 3"),
+    "a seeded generator": ("self.rng = numpy.random.default_rng(1)", "return self.rng.integers(3)"),
+    "a counter beside a function": (
+        "self.n, self.pick = 0, lambda n: n // 7 % 3",
+        "self.n += 1; return self.pick(self.n)",
+    ),
+    "a counter beside a large table": (
+        "self.n, self.table = 0, numpy.random.default_rng(1).integers(3, size=200_000)",
+        "self.n += 1; return self.table[self.n]",
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "from numpy.random import randint; return randint(3)",
-        "import random; return random.randrange(3)",
-        "import numpy as np; return np.random.randint(3)",
-    ],
-)
-def test_a_draw_from_a_generator_that_a_method_imports_is_refused(tmp_path, body):
-    with pytest.raises(InputError, match=r"no seed fixes \(mine.py, line 6\)"):
-        policy_player(tmp_path, body)
+def without_update(folder, create, command):
+    return policy_player(folder, f"{command}\n    def __init__(self):\n        {create}")
+
+
+@pytest.mark.parametrize("how", WITHOUT_UPDATE)
+def test_a_class_without_update_keeps_its_state_too(tmp_path, how):
+    whole = without_update(tmp_path, *WITHOUT_UPDATE[how]).play(40).commands
+    player = without_update(tmp_path, *WITHOUT_UPDATE[how])
+    commands = player.play(15).commands
+    player.reboot()
+    commands += player.play(10).commands
+    player.bandit.play(player.request(4))  # a reply that is lost
+    assert commands + player.play(15).commands == whole
+    assert len(set(whole)) == 3
+
+
+def test_an_object_that_never_changes_adds_nothing_to_a_reply(tmp_path):
+    assert (
+        without_update(tmp_path, "self.pick = lambda: 1", "return self.pick()").play(9).memo is None
+    )
+
+
+def test_a_change_that_cannot_be_kept_is_named(tmp_path):
+    player = without_update(
+        tmp_path, "self.box = __import__('types').SimpleNamespace(n=0)", "self.box.n += 1; return 0"
+    )
+    with pytest.raises(RunError, match="cannot be saved: it holds a SimpleNamespace"):
+        player.play(1)
 
 
 def test_a_memo_can_name_no_code(tmp_path):

@@ -1,7 +1,9 @@
 """The way in: any form of a scenario, with overrides, to a plan or to one clear error."""
 
 import os
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -19,7 +21,6 @@ from banditfleet.tasks import DEFAULT_TASK, task_names
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
 from banditfleet_core.names import suggest
-from banditfleet_core.usercode.repeatability import SharedState
 from banditfleet_machines.noise import Noise
 
 DEFAULT_SCENARIO = Path(__file__).with_name("default.toml")
@@ -113,12 +114,13 @@ def parse_noise(text: str) -> Noise:
 
 
 def check_classes(plan: Plan) -> None:
-    """Import the user's classes and files, so that a mistake is found before any run starts."""
-    for name, method in plan.classes.items():
-        if not hasattr(found := plan.modules.load_class(name), method.partition("(")[0]):
-            raise InputError(f"{name} lacks a method; add def {method}")
-        SharedState(name, found.__mro__[:-1], plan.modules.names)
-    plan.check_files()
+    """Import the user's classes and files and try them out, to find a mistake before a run starts.
+
+    What they print goes to standard error, so that it cannot end up in the output of `--json`.
+    """
+    with redirect_stdout(sys.stderr):
+        plan.import_own_code()
+        plan.check_repeatable()
 
 
 class _ForToml(GenerateJsonSchema):

@@ -136,8 +136,11 @@ class Plan(ABC):
     def player(self, id: str) -> Callable[[], Player]:
         """Makes an emulated machine's player. It pickles, and runs no user's code until called."""
 
-    def check_files(self) -> None:  # noqa: B027 (a task need not take any)
-        """Run the top level of the user's files, and raise `InputError` if they do not fit."""
+    def import_own_code(self) -> None:  # noqa: B027 (a task need not take any)
+        """Import the user's files and classes, and raise `InputError` if one has the wrong form."""
+
+    def check_repeatable(self) -> None:  # noqa: B027
+        """Try the user's code out, and raise `InputError` if a seed would not fix its result."""
 
     def link(self, id: str) -> Impairment | None:
         """What degrades a machine's messages."""

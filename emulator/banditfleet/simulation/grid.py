@@ -3,8 +3,10 @@
 import hashlib
 import json
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, Literal, NamedTuple, Protocol, cast
@@ -14,7 +16,7 @@ from rich.console import RenderableType
 
 from banditfleet.scenario.documents import plain
 from banditfleet.scenario.errors import ScenarioError
-from banditfleet.scenario.loading import check_classes, load
+from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
 from banditfleet.tasks import task_names, task_part
 from banditfleet_core.errors import InputError
@@ -197,9 +199,12 @@ def lay_out(
                 f"A real device cannot be simulated: {listing(sorted(cell.devices))}. "
                 "Use `run`, and then simulate the trace that `export` makes of it."
             )
-        check_classes(cell)
         if cell.task_name != base.task_name:
             raise InputError("--vary task: a sweep has one task. Run one sweep for each.")
+        with redirect_stdout(sys.stderr):  # what it prints must stay out of --json
+            cell.import_own_code()
+            if task.is_compiled(cell):  # a class is tried out by a worker, since it may crash
+                cell.check_repeatable()
         shared: dict[str, Any] = {"settings": settings, "seed": cell.seed, "digest": _digest(cell)}
         placed = task.placements(cell) if universal and task.placements else [cell]
         for placement, plan in enumerate(placed):

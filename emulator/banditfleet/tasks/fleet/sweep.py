@@ -79,7 +79,11 @@ class FleetFigures(BaseModel):
 
 
 def play(plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None) -> list[SimulatedRun]:
-    return simulation.simulate_with_curves(plan, seeds, abandoned)
+    if is_compiled(plan):
+        return simulation.simulate_with_curves(plan, seeds, abandoned)
+    with plan.modules.importable():  # a Dask worker's other threads may play other scenarios
+        plan.check_repeatable()
+        return simulation.simulate_with_curves(plan, seeds, abandoned)
 
 
 def ground_truth(plan: FleetPlan) -> dict[str, Any]:

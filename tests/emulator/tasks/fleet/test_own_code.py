@@ -78,12 +78,12 @@ class Grudge:
     def update(self, command, reward):
         self.seen.append((command, reward))
 
-class Shared:
-    calls = []
+class Patient:
+    pulls = 0
 
     def command(self, history):
-        self.calls.append(1)
-        return len(self.calls) % 3
+        self.pulls += 1
+        return 2 if self.pulls <= 40 else 0
 """,
 }
 GOOD = {"id": "good", "count": 3}
@@ -182,38 +182,11 @@ def test_no_honest_machine_is_convicted_for_running_another_policy(folder):
         assert {id: m.rule for id, m in summary.machines.items() if m.rule} == {"stuck": "stubborn"}
 
 
-def test_each_machine_has_its_own_copy_of_a_class(folder):
-    summary = played(scenario(folder, policy={"name": "classes:Shared"}, batch=1, rounds=90))
-    assert [machine.commands for machine in summary.machines.values()] == [[30, 30, 30]] * 3
-
-
-def test_a_class_without_update_loses_its_state_at_a_restart(folder):
+def test_a_class_without_update_keeps_its_state_at_a_restart(folder):
     faults = [{"at": 64, "do": verb, "target": "good-1"} for verb in ("kill", "restart")]
-    summary = played(scenario(folder, policy={"name": "classes:Shared"}, rounds=66, faults=faults))
-    assert summary.machines["good-1"].commands == [21, 23, 22]
-    assert summary.machines["good-2"].commands == [22, 22, 22]
-
-
-class Counting:
-    calls = 0
-
-    def command(self, history):
-        Counting.calls += 1
-        return 0
-
-
-class Hoarding:
-    def command(self, history, calls=[]):  # noqa: B006
-        calls.append(1)
-        return 0
-
-
-@pytest.mark.parametrize(("name", "what"), [("Counting", "calls"), ("Hoarding", "a default .*")])
-def test_state_that_cannot_be_copied_is_refused(folder, name, what):
-    plan = load(scenario(folder, policy={"name": f"{__name__}:{name}"}))
-    for play in inprocess.play, lambda plan: simulate_seeds(plan, [1]):
-        with pytest.raises(RunError, match=f"{name} changes {what}, which all machines"):
-            play(plan)
+    policy = {"name": "classes:Patient"}
+    summary = played(scenario(folder, policy=policy, rounds=100, faults=faults))
+    assert [machine.commands for machine in summary.machines.values()] == [[60, 0, 40]] * 3
 
 
 def test_a_run_keeps_the_files_and_its_readers_run_none(tmp_path, folder):
@@ -368,10 +341,10 @@ def test_a_file_of_the_wrong_form_is_refused(tmp_path, source, complaint):
         ),
         ("return helper(turn)", InputError, "mine.py, line 7: Numba cannot compile.*count"),
         ("return policy.mode", InputError, "line 5: .*mode is unknown here, or is a setting"),
-        ("global n; n = 1; return n", InputError, "line 5: .*: it changes a global. Keep"),
+        ("global n; n = 1; return n", InputError, "mine.py changes mine.n, which a restart"),
         ("return sorted({'a': 1, 'b': 'x'}, key=str)", InputError, "line 5: .* not support"),
         ("import os", InputError, "mine.py, line 5: Numba cannot compile"),
-        ("return random.randrange(2)", InputError, r"no seed fixes \(mine.py, line 5\)"),
+        ("return random.randrange(2)", InputError, "mine.py draws from Python's random module"),
         ("pass", InputError, "mine.py, line 3: choose returns no number"),
         ("return 'first'", InputError, "mine.py, line 3: choose returns no number"),
         ("if turn.number < 9: return 0", RunError, "mine.py: choose returned None"),

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Self, cast
+from typing import Self, cast
 
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Change, Plan
-from banditfleet.tasks.fleet.scenario import changes, premise
+from banditfleet.tasks.fleet.scenario import changes, premise, repeatability
 from banditfleet_agent.comparison.changes import following
 from banditfleet_agent.comparison.state import user_rules
 from banditfleet_agent.dispatcher import RESENDS_PER_DEADLINE
@@ -20,9 +20,6 @@ from banditfleet_core.mqtt.impairment import Impairment
 from banditfleet_core.names import listing
 from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
 from banditfleet_machines.machine import Player
-
-if TYPE_CHECKING:
-    pass
 
 _NEGLIGIBLE_MISSES = 0.001  # deadlines that one link is expected to miss in a run
 
@@ -116,19 +113,30 @@ class FleetPlan(Plan):
         assert bandit
         return partial(EmulatedBandit, bandit)
 
-    def check_files(self) -> None:
-        bandits = [machine.bandit for machine in self.machines.values() if machine.bandit]
+    @property
+    def bandits(self) -> dict[str, BanditSettings]:
+        """The emulated machines' settings."""
+        return {id: machine.bandit for id, machine in self.machines.items() if machine.bandit}
+
+    def import_own_code(self) -> None:
+        for name, method in self.classes.items():
+            if not hasattr(self.modules.load_class(name), method.partition("(")[0]):
+                raise InputError(f"{name} lacks a method; add def {method}")
+        bandits = self.bandits.values()
+        attack_files = {noise for each in bandits for _, noise in each.noises if noise.is_file}
         try:
-            for own in (bandit.custom_policy for bandit in bandits):
-                if own and own.is_file:
-                    _ = own.loaded
-            for noise in {
-                noise for bandit in bandits for _, noise in bandit.noises if noise.is_file
-            }:
+            for policy in (bandit.custom_policy for bandit in bandits):
+                if policy and policy.is_file:
+                    _ = policy.loaded
+            for noise in attack_files:
                 noise.resolve(1, len(self.agent.arms), self.agent.rounds)
             user_rules(self.agent)
         except RunError as error:
             raise InputError(str(error)) from None
+
+    def check_repeatable(self) -> None:
+        if self.classes or self.files:
+            repeatability.check(self.agent, self.bandits.values())
 
     def as_recorded(self, events: Iterable[Event]) -> Self:
         """The plan for reading a record with these events, whose agent runs no user's code."""

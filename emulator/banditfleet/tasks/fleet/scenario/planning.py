@@ -60,7 +60,7 @@ def make_plan(
         faults = schedule(listed, rounds, named, devices, hardware)
     except FaultError as error:
         raise ScenarioError(*error.args) from None
-    modules = UserModules(folder)
+    modules = earlier.modules.for_changed_scenario() if earlier else UserModules(folder)
     shared, policies = plan_policies(keys, entries, len(arms), modules)
     attacks = _check_noises(keys, len(arms), modules)
     machines = plan_machines(keys, entries, trace, faults, policies=policies, modules=modules)

@@ -1,0 +1,144 @@
+"""Users' code that would give one seed several results is refused, and sound code is not."""
+
+import pytest
+
+import banditfleet
+from banditfleet import InputError, RunError
+from banditfleet.scenario.loading import check_classes, load
+from tests.support.commands import write
+
+HEAD = "import functools, itertools, random, time\nimport numpy as np\n"
+
+ROLES = {
+    "policy class": (
+        "class Mine:\n    def __init__(self):\n        {create}\n"
+        "    def command(self, history):\n        round = history.round\n        {step}",
+        {"policy": {"name": "mine:Mine"}},
+    ),
+    "attack class": (
+        "class Mine:\n    def __init__(self):\n        {create}\n"
+        "    def pull(self, command, history):\n        round = history.round\n        {step}",
+        {"attack": "mine:Mine"},
+    ),
+    "policy file": (
+        "def choose(policy, turn):\n    round = turn.round\n    {step}",
+        {"policy": {"name": "mine.py"}},
+    ),
+    "attack file": (
+        "def pulled_arm(noise, pull):\n    round = pull.round\n    {step}",
+        {"attack": "mine.py"},
+    ),
+    "rule": (
+        "def holds(state, machine):\n    round = state.evidence.counts[machine, 0]\n    {step}",
+        {"exclusion": {"extra_rules": ["mine.py"]}},
+    ),
+}
+
+
+def scenario(folder, role, step, *, create="pass", top="", rounds=5_000):
+    source, keys = ROLES[role][0].format(create=create, step=step), dict(ROLES[role][1])
+    (folder / "mine.py").write_text(f"{HEAD}{top}\n{source}\n")
+    machines = [{"id": "good", "count": 2}]
+    if attack := keys.pop("attack", None):
+        noise = {"kind": "corrupted", "attack": attack, "after": rounds // 2, "budget": 1}
+        machines.append({"id": "bad", "noise": noise})
+    fleet = {"rounds": rounds, "h": 2, "seed": 1, "arms": [0.9, 0.5, 0.1], "machines": machines}
+    return write(folder, fleet | keys)
+
+
+@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize(
+    ("top", "step", "complaint"),
+    [
+        ("", "return np.random.default_rng().integers(3)", "two results for one seed"),
+        ("", "return random.Random().randrange(3) if round > 1_000 else 0", "two results"),
+        ("", "return int(random.random() < 1e-9)", "draws from Python's random module"),
+        ("", "from numpy.random import rand; return int(rand() < 0)", "draws from numpy.random"),
+        ("RNG = np.random.default_rng()", "return 0", "gives mine.RNG another value each time"),
+        ("RNG = random.Random(1)", "return int(RNG.random() < 0)", "changes mine.RNG"),
+        ("n = 0", "global n; n += 1; return int(n > 1_000)", "changes mine.n, which a restart"),
+        ("def f(seen=[]): seen.append(1)", "f(); return 0", "a default argument of mine.f"),
+    ],
+)
+def test_a_draw_or_a_global_that_escapes_the_seed_is_refused(tmp_path, role, top, step, complaint):
+    with pytest.raises(InputError, match=complaint):
+        check_classes(load(scenario(tmp_path, role, step, top=top)))
+
+
+@pytest.mark.parametrize("role", ["policy class", "attack class"])
+@pytest.mark.parametrize(
+    ("create", "step", "complaint"),
+    [
+        ("self.rng = np.random.default_rng()", "return 0", "different each time it is created"),
+        ("self.arm = random.randrange(3)", "return self.arm", "different each time it is created"),
+        ("Mine.seen = []", "self.seen.append(1); return 0", "changes mine.Mine.seen"),
+        ("self.arms = (n % 3 for n in range(9999))", "return next(self.arms)", "machine restarts"),
+    ],
+)
+def test_an_object_that_a_restart_would_change_is_refused(tmp_path, role, create, step, complaint):
+    with pytest.raises(InputError, match=complaint):
+        check_classes(load(scenario(tmp_path, role, step, create=create)))
+
+
+@pytest.mark.parametrize(
+    ("top", "create", "step"),
+    [
+        ("", "pass", "return history.random.randrange(3)"),
+        ("", "self.rng = np.random.default_rng(1)", "return self.rng.integers(3)"),
+        ("", "pass", "return np.random.default_rng(history.random.getrandbits(32)).integers(3)"),
+        ("np.random.seed(0); ORDER = np.random.permutation(3)", "pass", "return ORDER[round % 3]"),
+        ("arm = functools.cache(lambda n: n % 3)", "pass", "return arm(round)"),
+        ("", "pass", "self.seconds = time.perf_counter(); return round % 3"),
+    ],
+)
+def test_a_sound_class_is_played(tmp_path, top, create, step):
+    path = scenario(tmp_path, "policy class", step, create=create, top=top, rounds=400)
+    check_classes(load(path))
+    assert banditfleet.simulate(path).runs[0].pulls == 800
+
+
+class Counting:
+    calls = 0
+
+    def command(self, history):
+        Counting.calls += 1
+        return 0
+
+
+class Inheriting(Counting):
+    pass
+
+
+@pytest.mark.parametrize("name", ["Counting", "Inheriting"])
+def test_an_installed_class_that_counts_in_its_class_is_refused(tmp_path, name):
+    path = scenario(tmp_path, "policy class", "return 0")
+    with pytest.raises(InputError, match=r"changes .*Counting\.calls"):
+        check_classes(load(path, overrides={"policy.name": f"{__name__}:{name}"}))
+
+
+@pytest.mark.parametrize("role", ["policy class", "policy file"])
+def test_run_and_simulate_both_refuse_and_leave_no_folder_in_the_way(tmp_path, role):
+    path = scenario(tmp_path, role, "return np.random.default_rng().integers(3)")
+    for play in banditfleet.run, banditfleet.simulate:
+        with pytest.raises(InputError, match="two results for one seed"):
+            play(path, out=tmp_path / "out")
+        assert not list(tmp_path.glob("out/*.*"))
+
+
+def test_an_error_that_only_the_dry_run_meets_stops_nothing(tmp_path):
+    step = "assert round == history.pulls + 1; return 0"  # a dry run skips rounds
+    path = scenario(tmp_path, "policy class", step, rounds=1_000)
+    assert banditfleet.simulate(path).runs[0].pulls == 2_000
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "self.kept += history.random.randbytes(100); return 0",
+        "self.kept = history.random.randbytes(30_000) if 900 < round < 1_100 else b''; return 0",
+    ],
+)
+def test_simulate_stops_where_a_run_could_not_keep_the_state(tmp_path, step):
+    path = scenario(tmp_path, "policy class", step, create="self.kept = b''", rounds=1_200)
+    with pytest.raises(RunError, match="has outgrown the 24,000"):
+        banditfleet.simulate(path)
