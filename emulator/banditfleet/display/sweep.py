@@ -90,8 +90,8 @@ def _pictures(sweep: Sweep, cells: Sequence[Cell]) -> list[Picture]:
     ]
     key = max(numeric, key=lambda key: len(vary[key]), default=None)
     figures: dict[tuple[str, str], list[_Point]] = defaultdict(list)
-    for cell in cells:
-        for heading, (estimate, form) in cell.figures.columns().items():
+    for cell, columns in zip(cells, sweep.columns(cells), strict=True):
+        for heading, (estimate, form) in columns.items():
             if estimate:
                 text = estimate.text(form).replace("\n", ", within ")
                 figures[heading, form].append(_Point(cell.settings, estimate, text))

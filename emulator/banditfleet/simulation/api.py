@@ -1,18 +1,20 @@
-"""`banditfleet.simulate`."""
+"""`banditfleet.simulate`: lays a sweep out, plays its missing runs, and records them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from banditfleet.scenario.loading import Source, load
 from banditfleet.scenario.plans import Plan
-from banditfleet.simulation.folder import Recorder, claim, recorded_seed
+from banditfleet.simulation.folder import Recorder, recorded_seed, recording
 from banditfleet.simulation.grid import Grid, check_vary, lay_out, sweep_of
 from banditfleet.simulation.result import KeptRun, Sweep, settings_text
 from banditfleet.simulation.workers import Cores, Workers, connect, play_all
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
+from banditfleet_core.names import listing
 
 
 def simulate(
@@ -38,7 +40,7 @@ def simulate(
     """
     folder = None if out is None else expanded(out)
     values = check_vary(vary or {})
-    base = _base(scenario, seed, overrides or {}, values)
+    base = _load_base(scenario, seed, overrides or {}, values)
     if folder and not base.seed_given and (begun_with := recorded_seed(folder)) is not None:
         base = base.with_seed(begun_with)
     if warden and sweep_of(base.task_name).play_warden is None:
@@ -52,20 +54,23 @@ def simulate(
             workers: Workers = stack.enter_context(closing(Cores()))
         else:
             workers = stack.enter_context(connect(scheduler))
-        recorder = stack.enter_context(claim(folder, sweep, base, plans)) if folder else None
+        recorder = None
+        if folder:
+            check_runs = partial(_check_stored_runs, sweep, plans, workers)
+            recorder = stack.enter_context(recording(folder, sweep, base, plans, check_runs))
         _play(sweep, plans, workers, recorder, progress)
         if warden:
             _play_wardens(sweep, plans, recorder)
     return sweep
 
 
-def _base(
+def _load_base(
     scenario: Source, seed: int | None, overrides: Mapping[str, Any], vary: dict[str, list[Any]]
 ) -> Plan:
     try:
         return load(scenario, seed=seed, overrides=overrides)
     except InputError:
-        # A scenario may lack a key that is varied. If something else is wrong, this raises too.
+        # The scenario may lack a key that only --vary gives. Any other mistake raises again here.
         first = {key: values[0] for key, values in vary.items()}
         return load(scenario, seed=seed, overrides={**overrides, **first})
 
@@ -76,6 +81,32 @@ def _warnings(grid: Grid, plans: list[Plan]) -> Iterator[str]:
             cell = settings_text(variant.settings)
             for warning in filter(None, [plan.breach(), plan.unsimulated()]):
                 yield f"{cell}: {warning}" if cell else warning
+
+
+def _check_stored_runs(sweep: Sweep, plans: list[Plan], workers: Workers) -> None:
+    """Play some stored runs again, since the user's code may read data that has changed since.
+
+    One run is played for each variant that is about to get more, and for each further set of files.
+    """
+
+    def compare(variant: int, seeds: list[int], runs: list[KeptRun]) -> None:
+        plan, stored = plans[variant], sweep.kept[variant][seeds[0]]
+        if not stored.has_same_result(runs[0]):
+            raise InputError(
+                f"{sweep.folder} holds a run, of seed {seeds[0]}, that now gives another result. "
+                f"Something has changed that {listing([*plan.classes, *plan.files])} reads, such "
+                "as a data file or an installed package. Put that back, or give another --out."
+            )
+
+    to_replay: list[list[int]] = []
+    seen: set[tuple[str, ...]] = set()
+    for plan, stored in zip(plans, sweep.kept, strict=True):
+        code = (*plan.classes, *plan.files)
+        is_due = bool(code and stored) and (len(stored) < sweep.grid.runs or code not in seen)
+        to_replay.append([min(stored)] if is_due else [])
+        if is_due:
+            seen.add(code)
+    play_all(workers, plans, to_replay, compare)
 
 
 def _play(

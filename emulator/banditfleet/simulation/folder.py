@@ -1,14 +1,18 @@
-"""A sweep's folder. runs.jsonl is the record, and only ever grows; the rest follows from it."""
+"""A sweep's folder.
+
+sweep.json says what is swept. runs.jsonl is the record, with a line for each run, and is only ever
+appended to. The tables and summary.json are made from those two.
+"""
 
 import csv
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import repeat
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from pydantic_core import to_json
 
@@ -17,37 +21,37 @@ from banditfleet.record.folder import SUMMARY_FILE, SWEEP_FILE, locked, writing
 from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE, Plan
 from banditfleet.simulation.grid import Grid
 from banditfleet.simulation.result import KeptRun, Sweep, value_text
-from banditfleet_core.errors import InputError
+from banditfleet_core.errors import BanditfleetError, InputError
 from banditfleet_core.files import expanded, replacing
 from banditfleet_core.names import listing, to_cell
 
-FORMAT = 2  # format 1 has no checksums and no curves
+FORMAT = 2
 RECORD_FILE = "runs.jsonl"
 ROWS_FILE = "runs.csv"
 CURVES_FILE = "curves.csv"
 
 
 def read_sweep(folder: str | Path) -> Sweep:
-    """Open the folder of a sweep, be it finished, stopped or going on."""
+    """Open the folder of a sweep that has finished, was stopped, or is still running."""
     folder = expanded(folder)
-    grid, stamp = _read_grid(folder)
-    sweep = Sweep(grid, folder)
-    _read_record(sweep, folder, has_checksums=stamp["format"] > 1)
+    stored = _open(folder)
+    sweep = Sweep(stored.grid, folder)
+    _read_runs(stored, sweep)
     return sweep
 
 
 def recorded_seed(folder: Path) -> int | None:
-    return _read_grid(folder)[0].seed if (folder / SWEEP_FILE).is_file() else None
+    return _open(folder).grid.seed if (folder / SWEEP_FILE).is_file() else None
 
 
 class Recorder:
-    """Writes each run down as it finishes."""
+    """Writes each run to the folder as it finishes."""
 
-    def __init__(self, sweep: Sweep, folder: Path, whole: int) -> None:
+    def __init__(self, sweep: Sweep, folder: Path, intact_bytes: int) -> None:
         self._sweep = sweep
         self._folder = folder
-        self._origin = _origin(sweep.grid)
-        self._whole = whole  # the length of the record's whole lines
+        self._salt = _salt(sweep.grid)
+        self._intact_bytes = intact_bytes  # of the record, up to the end of its last whole line
 
     def add_runs(self, variant: int, runs: Sequence[KeptRun]) -> None:
         self._append(
@@ -55,16 +59,15 @@ class Recorder:
             f'"curves":{run.curves},"counts":{run.counts}}}'
             for run in runs
         )
-        rows = (self._sweep.row(variant, self._sweep.task.parse(run.summary)) for run in runs)
         path = self._folder / ROWS_FILE
         with writing(self._folder), path.open("a", encoding="utf-8", newline="") as file:
-            _write_rows(file, rows)
+            _write_rows(file, (self._sweep.row(variant, run) for run in runs))
 
     def add_warden(self, variant: int, warden: dict[str, Any]) -> None:
         self._append([json.dumps({"variant": variant, "warden": warden})])
 
-    def tidy(self) -> None:
-        """Write the rows again in order, whichever order the runs finished in."""
+    def write_results(self) -> None:
+        """Write summary.json, and runs.csv in order, however the runs happened to finish."""
         with _replacing(self._folder / ROWS_FILE) as file:
             _write_rows(file, self._sweep.rows())
         with _replacing(self._folder / SUMMARY_FILE) as file:
@@ -77,124 +80,165 @@ class Recorder:
 
     def _append(self, lines: Iterable[str]) -> None:
         with writing(self._folder), (self._folder / RECORD_FILE).open("ab") as file:
-            file.truncate(self._whole)
-            file.write(b"".join(_sealed(line.encode(), self._origin) for line in lines))
+            file.truncate(self._intact_bytes)
+            file.write(b"".join(_with_checksum(line.encode(), self._salt) for line in lines))
             file.flush()
-            self._whole = file.tell()
+            self._intact_bytes = file.tell()
             os.fsync(file.fileno())
 
 
 @contextmanager
-def claim(folder: Path, sweep: Sweep, base: Plan, plans: Sequence[Plan]) -> Iterator[Recorder]:
-    """Open a new folder, or one that holds this sweep, whose runs are then added to `sweep`."""
+def recording(
+    folder: Path, sweep: Sweep, base: Plan, plans: Sequence[Plan], check_runs: Callable[[], None]
+) -> Iterator[Recorder]:
+    """Start the sweep in a new folder, or resume it in the one that holds it.
+
+    To resume, the stored runs are added to `sweep`, and then `check_runs` may refuse them before
+    anything is written. A new sweep that fails before its first run removes its files, so that
+    the same command works once the mistake is fixed.
+    """
     with locked(folder, f"{folder} is in use. Wait, or give another --out."):
+        intact_bytes, new_files = 0, []
+        if (folder / SWEEP_FILE).exists():
+            with writing(folder):
+                stored = _open(folder)
+                _check_same(stored, sweep.grid)
+                intact_bytes = _read_runs(stored, sweep)
+            check_runs()
+        else:
+            new_files = _free_paths(folder, [base, *plans])
         with writing(folder):
-            recorder = _begin(folder, sweep, base, plans)
-        recorder.tidy()
+            _describe(folder, sweep.grid, base, plans)
+        recorder = Recorder(sweep, folder, intact_bytes)
+        recorder.write_results()
         try:
-            yield recorder
-        finally:
-            recorder.tidy()
-            recorder.write_curves()
+            try:
+                yield recorder
+            finally:
+                recorder.write_results()
+                recorder.write_curves()
+        except BanditfleetError:
+            for path in [] if sweep.done else new_files:
+                path.unlink(missing_ok=True)
+            raise
 
 
-def _begin(folder: Path, sweep: Sweep, base: Plan, plans: Sequence[Plan]) -> Recorder:
-    by_code = {(*plan.classes, *plan.files): plan for plan in (base, *plans)}.values()
-    if (folder / SWEEP_FILE).exists():
-        _check_same(folder, sweep.grid)
-    else:
-        ours = SCENARIO_FILE, TRACE_FILE, RECORD_FILE, ROWS_FILE, CURVES_FILE, SUMMARY_FILE
-        for name in *ours, *(path for plan in by_code for path in plan.modules.sources):
-            if (folder / name).exists():
-                raise InputError(f"A sweep would overwrite {folder / name}. Give a new --out.")
-    whole = _read_record(sweep, folder)
+def _free_paths(folder: Path, plans: Sequence[Plan]) -> list[Path]:
+    """The files that a new sweep will write. None of them may exist."""
+    ours = SWEEP_FILE, SCENARIO_FILE, TRACE_FILE, RECORD_FILE, ROWS_FILE, CURVES_FILE, SUMMARY_FILE
+    modules = {name for plan in plans for name in plan.modules.sources}
+    paths = [folder / name for name in (*ours, *sorted(modules))]
+    for path in paths:
+        if path.exists():
+            raise InputError(f"A sweep would overwrite {path}. Give a new --out.")
+    return paths
+
+
+def _describe(folder: Path, grid: Grid, base: Plan, plans: Sequence[Plan]) -> None:
+    """Write sweep.json, and the scenario with copies of its files."""
+    header = {"format": FORMAT, "version": version("banditfleet"), **grid.model_dump()}
     with _replacing(folder / SWEEP_FILE) as file:
-        file.write(_sealed(json.dumps(_stamp() | sweep.grid.model_dump()).encode()).decode())
+        file.write(_with_checksum(json.dumps(header).encode()).decode())
     if not (folder / SCENARIO_FILE).exists():
-        for plan in by_code:  # --vary may name other files
+        by_code = {(*plan.classes, *plan.files): plan for plan in plans}  # --vary may name files
+        for plan in by_code.values():
             plan.save_modules(folder)
-        # Some defaults follow from other keys, which --vary may change.
+        # As written, since some defaults follow from other keys, which --vary may change.
         base.save(folder, as_written=True)
-    return Recorder(sweep, folder, whole)
 
 
-def _check_same(folder: Path, grid: Grid) -> None:
-    recorded, stamp = _read_grid(folder)
-    differences = grid.differences(recorded)
-    if stamp != _stamp():
-        differences.append(f"the version of banditfleet ({stamp['version']})")
-    if differences:
-        raise InputError(
-            f"{folder} holds a different sweep; it differs in {listing(differences, 5)}. "
-            "Repeat its command to resume it, or give another --out."
-        )
-    if grid.runs < recorded.runs:
-        raise InputError(
-            f"{folder} holds this sweep with --runs {recorded.runs}. "
-            "Ask for at least as many, or give another --out."
-        )
+class _Stored(NamedTuple):
+    """An opened folder, in the current format whichever it was written in."""
+
+    folder: Path
+    version: str  # of the banditfleet that wrote it
+    grid: Grid
+    lines: Iterator[bytes]  # the whole lines of its record
 
 
-def _stamp() -> dict[str, Any]:
-    return {"format": FORMAT, "version": version("banditfleet")}
-
-
-def _origin(grid: Grid) -> int:
-    """What each line's checksum goes on from, so that another sweep's line does not fit."""
-    return checksum([json.dumps([grid.seed, grid.scenario, grid.vary], sort_keys=True)])
-
-
-def _sealed(text: bytes, origin: int = 0) -> bytes:
-    """A JSON object as a line, with its checksum for a last member."""
-    return b'%s,"checksum":%d}\n' % (text[:-1], checksum([text], origin))
-
-
-def _check(line: bytes, origin: int = 0) -> None:
-    if line != _sealed(line.rpartition(b',"checksum":')[0] + b"}", origin):
-        raise ValueError("The checksum does not match.")
-
-
-def _read_grid(folder: Path) -> tuple[Grid, dict[str, Any]]:
-    """The grid, and the format and the version that wrote it."""
+def _open(folder: Path) -> _Stored:
     path = folder / SWEEP_FILE
     try:
-        stored = json.loads(text := path.read_bytes())
-        if stored["format"] > FORMAT:
+        header = json.loads(text := path.read_bytes())
+        if header["format"] > FORMAT:
             raise InputError(f"{folder} is in a newer format. Upgrade banditfleet to open it.")
-        if stored["format"] != 1 or "checksum" in stored:
-            _check(text)
-        return Grid.model_validate(stored), {key: stored[key] for key in _stamp()}
+        lines = _whole_lines(folder / RECORD_FILE)
+        stored = _Stored(folder, header["version"], Grid.model_validate(header), lines)
+        if header["format"] == 1 and "checksum" not in header:
+            return _from_format_1(stored)
+        _verify_checksum(text)
+        return stored
     except OSError as error:
         raise InputError(f"{folder} is not a sweep's folder: {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError):
         raise InputError(f"{path} is damaged. Run the sweep again with another --out.") from None
 
 
-def _read_record(sweep: Sweep, folder: Path, *, has_checksums: bool = True) -> int:
-    """Add the recorded runs to `sweep`. Returns the length of the record's whole lines."""
-    path, whole, origin = folder / RECORD_FILE, 0, _origin(sweep.grid)
-    if not path.exists():
-        return whole
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                break  # cut short by a kill or a full disk
-            try:
-                if has_checksums:
-                    _check(line, origin)
-                entry = json.loads(line)
-                if "warden" in entry:
-                    sweep.wardens[entry["variant"]] = entry["warden"]
-                else:
-                    parts = entry["summary"], entry.get("curves", {}), entry.get("counts", {})
-                    run = KeptRun(*(to_json(part).decode() for part in parts))
-                    sweep.kept[entry["variant"]][sweep.task.parse(run.summary).seed] = run
-            except (ValueError, LookupError, TypeError):
-                raise InputError(
-                    f"{path}, line {number} is damaged. Delete it, and its run is played again."
-                ) from None
-            whole += len(line)
-    return whole
+def _from_format_1(stored: _Stored) -> _Stored:
+    """Before 0.3.0, a sweep had no checksums and no curves. The folder itself is not changed."""
+    salt = _salt(stored.grid)
+    lines = (b'{"curves":{},' + line.strip().removeprefix(b"{") for line in stored.lines)
+    return stored._replace(lines=(_with_checksum(line, salt) for line in lines))
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    """All but a last line that a kill or a full disk has cut short."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))
+
+
+def _read_runs(stored: _Stored, sweep: Sweep) -> int:
+    """Add the recorded runs to `sweep`, and return the length of their lines in bytes."""
+    length, salt = 0, _salt(stored.grid)
+    for number, line in enumerate(stored.lines, 1):
+        try:
+            _verify_checksum(line, salt)
+            entry = json.loads(line)
+            if "warden" in entry:
+                sweep.wardens[entry["variant"]] = entry["warden"]
+            else:
+                parts = entry["summary"], entry["curves"], entry.get("counts", {})
+                run = KeptRun(*(to_json(part).decode() for part in parts))
+                sweep.kept[entry["variant"]][sweep.task.parse(run.summary).seed] = run
+        except (ValueError, LookupError, TypeError):
+            raise InputError(
+                f"{stored.folder / RECORD_FILE}, line {number} is damaged. "
+                "Delete it, and its run is played again."
+            ) from None
+        length += len(line)
+    return length
+
+
+def _check_same(stored: _Stored, grid: Grid) -> None:
+    differences = grid.differences(stored.grid)
+    if stored.version != version("banditfleet"):
+        differences.append(f"the version of banditfleet ({stored.version})")
+    if differences:
+        raise InputError(
+            f"{stored.folder} holds a different sweep; it differs in {listing(differences, 5)}. "
+            "Repeat its command to resume it, or give another --out."
+        )
+    if grid.runs < stored.grid.runs:
+        raise InputError(
+            f"{stored.folder} holds this sweep with --runs {stored.grid.runs}. "
+            "Ask for at least as many, or give another --out."
+        )
+
+
+def _salt(grid: Grid) -> int:
+    """The start value of each line's checksum, so that a line from another sweep is refused."""
+    return checksum([json.dumps([grid.seed, grid.scenario, grid.vary], sort_keys=True)])
+
+
+def _with_checksum(text: bytes, salt: int = 0) -> bytes:
+    """A JSON object as a line, with its checksum added as the last member."""
+    return b'%s,"checksum":%d}\n' % (text[:-1], checksum([text], salt))
+
+
+def _verify_checksum(line: bytes, salt: int = 0) -> None:
+    if line != _with_checksum(line.rpartition(b',"checksum":')[0] + b"}", salt):
+        raise ValueError("The checksum does not match.")
 
 
 def _write_rows(file: TextIO, rows: Iterable[dict[str, Any]]) -> None:

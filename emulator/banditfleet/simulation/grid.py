@@ -18,6 +18,7 @@ from banditfleet.scenario.documents import plain
 from banditfleet.scenario.errors import ScenarioError
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
+from banditfleet.simulation.estimates import Estimate
 from banditfleet.tasks import task_names, task_part
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
@@ -77,6 +78,7 @@ class Cell:
     settings: dict[str, Any]
     runs: int  # those that are finished
     figures: Any  # the task's own; see docs/simulating.md
+    counts: dict[str, Estimate]  # the mean of each count that all of its runs have
     warden: dict[str, Any] | None = None  # by mode: a `banditfleet.covert.Watch`, as a dictionary
 
 

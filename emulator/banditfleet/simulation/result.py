@@ -1,9 +1,9 @@
-"""What a sweep gives back."""
+"""`Sweep`, the result of `simulate`: its runs, and the rows, curves and table made from them."""
 
 import json
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -30,6 +30,11 @@ class KeptRun(NamedTuple):
             to_json(run.counts).decode(),
         )
 
+    def has_same_result(self, other: Self) -> bool:
+        """Compared as data, since a stored run's text may be formatted differently."""
+        ours, theirs = ((from_json(run.summary), from_json(run.curves)) for run in (self, other))
+        return ours == theirs
+
 
 class Sweep:
     """The finished runs of a grid."""
@@ -37,7 +42,7 @@ class Sweep:
     def __init__(self, grid: Grid, folder: Path | None = None) -> None:
         self.grid = grid
         self.folder = folder
-        self.kept: list[dict[int, KeptRun]] = [{} for _ in grid.variants]  # by seed
+        self.kept: list[dict[int, KeptRun]] = [{} for _ in grid.variants]  # by variant and seed
         self.wardens: dict[int, dict[str, Any]] = {}  # by variant
         self.warnings: list[str] = []  # where the guarantee does not hold, or a link is ignored
         self.notes: list[str] = []  # what was skipped or assumed in reading a trace
@@ -66,19 +71,36 @@ class Sweep:
                 placed = [(self.grid.variants[n], self._runs_of(n)) for n in range(start, end)]
                 figures = self.task.figures(self.grid, placed)
                 settings = placed[0][0].settings
-                cells.append(Cell(start, settings, runs, figures, self.wardens.get(start)))
+                counts, warden = self._mean_counts(start), self.wardens.get(start)
+                cells.append(Cell(start, settings, runs, figures, counts, warden))
         return cells
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """One flat row for each run, as in runs.csv. `pandas.DataFrame` takes them."""
-        for number in range(len(self.kept)):
-            for run in self._runs_of(number):
+        for number, runs in enumerate(self.kept):
+            for _, run in sorted(runs.items()):
                 yield self.row(number, run)
 
-    def row(self, number: int, run: AnySummary) -> dict[str, Any]:
+    def row(self, number: int, run: KeptRun) -> dict[str, Any]:
+        """The row of a run of the variant with that number. A count that it lacks is None."""
         variant = self.grid.variants[number]
         placement = {"placement": "; ".join(variant.faulty)} if self.grid.universal else {}
-        return {**variant.settings, **placement, **self.task.row(variant, run)}
+        columns = self.task.row(variant, self.task.parse(run.summary))
+        counts = dict.fromkeys(self.task.COUNTS) | from_json(run.counts)
+        return {**variant.settings, **placement, **columns, **counts}
+
+    def columns(self, cells: Sequence[Cell]) -> list[dict[str, tuple[Estimate | None, str]]]:
+        """For each cell, the table's headings with their figures and formats.
+
+        A count has a column only if it is above 0 in some cell.
+        """
+        shown = {name for cell in cells for name, count in cell.counts.items() if count.value}
+        headings = {name: heading for name, heading in self.task.COUNTS.items() if name in shown}
+        return [
+            cell.figures.columns()
+            | {heading: (cell.counts.get(name), ",.0f") for name, heading in headings.items()}
+            for cell in cells
+        ]
 
     def curves(self) -> Iterator[dict[str, Any]]:
         """One flat row for each run and point, as in curves.csv. `pandas.DataFrame` takes them."""
@@ -114,6 +136,7 @@ class Sweep:
         """Everything but the runs themselves, as plain data."""
         cells = [
             {"settings": cell.settings, "runs": cell.runs, **cell.figures.model_dump(mode="json")}
+            | {name: each.model_dump(mode="json") for name, each in cell.counts.items()}
             | ({"warden": cell.warden} if cell.warden else {})
             for cell in self.cells
         ]
@@ -121,7 +144,7 @@ class Sweep:
         return {**grid, "finished": self.done == self.total, "cells": cells}
 
     def json_parts(self) -> Iterator[str]:
-        """The text of `--json`, in pieces, so that it is never in memory twice."""
+        """The text of `--json`, in pieces, so that a large sweep is not held in memory twice."""
         yield '{"runs":['
         runs = (run.summary for n in self._cell_starts() for _, run in sorted(self.kept[n].items()))
         for position, text in enumerate(runs):
@@ -137,9 +160,9 @@ class Sweep:
             | ({"runs": f"{cell.runs:,}"} if uneven else {})
             | {
                 heading: figure.text(form) if figure else "-"
-                for heading, (figure, form) in cell.figures.columns().items()
+                for heading, (figure, form) in columns.items()
             }
-            for cell in cells
+            for cell, columns in zip(cells, self.columns(cells), strict=True)
         ]
         headings = list(dict.fromkeys(heading for row in rows for heading in row))
         return [headings, *([row.get(heading, "-") for heading in headings] for row in rows)]
@@ -160,10 +183,20 @@ class Sweep:
         return notebook_table(self.caption, self.table())
 
     def _cell_starts(self) -> list[int]:
+        """The number of each cell's first variant, which has the scenario's own placement."""
         return [n for n, variant in enumerate(self.grid.variants) if variant.placement == 0]
 
     def _runs_of(self, number: int) -> Iterator[AnySummary]:
         return (self.task.parse(run.summary) for _, run in sorted(self.kept[number].items()))
+
+    def _mean_counts(self, number: int) -> dict[str, Estimate]:
+        """Only those that every run has. A run that was stored without a count did not count 0."""
+        by_run = [from_json(run.counts) for _, run in sorted(self.kept[number].items())]
+        return {
+            name: mean([counts[name] for counts in by_run], least=0)
+            for name in self.task.COUNTS
+            if all(name in counts for counts in by_run)
+        }
 
     def _curves_of(self, number: int) -> Iterator[tuple[int, dict[str, list[float]]]]:
         for seed, run in sorted(self.kept[number].items()):
@@ -177,4 +210,5 @@ def value_text(value: object) -> str:
 
 
 def settings_text(settings: dict[str, Any], but: str | None = None) -> str:
+    """Such as "h = 2, rounds = 100", without the key `but`."""
     return ", ".join(f"{key} = {value_text(each)}" for key, each in settings.items() if key != but)

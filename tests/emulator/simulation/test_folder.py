@@ -128,6 +128,34 @@ def test_an_edited_policy_is_a_different_sweep(tmp_path):
         simulate(scenario, runs=2, out=tmp_path / "out")
 
 
+READ = "int(pathlib.Path(__file__).with_name('arm.txt').read_text())"
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("mine.py", f"ARM = {READ}\ndef choose(policy, turn): return ARM"),
+        ("mine:Mine", f"class Mine:\n    def command(self, history): return {READ}"),
+    ],
+)
+def test_a_sweep_is_resumed_only_while_its_policy_reads_the_same_data(name, source, tmp_path):
+    (tmp_path / "mine.py").write_text(f"import pathlib\n{source}")
+    (tmp_path / "arm.txt").write_text("0")
+    scenario = write(tmp_path, small(rounds=10))
+    options = {"vary": {"policy.name": ["ct-ucb", name]}, "out": tmp_path / "out"}
+    simulate(scenario, **options)
+    before = contents(tmp_path / "out")
+    (tmp_path / "arm.txt").write_text("1")
+    for runs in 1, 2:
+        with pytest.raises(
+            InputError, match=f"seed 7, that now gives another result.* {name} reads"
+        ):
+            simulate(scenario, runs=runs, **options)
+    assert contents(tmp_path / "out") == before
+    (tmp_path / "arm.txt").write_text("0")
+    assert simulate(scenario, runs=2, **options).done == recorded(tmp_path / "out") == 4
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "expected"),
     [

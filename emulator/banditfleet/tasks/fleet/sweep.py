@@ -247,6 +247,7 @@ def error_counts(cells: Sequence[Cell]) -> Iterator[str]:
     runs = counted(sum(cell.runs for cell in cells), "run")
     wrong = round(sum(cell.figures.wronged.value * cell.runs for cell in cells))
     yield f"Of {runs}, {f'{wrong:,}' if wrong else 'none'} had a false exclusion."
+    yield from _second_chances(cells)
 
 
 def notes(grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
@@ -255,12 +256,21 @@ def notes(grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
         yield "They leave out the machines that the trace itself may give cause to exclude."
     elif any(variant.replayed for variant in grid.variants):
         yield "Machines with no noise count as honest, even those with weak arms."
+    yield from _second_chances(cells)
     if grid.universal:
         yield "Universal regret is the highest over all placements of the faulty machines."
     elif all(cell.figures.universal_regret for cell in cells):
         yield "The machines differ only in noise, so regret is also the universal regret."
     else:
         yield "Add --universal for the worst case over which machines are faulty."
+
+
+def _second_chances(cells: Sequence[Cell]) -> Iterator[str]:
+    if any(
+        cell.counts["second_chances"].value for cell in cells if "second_chances" in cell.counts
+    ):
+        yield "Second chances clear part of a machine's record, and so change the regret."
+        yield "To measure a policy alone, add --set exclusion.rules=none."
 
 
 def _who_was_excluded(cell: Cell) -> str:
