@@ -4,13 +4,10 @@ The summary, a sweep's curves and the report's chart all take it from `regret`. 
 how they add up what was earned. The agent never sees the true means.
 """
 
-from collections.abc import Callable
-from operator import attrgetter
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet_core.arrays import Floats
 
 
@@ -21,19 +18,17 @@ def regret(plan: FleetPlan, rounds: ArrayLike, earned: ArrayLike) -> Floats:
     """
     starts = next(each.bandit for each in plan.machines.values() if each.bandit).rewards.starts
     phase_bounds = np.minimum([*starts, np.inf], np.asarray(rounds)[..., None] + 1)
-    ideal = plan.agent.h * (np.diff(phase_bounds) @ ideal_means(plan))
+    ideal = plan.agent.h * (np.diff(phase_bounds) @ _ideal_means(plan))
     return np.asarray(ideal - earned)
 
 
-def ideal_means(
-    plan: FleetPlan, faulty: Callable[[MachinePlan], bool] = attrgetter("faulty")
-) -> Floats:
+def _ideal_means(plan: FleetPlan) -> Floats:
     """What one pull should earn in each phase.
 
     That is the mean of a machine's best arm, averaged over the h best machines that are not faulty.
     """
     emulated = [machine for machine in plan.machines.values() if machine.bandit]
-    sound = [machine for machine in emulated if not faulty(machine)] or emulated
+    sound = [machine for machine in emulated if not machine.faulty] or emulated
     sources = [machine.bandit.rewards for machine in sound if machine.bandit]
     best_of = {key: each.means.max(axis=1) for key, each in {id(s): s for s in sources}.items()}
     best = np.array([best_of[id(source)] for source in sources])

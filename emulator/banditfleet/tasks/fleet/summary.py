@@ -106,7 +106,7 @@ def table_owners(bandits: Sequence[BanditSettings | None]) -> list[int]:
     ]
 
 
-def count_pulled(entry: MachineBatch, starts: Sequence[int]) -> list[tuple[int, int, int]]:
+def _count_pulled(entry: MachineBatch, starts: Sequence[int]) -> list[tuple[int, int, int]]:
     """How many rewards the entry has in each phase from each arm that was really pulled."""
     rounds, rewards, pulled = entry.rounds, entry.rewards or [], entry.pulled or []
     phase = bisect_right(starts, rounds[0]) - 1
@@ -138,7 +138,7 @@ class Scorekeeper:
             if entry.pulled is None:
                 table.clear()  # something other than the emulated machine answered
                 continue
-            for phase, arm, count in count_pulled(entry, starts):
+            for phase, arm, count in _count_pulled(entry, starts):
                 table[phase][arm] += count
 
     def save(self) -> Saved:
