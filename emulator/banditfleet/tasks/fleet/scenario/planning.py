@@ -1,13 +1,15 @@
 """From a fleet scenario's keys to its plan: the checks and defaults that span several keys."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any, cast
 
 from banditfleet.scenario.documents import Document
 from banditfleet.scenario.errors import ScenarioError
-from banditfleet.scenario.faults import Fault, FaultError, schedule
+from banditfleet.scenario.faults import SERVICES, Fault, FaultError, schedule
 from banditfleet.scenario.plans import Plan, Program
 from banditfleet.scenario.trace import Options, Trace, read_trace
 from banditfleet.tasks.fleet.scenario.keys import (
@@ -15,24 +17,22 @@ from banditfleet.tasks.fleet.scenario.keys import (
     ExpectKeys,
     FleetKeys,
     MachineKeys,
-)
-from banditfleet.tasks.fleet.scenario.machines import (
-    arm_names,
-    entries_by_machine,
-    machines_by_name,
-    plan_machines,
+    PolicyKeys,
 )
 from banditfleet.tasks.fleet.scenario.plan import Expect, FleetPlan, MachinePlan
-from banditfleet.tasks.fleet.scenario.policies import budget_defaults, outline_at, plan_policies
-from banditfleet_agent.settings import AgentSettings, Exclusion, Timing
+from banditfleet_agent.settings import AgentSettings, Exclusion, MachinePolicy, Timing
 from banditfleet_core.files import expanded
-from banditfleet_core.names import suggest
-from banditfleet_core.policies import defaults
+from banditfleet_core.names import check_name, members, suggest
+from banditfleet_core.policies import POLICIES, POLICY_SETTINGS, Run, defaults, exploration
 from banditfleet_core.policies.ct_ucb import c1
-from banditfleet_core.protocol import MAX_ROUNDS
+from banditfleet_core.protocol import MAX_MACHINES, MAX_ROUNDS
 from banditfleet_core.protocol.messages import Policy
+from banditfleet_core.usercode.calling import CLASS_NAME, FILE_NAME
 from banditfleet_core.usercode.loading import UserModules
+from banditfleet_core.usercode.policies import UserPolicy
+from banditfleet_machines.emulated import BanditSettings
 from banditfleet_machines.noise import Noise
+from banditfleet_machines.rewards import Bernoulli, Gaussian, InOrder, Rewards
 
 KEYS = FleetKeys
 MAX_MACHINE_ARMS = 1_000_000  # machines times arms: the size of the agent's evidence
@@ -42,28 +42,28 @@ def make_plan(
     keys: FleetKeys, written: Document, seed: int, folder: Path, earlier: Plan | None
 ) -> FleetPlan:
     trace = _trace(keys, folder, earlier.trace if earlier else None)
-    entries = entries_by_machine(keys, trace)
+    entries = _entries_by_machine(keys, trace)
     endless = keys.rounds is None and not (trace and trace.course)
     rounds = keys.rounds or (trace.course.steps if trace and trace.course else MAX_ROUNDS)
     if endless:
         _check_endless(keys)
     keys = keys.model_copy(update={"rounds": rounds})
-    arms = arm_names(keys, trace)
+    arms = _arm_names(keys, trace)
     _check_size(keys.h, len(entries), len(arms))
     devices = frozenset(id for id, entry in entries.items() if entry.is_device)
     folder = folder.resolve()
     programs = {id: _program(entry, folder) for id, entry in entries.items() if entry.is_program}
     hardware = devices.difference(programs)
-    named = machines_by_name(keys, entries)
+    named = _machines_by_name(keys, entries)
     try:
         listed = [Fault(**dict(fault)) for fault in keys.faults]
         faults = schedule(listed, rounds, named, devices, hardware)
     except FaultError as error:
         raise ScenarioError(*error.args) from None
     modules = earlier.modules.for_changed_scenario() if earlier else UserModules(folder)
-    shared, policies = plan_policies(keys, entries, len(arms), modules)
+    shared, policies = _plan_policies(keys, entries, len(arms), modules)
     attacks = _check_noises(keys, len(arms), modules)
-    machines = plan_machines(keys, entries, trace, faults, policies=policies, modules=modules)
+    machines = _plan_machines(keys, entries, trace, faults, policies=policies, modules=modules)
     _check_paper_keys(keys.exclusion)
     _check_readmissions(keys)
     resolved = _resolve(keys, machines.values(), len(arms), folder, hardware=bool(hardware))
@@ -163,7 +163,7 @@ def _rule_files(exclusion: ExclusionKeys, modules: UserModules) -> list[str]:
     if names and exclusion.rules != "calibrated":
         raise ScenarioError(key, 'go only with rules = "calibrated"; remove one of the two')
     for name in names:
-        if "holds" not in outline_at(key, name, modules):
+        if "holds" not in _outline_at(key, name, modules):
             raise ScenarioError(key, f"{name} is no rule; add def holds(state, machine)")
     return names
 
@@ -230,7 +230,7 @@ def _resolve(
         "start_timeout_s": keys.start_timeout_s or (600.0 if hardware else Timing.start_timeout_s),
         "policy": {
             "name": keys.policy.name,
-            **budget_defaults(keys),
+            **_budget_defaults(keys),
             **defaults(keys.policy.name),
             **given.get("policy", {}),
         },
@@ -306,3 +306,257 @@ def _expect(keys: ExpectKeys, named: Mapping[str, list[str]], *, devices: bool) 
         caught_within=by_id(keys.caught_within),
         back_within=by_id(keys.back_within),
     )
+
+
+def _entries_by_machine(keys: FleetKeys, trace: Trace | None) -> dict[str, MachineKeys]:
+    """Every machine in order, with the entry that describes it. A trace's machines come first."""
+    replayed = trace.rewards if trace else {}
+    listed = {id: MachineKeys.model_construct(id=id) for id in replayed}
+    taken: set[str] = set()
+    for entry in keys.machines:
+        key = f"machines.{entry.id}"
+        ids = members(entry.id, entry.count)
+        _check_entry(entry, key, longest=ids[-1], replayed=trace is not None)
+        if twice := taken.intersection([entry.id, *ids]):
+            raise ScenarioError(key, f'the id "{min(twice)}" is used twice; rename one of the two')
+        taken.update(ids, [entry.id])
+        for id in ids:
+            if trace and id not in replayed and not entry.is_device:
+                fix = "it is omitted" if id in keys.omit else suggest(id, replayed)
+                raise ScenarioError(key, f'the trace has no machine "{id}"; {fix}')
+            listed[id] = entry
+        if len(listed) > MAX_MACHINES:
+            raise ScenarioError("machines", f"a fleet has at most {MAX_MACHINES:,}; remove some")
+    if not listed:
+        raise ScenarioError("machines", 'there are none; add [[machines]] with id = "a-name"')
+    return listed
+
+
+def _machines_by_name(keys: FleetKeys, ids: Collection[str]) -> dict[str, list[str]]:
+    """What a fault or an expectation may name: each machine, and `x` for x-1, x-2 and so on.
+
+    Going by the names keeps a group whole when an override gives one member its own entry.
+    """
+    groups = defaultdict(list)
+    for entry in keys.machines:
+        for id in members(entry.id, entry.count):
+            group, _, number = id.rpartition("-")
+            if number.isdigit() and group not in ("", *SERVICES):
+                groups[group].append(id)
+    return {**groups, **{id: [id] for id in ids}}
+
+
+def _check_entry(entry: MachineKeys, key: str, *, longest: str, replayed: bool) -> None:
+    try:
+        check_name(longest)
+    except ValueError as error:
+        raise ScenarioError(key, str(error)) from None
+    for name in ("arms", "noise") if entry.is_program else ("arms", "noise", "link"):
+        if entry.is_device and getattr(entry, name) is not None:
+            raise ScenarioError(f"{key}.{name}", "cannot be emulated on a real device; remove it")
+    if entry.image and entry.build:
+        raise ScenarioError(f"{key}.build", "makes an image of its own; remove image or build")
+    if entry.cwd is not None and (entry.image or entry.build):
+        raise ScenarioError(f"{key}.cwd", "is not for a container; set WORKDIR in its image")
+    if entry.cwd is not None and not entry.command:
+        raise ScenarioError(f"{key}.cwd", "goes only with a command; remove it")
+    if replayed and entry.arms:
+        raise ScenarioError(f"{key}.arms", "a trace brings each machine's arms; remove them")
+
+
+def _arm_names(keys: FleetKeys, trace: Trace | None) -> tuple[str, ...]:
+    if trace:
+        return trace.arms
+    own = {entry.id: entry.arms for entry in keys.machines if entry.arms}
+    lacking = [entry.id for entry in keys.machines if not (entry.is_device or entry.arms)]
+    if keys.arms is None and own and lacking:
+        raise ScenarioError(
+            "arms",
+            f'is missing, and "{lacking[0]}" has none of its own as "{next(iter(own))}" has; '
+            "give it some, or put arms at the top of the file, above the first [table]",
+        )
+    arms = keys.arms or next(iter(own.values()), None)
+    if arms is None:
+        raise ScenarioError(
+            "arms", 'is missing; add means such as arms = [0.9, 0.5], or trace = "file.csv"'
+        )
+    count = arms if isinstance(arms, int) else len(arms)
+    for id, means in own.items():
+        _check_length(f"machines.{id}.arms", means, count)
+    if not isinstance(arms, int) and isinstance(arms[0], float):
+        return tuple(map(str, range(count)))
+    if lacking:
+        raise ScenarioError(
+            "arms",
+            "emulated machines need means, such as [0.9, 0.5] with no quotes. "
+            "A count or names will do only if every machine is a device or has its own arms",
+        )
+    names = [str(arm) for arm in (range(arms) if isinstance(arms, int) else arms)]
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        raise ScenarioError("arms", f'"{name}" is listed twice; give each arm its own name')
+    return tuple(names)
+
+
+def _plan_machines(
+    keys: FleetKeys,
+    entries: Mapping[str, MachineKeys],
+    trace: Trace | None,
+    faults: Iterable[Fault],
+    *,
+    policies: Mapping[str, MachinePolicy],
+    modules: UserModules,
+) -> dict[str, MachinePlan]:
+    emulated = [id for id, entry in entries.items() if not entry.is_device]
+    for key, given in ("drift", bool(keys.drift)), ("reward_sd", keys.reward_sd is not None):
+        if given and (trace or not emulated):
+            raise ScenarioError(key, "applies only to emulated machines with arms; remove it")
+    rewards: Mapping[str, Rewards] = trace.rewards if trace else _rewards_by_machine(keys)
+    if trace and trace.course:
+        steps, rounds = trace.course.rewards, cast(int, keys.rounds)
+        rewards = {id: InOrder(steps[id], each.means, rounds) for id, each in trace.rewards.items()}
+    honest = Noise()
+    changes: dict[str, dict[int, Noise]] = defaultdict(dict)
+    for fault in faults:
+        if fault.noise is not None:
+            changes[fault.target][fault.at] = fault.noise
+    bandits = {
+        id: BanditSettings(
+            rewards=rewards[id],
+            noises=((0, entries[id].noise or honest), *changes[id].items()),
+            custom_policy=policies[id].own if id in policies else None,
+            modules=modules,
+        )
+        for id in emulated
+    }
+    return {id: MachinePlan(id, bandits.get(id), entry.link) for id, entry in entries.items()}
+
+
+def _rewards_by_machine(keys: FleetKeys) -> dict[str, Rewards]:
+    """Machines with the same means share one object, and so one table in the simulator."""
+    sources: dict[tuple[float, ...], Rewards] = {}
+    rewards: dict[str, Rewards] = {}
+    for entry in keys.machines:
+        if entry.arms and keys.drift:
+            raise ScenarioError(
+                f"machines.{entry.id}.arms",
+                "[[drift]] sets every machine's means, and would replace these; remove one of the "
+                'two. Under drift, noise = { kind = "offset", by = 0.02 } sets a machine apart',
+            )
+        if not entry.is_device:
+            means = tuple(entry.arms or cast(list[float], keys.arms))
+            if means not in sources:
+                sources[means] = _rewards(keys, means)
+            rewards |= dict.fromkeys(members(entry.id, entry.count), sources[means])
+    return rewards
+
+
+def _rewards(keys: FleetKeys, first_means: Sequence[float]) -> Rewards:
+    starts = [1]
+    for position, change in enumerate(keys.drift):
+        _check_length(f"drift.{position}.arms", change.arms, len(first_means))
+        if change.at < starts[-1]:
+            raise ScenarioError(
+                f"drift.{position}.at", "must be later than the entry before; put them in order"
+            )
+        starts.append(change.at + 1)
+    means = [first_means, *(change.arms for change in keys.drift)]
+    if keys.reward_sd is None:
+        return Bernoulli(starts, means)
+    return Gaussian(starts, means, keys.reward_sd)
+
+
+def _check_length(key: str, means: Sequence[float], arms: int) -> None:
+    if len(means) != arms:
+        raise ScenarioError(key, f"lists {len(means)} means; give one for each of the {arms} arms")
+
+
+def _budget_defaults(keys: FleetKeys) -> dict[str, float]:
+    paper = keys.exclusion.rules == "paper"
+    return {"lambda": 2.0 if paper else 0.25, "alpha": 0.5 if paper else 0.0}
+
+
+def _plan_policies(
+    keys: FleetKeys, entries: Mapping[str, MachineKeys], arms: int, modules: UserModules
+) -> tuple[Policy, dict[str, MachinePolicy]]:
+    """The fleet's policy, and that of each machine that runs another one or a user's."""
+    made: dict[str, MachinePolicy] = {}
+
+    def plan(key: str, policy: PolicyKeys) -> MachinePolicy:
+        given = _budget_defaults(keys) | defaults(policy.name)
+        given |= policy.model_dump(by_alias=True, exclude_none=True)
+        if (same := repr(sorted(given.items()))) not in made:
+            run = Run(
+                lambda_=given["lambda"],
+                alpha=given["alpha"],
+                rounds=keys.rounds,
+                machines=len(entries),
+                arms=arms,
+                delta=keys.exclusion.delta,
+                **{setting: given[setting] for setting in defaults(policy.name)},
+            )
+            made[same] = _policy(key, policy, run, modules)
+        return made[same]
+
+    shared, policies = plan("policy", keys.policy), {}
+    for id, entry in entries.items():
+        key = f"machines.{entry.id}.policy"
+        policy = plan(key, entry.policy) if entry.policy else shared
+        if policy is not shared and keys.exclusion.rules == "paper":
+            raise ScenarioError(
+                key,
+                "Algorithm 2 needs one policy for all; remove it, or change the rules",
+            )
+        if entry.is_device and entry.policy and policy.own:
+            raise ScenarioError(f"{key}.name", "a device runs only the built-in policies; name one")
+        if policy is not shared or policy.own:
+            policies[id] = policy
+    return shared.told, policies
+
+
+def _outline_at(key: str, name: str, modules: UserModules) -> dict[str, Any]:
+    """Read the code that this key names, and give a file's outline."""
+    if not (FILE_NAME.fullmatch(name) or CLASS_NAME.fullmatch(name)):
+        raise ScenarioError(key, f'{name!r:.100} is not a file beside the scenario, like "mine.py"')
+    try:
+        return modules.outline(name)
+    except ValueError as error:
+        raise ScenarioError(key, str(error)) from None
+
+
+def _policy(key: str, policy: PolicyKeys, run: Run, modules: UserModules) -> MachinePolicy:
+    name, given = policy.name, policy.exploration
+    is_file, is_class = name.endswith(".py"), CLASS_NAME.fullmatch(name)
+    if not (is_file or is_class or name in POLICIES):
+        raise ScenarioError(
+            f"{key}.name",
+            f'"{name:.100}" is neither built in nor a "module:Class" or a "file.py"; '
+            + suggest(name, POLICIES),
+        )
+    for setting in POLICY_SETTINGS:
+        if getattr(policy, setting) is not None and setting not in defaults(name):
+            raise ScenarioError(f"{key}.{setting}", f'"{name}" takes no {setting}; remove it')
+    if name in POLICIES:
+        if policy.options:
+            raise ScenarioError(
+                f"{key}.options", 'go only with your own "module:Class" or file; remove them'
+            )
+        return MachinePolicy(
+            Policy(name=name, exploration=exploration(name, run) if given is None else given)
+        )
+    if is_class and given is not None:
+        raise ScenarioError(f"{key}.exploration", "does not reach a class; put it in options")
+    names = _outline_at(f"{key}.name", name, modules)
+    if is_file and names.keys().isdisjoint(["index", "choose"]):
+        raise ScenarioError(
+            f"{key}.name",
+            f"{name} is no policy; add def index(total, count, exploration), or "
+            f'def choose(policy, turn). A class is named as "{name[:-3]}:Class"',
+        )
+    has_index = "index" in names and "choose" not in names
+    if has_index and "update" in names:
+        raise ScenarioError(
+            f"{key}.name", f"{name}: update goes only with choose, not with index; rename it"
+        )
+    own = UserPolicy(name, modules, policy.options, run, given, has_index)
+    return MachinePolicy(Policy(name="custom", exploration=0.0), own)
