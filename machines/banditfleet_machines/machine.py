@@ -35,12 +35,12 @@ class Player(Protocol):
         """The kind of question that it answers."""
 
     def join(self, hello: Hello) -> None:
-        """Take a new run's settings."""
+        """Adopt a new run's settings."""
 
     def answer(self, question: Any) -> Answer: ...
 
     def inject(self, noise: dict[str, Any]) -> None:
-        """Take this noise from the next request on."""
+        """Use this noise from the next request on."""
 
 
 class Bandit(ABC):
@@ -52,7 +52,7 @@ class Bandit(ABC):
 
     @abstractmethod
     def play(self, request: Request) -> ReplyBody:
-        """Pull once for each of the request's rounds, going on from the record that it carries.
+        """Pull once for each of the request's rounds, starting from the record in the request.
 
         Raises `MessageError` if the record is unusable, and `RunError` if a user's class fails.
         """
@@ -60,7 +60,7 @@ class Bandit(ABC):
     def answer(self, request: Request) -> Reply:
         if len(request.counts) != self._arms:
             raise MessageError(f"counts: {len(request.counts)} of them for {self._arms} arms")
-        # Taking a number from the future would make every later request look stale.
+        # If it accepted a request with too high a number, every later one would look stale.
         if not request.number <= min(request.rounds) <= max(request.rounds) <= self._rounds:
             raise MessageError("rounds: they must lie between the number and the run's end")
         pulls = self.play(request)
@@ -70,7 +70,7 @@ class Bandit(ABC):
 
 
 class Machine:
-    """Makes each pull happen once, however often and in whatever order it is asked for."""
+    """Makes each pull happen once, even if its request is repeated or arrives out of order."""
 
     def __init__(self, player: Player, session: int, max_batch: int | None = None) -> None:
         self.player = player

@@ -56,10 +56,11 @@ def simulate(
 
     Example: banditfleet simulate --runs 100 --vary machines.flaky.noise.rate=0.1,0.3
     """
-    # Loading Numba makes many lasting objects, and a short sweep spends much time scanning them.
+    # Loading Numba creates many long-lived objects. Scanning them for garbage would take much of
+    # a short sweep's time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    logging.disable(logging.ERROR)  # Dask logs tracebacks for failures that get a message here
+    logging.disable(logging.ERROR)  # Dask logs a traceback for each failure that we explain
 
     from banditfleet.scenario.documents import parse_setting
     from banditfleet.simulation import api as sweep
@@ -107,7 +108,7 @@ def _parse_vary(options: list[str]) -> dict[str, list[Any]]:
 
 @contextmanager
 def _progress(begun: list["Sweep"], *, warden: bool) -> Iterator[Callable[["Sweep"], None]]:
-    """A bar on a terminal. The sweep is put in `begun`, so that Ctrl-C can show it."""
+    """Shows a bar on a terminal, and puts the sweep in `begun`, to print even after Ctrl-C."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn
 
@@ -145,7 +146,7 @@ def _print(sweep: "Sweep", *, as_json: bool) -> None:
 
     from banditfleet.display.sweep import show
 
-    # A file has no width to fit.
+    # Output to a file or a pipe need not fit a terminal.
     console = Console(width=None if sys.stdout.isatty() else 200)
     for part in show(sweep):
         console.print(part)

@@ -1,4 +1,4 @@
-"""A sweep in the terminal, and on its page."""
+"""Shows a sweep: its table in the terminal, and the sentences and charts of its report."""
 
 import json
 import shlex
@@ -46,7 +46,7 @@ def show(sweep: Sweep) -> Iterator[RenderableType]:
 
 
 def terminal_table(headings: Sequence[str], *rows: Sequence[str], labels: int) -> Table:
-    """The first `labels` columns may fold, so that a narrow terminal cuts no figure short."""
+    """Only the first `labels` columns may wrap, so that a narrow terminal cuts off no figure."""
     columns = (
         Column(Text(heading.replace(".", ".\n")), overflow="fold")
         if position < labels
@@ -81,7 +81,11 @@ def sweep_page(sweep: Sweep) -> dict[str, Any]:
 
 
 def _pictures(sweep: Sweep, cells: Sequence[Cell]) -> list[Picture]:
-    """One for each figure: curves along the numeric key with most values, or else intervals."""
+    """A picture for each column of the table.
+
+    It has curves along the numeric key with the most values. If no varied key is numeric, it has
+    an interval for each cell.
+    """
     vary = sweep.grid.vary
     numeric = [
         key
@@ -142,6 +146,7 @@ def _scale(title: str, form: str, points: list[_Point]) -> charts.Axis:
 
 
 def _answer(sweep: Sweep, cells: Sequence[Cell]) -> Iterator[str]:
+    """The sentences at the top of the report."""
     if not cells:
         yield "No run of this sweep has finished yet."
         return
@@ -169,6 +174,7 @@ def _with_interval(estimate: Estimate) -> str:
 
 
 def _spread(sweep: Sweep) -> Chart:
+    """A histogram of the runs' regret, or of the task's other cost."""
     key = sweep.task.COST
     values = [row[key] for row in sweep.rows()]
     x = charts.around(key, values)
@@ -178,6 +184,7 @@ def _spread(sweep: Sweep) -> Chart:
 
 
 def _roc(watches: dict[str, Any]) -> Chart:
+    """The warden's detections against its false alarms, with a curve for each mode."""
     curves = [Curve("guessing", [0, 1], [0, 1], "quiet dashed")]
     for place, (mode, watch) in enumerate(watches.items()):
         false_alarms, detections = zip(*watch["roc"], strict=True)
@@ -190,6 +197,7 @@ def _roc(watches: dict[str, Any]) -> Chart:
 
 
 def _command(sweep: Sweep) -> str:
+    """The command that repeats the sweep, from within its folder."""
     grid = sweep.grid
     words = ["banditfleet", "simulate", SCENARIO_FILE, "--runs", str(grid.runs)]
     for key, values in grid.vary.items():

@@ -1,4 +1,4 @@
-"""The way in: any form of a scenario, with overrides, to a plan or to one clear error."""
+"""Loads a scenario in any of its forms, with overrides, and gives a plan or one clear error."""
 
 import os
 import sys
@@ -41,7 +41,7 @@ def load(
     """Check a scenario and resolve it, or raise `InputError`. This runs none of the user's code.
 
     `overrides` maps dotted keys, such as "machines.flaky.noise.rate", to their new values.
-    `recorded` is for a run that has been made, which must open however doubtful its trace.
+    `recorded` is for a stored run, which must open even if its trace would now be refused.
     """
     earlier = source if isinstance(source, Plan) else None
     if earlier and seed is None and not overrides:
@@ -55,15 +55,16 @@ def load(
         plan = _plan(document, folder, earlier)
     except ScenarioError as error:
         at = f"{error.key}."
-        blamed = any(f"{key}.".startswith(at) or at.startswith(f"{key}.") for key in overrides)
-        raise InputError(f"{origin}{', as overridden' if blamed else ''}: {error}") from None
+        if any(f"{key}.".startswith(at) or at.startswith(f"{key}.") for key in overrides):
+            origin += ", as overridden"
+        raise InputError(f"{origin}: {error}") from None
     if plan.trace and plan.trace.doubt and not recorded:
         raise InputError(plan.trace.doubt)
     return plan
 
 
 def load_beside(plan: Plan, document: Document) -> Plan:
-    """Another scenario of the same run folder, which has the same trace and modules."""
+    """Load another scenario from the same run folder as `plan`, with its trace and modules."""
     try:
         return _plan(document, plan.folder, plan)
     except ScenarioError as error:
@@ -98,7 +99,8 @@ def _validate(model: type[_Model], document: object) -> _Model:
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        # A key that an override removed is still there as None, in case it was mistyped.
+        # A key that an override removed is left in as None, so that a mistyped one is reported.
+        # If none was mistyped, drop them and try again.
         removed = [finding["type"] for finding in error.errors() if finding["input"] is None]
         if removed and "extra_forbidden" not in removed and document is not None:
             return _validate(model, plain(document))
@@ -113,18 +115,19 @@ def parse_noise(text: str) -> Noise:
         raise InputError(f"noise: {error}") from None
 
 
-def check_classes(plan: Plan) -> None:
+def check_classes(plan: Plan, *, dry_runs: bool = True) -> None:
     """Import the user's classes and files and try them out, to find a mistake before a run starts.
 
     What they print goes to standard error, so that it cannot end up in the output of `--json`.
     """
     with redirect_stdout(sys.stderr):
         plan.import_own_code()
-        plan.check_repeatable()
+        if dry_runs:
+            plan.check_repeatable()
 
 
 class _ForToml(GenerateJsonSchema):
-    """TOML has no null, and its language servers read draft 7."""
+    """A schema for editors: without null, which TOML lacks, and in draft 7, which they read."""
 
     def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])

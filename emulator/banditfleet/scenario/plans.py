@@ -28,7 +28,7 @@ TRACE_FILE = "trace.csv"
 
 
 class Expectation(NamedTuple):
-    """A key of `[expect]`, and what came of it."""
+    """A key of `[expect]`, whether the run met it, and a sentence on what happened."""
 
     key: str
     held: bool
@@ -71,10 +71,10 @@ class Plan(ABC):
     fleet: str | None
     timing: Timing
     folder: Path = field(repr=False)  # where a trace and the user's modules are looked up
-    written: Document = field(repr=False)  # as the user gave it, so that overrides apply afresh
+    written: Document = field(repr=False)  # as the user gave it. Overrides apply to this.
     resolved: Document = field(repr=False)  # with its defaults, and without its seed
     trace: Trace | None = field(default=None, repr=False)
-    # each `module:Class` that it names, and the method that the class must have
+    # Each `module:Class` that it names, and the method that the class must have.
     classes: dict[str, str] = field(default_factory=dict, repr=False)
     files: tuple[str, ...] = field(default=(), repr=False)  # each `file.py` that it names
     modules: UserModules = field(default_factory=UserModules, repr=False)
@@ -93,7 +93,7 @@ class Plan(ABC):
 
     @property
     def history(self) -> list[tuple[int, Self]]:
-        """Each plan that its run has had, and the round after which it held. This one is last."""
+        """Each plan that its run has had, with the last round before it. This plan comes last."""
         plans = [*(cast(Self, change.before) for change in self.changes), self]
         return list(zip([0, *(change.round for change in self.changes)], plans, strict=True))
 
@@ -112,15 +112,15 @@ class Plan(ABC):
         return replace(self, changes=changes)
 
     def fixed_differences(self, before: Self, played: int) -> list[str]:
-        """The keys that differ, and that a run cannot change once it has played so many rounds."""
+        """The keys that differ from `before` and may not, in a run resumed after round `played`."""
         return self.differences(before)
 
     def goes_beyond(self, before: Self) -> bool:
-        """Whether it has more to play once a run of the other plan is complete."""
+        """Whether this plan has rounds left to play after a complete run of `before`."""
         return False
 
     def change_event(self) -> Event:
-        """What its last change was."""
+        """The event that describes the last of its run's changes."""
         raise NotImplementedError
 
     @property
@@ -129,12 +129,12 @@ class Plan(ABC):
 
     @property
     def hardware(self) -> frozenset[str]:
-        """The devices that a run waits for, and neither starts nor can give a fault."""
+        """The devices that a run only waits for. It cannot start them, or apply faults to them."""
         return self.devices.difference(self.programs)
 
     @abstractmethod
     def player(self, id: str) -> Callable[[], Player]:
-        """Makes an emulated machine's player. It pickles, and runs no user's code until called."""
+        """A factory for an emulated machine's player. It pickles, and runs no code until called."""
 
     def import_own_code(self) -> None:  # noqa: B027 (a task need not take any)
         """Import the user's files and classes, and raise `InputError` if one has the wrong form."""
@@ -143,18 +143,18 @@ class Plan(ABC):
         """Try the user's code out, and raise `InputError` if a seed would not fix its result."""
 
     def link(self, id: str) -> Impairment | None:
-        """What degrades a machine's messages."""
+        """How the machine's link degrades its messages, or None if it does not."""
         return None
 
     def breach(self, injected: Iterable[Fault] = ()) -> str | None:
         """Why the task's guarantee does not hold and what to set, or None if it holds.
 
-        An injection is given as the `set-noise` fault that it amounts to.
+        Each noise that was injected into the run is given as a `set-noise` fault.
         """
         return None
 
     def unsimulated(self) -> str | None:
-        """What the simulator leaves out, if that could change the summary."""
+        """A warning, if the simulator leaves something out that could change the summary."""
         return None
 
     def time_of(self, round: int) -> datetime | None:
@@ -171,14 +171,14 @@ class Plan(ABC):
         return re.sub(r"\bround (\d{1,3}(?:,\d{3}){0,3})\b", with_time, text)
 
     def with_time(self, event: Event) -> Event:
-        """`event`, with the trace's time in its text and as `detail["time"]`."""
+        """`event`, with the trace's time in its text and in its `time`."""
         if (time := self.time_of(event.round)) is None:
             return event
         return replace(event, text=self.dated(event.text), time=time.isoformat(" "))
 
     @property
     def seed_given(self) -> bool:
-        """False if the seed was drawn fresh."""
+        """False if the scenario has no seed, so that one was drawn at random."""
         return "seed" in self.written
 
     def with_seed(self, seed: int) -> Self:
@@ -231,7 +231,10 @@ class Planning(Protocol):
     def make_plan(
         self, keys: Any, written: Document, seed: int, folder: Path, earlier: Plan | None
     ) -> Plan:
-        """Or raise `ScenarioError`. `earlier` is the plan being overridden, to reuse its files."""
+        """The plan for these keys. Raises `ScenarioError` if they do not fit together.
+
+        `earlier` is the plan that is being overridden, if any. Its files are not read again.
+        """
 
 
 def planning_of(task: str) -> Planning:

@@ -1,1 +1,1 @@
-"""Many simulated runs, over seeds and settings, of any task. See docs/simulating.md."""
+"""Many simulated runs, over seeds and settings, of any task. See docs/reference/sweeps.md."""

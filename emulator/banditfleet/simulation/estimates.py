@@ -26,7 +26,7 @@ class Estimate(BaseModel):
 
     @property
     def ends(self) -> tuple[float, float]:
-        """The interval's, or else the value twice."""
+        """The ends of the interval, or the value twice if there is none."""
         if self.low is None or self.high is None:
             return self.value, self.value
         return self.low, self.high
@@ -42,7 +42,7 @@ class Estimate(BaseModel):
 
 
 def _number(value: float, form: str) -> str:
-    """A share gets the decimals that it needs, so that only none is 0% and only all is 100%."""
+    """A share gets enough decimals that it shows as 0% or 100% only if it is exactly that."""
     if form.endswith("%") and 0 < value < 1:
         margin = 100 * min(value, 1 - value)
         form = f".{next((n for n in range(1, 6) if round(margin, n + 1) >= 10**-n), 6)}%"
@@ -52,9 +52,9 @@ def _number(value: float, form: str) -> str:
 def mean(
     values: Sequence[float], among: int = 1, least: float = -math.inf, most: float = math.inf
 ) -> Estimate:
-    """Student's interval, widened by Bonferroni's rule to hold for `among` means at once.
+    """The mean, with Student's interval, widened by Bonferroni's rule to cover `among` means.
 
-    It stops at `least` and `most`, beyond which no value can lie.
+    The interval is cut off at `least` and `most`, if no value can lie beyond those.
     """
     runs, value = len(values), fmean(values)
     if runs < 2:
@@ -78,7 +78,7 @@ def largest_mean(samples: Sequence[Sequence[float]]) -> Estimate:
 
 
 def share(hits: float, runs: int) -> Estimate:
-    """Clopper and Pearson's interval. A run that is partly a hit counts as that part."""
+    """hits/runs, with Clopper and Pearson's interval. One run may add a fraction of a hit."""
     if runs < 2:
         return Estimate(value=hits)
     from scipy.special import betaincinv
@@ -91,7 +91,7 @@ def share(hits: float, runs: int) -> Estimate:
 
 
 def median(by_run: Sequence[Sequence[int]]) -> Estimate | None:
-    """The median of all values, between the order statistics that the sign test gives."""
+    """The median of all values, with the sign test's interval if there are enough runs."""
     values = sorted(value for run in by_run for value in run)
     runs = sum(map(bool, by_run))
     if not values:

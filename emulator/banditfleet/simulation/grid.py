@@ -1,12 +1,15 @@
-"""What a sweep consists of: one cell for each combination of the varied values."""
+"""What a sweep consists of, and what a task must provide to be swept.
+
+A *grid* has one *cell* for each combination of the varied values. A cell has one *variant*, or
+with `--universal` one for each placement of its faulty machines. Each variant has one plan, which
+is played once for each seed.
+"""
 
 import hashlib
 import json
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, Literal, NamedTuple, Protocol, cast
@@ -16,7 +19,7 @@ from rich.console import RenderableType
 
 from banditfleet.scenario.documents import plain
 from banditfleet.scenario.errors import ScenarioError
-from banditfleet.scenario.loading import load
+from banditfleet.scenario.loading import check_classes, load
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.estimates import Estimate
 from banditfleet.tasks import task_names, task_part
@@ -37,17 +40,17 @@ class Variant(BaseModel):
 
     settings: dict[str, Any]
     placement: int  # 0 is the scenario's own; the cell's other placements follow it
-    seed: int  # the first
+    seed: int  # of its first run
     digest: str  # of the scenario, its trace and the user's modules
     rounds: int = 0  # 0 if its runs have no curves
-    faulty: dict[str, int] = {}  # each one's last honest round
-    interchangeable: bool = False
-    replayed: bool = False
-    weak: list[str] = []  # those that their trace gives cause to exclude
+    faulty: dict[str, int] = {}  # each faulty machine, with its last honest round
+    interchangeable: bool = False  # every placement has the same expected regret
+    replayed: bool = False  # machines have means of their own, from a trace or from their `arms`
+    weak: list[str] = []  # machines whose trace alone may justify excluding them
 
 
 class Grid(BaseModel):
-    """All that is needed to make sense of a sweep's summaries."""
+    """What was swept. With it, a stored sweep can be scored without loading its scenario."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -60,13 +63,13 @@ class Grid(BaseModel):
     variants: list[Variant]
 
     def differences(self, other: "Grid") -> list[str]:
-        """What keeps the two from sharing runs. The number of runs does not."""
+        """The differences that keep this sweep from resuming the other. `runs` is not one."""
         ours, theirs = self.scenario, other.scenario
         keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
         keys += ["--vary"] * (list(self.vary.items()) != list(other.vary.items()))
         keys += ["--universal"] * (self.universal != other.universal)
         if not keys and self.variants != other.variants:
-            return ["what a trace or one of your modules holds"]
+            return ["the contents of a trace or one of your modules"]
         return keys
 
 
@@ -74,10 +77,10 @@ class Grid(BaseModel):
 class Cell:
     """One combination of the varied values."""
 
-    variant: int  # its place in the grid
+    variant: int  # the number of its first variant
     settings: dict[str, Any]
-    runs: int  # those that are finished
-    figures: Any  # the task's own; see docs/simulating.md
+    runs: int  # how many have finished
+    figures: Any  # the task's own; see docs/reference/sweeps.md
     counts: dict[str, Estimate]  # the mean of each count that all of its runs have
     warden: dict[str, Any] | None = None  # by mode: a `banditfleet.covert.Watch`, as a dictionary
 
@@ -111,12 +114,12 @@ class TaskSweep(Protocol):
     # Playing
 
     def is_compiled(self, plan: Any) -> bool:
-        """Whether its runs release the GIL, so that a thread will do for a process."""
+        """Whether its runs release the GIL, so that they need only threads, and no processes."""
 
     def play(
         self, plan: Any, seeds: Sequence[int], abandoned: threading.Event | None
     ) -> Sequence[SimulatedRun]:
-        """For each seed, on one core: the summary that `run` would give, and the curves."""
+        """For each seed, on one core: the summary that `run` would give, its curves and counts."""
 
     @property
     def placements(self) -> Callable[[Any], Sequence[Any]] | None:
@@ -138,7 +141,7 @@ class TaskSweep(Protocol):
         """A run's columns in runs.csv."""
 
     def figures(self, grid: Grid, placed: Sequence[tuple[Variant, Iterable[Any]]]) -> Any:
-        """A cell's figures, from the runs of each of its placements. The first has some.
+        """A cell's figures, from the runs of each of its placements. Only the first must have runs.
 
         They are a pydantic model, whose `columns()` gives each heading an `Estimate` and a format.
         """
@@ -146,8 +149,8 @@ class TaskSweep(Protocol):
     # Showing
 
     COST: str  # what the task keeps low: both a figure and a column of `row`
-    COST_TITLE: str  # as it opens a sentence
-    AXIS_TITLES: dict[str, str]  # for the headings that say too little on a chart
+    COST_TITLE: str  # its name at the start of a sentence
+    AXIS_TITLES: dict[str, str]  # longer forms of some headings, for charts
     CURVES: dict[str, CurveKind]  # by their columns in curves.csv
     COUNTS: dict[str, str]  # the table's heading for each count, by its column in runs.csv
 
@@ -158,7 +161,7 @@ class TaskSweep(Protocol):
         """The terminal's footnotes to the table."""
 
     def details(self, grid: Grid, cells: Sequence[Cell]) -> Iterator[RenderableType]:
-        """What the terminal shows below them."""
+        """What the terminal shows below the footnotes."""
 
 
 def sweep_of(task: str) -> TaskSweep:
@@ -184,7 +187,7 @@ def check_vary(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
 def lay_out(
     base: Plan, runs: int, vary: dict[str, list[Any]], *, universal: bool
 ) -> tuple[Grid, list[Plan]]:
-    """The grid and each variant's plan. Every one is checked before any is played."""
+    """The grid and each variant's plan. Every plan is checked before any is played."""
     if runs < 1:
         raise InputError(f"--runs must be at least 1, not {runs}")
     task = sweep_of(base.task_name)
@@ -203,10 +206,8 @@ def lay_out(
             )
         if cell.task_name != base.task_name:
             raise InputError("--vary task: a sweep has one task. Run one sweep for each.")
-        with redirect_stdout(sys.stderr):  # what it prints must stay out of --json
-            cell.import_own_code()
-            if task.is_compiled(cell):  # a class is tried out by a worker, since it may crash
-                cell.check_repeatable()
+        # A class could crash this process, so the workers that play it make its dry runs.
+        check_classes(cell, dry_runs=task.is_compiled(cell))
         shared: dict[str, Any] = {"settings": settings, "seed": cell.seed, "digest": _digest(cell)}
         placed = task.placements(cell) if universal and task.placements else [cell]
         for placement, plan in enumerate(placed):

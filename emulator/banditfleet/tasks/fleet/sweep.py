@@ -1,4 +1,4 @@
-"""A sweep of fleets: regret, catches and false exclusions."""
+"""How a sweep of fleets is played and scored: regret, faulty machines caught, false exclusions."""
 
 import math
 from collections import Counter, defaultdict
@@ -59,12 +59,12 @@ class FleetFigures(BaseModel):
 
     regret: Estimate
     caught: Estimate | None  # the share of faulty machines excluded; None if there are none
-    caught_at: Estimate | None  # their median round; None if none was
+    caught_at: Estimate | None  # the median round of those exclusions; None if there was none
     wronged: Estimate  # the share of runs that suspected or excluded a machine while honest
     universal_regret: Estimate | None  # None unless all placements are alike or were played
     worst_placement: list[str] | None  # the faulty machines that gave it, if they were played
     machines: dict[str, Catches]  # the faulty ones
-    excluded: dict[str, Catches]  # all that any run excluded, the most often and earliest first
+    excluded: dict[str, Catches]  # each machine that some run excluded, most often excluded first
 
     def columns(self) -> dict[str, tuple[Estimate | None, str]]:
         """The table's headings, each with its figure and format."""
@@ -97,7 +97,10 @@ def ground_truth(plan: FleetPlan) -> dict[str, Any]:
 
 
 def _weak(plan: FleetPlan) -> list[str]:
-    """A trace's machines that differ by over the tolerance. In order, any may do so at times."""
+    """The machines whose means in the trace differ from the others' by more than the tolerance.
+
+    If the trace is replayed in order, that is all of them, since any may differ for a while.
+    """
     if plan.trace is None:
         return []
     exclusion, ids = plan.agent.exclusion, list(plan.trace.rewards)
@@ -172,12 +175,13 @@ def _regret(run: Summary) -> float:
 
 
 def _caught(variant: Variant, run: Summary) -> dict[str, int]:
+    """The round of each exclusion of a faulty machine that came after it had turned."""
     rounds = {id: run.machines[id].excluded_at or 0 for id in variant.faulty}
     return {id: round for id, round in rounds.items() if round > variant.faulty[id]}
 
 
 def _wronged(variant: Variant, run: Summary) -> int:
-    """Honest machines that a rule flagged, and faulty ones excluded before they had turned."""
+    """How many honest machines a rule flagged, plus faulty ones excluded before they turned."""
     weak = set(variant.weak)
     return sum(
         machine.rule is not None or machine.readmissions > 0
@@ -202,7 +206,7 @@ def interchangeable(plan: FleetPlan) -> bool:
 
 
 def placements(plan: FleetPlan) -> list[FleetPlan]:
-    """`plan`, and then each other way to deal its faulty machines' noises to the machines.
+    """`plan`, and then each other way to assign its faulty machines' noises to the machines.
 
     The paper's universal regret (2) is the worst case over these.
     """
@@ -216,11 +220,13 @@ def placements(plan: FleetPlan) -> list[FleetPlan]:
             f"machines among {len(plan.machines):,} have more."
             + (hint if interchangeable(plan) else " Use fewer machines or fewer kinds of noise.")
         )
-    others = (deal for deal in _deals(plan.machine_ids, kinds) if deal != written)
-    return [plan, *(_placed(plan, deal) for deal in others)]
+    others = (
+        assignment for assignment in _assignments(plan.machine_ids, kinds) if assignment != written
+    )
+    return [plan, *(_placed(plan, assignment) for assignment in others)]
 
 
-def _deals(
+def _assignments(
     free: Sequence[str], kinds: Sequence[tuple[_Noises, int]]
 ) -> Iterator[dict[str, _Noises]]:
     if not kinds:
@@ -228,15 +234,15 @@ def _deals(
         return
     noises, count = kinds[0]
     for chosen in combinations(free, count):
-        dealt = dict.fromkeys(chosen, noises)
-        for rest in _deals([id for id in free if id not in dealt], kinds[1:]):
-            yield dealt | rest
+        assigned = dict.fromkeys(chosen, noises)
+        for rest in _assignments([id for id in free if id not in assigned], kinds[1:]):
+            yield assigned | rest
 
 
-def _placed(plan: FleetPlan, deal: dict[str, _Noises]) -> FleetPlan:
+def _placed(plan: FleetPlan, assignment: dict[str, _Noises]) -> FleetPlan:
     machines = {
-        id: replace(machine, bandit=replace(machine.bandit, noises=deal.get(id, _HONEST)))
-        if machine.bandit and (machine.faulty or id in deal)
+        id: replace(machine, bandit=replace(machine.bandit, noises=assignment.get(id, _HONEST)))
+        if machine.bandit and (machine.faulty or id in assignment)
         else machine
         for id, machine in plan.machines.items()
     }
@@ -274,12 +280,12 @@ def _second_chances(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def _who_was_excluded(cell: Cell) -> str:
-    def told(id: str, each: Catches) -> str:
+    def in_words(id: str, each: Catches) -> str:
         if cell.runs == 1 and each.caught_at:
             return f"{id} at round {each.caught_at.value:,.0f}"
         return f"{id} in {round(each.caught.value * cell.runs):,} of {cell.runs:,} runs"
 
-    who = listing((told(*each) for each in cell.figures.excluded.items()), 12) or "nobody"
+    who = listing((in_words(*each) for each in cell.figures.excluded.items()), 12) or "nobody"
     return f"Excluded{f', with {settings_text(cell.settings)}' if cell.settings else ''}: {who}."
 
 

@@ -1,4 +1,8 @@
-"""From a fleet scenario's keys to its plan: the checks and defaults that span several keys."""
+"""Turns a fleet scenario's keys into its plan.
+
+`keys.py` checks each key by itself. Here are the checks and the defaults that depend on several
+keys. The user's files are read, but none of their code runs.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -62,7 +66,7 @@ def make_plan(
         raise ScenarioError(*error.args) from None
     modules = earlier.modules.for_changed_scenario() if earlier else UserModules(folder)
     shared, policies = _plan_policies(keys, entries, len(arms), modules)
-    attacks = _check_noises(keys, len(arms), modules)
+    attacks = _read_noises(keys, len(arms), modules)
     machines = _plan_machines(keys, entries, trace, faults, policies=policies, modules=modules)
     _check_paper_keys(keys.exclusion)
     _check_readmissions(keys)
@@ -71,6 +75,7 @@ def make_plan(
     if endless:
         del resolved["rounds"]
     readmissions = tuple((fault.at, fault.target) for fault in faults if fault.do == "readmit")
+    # Each file or class that a machine runs, with the method that it needs if it is a class.
     code = dict.fromkeys(filter(None, attacks), "pull(self, command, history)")
     code |= {each.own.name: "command(self, history)" for each in policies.values() if each.own}
     agent = replace(
@@ -101,6 +106,9 @@ def make_plan(
     )
 
 
+# The fleet as a whole
+
+
 def _trace(keys: FleetKeys, folder: Path, earlier: Trace | None) -> Trace | None:
     if keys.trace is None:
         if keys.omit:
@@ -126,6 +134,7 @@ def _trace(keys: FleetKeys, folder: Path, earlier: Trace | None) -> Trace | None
 
 
 def _check_endless(keys: FleetKeys) -> None:
+    """Only a fleet with a device may leave `rounds` out, and only if nothing else needs it."""
     if not any(entry.is_device for entry in keys.machines):
         raise ScenarioError("rounds", "is missing; add it. The length of the run, n.")
     policies = [keys.policy, *(entry.policy for entry in keys.machines if entry.policy)]
@@ -163,13 +172,13 @@ def _rule_files(exclusion: ExclusionKeys, modules: UserModules) -> list[str]:
     if names and exclusion.rules != "calibrated":
         raise ScenarioError(key, 'go only with rules = "calibrated"; remove one of the two')
     for name in names:
-        if "holds" not in _outline_at(key, name, modules):
+        if "holds" not in _read_code(key, name, modules):
             raise ScenarioError(key, f"{name} is no rule; add def holds(state, machine)")
     return names
 
 
-def _check_noises(keys: FleetKeys, arms: int, modules: UserModules) -> list[str | None]:
-    """Check that each noise fits the number of arms, and list users' own attacks."""
+def _read_noises(keys: FleetKeys, arms: int, modules: UserModules) -> list[str | None]:
+    """Check that each noise fits the number of arms. Read the user's own attacks, and list them."""
     noises: dict[str, Noise | None] = {f"machines.{m.id}.noise": m.noise for m in keys.machines}
     noises |= {f"faults.{n}.noise": fault.noise for n, fault in enumerate(keys.faults)}
     for key, noise in noises.items():
@@ -207,16 +216,16 @@ def _check_paper_keys(exclusion: ExclusionKeys) -> None:
 def _resolve(
     keys: FleetKeys, machines: Collection[MachinePlan], arms: int, folder: Path, *, hardware: bool
 ) -> Document:
-    """The scenario with every default spelled out, those that depend on other keys too."""
+    """The scenario with its defaults filled in, including those that depend on other keys."""
     devices = any(entry.is_device for entry in keys.machines)
     own_arms = any(entry.arms for entry in keys.machines)
     same_arms = keys.exclusion.same_arms
     if same_arms is None:
         same_arms = not (own_arms or (keys.trace and arms > 1))
-    real = devices or keys.in_order or bool(keys.trace and same_arms)
+    has_real_readings = devices or keys.in_order or bool(keys.trace and same_arms)
     given = keys.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"seed"})
     for entry, table in zip(keys.machines, given.get("machines", ()), strict=True):
-        program = _program(entry, folder)  # the run folder's copy of the scenario must find it too
+        program = _program(entry, folder)  # absolute, so that a copy of the scenario finds it too
         if program.build:
             table["build"] = str(program.build)
         elif program.command and not program.image:
@@ -235,7 +244,7 @@ def _resolve(
             **given.get("policy", {}),
         },
         "exclusion": {
-            "honest": _honest(keys, machines, real=real),
+            "honest": _default_honest(keys, machines, has_real_readings=has_real_readings),
             "same_arms": same_arms,
             "tolerance": 0.05 if devices or keys.trace else 0.0,
             "allow_drift": devices or keys.in_order or bool(keys.drift),
@@ -244,15 +253,23 @@ def _resolve(
     }
 
 
-def _honest(keys: FleetKeys, machines: Collection[MachinePlan], *, real: bool) -> int:
-    """h, or a majority where rewards may be false, since h liars could exclude honest machines."""
+def _default_honest(
+    keys: FleetKeys, machines: Collection[MachinePlan], *, has_real_readings: bool
+) -> int:
+    """The default of `exclusion.honest`.
+
+    It is h, or a majority where rewards may be false, since h machines that lie could otherwise
+    get honest ones excluded.
+    """
     if (keys.exclusion.honest or 0) > len(machines):
         raise ScenarioError(
             "exclusion.honest", f"is above the number of machines, {len(machines):,}; lower it"
         )
     majority = len(machines) // 2 + 1
     bandits = [machine.bandit for machine in machines if machine.bandit]
-    may_lie = real or any(noise.falsifies for bandit in bandits for _, noise in bandit.noises)
+    may_lie = has_real_readings or any(
+        noise.falsifies for bandit in bandits for _, noise in bandit.noises
+    )
     if may_lie and sum(not machine.faulty for machine in machines) >= majority:
         return max(keys.h, majority)
     return keys.h
@@ -308,6 +325,9 @@ def _expect(keys: ExpectKeys, named: Mapping[str, list[str]], *, devices: bool) 
     )
 
 
+# Its machines: their ids, arms, rewards and noises
+
+
 def _entries_by_machine(keys: FleetKeys, trace: Trace | None) -> dict[str, MachineKeys]:
     """Every machine in order, with the entry that describes it. A trace's machines come first."""
     replayed = trace.rewards if trace else {}
@@ -333,9 +353,10 @@ def _entries_by_machine(keys: FleetKeys, trace: Trace | None) -> dict[str, Machi
 
 
 def _machines_by_name(keys: FleetKeys, ids: Collection[str]) -> dict[str, list[str]]:
-    """What a fault or an expectation may name: each machine, and `x` for x-1, x-2 and so on.
+    """The names that a fault or an expectation may use, each with the machines that it means.
 
-    Going by the names keeps a group whole when an override gives one member its own entry.
+    Those are each machine's id, and `x` for the group x-1, x-2 and so on. A group is found from
+    the ids, so that it stays whole when an override gives one member its own entry.
     """
     groups = defaultdict(list)
     for entry in keys.machines:
@@ -471,7 +492,11 @@ def _check_length(key: str, means: Sequence[float], arms: int) -> None:
         raise ScenarioError(key, f"lists {len(means)} means; give one for each of the {arms} arms")
 
 
+# Their policies
+
+
 def _budget_defaults(keys: FleetKeys) -> dict[str, float]:
+    """λ and α of ct-ucb's corruption budget."""
     paper = keys.exclusion.rules == "paper"
     return {"lambda": 2.0 if paper else 0.25, "alpha": 0.5 if paper else 0.0}
 
@@ -479,7 +504,7 @@ def _budget_defaults(keys: FleetKeys) -> dict[str, float]:
 def _plan_policies(
     keys: FleetKeys, entries: Mapping[str, MachineKeys], arms: int, modules: UserModules
 ) -> tuple[Policy, dict[str, MachinePolicy]]:
-    """The fleet's policy, and that of each machine that runs another one or a user's."""
+    """The fleet's policy, and by machine, each policy that differs from it or is the user's own."""
     made: dict[str, MachinePolicy] = {}
 
     def plan(key: str, policy: PolicyKeys) -> MachinePolicy:
@@ -514,8 +539,8 @@ def _plan_policies(
     return shared.told, policies
 
 
-def _outline_at(key: str, name: str, modules: UserModules) -> dict[str, Any]:
-    """Read the code that this key names, and give a file's outline."""
+def _read_code(key: str, name: str, modules: UserModules) -> dict[str, Any]:
+    """Read the code that this key names. For a file, return the names that it defines."""
     if not (FILE_NAME.fullmatch(name) or CLASS_NAME.fullmatch(name)):
         raise ScenarioError(key, f'{name!r:.100} is not a file beside the scenario, like "mine.py"')
     try:
@@ -546,7 +571,7 @@ def _policy(key: str, policy: PolicyKeys, run: Run, modules: UserModules) -> Mac
         )
     if is_class and given is not None:
         raise ScenarioError(f"{key}.exploration", "does not reach a class; put it in options")
-    names = _outline_at(f"{key}.name", name, modules)
+    names = _read_code(f"{key}.name", name, modules)
     if is_file and names.keys().isdisjoint(["index", "choose"]):
         raise ScenarioError(
             f"{key}.name",
