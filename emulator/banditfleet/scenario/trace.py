@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from banditfleet.scenario.errors import ScenarioError
-from banditfleet_core.arrays import Flags, Floats
+from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing, lookalikes, suggest
 from banditfleet_core.protocol import MAX_ARMS, MAX_MACHINES, MAX_NAME_CHARS
@@ -167,7 +167,7 @@ def _skip_rows(rows: "Rows", omit: Collection[str]) -> None:
         rows.skip_rare_names(machines.codes)
         rows.skip_rare_names(arms.codes)
     # With a single arm, a row "Total,11,0.5" is all that a machine called Total needs.
-    if len(np.unique(arms.codes[rows.kept & ~unreadable])) > 1:
+    if _count_names(arms.codes[rows.kept & ~unreadable]) > 1:
         _skip_totals(rows, machines)
 
 
@@ -183,7 +183,11 @@ def _has_every_pair(machines: "NameColumn", arms: "NameColumn", among: Flags) ->
     among = among & (machines.codes >= 0) & (arms.codes >= 0)
     machine, arm = machines.codes[among], arms.codes[among]
     pairs = len(np.unique(machine * len(arms.names) + arm))
-    return pairs == len(np.unique(machine)) * len(np.unique(arm))
+    return pairs == _count_names(machine) * _count_names(arm)
+
+
+def _count_names(codes: Ints) -> int:
+    return int(np.count_nonzero(np.bincount(codes)))
 
 
 def _scale(rows: "Rows", reward_range: tuple[float, float] | None) -> None:
@@ -213,14 +217,14 @@ def _by_machine_and_arm(rows: "Rows") -> _ByMachineAndArm:
     """A column's heading names the machine in a wide table, and the arm if no column does."""
     found: _ByMachineAndArm = {}
     for series in rows.series():
-        if series.unreadable.all():
+        if rows.unreadable[series.heading][series.rows].all():
             continue
         heading = _as_name(series.heading)
         by_arm = found.setdefault(series.machine or heading, {})
         by_arm[series.arm or (heading if series.machine else "reward")] = series
         if len(found) > MAX_MACHINES or len(by_arm) > MAX_ARMS:
             limits = f"{MAX_MACHINES:,} machines and {MAX_ARMS:,} arms"
-            raise rows.sheet.error(f"a trace has at most {limits}", series.lines.min())
+            raise rows.sheet.error(f"a trace has at most {limits}", rows.lines[series.rows.min()])
     return found
 
 

@@ -37,10 +37,9 @@ class Series(NamedTuple):
     machine: str | None  # None in a wide table
     arm: str | None  # None with no column of arms
     heading: str
-    lines: Ints
+    rows: Ints  # their places among all rows
     times: Ints
     values: Floats
-    unreadable: Flags
 
 
 @dataclass(eq=False)
@@ -82,11 +81,12 @@ class Rows:
                 column.names[column.codes[own[0]]] if column else None
                 for column in (self.machines, self.arms)
             )
-            rows = own[np.argsort(self.times[own], kind="stable")]
-            lines, times = self.lines[rows], self.times[rows]  # shared by a wide table's sensors
+            rows, times = own, self.times[own]  # a wide table's sensors share these
+            if (times[1:] < times[:-1]).any():
+                order = np.argsort(times, kind="stable")
+                rows, times = rows[order], times[order]
             for heading, values in self.values.items():
-                unreadable = self.unreadable[heading][rows]
-                yield Series(machine, arm, heading, lines, times, values[rows], unreadable)
+                yield Series(machine, arm, heading, rows, times, values[rows])
 
 
 def read_rows(
