@@ -10,7 +10,7 @@ from banditfleet_agent.roster import longest_pause
 from banditfleet_core.errors import InputError
 from banditfleet_core.mqtt.impairment import Direction
 
-MOST_EPISODES = 4
+MOST_INCIDENTS = 4
 _MOST_ON_A_MACHINE = 3
 _SERVICE_OUTAGES_S = (0.0, 0.2, 1.0)
 
@@ -19,7 +19,7 @@ _ON_MACHINES = [do for do, verb in VERBS.items() if verb.interrupts]
 
 
 @dataclass(frozen=True)
-class Episode:
+class Incident:
     """A fault and its end, which are only ever drawn or dropped together."""
 
     fault: Fault
@@ -32,16 +32,16 @@ class Episode:
             return [fault]
         return [fault, Fault(fault.at + self.rounds, undo, fault.target)]
 
-    def overlaps(self, other: "Episode") -> bool:
+    def overlaps(self, other: "Incident") -> bool:
         start, theirs = self.fault.at, other.fault.at
         return start <= theirs + other.rounds and theirs <= start + self.rounds
 
 
-Schedule = tuple[Episode, ...]
+Schedule = tuple[Incident, ...]
 
 
 def faults_of(schedule: Schedule) -> list[Fault]:
-    return sorted((f for episode in schedule for f in episode.faults), key=lambda fault: fault.at)
+    return sorted((f for incident in schedule for f in incident.faults), key=lambda fault: fault.at)
 
 
 def describe(schedule: Schedule) -> str:
@@ -65,30 +65,30 @@ def last_round(rounds: int, check_every: int) -> int:
 
 
 def draw(random: Random, machines: Sequence[str], programs: Sequence[str], last: int) -> Schedule:
-    """Half of the episodes hit the user's programs, if any, and a quarter the broker or agent."""
-    episodes: list[Episode] = []
-    for _ in range(random.randint(1, MOST_EPISODES)):
+    """Half of the incidents hit the user's programs, if any, and a quarter the broker or agent."""
+    incidents: list[Incident] = []
+    for _ in range(random.randint(1, MOST_INCIDENTS)):
         at = random.randint(1, last)
         targets = random.choice([SERVICES, machines, programs or machines, programs or machines])
         target = random.choice(targets)
         if targets is SERVICES:
             for_s = random.choice(_SERVICE_OUTAGES_S)
-            new = Episode(Fault(at, random.choice(_ON_SERVICES), target, for_s))
+            new = Incident(Fault(at, random.choice(_ON_SERVICES), target, for_s))
         else:
             fault = Fault(at, random.choice(_ON_MACHINES), target)
             if fault.verb.takes == "direction":
                 fault = replace(fault, direction=random.choice([None, *get_args(Direction)]))
             # Short outages, which end before the next check, are as likely as long ones.
             rounds = int((last - at + 1) ** random.random()) - 1
-            new = Episode(fault, rounds if fault.verb.undone_by else 0)
-        same = [episode for episode in episodes if episode.fault.target == target]
+            new = Incident(fault, rounds if fault.verb.undone_by else 0)
+        same = [incident for incident in incidents if incident.fault.target == target]
         if len(same) < _MOST_ON_A_MACHINE and not any(map(new.overlaps, same)):
-            episodes.append(new)
-    return tuple(episodes)
+            incidents.append(new)
+    return tuple(incidents)
 
 
 async def shrink(schedule: Schedule, fails: Callable[[Schedule], Awaitable[bool]]) -> Schedule:
-    """A schedule that still fails, and no longer does if an episode is dropped or made instant."""
+    """A schedule that still fails, and no longer does if an incident is dropped or made instant."""
     passed = set()
     while True:
         for simpler in _simpler(schedule):
@@ -101,13 +101,13 @@ async def shrink(schedule: Schedule, fails: Callable[[Schedule], Awaitable[bool]
 
 
 def _simpler(schedule: Schedule) -> Iterator[Schedule]:
-    """The boldest first, since a run that fails is the slow kind and most bugs need one episode."""
+    """The boldest first, since a run that fails is the slow kind and most bugs need one incident."""
     if len(schedule) > 1:
-        yield from ((episode,) for episode in schedule)
+        yield from ((incident,) for incident in schedule)
     for place in range(len(schedule)):
         yield schedule[:place] + schedule[place + 1 :]
-    for place, episode in enumerate(schedule):
-        fault = episode.fault
-        instant = Episode(replace(fault, for_s=0.0) if fault.on_service else fault)
-        if instant != episode:
+    for place, incident in enumerate(schedule):
+        fault = incident.fault
+        instant = Incident(replace(fault, for_s=0.0) if fault.on_service else fault)
+        if instant != incident:
             yield (*schedule[:place], instant, *schedule[place + 1 :])

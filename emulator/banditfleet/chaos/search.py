@@ -43,7 +43,7 @@ _READ_S = 0.1  # with the usual default, a silent program would hold up one batc
 
 
 @dataclass(frozen=True)
-class Trial:
+class JudgedRun:
     """One schedule, played and judged."""
 
     schedule: Schedule
@@ -82,7 +82,7 @@ class Search:
         self._sound = [id for id, m in fleet.machines.items() if not m.faulty and id not in doomed]
         self._slowness = 4 if compose else 1  # containers take far longer to start
         self._numbers = count(1)
-        self.trials: list[Trial] = []
+        self.judged_runs: list[JudgedRun] = []
         """One for each run so far. The last may be a failure, shrunk."""
         self.cleared = 0
         """How many of them were in doubt, and then passed."""
@@ -92,23 +92,23 @@ class Search:
         random = Random(f"chaos {plan.seed} {run}")
         return schedules.draw(random, plan.machine_ids, list(plan.programs), self._last)
 
-    async def run(self, runs: int, folder: Path, jobs: int) -> Trial | None:
+    async def run(self, runs: int, folder: Path, jobs: int) -> JudgedRun | None:
         """The first failure, shrunk. Its scenario and its run are then all that `folder` holds."""
-        self._folder = folder / "trials"
-        plays: list[asyncio.Task[Trial]] = []
+        self._folder = folder / "judged_runs"
+        plays: list[asyncio.Task[JudgedRun]] = []
         try:
             for run in range(1, runs + 1):
-                trial = await self._wait_for(run, plays, runs, jobs)
-                line = f"Run {run} of {runs}: {describe(trial.schedule)}"
-                if trial.problems:
-                    self._say(f"{line}: {'fails' if trial.is_certain else 'in doubt'}")
+                judged = await self._wait_for(run, plays, runs, jobs)
+                line = f"Run {run} of {runs}: {describe(judged.schedule)}"
+                if judged.problems:
+                    self._say(f"{line}: {'fails' if judged.is_certain else 'in doubt'}")
                     await asyncio.wait(plays)
-                    trial = await self._look_into(trial)
-                    self.cleared += not trial.problems
-                self.trials.append(trial)
-                if trial.problems:
-                    self._scenario(trial.schedule, self._patient).save(folder)
-                    return replace(trial, folder=trial.folder.rename(folder / FAILED_RUN))
+                    judged = await self._look_into(judged)
+                    self.cleared += not judged.problems
+                self.judged_runs.append(judged)
+                if judged.problems:
+                    self._scenario(judged.schedule, self._patient).save(folder)
+                    return replace(judged, folder=judged.folder.rename(folder / FAILED_RUN))
                 self._say(f"{line}: ok")
             return None
         finally:
@@ -118,8 +118,8 @@ class Search:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _wait_for(
-        self, run: int, plays: list[asyncio.Task[Trial]], runs: int, jobs: int
-    ) -> Trial:
+        self, run: int, plays: list[asyncio.Task[JudgedRun]], runs: int, jobs: int
+    ) -> JudgedRun:
         """Meanwhile, keep `jobs` runs going."""
         while len(plays) < run or not plays[run - 1].done():
             going = [play for play in plays[run - 1 :] if not play.done()]
@@ -130,26 +130,26 @@ class Search:
                 await asyncio.wait(going, return_when=asyncio.FIRST_COMPLETED)
         return plays[run - 1].result()
 
-    async def _look_into(self, hasty: Trial) -> Trial:
+    async def _look_into(self, hasty: JudgedRun) -> JudgedRun:
         """A minimal failure with the scenario's own timing, or else the whole schedule's pass."""
         shrunk = await self._shrink(hasty, self._hasty)
         if shrunk.is_certain:
             return shrunk
         smallest = shrunk.schedule
         self._say("  Playing it again with the scenario's own deadlines")
-        if (trial := await self._play(smallest, self._patient)).problems:
-            return trial
+        if (judged := await self._play(smallest, self._patient)).problems:
+            return judged
         self._slowness *= 2
         if smallest != hasty.schedule:
-            trial = await self._play(hasty.schedule, self._patient)
-        return await self._shrink(trial, self._patient) if trial.problems else trial
+            judged = await self._play(hasty.schedule, self._patient)
+        return await self._shrink(judged, self._patient) if judged.problems else judged
 
-    async def _shrink(self, failure: Trial, timing: Timing) -> Trial:
+    async def _shrink(self, failure: JudgedRun, timing: Timing) -> JudgedRun:
         failures = {failure.schedule: failure}
 
         async def fails(schedule: Schedule) -> bool:
-            trial = failures[schedule] = await self._play(schedule, timing)
-            recurs = trial.is_certain if failure.is_certain else bool(trial.problems)
+            judged = failures[schedule] = await self._play(schedule, timing)
+            recurs = judged.is_certain if failure.is_certain else bool(judged.problems)
             self._say(f"  Shrinking to {describe(schedule)}: {'fails' if recurs else 'ok'}")
             return recurs
 
@@ -159,7 +159,7 @@ class Search:
     def _hasty(self) -> Timing:
         return {key: min(self._patient[key], self._slowness * s) for key, s in _HASTY.items()}
 
-    async def _play(self, schedule: Schedule, timing: Timing) -> Trial:
+    async def _play(self, schedule: Schedule, timing: Timing) -> JudgedRun:
         plan, began_at = self._scenario(schedule, timing), time.monotonic()
         folder = self._folder / str(next(self._numbers))
         notices = []
@@ -179,7 +179,9 @@ class Search:
         if not problems:
             shutil.rmtree(folder)
         is_certain = bool(problems and (unsound or exited or timing == self._patient))
-        return Trial(schedule, problems, is_certain, notices, time.monotonic() - began_at, folder)
+        return JudgedRun(
+            schedule, problems, is_certain, notices, time.monotonic() - began_at, folder
+        )
 
     def _judge(self, result: Result) -> list[str]:
         if result.problem or result.unmet:

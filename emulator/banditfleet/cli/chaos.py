@@ -1,18 +1,14 @@
 """`banditfleet chaos`."""
 
-import shlex
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from banditfleet.cli.options import Compose, Scenario, Seed, Settings, load_plan
 from banditfleet_core.errors import InputError
-
-if TYPE_CHECKING:
-    from banditfleet.chaos.search import Trial
 
 
 def chaos(
@@ -45,7 +41,7 @@ def chaos(
 
     import asyncio
 
-    from banditfleet.chaos.junit import write_junit
+    from banditfleet.chaos.report import describe_failure, write_junit
     from banditfleet.chaos.search import Search
     from banditfleet.display.text import counted
     from banditfleet.record.folder import new_folder
@@ -67,7 +63,9 @@ def chaos(
             folder.rmdir()  # it is empty unless a run has failed
     replay = ["banditfleet", "run", str(folder / SCENARIO_FILE)]
     replay += ["--broker", broker] * (broker != "embedded") + ["--compose"] * compose
-    account = _account(failure, len(search.trials), plan.seed, replay) if failure else []
+    account = (
+        describe_failure(failure, len(search.judged_runs), plan.seed, replay) if failure else []
+    )
     passed = "Every run passed."
     if search.cleared:
         passed = (
@@ -76,18 +74,6 @@ def chaos(
         )
     typer.echo("\n".join(["", *(account or [passed])]))
     if junit:
-        write_junit(expanded(junit), f"chaos.{scenario.stem}", search.trials, account)
+        write_junit(expanded(junit), f"chaos.{scenario.stem}", search.judged_runs, account)
     if failure:
         raise typer.Exit(1)
-
-
-def _account(failure: "Trial", run: int, seed: int, replay: list[str]) -> list[str]:
-    from banditfleet.chaos.schedules import describe
-
-    return [
-        f"Run {run} of seed {seed} failed. "
-        f"It takes no more than this: {describe(failure.schedule)}.",
-        *(f"  {line}" for line in (*failure.problems, *failure.notices)),
-        f"Its record and logs are in {failure.folder}.",
-        f"To replay it: {shlex.join(replay)}",
-    ]

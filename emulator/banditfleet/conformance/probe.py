@@ -8,12 +8,22 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from banditfleet.runtime.children.processes import Processes
+from banditfleet.runtime.programs import program_spec
+from banditfleet.runtime.supervisor import Died, Supervisor
+from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.plans import Program
 from banditfleet_agent.settings import Timing
-from banditfleet_core.errors import RunError
+from banditfleet_broker.access import BrokerSettings
+from banditfleet_core.errors import BanditfleetError, RunError
+from banditfleet_core.mqtt.credentials import new_secret
+from banditfleet_core.mqtt.endpoint import Endpoint, endpoint
+from banditfleet_core.mqtt.impairment import Wire
 from banditfleet_core.mqtt.link import Link
 from banditfleet_core.protocol import MAX_ROUNDS
 from banditfleet_core.protocol.messages import (
@@ -25,7 +35,7 @@ from banditfleet_core.protocol.messages import (
     Presence,
     Reply,
 )
-from banditfleet_core.protocol.topics import agent_topic, machine_topic
+from banditfleet_core.protocol.topics import AGENT_USER, agent_topic, machine_topic
 
 EXPLORATION = 9.0
 
@@ -195,3 +205,44 @@ class Probe:
             self.invalid = f"a reply needs one command and one reward for each of {pulls} rounds"
         elif (arm := max(reply["commands"])) >= self.arms:
             self.invalid = f"commands: there is no arm {arm}; they count from 0 to {self.arms - 1}"
+
+
+class ProgramUnderTest:
+    """A program that the checks can reboot and disconnect, on a broker of its own."""
+
+    def __init__(self, program: Program, logs: Path, patience_s: float) -> None:
+        self._program = program
+        self._processes = Processes(["banditfleet.runtime.supervisor"])
+        self._supervisor = Supervisor(logs, self._on_message, patience_s)
+
+    async def start_broker(self, id: str) -> Endpoint:
+        """Returns the agent's way to it."""
+        settings = BrokerSettings(secret=new_secret(), machines=(id,))
+        await self._supervisor.start_broker(self._processes, settings)
+        return endpoint(self._supervisor.url, AGENT_USER, settings.secret)
+
+    async def boot(self, probe: Probe, *, relayed: bool = False) -> None:
+        """Start the program afresh. It can be disconnected only if it is relayed."""
+        supervisor, wire = self._supervisor, Wire(None) if relayed else None
+        if supervisor.hosts:
+            await self.apply(Fault(0, "kill", probe.id))
+        self._probe, probe.exited = probe, None
+        spec = program_spec(
+            probe.id, self._program, probe.fleet, supervisor.url, supervisor.secret, wire
+        )
+        await supervisor.start_program(self._processes, spec)
+
+    async def apply(self, fault: Fault) -> None:
+        await self._supervisor.apply(fault)
+
+    async def aclose(self) -> None:
+        await self._supervisor.aclose()
+        await self._processes.aclose()
+        if self._supervisor.problem:
+            raise RunError(self._supervisor.problem) from None
+
+    def _on_message(self, message: object) -> None:
+        if isinstance(message, Died):
+            self._probe.note_exit(f"it {message.program.how}" if message.program else message.text)
+        elif isinstance(message, BanditfleetError):
+            self._probe.note_exit(str(message))

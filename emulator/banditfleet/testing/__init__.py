@@ -8,8 +8,7 @@ from typing import Any
 
 from banditfleet.runtime.launch import Launch
 from banditfleet.scenario.loading import Source, load
-from banditfleet.testing.fleet import REPLAY_FILE, Fleet
-from banditfleet.testing.loop import LoopThread
+from banditfleet.testing.fleet import REPLAY_FILE, Fleet, LoopThread
 from banditfleet_core.errors import InputError
 
 __tracebackhide__ = True

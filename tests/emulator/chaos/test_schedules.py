@@ -4,7 +4,7 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet.chaos.schedules import Episode, draw, faults_of, last_round, shrink
+from banditfleet.chaos.schedules import Incident, draw, faults_of, last_round, shrink
 from banditfleet.scenario.faults import UNDOES, Fault, as_table
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
@@ -36,15 +36,15 @@ def test_every_outage_is_drawn_for_every_target():
 
 
 def test_shrinking_keeps_only_what_the_failure_needs():
-    long_freeze = Episode(Fault(10, "freeze", "node-1"), 20)
-    others = Episode(Fault(5, "kill", "node-2"), 9), Episode(Fault(50, "disconnect", "node-1"))
+    long_freeze = Incident(Fault(10, "freeze", "node-1"), 20)
+    others = Incident(Fault(5, "kill", "node-2"), 9), Incident(Fault(50, "disconnect", "node-1"))
     tried = []
 
     async def fails(schedule):
         tried.append(schedule)
         return long_freeze in schedule and any(e.fault.target == "broker" for e in schedule)
 
-    whole = others[0], long_freeze, Episode(Fault(40, "kill", "broker", 1.0)), others[1]
+    whole = others[0], long_freeze, Incident(Fault(40, "kill", "broker", 1.0)), others[1]
     smallest = asyncio.run(shrink(whole, fails))
-    assert smallest == (long_freeze, Episode(Fault(40, "kill", "broker", 0.0)))
+    assert smallest == (long_freeze, Incident(Fault(40, "kill", "broker", 0.0)))
     assert len(tried) == len(set(tried))
