@@ -15,7 +15,7 @@ _MOST_ON_A_MACHINE = 3
 _SERVICE_OUTAGES_S = (0.0, 0.2, 1.0)
 
 _ON_SERVICES = [do for do, verb in VERBS.items() if verb.services]
-_ON_MACHINES = [do for do, verb in VERBS.items() if verb.interrupts]
+_ON_MACHINES = [do for do, verb in VERBS.items() if verb.interrupts and not verb.needs]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Coroutine
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast, get_args
 
@@ -43,6 +43,7 @@ __tracebackhide__ = True
 REPLAY_FILE = "replay.toml"
 
 _POLL_S = 0.01
+_FAULT_KEYS = [each.name for each in fields(Fault) if each.name not in ("at", "do", "target")]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -177,23 +178,22 @@ class Fleet:
         raise AssertionError(f'"{machine}" is not excluded at round {self.round:,}, but {status}.')
 
     @_step
+    async def apply(self, do: str, /, target: str, *, mid_batch: bool = False, **keys: Any) -> None:
+        """Apply any fault now. `keys` are those of an entry of `[[faults]]`, such as `for_s`.
+
+        The methods below are short for this.
+        """
+        await self._apply(do, target, mid_batch=mid_batch, **keys)
+
+    @_step
     async def inject(self, /, machine: str, **noise: Any) -> None:
         """Give a machine a built-in noise model, written as in a scenario, from its next pull."""
-        self._check_unfinished("inject")
-        fault = Fault(self.round, "set-noise", machine, noise=self._parse_noise(noise))
-        self._check(fault)
-        if outage := self._launch.outages.down.get(machine):
-            raise InputError(f'"{machine}" is down from a {outage.do}. Bring it back first.')
-        self._write_replay(fault)
-        await self._inject(fault)
+        await self._apply("set-noise", machine, noise=noise)
 
     @_step
     async def readmit(self, machine: str) -> None:
         """Put an excluded machine or a suspect back with a clean record, from the next round."""
-        self._check_unfinished("readmit")
-        self._check(fault := Fault(self.round, "readmit", machine))
-        await operating.readmit(self.endpoint(OPERATOR_USER), self.name, machine)
-        self._write_replay(fault)
+        await self._apply("readmit", machine)
 
     @_step
     async def kill(
@@ -203,27 +203,19 @@ class Fleet:
 
         With `mid_batch`, those two go down during the next batch, which is then played out.
         """
-        await self._apply("kill", target, for_s, mid_batch=mid_batch)
+        await self._apply("kill", target, for_s=for_s, mid_batch=mid_batch)
 
     @_step
     async def restart(self, machine: str) -> None:
         """Start a killed machine in a new process, and wait until the agent has heard it."""
         await self._apply("restart", machine)
-        # Until a reply has carried it to the agent, an injection lives only in its machine.
-        last = {fault.target: fault for fault in self._injected}.get(machine)
-        if last:
-            taken = [
-                e.round for e in self.events if isinstance(e, Injected) and e.machine == machine
-            ]
-            if max(taken, default=-1) < last.at:
-                await self._inject(replace(last, at=self.round))
 
     @_step
     async def freeze(
         self, target: str, *, for_s: float | None = None, mid_batch: bool = False
     ) -> None:
         """Like `kill`, with SIGSTOP: its connection stays open, and nothing comes over it."""
-        await self._apply("freeze", target, for_s, mid_batch=mid_batch)
+        await self._apply("freeze", target, for_s=for_s, mid_batch=mid_batch)
 
     @_step
     async def thaw(self, machine: str) -> None:
@@ -235,8 +227,6 @@ class Fleet:
 
         With a `direction` it stays connected, and only the messages that go that way are lost.
         """
-        if direction not in (None, *get_args(Direction)):
-            raise InputError(f'direction is {direction!r}. Give "to-agent" or "to-machine".')
         await self._apply("partition", machine, direction=direction)
 
     @_step
@@ -251,11 +241,7 @@ class Fleet:
     @_step
     async def set_link(self, /, machine: str, **link: Any) -> None:
         """Give a machine another link, written as in a scenario. With no keys, a sound one."""
-        try:
-            impairment = Impairment.model_validate(link)
-        except ValidationError as error:
-            raise InputError(f"link: {explain(error, Impairment, link)}") from None
-        await self._apply("set-link", machine, link=impairment)
+        await self._apply("set-link", machine, link=link)
 
     @_step
     async def finish(self) -> Result:
@@ -312,33 +298,20 @@ class Fleet:
             raise AssertionError(str(self._verification))
         return result
 
-    async def _apply(
-        self,
-        do: str,
-        target: str,
-        for_s: float | None = None,
-        *,
-        mid_batch: bool = False,
-        **arguments: Any,
-    ) -> None:
-        self._check_unfinished(do)
-        fault = Fault(self.round, do, target, for_s, **arguments)
-        later = (f for f in self.plan.faults if f.at > fault.at and f.target == target)
-        if fault.is_machine_outage and any(f.is_machine_outage or f.verb.reconnects for f in later):
-            raise InputError(
-                f'The scenario still has faults for "{target}". '
-                "Advance past them, or take them out of it."
-            )
-        self._check(fault)
-        if mid_batch and not fault.on_service:
-            raise InputError("mid_batch is only for the broker and the agent. Leave it out.")
-        if fault.on_service and target == "broker" and not self._launch.supervisor.broker:
-            raise InputError(
-                'A test can stop only a broker that it started. Use broker="embedded" or '
-                '"mosquitto".'
-            )
+    async def _apply(self, do: str, target: str, *, mid_batch: bool = False, **keys: Any) -> None:
+        fault = self._parse_fault(do, target, keys)
+        self._check_unfinished(_method_name(do))
+        self._check(fault, mid_batch=mid_batch)
+        if fault.verb.acts_on == "verdict":
+            await operating.readmit(self.endpoint(OPERATOR_USER), self.name, target)
         self._write_replay(fault)
-        await self._play(self._apply_mid_batch(fault) if mid_batch else self._launch.apply(fault))
+        if fault.verb.acts_on == "player":
+            await self._inject(fault)
+        elif fault.needs_launcher:
+            applying = self._apply_mid_batch(fault) if mid_batch else self._launch.apply(fault)
+            await self._play(applying)
+        if fault.verb.boots:
+            await self._repeat_lost_injection(target)
 
     async def _apply_mid_batch(self, fault: Fault) -> None:
         """Play one batch, with the fault between its requests and their replies.
@@ -384,6 +357,29 @@ class Fleet:
         self._injected.append(fault)
         self._check_premise()
 
+    async def _repeat_lost_injection(self, machine: str) -> None:
+        """Until a reply has carried it to the agent, an injection exists only in its machine."""
+        if last := {fault.target: fault for fault in self._injected}.get(machine):
+            recorded = (e for e in self.events if isinstance(e, Injected) and e.machine == machine)
+            if not any(event.round >= last.at for event in recorded):
+                await self._inject(replace(last, at=self.round))
+
+    def _parse_fault(self, do: str, target: str, keys: dict[str, Any]) -> Fault:
+        if do not in faults.VERBS:
+            raise InputError(f'There is no fault "{do}"; {suggest(str(do), list(faults.VERBS))}')
+        for key in keys.keys() - _FAULT_KEYS:
+            raise InputError(f'{do}: there is no key "{key}"; {suggest(key, _FAULT_KEYS)}')
+        if (direction := keys.get("direction")) not in (None, *get_args(Direction)):
+            raise InputError(f'direction is {direction!r}. Give "to-agent" or "to-machine".')
+        if "noise" in keys:
+            keys["noise"] = self._parse_noise(keys["noise"])
+        if "link" in keys:
+            try:
+                keys["link"] = Impairment.model_validate(keys["link"])
+            except ValidationError as error:
+                raise InputError(f"link: {explain(error, Impairment, keys['link'])}") from None
+        return Fault(self.round, do, target, **keys)
+
     def _parse_noise(self, keys: dict[str, Any]) -> Noise:
         try:
             noise = Noise.model_validate(keys)
@@ -394,16 +390,30 @@ class Fleet:
             raise InputError(f"noise: {error}") from None
         return noise
 
-    def _check(self, fault: Fault) -> None:
-        """As a scenario's faults are checked, but the error names the call and not a key."""
+    def _check(self, fault: Fault, *, mid_batch: bool) -> None:
+        """A scenario's checks, with errors that name the call, and those that only a test needs."""
+        plan, target, outages = self.plan, fault.target, self._launch.outages
+        later = (f for f in plan.faults if f.at > fault.at and f.target == target)
+        if fault.is_machine_outage and any(f.is_machine_outage or f.verb.reconnects for f in later):
+            raise InputError(
+                f'The scenario still has faults for "{target}". '
+                "Advance past them, or take them out of it."
+            )
         try:
-            plan = self.plan
-            faults.check(fault, plan.machines, plan.devices, plan.hardware, self._launch.outages)
+            faults.check(fault, plan.machines, plan.devices, plan.hardware, outages)
         except faults.FaultError as error:
             key, problem = error.args
             detail = problem if key in ("do", "target") else f"{key} {problem}"
-            call = "inject" if fault.do == "set-noise" else fault.do.replace("-", "_")
-            raise InputError(f'{call}("{fault.target}"): {detail}') from None
+            raise InputError(f'{_method_name(fault.do)}("{target}"): {detail}') from None
+        if fault.verb.acts_on == "player" and (outage := outages.down.get(target)):
+            raise InputError(f'"{target}" is down from a {outage.do}. Bring it back first.')
+        if mid_batch and not fault.on_service:
+            raise InputError("mid_batch is only for the broker and the agent. Leave it out.")
+        if fault.on_service and target == "broker" and not self._launch.supervisor.broker:
+            raise InputError(
+                'A test can stop only a broker that it started. Use broker="embedded" or '
+                '"mosquitto".'
+            )
 
     def _check_premise(self) -> None:
         """The agent hears of an injection only with the next pull, so a test is told here."""
@@ -414,3 +424,7 @@ class Fleet:
     def _check_unfinished(self, verb: str) -> None:
         if not self._running:
             raise InputError(f"Cannot {verb}: the run ended at round {self.round:,}.")
+
+
+def _method_name(do: str) -> str:
+    return "inject" if do == "set-noise" else do.replace("-", "_")

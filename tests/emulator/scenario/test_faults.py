@@ -5,15 +5,29 @@ import math
 import pytest
 
 import banditfleet
-from banditfleet import Fleet, InputError
+from banditfleet import InputError
 from banditfleet.scenario.faults import UNDOES, VERBS
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.commands import small
 
 
-def test_the_fixture_has_a_method_for_each_verb():
-    assert [do for do in VERBS if not hasattr(Fleet, do.replace("-", "_"))] == ["set-noise"]
+async def test_the_fixture_applies_every_verb_as_a_scenario_does(start_fleet):
+    fleet = await start_fleet(small(rounds=400))
+    examples = {"noise": {"kind": "defective", "rate": 0.1}, "link": {"duplicate": 0.5}}
+    for do, verb in VERBS.items():
+        if do not in UNDOES and verb.acts_on != "verdict":  # nobody has a verdict to lift
+            await fleet.advance(to=fleet.round + 10)
+            await fleet.apply(do, "good-1", **{key: examples[key] for key in [verb.needs] if key})
+            if verb.undone_by:
+                await fleet.apply(verb.undone_by, "good-1")
+    with pytest.raises(InputError, match='no fault "frieze"; did you mean "freeze"'):
+        await fleet.apply("frieze", "good-1")
+    with pytest.raises(InputError, match='no key "for"; did you mean "for_s"'):
+        await fleet.apply("kill", "broker", **{"for": 1})
+    replay = load(fleet.folder / "replay.toml")
+    assert {fault.do for fault in replay.faults} == VERBS.keys() - {"readmit"}
+    assert (await fleet.finish()).summary == inprocess.play(replay)
 
 
 def test_a_run_applies_every_outage_as_the_simulator_does(tmp_path):
