@@ -11,7 +11,7 @@ RUN apt-get update \
     && python3 -m venv /opt/venv
 
 # The dependencies as one sorted list, so that all projects share the slow layer that installs them.
-# A container needs only those that a small device does, which leaves out Numba and its like.
+# A container needs no more than a Raspberry Pi does, which leaves out Numba, SciPy and pandas.
 FROM system AS dependencies
 COPY pyproject.toml /
 RUN /usr/bin/python3 -c "import tomllib; from packaging.requirements import Requirement; \

@@ -64,7 +64,7 @@ def run(
     watch: Observer = ignore,
 ) -> Result:
     """`run_async`, for code that does not await. It works in a notebook too."""
-    running: Future[Any] = Future()  # the task, once it has one
+    running: Future[Any] = Future()  # the run's task, so that this thread can cancel it
 
     async def main() -> Result:
         running.set_result(asyncio.current_task())

@@ -54,5 +54,5 @@ def pytest_runtest_makereport(
         if report.when == "call" and report.passed:
             _passed.add(item)
         if report.failed and starter.fleets and hasattr(report.longrepr, "addsection"):
-            # Part of the failure itself, since --show-capture can hide a report's own sections.
+            # Added to the failure's text, since --show-capture can hide the report's sections.
             report.longrepr.addsection("banditfleet", starter.describe())  # type: ignore[union-attr]

@@ -24,12 +24,12 @@ def describe_failure(failure: JudgedRun, run: int, seed: int, replay: list[str])
 def write_junit(
     path: Path, name: str, judged_runs: Sequence[JudgedRun], account: Sequence[str]
 ) -> None:
-    """`account` tells of the failure, if the last judged is one."""
+    """`account` describes the failure, if the last run failed."""
     root = Element("testsuites")
     suite = SubElement(
         root,
         "testsuite",
-        name=_legal(name),
+        name=_for_xml(name),
         tests=str(len(judged_runs)),
         failures=str(sum(bool(judged.problems) for judged in judged_runs)),
         errors="0",
@@ -39,14 +39,14 @@ def write_junit(
         case = SubElement(
             suite,
             "testcase",
-            classname=_legal(name),
+            classname=_for_xml(name),
             name=f"run {run}",
             time=f"{judged.seconds:.3f}",
         )
         if judged.problems:
-            failure = SubElement(case, "failure", message=_legal(judged.problems[0]))
-            failure.text = "\n".join(map(_legal, account))
-        SubElement(case, "system-out").text = _legal(describe(judged.schedule))
+            failure = SubElement(case, "failure", message=_for_xml(judged.problems[0]))
+            failure.text = "\n".join(map(_for_xml, account))
+        SubElement(case, "system-out").text = _for_xml(describe(judged.schedule))
     indent(root)
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,6 +54,6 @@ def write_junit(
             ElementTree(root).write(draft, encoding="utf-8", xml_declaration=True)
 
 
-def _legal(text: str) -> str:
+def _for_xml(text: str) -> str:
     """XML cannot hold control characters, even escaped."""
     return "".join(char if char.isprintable() else " " for char in text)

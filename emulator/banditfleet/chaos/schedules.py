@@ -54,18 +54,21 @@ def describe(schedule: Schedule) -> str:
 
 
 def last_round(rounds: int, check_every: int) -> int:
-    """Faults end by this round, so that a machine can sit out its checks and then pull again."""
-    calm = (longest_pause(_MOST_ON_A_MACHINE) + 1) * check_every
-    if rounds < calm + check_every:
+    """The round by which all faults must end.
+
+    A machine that keeps going silent is paused for some checks, and needs time to pull again.
+    """
+    quiet_rounds = (longest_pause(_MOST_ON_A_MACHINE) + 1) * check_every
+    if rounds < quiet_rounds + check_every:
         raise InputError(
             f"In {rounds:,} rounds a machine has no time to come back from its faults. "
-            f"Raise rounds to {calm + check_every:,}, or lower exclusion.check_every."
+            f"Raise rounds to {quiet_rounds + check_every:,}, or lower exclusion.check_every."
         )
-    return rounds - calm
+    return rounds - quiet_rounds
 
 
 def draw(random: Random, machines: Sequence[str], programs: Sequence[str], last: int) -> Schedule:
-    """Half of the incidents hit the user's programs, if any, and a quarter the broker or agent."""
+    """Half of the incidents hit the user's programs, if any, and a quarter a service."""
     incidents: list[Incident] = []
     for _ in range(random.randint(1, MOST_INCIDENTS)):
         at = random.randint(1, last)
@@ -88,7 +91,7 @@ def draw(random: Random, machines: Sequence[str], programs: Sequence[str], last:
 
 
 async def shrink(schedule: Schedule, fails: Callable[[Schedule], Awaitable[bool]]) -> Schedule:
-    """A schedule that still fails, and no longer does if an incident is dropped or made instant."""
+    """A schedule that still fails, but passes if any incident is dropped or made instant."""
     passed = set()
     while True:
         for simpler in _simpler(schedule):
@@ -101,7 +104,7 @@ async def shrink(schedule: Schedule, fails: Callable[[Schedule], Awaitable[bool]
 
 
 def _simpler(schedule: Schedule) -> Iterator[Schedule]:
-    """The boldest first, since a run that fails is the slow kind and most bugs need one incident."""
+    """The shortest first, since a failing run is slow, and most bugs need only one incident."""
     if len(schedule) > 1:
         yield from ((incident,) for incident in schedule)
     for place in range(len(schedule)):

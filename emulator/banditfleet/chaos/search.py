@@ -1,8 +1,8 @@
-"""Plays and judges the schedules.
+"""Plays the schedules, and judges each run.
 
-Most of a run's time goes in waiting out deadlines, so the search is made with short ones. A busy
-computer can miss those, and so a failure that this could explain counts only once it recurs with
-the scenario's own.
+Most of a run's time is spent waiting out deadlines, so the search uses short ones. But a busy
+computer can miss a short deadline. So a failure that this could explain is only *in doubt*, and
+counts once it happens again with the scenario's own deadlines.
 """
 
 import asyncio
@@ -36,10 +36,10 @@ if TYPE_CHECKING:
 
 FAILED_RUN = "run"
 
-Timing = dict[str, float]  # some keys of a scenario
+Deadlines = dict[str, float]  # the scenario's keys that say how long to wait
 
-_HASTY = {"deadline_s": 0.5, "read_s": 0.005, "start_timeout_s": 6.0}
-_READ_S = 0.1  # with the usual default, a silent program would hold up one batch for a minute
+_SHORT = {"deadline_s": 0.5, "read_s": 0.005, "start_timeout_s": 6.0}
+_READ_S = 0.1  # at a scenario's default, a silent program would hold up a batch for a minute
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,15 @@ class Search:
             raise InputError("chaos stops its broker. Give --broker embedded or mosquitto.")
         self._plan, self._say = fleet, say
         self._launch = partial(Launch, broker=broker, compose=compose)
-        self._launch(plan)  # it refuses what cannot be started
+        self._launch(plan)  # only to raise now if the scenario cannot be started
         self._last = schedules.last_round(fleet.agent.rounds, fleet.agent.exclusion.check_every)
-        self._patient = {key: getattr(plan.timing, key) for key in _HASTY}
-        self._patient["read_s"] = plan.written.get("read_s", _READ_S)
-        doomed = {*(fleet.expect.excluded or ()), *(fleet.expect.caught_within or ())}
-        self._sound = [id for id, m in fleet.machines.items() if not m.faulty and id not in doomed]
-        self._slowness = 4 if compose else 1  # containers take far longer to start
+        self._own = {key: getattr(plan.timing, key) for key in _SHORT}
+        self._own["read_s"] = plan.written.get("read_s", _READ_S)
+        to_be_excluded = {*(fleet.expect.excluded or ()), *(fleet.expect.caught_within or ())}
+        self._sound = [
+            id for id, m in fleet.machines.items() if not m.faulty and id not in to_be_excluded
+        ]
+        self._stretch = 4 if compose else 1  # of the short deadlines: containers start slowly
         self._numbers = count(1)
         self.judged_runs: list[JudgedRun] = []
         """One for each run so far. The last may be a failure, shrunk."""
@@ -94,7 +96,7 @@ class Search:
 
     async def run(self, runs: int, folder: Path, jobs: int) -> JudgedRun | None:
         """The first failure, shrunk. Its scenario and its run are then all that `folder` holds."""
-        self._folder = folder / "judged_runs"
+        self._folder = folder / "playing"
         plays: list[asyncio.Task[JudgedRun]] = []
         try:
             for run in range(1, runs + 1):
@@ -103,11 +105,11 @@ class Search:
                 if judged.problems:
                     self._say(f"{line}: {'fails' if judged.is_certain else 'in doubt'}")
                     await asyncio.wait(plays)
-                    judged = await self._look_into(judged)
+                    judged = await self._investigate(judged)
                     self.cleared += not judged.problems
                 self.judged_runs.append(judged)
                 if judged.problems:
-                    self._scenario(judged.schedule, self._patient).save(folder)
+                    self._scenario(judged.schedule, self._own).save(folder)
                     return replace(judged, folder=judged.folder.rename(folder / FAILED_RUN))
                 self._say(f"{line}: ok")
             return None
@@ -120,35 +122,35 @@ class Search:
     async def _wait_for(
         self, run: int, plays: list[asyncio.Task[JudgedRun]], runs: int, jobs: int
     ) -> JudgedRun:
-        """Meanwhile, keep `jobs` runs going."""
+        """Wait for this run to be judged, and meanwhile keep `jobs` runs going."""
         while len(plays) < run or not plays[run - 1].done():
             going = [play for play in plays[run - 1 :] if not play.done()]
             if len(going) < jobs and len(plays) < runs:
                 schedule = self.schedule(len(plays) + 1)
-                plays.append(asyncio.create_task(self._play(schedule, self._hasty)))
+                plays.append(asyncio.create_task(self._play(schedule, self._short)))
             else:
                 await asyncio.wait(going, return_when=asyncio.FIRST_COMPLETED)
         return plays[run - 1].result()
 
-    async def _look_into(self, hasty: JudgedRun) -> JudgedRun:
-        """A minimal failure with the scenario's own timing, or else the whole schedule's pass."""
-        shrunk = await self._shrink(hasty, self._hasty)
+    async def _investigate(self, first: JudgedRun) -> JudgedRun:
+        """Shrink and confirm a failure. If it does not hold, return the run that passed."""
+        shrunk = await self._shrink(first, self._short)
         if shrunk.is_certain:
             return shrunk
         smallest = shrunk.schedule
         self._say("  Playing it again with the scenario's own deadlines")
-        if (judged := await self._play(smallest, self._patient)).problems:
+        if (judged := await self._play(smallest, self._own)).problems:
             return judged
-        self._slowness *= 2
-        if smallest != hasty.schedule:
-            judged = await self._play(hasty.schedule, self._patient)
-        return await self._shrink(judged, self._patient) if judged.problems else judged
+        self._stretch *= 2  # the short deadlines were too short for this computer
+        if smallest != first.schedule:
+            judged = await self._play(first.schedule, self._own)
+        return await self._shrink(judged, self._own) if judged.problems else judged
 
-    async def _shrink(self, failure: JudgedRun, timing: Timing) -> JudgedRun:
+    async def _shrink(self, failure: JudgedRun, deadlines: Deadlines) -> JudgedRun:
         failures = {failure.schedule: failure}
 
         async def fails(schedule: Schedule) -> bool:
-            judged = failures[schedule] = await self._play(schedule, timing)
+            judged = failures[schedule] = await self._play(schedule, deadlines)
             recurs = judged.is_certain if failure.is_certain else bool(judged.problems)
             self._say(f"  Shrinking to {describe(schedule)}: {'fails' if recurs else 'ok'}")
             return recurs
@@ -156,11 +158,11 @@ class Search:
         return failures[await schedules.shrink(failure.schedule, fails)]
 
     @property
-    def _hasty(self) -> Timing:
-        return {key: min(self._patient[key], self._slowness * s) for key, s in _HASTY.items()}
+    def _short(self) -> Deadlines:
+        return {key: min(self._own[key], self._stretch * s) for key, s in _SHORT.items()}
 
-    async def _play(self, schedule: Schedule, timing: Timing) -> JudgedRun:
-        plan, began_at = self._scenario(schedule, timing), time.monotonic()
+    async def _play(self, schedule: Schedule, deadlines: Deadlines) -> JudgedRun:
+        plan, began_at = self._scenario(schedule, deadlines), time.monotonic()
         folder = self._folder / str(next(self._numbers))
         notices = []
 
@@ -178,16 +180,16 @@ class Search:
         problems = [*self._judge(result), *unsound]
         if not problems:
             shutil.rmtree(folder)
-        is_certain = bool(problems and (unsound or exited or timing == self._patient))
-        return JudgedRun(
-            schedule, problems, is_certain, notices, time.monotonic() - began_at, folder
-        )
+        is_certain = bool(problems and (unsound or exited or deadlines == self._own))
+        seconds = time.monotonic() - began_at
+        return JudgedRun(schedule, problems, is_certain, notices, seconds, folder)
 
     def _judge(self, result: Result) -> list[str]:
         if result.problem or result.unmet:
             return [result.problem] if result.problem else result.unmet
-        # `active` is silent about the faulty machines, which must come back all the same, and
-        # about a sound one that was excluded and then readmitted.
+        # `expect.active` does not cover two things. A faulty machine must come back too, which
+        # is checked when that key is left out. And a sound one must never be excluded, even if it
+        # is readmitted later.
         unlisted = load(result.plan, overrides={"expect.active": None})
         judged = replace(result, plan=unlisted).expectations
         return [str(each) for each in judged if not each.held] + [
@@ -196,13 +198,13 @@ class Search:
             if isinstance(event, Excluded) and event.machine in self._sound
         ]
 
-    def _scenario(self, schedule: Schedule, timing: Timing) -> Plan:
-        """It holds the verdict too, as `expect.active`, so that `run` fails where chaos does."""
+    def _scenario(self, schedule: Schedule, deadlines: Deadlines) -> Plan:
+        """The scenario with this schedule. Its `expect.active` makes `run` fail as chaos does."""
         plan = self._plan
         kept = [f for f in plan.faults if not (f.verb.interrupts or f.do in UNDOES)]
         overrides = {
             "faults": [as_table(fault) for fault in (*kept, *faults_of(schedule))],
             "expect.active": list(dict.fromkeys([*(plan.expect.active or ()), *self._sound])),
-            **timing,
+            **deadlines,
         }
         return load(plan, seed=plan.seed, overrides=overrides)

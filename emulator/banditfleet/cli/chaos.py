@@ -37,7 +37,7 @@ def chaos(
 
     Example: banditfleet chaos fleet.toml --runs 50 --junit chaos.xml
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` acts like Ctrl-C
 
     import asyncio
 
@@ -63,9 +63,8 @@ def chaos(
             folder.rmdir()  # it is empty unless a run has failed
     replay = ["banditfleet", "run", str(folder / SCENARIO_FILE)]
     replay += ["--broker", broker] * (broker != "embedded") + ["--compose"] * compose
-    account = (
-        describe_failure(failure, len(search.judged_runs), plan.seed, replay) if failure else []
-    )
+    judged = search.judged_runs
+    account = describe_failure(failure, len(judged), plan.seed, replay) if failure else []
     passed = "Every run passed."
     if search.cleared:
         passed = (
@@ -74,6 +73,6 @@ def chaos(
         )
     typer.echo("\n".join(["", *(account or [passed])]))
     if junit:
-        write_junit(expanded(junit), f"chaos.{scenario.stem}", search.judged_runs, account)
+        write_junit(expanded(junit), f"chaos.{scenario.stem}", judged, account)
     if failure:
         raise typer.Exit(1)

@@ -31,7 +31,7 @@ def broker(
 ) -> None:
     """Run the embedded broker alone, until Ctrl-C. Every client needs a password.
 
-    Commands on this computer and account find theirs by themselves.
+    Commands that you run on this computer, under this account, find their passwords by themselves.
 
     Example: banditfleet broker --host 0.0.0.0
     """
@@ -89,7 +89,7 @@ def enroll(
 ) -> None:
     """Write a device's password, certificate and address.
 
-    It holds for `banditfleet broker`, for a `run` with devices, and for the Mosquitto of
+    It works with `banditfleet broker`, with a `run` that has devices, and with the Mosquitto of
     `banditfleet credentials`. For one started with --no-tls, give a URL with mqtt://.
 
     Example: banditfleet enroll porch --broker mqtts://gateway.local:8883
@@ -104,7 +104,7 @@ def enroll(
     device = device_file(id, fleet, url, account_secret()[0])
     ca_file, renewed = tls_folder() / CA_FILE, False
     if not device.no_tls:
-        renewed = ca_file.exists() & certify(device.host)
+        renewed = ca_file.exists() & certify(device.host)  # `&`, since `and` could skip the call
         device = device.model_copy(update={"ca": ca_file.read_text()})
     out = out or Path(device_file_name(device.id))
     device.write(out)
@@ -117,7 +117,7 @@ def password(
     id: Annotated[str | None, typer.Argument(help="The machine's id, as in the scenario.")] = None,
     user: Annotated[
         Literal["viewer", "operator"] | None,
-        typer.Option(help="In place of a machine: who reads the status, or who may also readmit."),
+        typer.Option(help="In place of ID: a viewer reads the status, an operator readmits too."),
     ] = None,
     url: Annotated[
         str | None,
@@ -126,8 +126,8 @@ def password(
 ) -> None:
     """Print the password of one machine, or of a user.
 
-    Its username goes to standard error. The password holds for `banditfleet broker`, for a `run`
-    with devices, and for the files of `banditfleet credentials`.
+    Its username goes to standard error. The password works with `banditfleet broker`, with a `run`
+    that has devices, and with the files of `banditfleet credentials`.
 
     Example: banditfleet password greenhouse-1
     """
@@ -238,7 +238,7 @@ def check_device(
         result = asyncio.run(conformance.check_device(as_agent, fleet, id, arms, timing))
     elif command is not None and broker is None:
         program = _parse_command(command)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` acts like Ctrl-C
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             result = asyncio.run(
@@ -261,7 +261,7 @@ def check_device(
 
 
 def _parse_command(command: str) -> "Program":
-    """It is split as a shell would, but no shell runs it."""
+    """Split the command as a shell would. No shell runs it."""
     import shlex
 
     from banditfleet.runtime.programs import check_command

@@ -36,7 +36,7 @@ _CONDUCT: tuple[_Step, ...] = (
 _RECOVERY = (checks.reboots, checks.reconnects, checks.resubscribes, checks.broker_restart)
 _REVIEW: tuple[_Step, ...] = (checks.schema, checks.speed)  # of all that the others have heard
 
-# The checks that are skipped unless this one passes. All need the essential ones.
+# The checks that are skipped if the key fails. If an essential check fails, all later ones are.
 _NEEDED_BY = {"reconnects": ("resubscribes", "broker-restart"), "resubscribes": ("broker-restart",)}
 
 

@@ -61,7 +61,7 @@ async def appears(probe: Probe) -> str:
 
 async def session(probe: Probe) -> str:
     await probe.greet(APPEAR_S)
-    await probe.listen(0.3)  # for a twin to speak up
+    await probe.listen(0.3)  # in case a second device with this id answers too
     joined = (report for report in probe.heard if report.get("run") == probe.hello.run)
     if any(report.get("session") != probe.session for report in joined):
         raise FlawError(
@@ -112,9 +112,10 @@ async def reads(probe: Probe) -> str:
 
 
 async def policy(probe: Probe) -> str:
-    """Hands it records whose next command is known, whatever its sensor reads."""
+    """Send it counts and sums for which the right command is known, whatever its sensor reads."""
     others = probe.arms - 2
-    # Among two arms, the first has the index 0.8 + 0.1, and the second its mean + 0.3.
+    # These are for the last two arms. In the last two records, one of them has the index 0.8 + 0.1,
+    # and the other has its mean + 0.3.
     records = {
         "nothing": ([0, 0], [0.0, 0.0]),
         "a better last arm": ([900, 900], [180.0, 720.0]),
@@ -148,7 +149,7 @@ async def repeats(probe: Probe) -> str:
         again = await probe.ask(request, timed=False)
     except SilenceError:
         raise FlawError("it ignores a repeated request", fix) from None
-    # A sensor may read the same twice, so this record would make a new pull pick another arm.
+    # A second pull could give the same reading. With these counts it would command another arm.
     tried = [int(first.get("commands") == [arm]) for arm in range(probe.arms)]
     altered = request | {"counts": tried}
     older = request | {"number": request["number"] - 1}

@@ -1,7 +1,7 @@
-"""A stand-in for the agent, which talks to one device and keeps all that it hears.
+"""What the checks act through: a stand-in for the agent, and a program that can be given faults.
 
-It reads reports leniently and notes each violation of the schema apart, so that a device with one
-flaw fails one check.
+The `Probe` talks to one device and keeps all that it hears. It reads reports leniently, and notes a
+violation of the schema separately, so that a device with one flaw fails only one check.
 """
 
 import secrets
@@ -71,7 +71,7 @@ class Probe:
     ) -> None:
         self.id, self.fleet, self.arms, self.timing = id, fleet, arms, timing
         self.boot_s = boot_s
-        self.exited: str | None = None  # how, if the device is a program that has
+        self.exited: str | None = None  # if the device is a program that has exited, how it did
         self.hello = Hello(
             run=_new_run(),
             arms=arms,
@@ -84,7 +84,7 @@ class Probe:
         self.session: Any = None
         self.max_batch: int | None = None
         self.heard: list[Fields] = []
-        self.invalid: str | None = None  # why the first invalid message was
+        self.invalid: str | None = None  # what was wrong with the first invalid message
         self.pull_times_s: list[float] = []
         self._link = link
         self._requests = machine_topic(fleet, id, "request")
@@ -98,7 +98,7 @@ class Probe:
         self._link.wake()
 
     def request(self, counts: list[int], sums: list[float], pulls: int = 1) -> Fields:
-        """The next request. The number before its own is never used."""
+        """The next request. It skips a number, so that a check can send an older one."""
         number = self._number + 1
         self._number = number + pulls
         return {
@@ -144,7 +144,7 @@ class Probe:
         return reply
 
     async def replies_to(self, *messages: Fields | bytes) -> list[Fields]:
-        """A good request goes last, and its reply shows that the device has been through them."""
+        """Send these, and then a good request, whose reply shows that they have been handled."""
         start = len(self.heard)
         for message in messages:
             self.send(message)
@@ -198,7 +198,7 @@ class Probe:
             raise RunError(f'"{self.id}" sent {_MOST_HEARD:,} messages. Send only answers.')
 
     def _check_fit(self, reply: Fields, pulls: int) -> None:
-        """What the schema cannot say, since it depends on the request."""
+        """Check that the reply fits its request, which the schema alone cannot do."""
         if self.invalid:
             return
         if (len(reply["commands"]), len(reply["rewards"])) != (pulls, pulls):
@@ -216,7 +216,7 @@ class ProgramUnderTest:
         self._supervisor = Supervisor(logs, self._on_message, patience_s)
 
     async def start_broker(self, id: str) -> Endpoint:
-        """Returns the agent's way to it."""
+        """Returns the agent's endpoint on it."""
         settings = BrokerSettings(secret=new_secret(), machines=(id,))
         await self._supervisor.start_broker(self._processes, settings)
         return endpoint(self._supervisor.url, AGENT_USER, settings.secret)
@@ -236,6 +236,7 @@ class ProgramUnderTest:
         await self._supervisor.apply(fault)
 
     async def aclose(self) -> None:
+        """Raises `RunError` if the broker has failed, since the checks then say nothing."""
         await self._supervisor.aclose()
         await self._processes.aclose()
         if self._supervisor.problem:

@@ -100,11 +100,13 @@ class Launch:
         self.folder = expanded(self._out) if self._out else new_folder()
         with claim(self.folder, self.plan) as record:
             self.plan = record.plan
+        # A container has another working folder, and mounts this one at its absolute path.
         self._children_folder = self.folder.resolve() if self._compose else self.folder
         logs, patience_s = self._children_folder / LOGS, self.plan.timing.start_timeout_s
         self.supervisor = Supervisor(logs, self._on_message, patience_s)
         self.before_start()
         async with AsyncExitStack() as stack:
+            # The back ends close last. One for containers is added once it exists.
             backends = await stack.enter_async_context(AsyncExitStack())
             backends.push_async_callback(self._local.aclose)
             stack.push_async_callback(self.supervisor.aclose)

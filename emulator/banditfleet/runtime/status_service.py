@@ -1,4 +1,4 @@
-"""The agent's side of looking after a fleet: its status, and the operator's readmissions.
+"""The agent's side of `status` and `readmit`: it publishes the one and answers the other.
 
 It has a connection of its own, so a broker that refuses these topics never disturbs the run.
 """
@@ -28,16 +28,16 @@ from banditfleet_core.protocol.status import STATUS_EVERY_S, AgentState, Status
 from banditfleet_core.protocol.topics import fleet_topic
 
 _LOOK_EVERY_S = 0.25
-_ROLL_CALL_S = 3.0  # so that a restart does not report every device as unreachable
+_WAIT_FOR_DEVICES_S = 3.0  # before the first status, or a restart would show all as unreachable
 _SAVE_EVERY_S = 60.0
-_DENIED_AFTER_S = 30.0
+_DENIED_AFTER_S = 30.0  # if our own status has not come back by then, the broker denies its topic
 _KEPT_ANSWERS = 1_000
 _RUNNING = b'"agent":"running"'
 _decode: Decoder[Readmission] = Decoder.of(Readmission)
 
 
 class StatusService:
-    """Unless the fleet's name is `lasting`, it clears the retained status at the end."""
+    """`lasting` says that later runs use this fleet name. If not, the end clears the status."""
 
     def __init__(
         self,
@@ -57,11 +57,12 @@ class StatusService:
             self._board.note(event, written_at)
         self._heard_before: Mapping[str, float] = database.get("last_heard") or {}
         asked = self._agent.numbers.keys() & (database.get("readmitting") or ())
-        self._readmitting = {self._agent.numbers[id] for id in asked}  # as on record
+        self._readmitting = {self._agent.numbers[id] for id in asked}  # what the database has
         coordinator.readmitting |= self._readmitting
         self._answers: dict[str, Confirmation] = {}
         self._told_excluded = np.zeros(len(self._ids), np.bool_)
-        self._publish_at = self._look_at = self._unheard_s = 0.0
+        self._publish_at = self._look_at = 0.0
+        self._unheard_s = 0.0  # how long our status has not come back; -inf once that is settled
         self._save_at = time.monotonic() + _SAVE_EVERY_S
         self._connections = 0
         endpoint = service.link.endpoint
@@ -103,7 +104,7 @@ class StatusService:
         self._save_readmitting()
 
     async def _serve(self, on_failure: Callable[[str], None]) -> None:
-        settled_at = time.monotonic() + _ROLL_CALL_S
+        settled_at = time.monotonic() + _WAIT_FOR_DEVICES_S
         while self._coordinator.awaited_devices and time.monotonic() < settled_at:
             await asyncio.sleep(_LOOK_EVERY_S)
         try:
@@ -113,7 +114,7 @@ class StatusService:
                         self._answer(payload)
                     elif _RUNNING in payload:
                         self._unheard_s = -math.inf
-                    else:  # such as the will of an earlier connection
+                    else:  # an earlier connection's will has replaced our status
                         self._publish_at = 0.0
                 if time.monotonic() >= self._look_at:
                     self._look(time.monotonic())
@@ -121,6 +122,7 @@ class StatusService:
             on_failure(str(error))
 
     def _look(self, now: float) -> None:
+        """Publish the status if it has changed or is due."""
         changed = self._board.update(statuses_with_sleep(self._coordinator), time.time())
         if changed or now >= self._publish_at or self._connections != self._link.connections:
             self._publish_at, self._connections = now + STATUS_EVERY_S, self._link.connections
@@ -159,7 +161,7 @@ class StatusService:
         self._database.set("last_heard", {id: int(at) for id, at in heard if at})
 
     def _tell_devices(self) -> None:
-        """A device learns from its hello that it is excluded, and so again after each boot."""
+        """Put a device's exclusion into its hello, so that it is told again after each boot."""
         excluded, dispatcher = self._agent.roster.excluded, self._coordinator.dispatcher
         for machine in (excluded != self._told_excluded).nonzero()[0].tolist():
             self._told_excluded[machine] = excluded[machine]
@@ -191,6 +193,7 @@ class StatusService:
         self._link.post(fleet_topic(self._fleet, "readmitted"), answer)
 
     def _objection(self, id: str) -> str | None:
+        """Why this machine cannot be readmitted, or None if it can."""
         if (machine := self._agent.numbers.get(id)) is None:
             return f"the fleet has no such machine; {suggest(id, self._ids)}"
         if (rules := self._agent.settings.exclusion.rules) != "calibrated":
@@ -200,7 +203,7 @@ class StatusService:
         return None
 
     def _save_readmitting(self) -> None:
-        """The next batch may be long in coming, and what was confirmed must outlast a crash."""
+        """Commit now: the next batch may be far off, and a confirmed request must not be lost."""
         if self._readmitting != self._coordinator.readmitting:
             self._readmitting = set(self._coordinator.readmitting)
             self._database.set("readmitting", sorted(self._ids[m] for m in self._readmitting))

@@ -61,18 +61,18 @@ class StartFleet:
         return self._loop_thread.call("start_fleet", fleet._start)
 
     def describe(self) -> str:
-        """How to look into a failure, and how to have it again."""
+        """For a failed test: where each run's folder is, and how to repeat the run."""
         lines = []
         for fleet in self.fleets:
             again = "" if fleet.plan.seed_given else f" (repeat with --fleet-seed={fleet.seed})"
             lines += [f"seed: {fleet.seed}{again}", f"run folder: {fleet.folder}"]
-            if fleet._made:
+            if fleet._applied:
                 command = shlex.join(["banditfleet", "run", str(fleet.folder / REPLAY_FILE)])
                 lines.append(f"replay: {command}")
         return "\n".join(lines)
 
     def close(self) -> list[str]:
-        """Stop every fleet, and say what the test has overlooked."""
+        """Stop every fleet, and return the problems that the test has not seen."""
         try:
             problems = self._loop_thread.wait_for(self._close_fleets)
         finally:

@@ -51,7 +51,7 @@ _Method = Callable[Concatenate["Fleet", P], Coroutine[Any, Any, T]]
 
 
 class LoopThread:
-    """An event loop of its own, so a fleet can be cleaned up whatever became of the test's loop."""
+    """The event loop of a test's fleets. It can clean them up even if the test's loop is gone."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -60,7 +60,7 @@ class LoopThread:
         self._calls: list[tuple[str, Coroutine[Any, Any, Any]]] = []
 
     def call(self, name: str, work: Callable[[], Coroutine[Any, Any, T]]) -> Coroutine[Any, Any, T]:
-        """Once awaited, the work goes on to its end, since half a fault is no state to be in."""
+        """Once awaited, the work cannot be cancelled, so that no fault is left half applied."""
 
         async def relay() -> T:
             __tracebackhide__ = True
@@ -77,7 +77,7 @@ class LoopThread:
         return asyncio.run_coroutine_threadsafe(work(), self._loop).result()
 
     def close(self) -> list[str]:
-        """The names of the calls that were never awaited."""
+        """Stop the loop, and return the names of the calls that were never awaited."""
         self.wait_for(self._loop.shutdown_asyncgens)
         self.wait_for(self._loop.shutdown_default_executor)
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -92,7 +92,7 @@ class LoopThread:
 
 
 def _step(method: _Method[P, T]) -> _Method[P, T]:
-    """Steps are taken on the fleet's loop, one at a time, in the order that they were awaited."""
+    """Run the method on the fleet's loop. Steps run one at a time, in the order of awaiting."""
 
     @functools.wraps(method)
     def call(fleet: "Fleet", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
@@ -121,7 +121,7 @@ class Fleet:
         self._running = self._expect_checked = False
         self._result: Result | None = None
         self._injected: list[Fault] = []
-        self._made: list[Fault] = []
+        self._applied: list[Fault] = []
         self._breach: str | None = None
 
     @property
@@ -144,7 +144,7 @@ class Fleet:
 
     @property
     def summary(self) -> "Summary":
-        """That of the rounds so far. Until the end, its outcome is `interrupted`."""
+        """The summary of the rounds so far. Until the end, its outcome is `interrupted`."""
         with read(self.folder) as record:
             return cast("Summary", recorded_summary(record))
 
@@ -259,17 +259,17 @@ class Fleet:
             await self._launch.__aenter__()
             self._running, self.round = True, self._launch.round
             self._check_premise()
-            if not self.plan.hardware:  # a test needs the address before it can start one
+            if not self.plan.hardware:  # the test starts those devices only after this returns
                 await self._play(self._launch.advance(self.round))
         return self
 
     async def _close(self) -> None:
-        """Stop a run that the test left unfinished, and raise what the test has overlooked."""
+        """Stop a run that the test left unfinished, and raise any failure that it has not seen."""
         if self._running:
             self._launch.supervisor.stop()
         async with self._turn:
             if self._running:
-                self._launch.supervisor.stop()  # it may have been still starting
+                self._launch.supervisor.stop()  # it may still have been starting at the first stop
                 await self._end()
         if self._result and not self._expect_checked and self.plan.expect:
             raise AssertionError("The scenario's [expect] was never checked. Await finish().")
@@ -339,14 +339,15 @@ class Fleet:
         await launch.advance(last)
 
     def _write_replay(self, fault: Fault) -> None:
-        """Keep a scenario that schedules the test's faults so far, after the scenario's own."""
-        self._made.append(fault)
+        """Add the fault to `REPLAY_FILE`: the scenario, with the test's faults after its own."""
+        self._applied.append(fault)
         plan = self.plan
-        tables = [*plan.resolved.get("faults", ()), *map(faults.as_table, self._made)]
+        tables = [*plan.resolved.get("faults", ()), *map(faults.as_table, self._applied)]
         replay = replace(plan, resolved={**plan.resolved, "faults": tables})
         replay.save(self._launch.folder, name=REPLAY_FILE)
 
     def _last_opened(self) -> int:
+        """The last round of the batch whose requests the agent has sent."""
         with closing(Database(self._launch.folder / DATABASE_FILE, writable=False)) as database:
             return int((database.get("opening") or [0])[0])
 
@@ -367,7 +368,7 @@ class Fleet:
     def _parse_fault(self, do: str, target: str, keys: dict[str, Any]) -> Fault:
         if do not in faults.VERBS:
             raise InputError(f'There is no fault "{do}"; {suggest(str(do), list(faults.VERBS))}')
-        for key in keys.keys() - _FAULT_KEYS:
+        if key := min(keys.keys() - _FAULT_KEYS, default=None):
             raise InputError(f'{do}: there is no key "{key}"; {suggest(key, _FAULT_KEYS)}')
         if (direction := keys.get("direction")) not in (None, *get_args(Direction)):
             raise InputError(f'direction is {direction!r}. Give "to-agent" or "to-machine".')
