@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import math
 import resource
-import time
 from contextlib import asynccontextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,12 +17,14 @@ from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.service import AgentService
+from banditfleet_core.mqtt.endpoint import local_secret
 from banditfleet_core.protocol.messages import End, Injection, Reply
 from banditfleet_core.protocol.topics import AGENT_USER, OPERATOR_USER, machine_topic, machine_user
 from banditfleet_machines.emulated import EmulatedBandit
 from banditfleet_machines.service import MachineService
 from tests.support import commands
 from tests.support.brokers import Broker
+from tests.support.clients import log_in, wait_for_hang_up
 from tests.support.commands import small
 from tests.support.fleets import (
     finish_as_if_nothing_happened,
@@ -159,8 +161,16 @@ async def test_a_read_that_outlasts_the_keepalive_keeps_its_connection(
 ):
     monkeypatch.setenv("BANDITFLEET_KEEPALIVE_S", "3")
     fleet = await start_fleet(one_sensor(rounds=1), deadline_s=60)
+    way_in = fleet.endpoint(OPERATOR_USER)
+    broker = SimpleNamespace(port=way_in.port, secret=local_secret(way_in.url))
+
+    def read(arm):
+        """It lasts until the broker has dropped a client that fell silent when it began."""
+        wait_for_hang_up(log_in(broker, OPERATOR_USER, keepalive_s=3))
+        return 1.0
+
     with caplog.at_level("INFO", "banditfleet"):
-        async with sensor(fleet, lambda arm: time.sleep(5.5) or 1.0):
+        async with sensor(fleet, read):
             summary = (await fleet.finish()).summary
     assert (summary.pulls, caplog.text.count("Connected to")) == (1, 1)
 
