@@ -4,11 +4,13 @@ A project is laid out like banditfleet's own checkout, whose Compose file is wri
 """
 
 import csv
+import glob
 import json
 import re
 import shutil
 import tomllib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from ipaddress import ip_address
@@ -137,8 +139,8 @@ def _check_folder(folder: Path) -> None:
 
 
 def _copy_builds(plan: Plan, project: Path) -> None:
-    if (project / _BUILDS).exists():
-        shutil.rmtree(project / _BUILDS)
+    for earlier in project.glob(f"{_BUILDS}/machine-*"):
+        shutil.rmtree(earlier)
     for container in services.machine_containers(plan).values():
         if (device := container.companion) and isinstance(device.image, Path):
             _copy_build(device.image.resolve(), project / _BUILDS / device.name, project.resolve())
@@ -146,12 +148,15 @@ def _copy_builds(plan: Plan, project: Path) -> None:
 
 def _copy_build(source: Path, target: Path, project: Path) -> None:
     """Leave out what its .dockerignore does, since that is where people list their secrets."""
-    ignore_file = source / ".dockerignore"
-    rules = ignore_file.read_text(encoding="utf-8-sig").splitlines() if ignore_file.exists() else []
+    rules = []
+    with suppress(FileNotFoundError):
+        rules = (source / ".dockerignore").read_text("utf-8-sig", "surrogateescape").splitlines()
     rules += ["**/.git", "!Dockerfile", "!.dockerignore"]
+    if project.is_relative_to(source):  # it must not be copied into itself
+        rules.append(f"/{glob.escape(str(project.relative_to(source)))}")
     for path in sorted(source.rglob("*")):
         inner = path.relative_to(source)
-        if path.is_relative_to(project) or _is_ignored(inner.parts, rules):
+        if _is_ignored(inner.parts, rules):
             continue
         (target / inner).parent.mkdir(parents=True, exist_ok=True)
         if path.is_symlink() or path.is_file():

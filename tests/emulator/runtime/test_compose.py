@@ -85,6 +85,8 @@ def test_a_project_is_rewritten_in_place_but_no_other_folder_is(tmp_path):
     ("changes", "complaint"),
     [
         ({"machines": [{"id": "a"}, {"id": "pi", "device": True}]}, "Add --publish"),
+        ({"machines": [{"id": "a"}, {"id": "pi", "command": ["true"]}]}, "Add --publish"),
+        ({"machines": [{"id": "a"}, {"id": "pi", "build": "/nowhere"}]}, "no Dockerfile in"),
         ({"faults": [{"at": 5, "do": "kill", "target": "evil"}]}, "only `run` and `simulate`"),
         ({"machines": [{"id": "m", "count": 1_001}]}, "about 1,000 containers"),
     ],
@@ -167,3 +169,48 @@ def test_a_trace_in_order_is_copied_with_its_times_and_its_range_applied(tmp_pat
     copy = load(tmp_path / "project/scenario/scenario.toml")
     assert (copy.trace.digest, copy.time_of(9)) == (plan.trace.digest, plan.time_of(9))
     assert "hunter2" not in copy.trace.path.read_text()
+
+
+@settings(max_examples=30)
+@given(st.lists(names, min_size=2, unique=True))
+def test_a_container_device_gets_a_relay_and_its_words_stay_text(ids):
+    devices = [{"id": id, "image": "radio:1", "command": ["say", id]} for id in ids[1:]]
+    plan = load(small(h=1, machines=[{"id": ids[0]}, *devices]))
+    services = yaml.safe_load(compose_file(plan))["services"]
+    assert len(services) == 4 + 2 * len(devices)
+    for id in ids[1:]:
+        relay = machine_containers(plan)[id]
+        device, text = services[relay.companion.name], id.replace("$", "$$")
+        assert (device["command"], device["environment"]["BANDITFLEET_ID"]) == (["say", text], text)
+        assert device["network_mode"] == f"service:{relay.name}"
+        assert services[relay.name]["command"][-2:] == ["relay", f"--id={text}"]
+        assert relay.companion.name in services["agent"]["depends_on"]
+
+
+def test_a_build_folder_is_copied_without_what_docker_would_ignore(tmp_path):
+    kept = {"Dockerfile", ".dockerignore", "main.py", "lib/a.py", "lib/wifi.txt", "keys/public.pem"}
+    left_out = {".env", "wifi.txt", "keys/private.pem", "lib/deep/a.log", ".git/config"}
+    for name in kept | left_out:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    rules = "# main.py", ".*", "Dockerfile", "/*.txt ", "./keys/", "!keys/pub*", "**/*.log", ""
+    (tmp_path / ".dockerignore").write_text("\n".join(rules))
+    plan = load(small(h=1, machines=[{"id": "porch", "build": str(tmp_path)}]))
+    copy = tmp_path / "project/builds/machine-porch"
+    for _ in range(2):  # the project is inside the folder, and must not be copied into itself
+        write_project(plan, tmp_path / "project")
+        assert {str(path.relative_to(copy)) for path in copy.rglob("*") if path.is_file()} == kept
+
+    from_the_copy = load(small(h=1, machines=[{"id": "porch", "build": str(copy)}]))
+    with pytest.raises(InputError, match="would be lost"):
+        write_project(from_the_copy, tmp_path / "project")
+    assert (copy / "main.py").exists()
+
+
+def test_a_build_folder_may_be_in_the_project(tmp_path):
+    write_project(fleet("a"), tmp_path)
+    (tmp_path / "porch").mkdir()
+    (tmp_path / "porch/Dockerfile").touch()
+    plan = load(small(h=1, machines=[{"id": "porch", "build": str(tmp_path / "porch")}]))
+    write_project(plan, tmp_path)
+    assert (tmp_path / "builds/machine-porch/Dockerfile").exists()

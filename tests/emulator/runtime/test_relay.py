@@ -3,6 +3,9 @@
 import asyncio
 from types import SimpleNamespace
 
+import aiomqtt
+import pytest
+
 from banditfleet.runtime.relay import Relay
 from banditfleet_core.mqtt.impairment import Impairment, Wire
 from tests.support.brokers import Broker
@@ -35,3 +38,15 @@ async def test_messages_of_any_qos_and_size_feel_the_wire(broker_kind):
             writer.write(packet(0x30, length=2**20 + 1)[:4])
             assert await reader.read() == b""  # it hangs up on a packet past the broker's limit
             writer.close()
+
+
+async def test_only_the_stand_in_is_replaced_by_the_real_password():
+    with Broker("embedded", ["m"]) as broker:
+        async with Relay(broker.endpoint("machine.m"), Wire(None), stand_in="open") as relay:
+            near = SimpleNamespace(port=int(relay.url.rpartition(":")[2]), secret=broker.secret)
+            will = aiomqtt.Will(REPORTS, b"gone")
+            async with client(near, "machine.m", password="open", will=will) as machine:
+                await machine.subscribe(REQUESTS)
+            for username, password in ("machine.m", "reopen"), ("agent", "open"):
+                with pytest.raises(aiomqtt.MqttError):
+                    await client(near, username, password=password).__aenter__()
