@@ -192,14 +192,15 @@ class Books:
         if bandit is None or entry.pulled is None:  # a device stands in for the machine
             self._knows_arms = False
             return
-        starts = bandit.rewards.starts
-        self._pulled[entry.machine].update(
-            (bisect_right(starts, round) - 1, arm)
-            for round, reward, arm in zip(
-                entry.rounds, entry.rewards or (), entry.pulled, strict=True
-            )
-            if reward is not None
-        )
+        starts, counts = bandit.rewards.starts, self._pulled[entry.machine]
+        rewards = entry.rewards or []
+        if len(starts) == 1 and None not in rewards:  # the usual case, and several times as fast
+            for arm in set(entry.pulled):
+                counts[0, arm] += entry.pulled.count(arm)
+            return
+        for round, reward, arm in zip(entry.rounds, rewards, entry.pulled, strict=True):
+            if reward is not None:
+                counts[bisect_right(starts, round) - 1, arm] += 1
 
     def _open(self, batch: Batch) -> None:
         absent, returned = self.named(batch.header.absent), self.named(batch.header.returned)
