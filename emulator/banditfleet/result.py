@@ -54,7 +54,7 @@ class Result:
     def columns(self) -> dict[str, NDArray[Any]]:
         """Every pull, as arrays of one length. `pandas.DataFrame` takes them as they are.
 
-        A fleet has round, machine, arm, reward and pulled: see docs/runs.md.
+        A fleet has round, machine, arm, reward and pulled: see docs/reference/python.md.
         A covert run has number, step, arm, reward, evidence, threshold and spent.
         """
         with read(self.folder) as record:

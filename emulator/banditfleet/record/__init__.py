@@ -1,1 +1,1 @@
-"""The run folder, and the database in it. See docs/runs.md."""
+"""The run folder, and the database in it. See docs/reference/runs.md."""
