@@ -14,7 +14,8 @@ import aiomqtt
 from paho.mqtt.reasoncodes import ReasonCode
 
 from banditfleet_core.errors import RunError
-from banditfleet_core.mqtt.connection import Connection, explain, hung_up, wrong_scheme
+from banditfleet_core.mqtt.connection import Connection
+from banditfleet_core.mqtt.diagnosis import explain, hung_up, wrong_scheme
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
 from banditfleet_core.service_log import Log
