@@ -1,225 +1,294 @@
-"""One MQTT connection."""
+"""One MQTT connection: a paho client, driven by the asyncio event loop.
+
+This is paho's interface for external event loops. The loop watches the socket, and calls the
+client's `loop_read`, `loop_write` and `loop_misc`, which call the `_on_` methods here.
+"""
 
 import asyncio
-import contextlib
-import io
-import logging
 import os
 import secrets
+import select
 import socket
 import ssl
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
-import aiomqtt
-from aiomqtt.exceptions import MqttConnectError
-from paho.mqtt.client import MQTTMessage
-from paho.mqtt.enums import MQTTErrorCode
-from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.client import Client, MQTTMessage
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.reasoncodes import ReasonCode
 
 from banditfleet_core.errors import InputError
-from banditfleet_core.mqtt import packets
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.protocol import MAX_MACHINES
-from banditfleet_core.protocol.topics import is_retained
+from banditfleet_core.protocol.topics import ROOT, is_retained
 
 TIMEOUT_S = 5
+"""For each step of connecting: the socket, the login, and each packet of subscriptions."""
+
+GOODBYE_S = 1.0
+"""How long `close` waits for the broker to read what was sent."""
 
 SAMPLE_EVERY = 31
-"""One message in so many goes at QoS 1. It is a prime, so as to fall on each machine in turn."""
+"""One message in this many goes at QoS 1. It is a prime, so that each machine gets its turn."""
 
-_MAX_QUEUED = 3 * MAX_MACHINES
-_WRITE_BYTES = 16 * 1024  # small messages leave together, up to about so much
+MAX_DROPS = 1_000
+"""Paho keeps each message that the broker drops. Ending the connection at this many frees them."""
 
-# Paho logs each packet, and each failure that `explain` reports better.
-_SILENT = logging.Logger("paho", logging.CRITICAL)
-
-
-class HungUpError(aiomqtt.MqttError):
-    """The other end took the connection and closed it without an answer."""
+_MAX_QUEUED = 3 * MAX_MACHINES  # messages that wait for room in the socket, or for a PUBACK
+_READS_IN_A_TURN = 64  # of the event loop, so that a flood cannot hold the loop up
+_TOPICS_IN_A_PACKET = 250
 
 
-class Connection(aiomqtt.Client):
-    """A client that neither waits for acknowledgements nor queues what it receives.
+class RefusedError(ConnectionError):
+    """The broker refused the login. The message is paho's name for the broker's return code."""
 
-    Requests are repeated until they are answered, so messages go at QoS 0. Acknowledgements serve
-    only to notice a broker that drops messages: a sample asks for one, and after a drop all do.
+
+class DeniedError(ConnectionError):
+    """The broker refused a subscription. The message is the topic."""
+
+
+class HungUpError(ConnectionError):
+    """The other end accepted the connection, and closed it without an answer."""
+
+
+class Connection:
+    """It calls `deliver` with each message that comes, and never waits to send one.
+
+    Requests are repeated until they are answered, so messages go at QoS 0. QoS 1 serves only to
+    notice a broker that drops messages. A sample of the messages goes at QoS 1, and all of them do
+    once the broker has skipped an acknowledgement.
     """
 
     def __init__(
         self,
         endpoint: Endpoint,
         deliver: Callable[[str, bytes], None],
-        will: tuple[str, bytes] | None,
+        will: tuple[str, bytes] | None = None,
+        on_drop: Callable[[], None] = lambda: None,
     ) -> None:
-        endpoint = endpoint.resolved()
+        self._endpoint = endpoint = endpoint.resolved()
         self.login = endpoint.find_login()
-        self.qos = 1  # the most that it posts at; 0 once the broker has granted no more than that
-        self.subscribing = False  # until the broker has acknowledged the last `listen`
-        self.on_drop: Callable[[], None] = lambda: None
-        self._deliver = deliver
-        self._posts, self._sample_every = 0, SAMPLE_EVERY
-        self._ponged: asyncio.Future[None] | None = None
-        self._incoming = packets.Packets()
-        super().__init__(
-            endpoint.host,
-            endpoint.port,
-            username=self.login.username if self.login else None,
-            password=self.login.password if self.login else None,
+        self._deliver, self._on_drop = deliver, on_drop
+        self._loop = asyncio.get_running_loop()
+        self._fd: int | None = None  # the socket, while the loop watches it
+        self._changed = asyncio.Event()  # the broker has answered, or the connection has ended
+        self._refusal: RefusedError | None = None
+        self._awaited: int | None = None  # the id of the packet whose acknowledgement is awaited
+        self._granted: list[ReasonCode] = []  # for each topic of the last subscription
+        self._has_qos_1 = True
+        self._unacknowledged: dict[int, None] = {}  # packet ids, oldest first
+        self._posts = self._drops = self._queued = 0
+        self._client = client = Client(
+            CallbackAPIVersion.VERSION2,
             # Never the machine's id, or two devices given one id would evict each other for ever.
-            identifier=endpoint.client_id.replace("*", secrets.token_hex(10)),
-            clean_session=True,
-            # At QoS 0, which every broker takes.
-            will=aiomqtt.Will(*will, retain=is_retained(will[0])) if will else None,
-            keepalive=endpoint.keepalive_s,
-            timeout=TIMEOUT_S,
-            tls_context=tls_context(endpoint),
+            client_id=endpoint.client_id.replace("*", secrets.token_hex(10)),
             transport="websockets" if endpoint.websocket_path else "tcp",
-            websocket_path=endpoint.websocket_path,
-            max_inflight_messages=0,
-            max_queued_outgoing_messages=_MAX_QUEUED,
-            logger=_SILENT,
         )
-        self._handle_connack = self._client._handle_connack
-        self._client._handle_connack = self._on_connack  # type: ignore[method-assign]
-        self._receive, self._paho_read = self._client._sock_recv, self._client._packet_read
-        self._client._packet_read = self._read  # type: ignore[method-assign]
+        client.connect_timeout = TIMEOUT_S
+        client.max_inflight_messages = 0  # no limit
+        client.max_queued_messages = _MAX_QUEUED
+        if self.login:
+            client.username_pw_set(self.login.username, self.login.password)
+        if will:
+            client.will_set(*will, qos=0, retain=is_retained(will[0]))  # every broker takes QoS 0
+        if endpoint.tls:
+            client.tls_set_context(tls_context(endpoint))
+        if endpoint.websocket_path:
+            client.ws_set_options(endpoint.websocket_path)
+
+    async def open(self, topics: Sequence[str]) -> None:
+        """Log in and subscribe, or raise an `OSError` that `diagnosis` can explain."""
+        client, endpoint = self._client, self._endpoint
+        try:
+            # Paho blocks while it looks up the host and makes the connection.
+            await asyncio.to_thread(
+                client.connect, endpoint.host, endpoint.port, endpoint.keepalive_s
+            )
+            self._watch_socket()
+            await self._wait_for_answer(client.is_connected, TIMEOUT_S)
+            for first in range(0, len(topics), _TOPICS_IN_A_PACKET):
+                self.subscribe(some := topics[first : first + _TOPICS_IN_A_PACKET])
+                await self._wait_for_answer(lambda: self.caught_up, TIMEOUT_S)
+                for topic, code in zip(some, self._granted, strict=True):
+                    if code.is_failure:
+                        await self.close()  # with a goodbye, or the broker would send the will
+                        raise DeniedError(topic)
+        except BaseException:
+            self.abort()
+            raise
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether the broker has acknowledged the last `subscribe`."""
+        return self._awaited is None
+
+    def subscribe(self, topics: Sequence[str]) -> None:
+        _, self._awaited = self._client.subscribe([(topic, 1) for topic in topics])
+        self._write_rest_later()
+
+    def unsubscribe(self, topic: str) -> None:
+        self._client.unsubscribe(topic)
+        self._write_rest_later()
 
     def post_all(self, messages: Iterable[tuple[str, bytes]], *, watched: bool = False) -> None:
-        """Small ones leave in one write, which wakes the broker once."""
-        data = bytearray()
+        """Send them, or queue them while the socket is full. If `watched`, all go at QoS 1."""
+        client = self._client
         for topic, payload in messages:
+            self._queued = self._queued + 1 if client.want_write() else 0
+            if self._queued > _MAX_QUEUED:  # paho sets no limit at QoS 0
+                break
             self._posts += 1
-            sampled = self.qos and (watched or self._posts % self._sample_every == 0)
-            if sampled or len(data) + len(payload) > _WRITE_BYTES:
-                self._send(data)
-                data = bytearray()
-            if sampled:
-                self._client.publish(topic, payload, qos=1, retain=is_retained(topic))
+            if self._has_qos_1 and (watched or self._drops or self._posts % SAMPLE_EVERY == 0):
+                client.on_publish = self._on_publish
+                sent = client.publish(topic, payload, qos=1, retain=is_retained(topic))
+                if sent.rc == MQTTErrorCode.MQTT_ERR_SUCCESS:
+                    self._unacknowledged[sent.mid] = None
             else:
-                data += packets.publish(topic, payload, retain=is_retained(topic))
-        self._send(data)
-
-    async def drain(self, timeout_s: float) -> None:
-        """Wait until the broker has read all. It may drop what is unread when a connection ends."""
-        self._ponged = self._loop.create_future()
-        self._send(packets.frame(packets.PINGREQ, b""))
-        ends = self._ponged, self._disconnected
-        await asyncio.wait(ends, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-
-    def listen(self, topic: str, *, wanted: bool) -> None:
-        if wanted:
-            self.subscribing = True
-            self._client.subscribe(topic, qos=1)
-        else:
-            self._client.unsubscribe(topic)
+                client.publish(topic, payload, qos=0, retain=is_retained(topic))
+        self._write_rest_later()
 
     async def lost(self) -> None:
-        """Wait until the connection breaks."""
-        await asyncio.wait([self._disconnected])
+        """Wait until the connection ends."""
+        await self._wait_until(lambda: False)
+
+    async def close(self) -> None:
+        """Send what is still queued and say goodbye, unless the broker is too slow to take it."""
+        try:
+            with suppress(OSError):
+                # A broker may drop what it has not yet read when a connection ends. It answers any
+                # UNSUBSCRIBE, and the answer shows that it has read everything before it.
+                _, self._awaited = self._client.unsubscribe(ROOT)
+                self._write_rest_later()
+                await self._wait_for_answer(lambda: self.caught_up, GOODBYE_S)
+            self._client.disconnect()
+        finally:
+            self.abort()
 
     def abort(self) -> None:
         """Break the connection as a network does, with no goodbye to the broker."""
+        self._on_socket_close()
         if sock := self._client.socket():
-            with contextlib.suppress(OSError), _tcp_socket(sock) as tcp:
-                tcp.shutdown(socket.SHUT_RDWR)
+            sock.close()
 
-    def _send(self, data: bytes | bytearray) -> None:
-        """Write through paho's queue, so that it keeps the order and waits for a full socket."""
-        if data and len(queue := self._client._out_packet) < _MAX_QUEUED:
-            entry: Any = {"command": 0, "packet": data, "pos": 0, "to_process": len(data)}
-            queue.append(entry)
-            self._client.loop_write()
-
-    def _write(self) -> None:
-        self._client.loop_write()
-        if self._client.want_write() and (sock := self._client.socket()):
-            self._loop.add_writer(sock.fileno(), self._write)
-
-    def _read(self) -> MQTTErrorCode:
-        """Take all that has come with one system call. Paho makes three or more for each packet."""
-        try:
-            if not (data := self._receive(packets.CHUNK_BYTES)):
-                return MQTTErrorCode.MQTT_ERR_CONN_LOST
-            self._incoming.feed(data)
-            while packet := self._incoming.take():
-                if packet[0] == packets.PUBLISH:  # at QoS 0, and not retained
-                    topic, _, payload = packets.parse_publish(*packet)
-                    self._deliver(topic, payload)
-                elif packet[0] == packets.PINGRESP and self._ponged:
-                    self._ponged.set_result(None)
-                    self._ponged = None
-                elif (code := self._hand_to_paho(packets.frame(*packet))) > 0:
-                    return code
-        except BlockingIOError:
-            pass
-        except OSError:
-            return MQTTErrorCode.MQTT_ERR_CONN_LOST
-        return MQTTErrorCode.MQTT_ERR_AGAIN
-
-    def _hand_to_paho(self, packet: bytes) -> MQTTErrorCode:
-        self._client._sock_recv = io.BytesIO(packet).read  # type: ignore[method-assign,assignment]
-        return self._paho_read()
-
-    async def _misc_loop(self) -> None:
-        """A ping may be half a keepalive late. Looking each second would busy a large fleet."""
-        while self._client.loop_misc() == MQTTErrorCode.MQTT_ERR_SUCCESS:
-            await asyncio.sleep(self._keepalive / 8)
-
-    def _on_socket_open(self, client: Any, userdata: Any, sock: Any) -> None:
-        with _tcp_socket(sock) as tcp:
+    def _watch_socket(self) -> None:
+        client = self._client
+        if (sock := client.socket()) is None:
+            raise HungUpError
+        with socket.socket(fileno=os.dup(sock.fileno())) as tcp:  # under TLS or a WebSocket
             tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        super()._on_socket_open(client, userdata, sock)
+        client.on_connect = self._on_connect
+        client.on_pre_connect = self._on_retry_in_mqtt_3_1
+        client.on_subscribe = self._on_subscribe
+        client.on_unsubscribe = self._on_unsubscribe
+        client.on_message = self._on_message
+        client.on_socket_close = self._on_socket_close
+        self._fd = sock.fileno()
+        self._readable = select.poll()
+        self._readable.register(self._fd, select.POLLIN)
+        # TLS may hold bytes that it has already taken from the socket, which the loop cannot see.
+        self._decrypted: Callable[[], int] = getattr(sock, "pending", lambda: 0)
+        self._loop.add_reader(self._fd, self._read)
+        self._keep_alive()
 
-    def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
-        """aiomqtt would watch the socket for ever if `_send` emptied the queue before it began."""
-        self._loop.call_soon_threadsafe(self._write)
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """It also returns when the connection ends."""
+        while self._fd is not None and not condition():
+            self._changed.clear()
+            await self._changed.wait()
 
-    def _on_connack(self) -> Any:
-        """Paho reports every answer to a login but one: that the version of MQTT is refused."""
-        result = self._handle_connack()
-        if not self._connected.done():
-            reason = ReasonCode(PacketTypes.CONNACK, "Unsupported protocol version")
-            self._connected.set_exception(MqttConnectError(reason))
-        return result
+    async def _wait_for_answer(self, has_come: Callable[[], bool], timeout_s: float) -> None:
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._wait_until(has_come)
+        except TimeoutError:
+            raise TimeoutError(f"no answer within {timeout_s} s") from None
+        if self._fd is None:
+            raise self._refusal or HungUpError()
 
-    def _on_message(self, client: Any, userdata: Any, message: MQTTMessage) -> None:
+    def _read(self) -> None:
+        """Paho reads one packet at a time. Taking many in one turn wakes the caller only once."""
+        for _ in range(_READS_IN_A_TURN):
+            try:
+                self._client.loop_read()
+            except RefusedError as refusal:
+                self._refusal = refusal
+                self.abort()
+            except Exception:  # paho's parser raises many kinds of error at what is not MQTT
+                self.abort()
+            if self._fd is None or not (self._decrypted() or self._readable.poll(0)):
+                break
+        else:
+            self._loop.call_soon(self._read_decrypted)
+        self._write_rest_later()
+
+    def _read_decrypted(self) -> None:
+        if self._fd is not None and self._decrypted():
+            self._read()
+
+    def _write_rest_later(self) -> None:
+        """Paho writes at once. If the socket had no room for all of it, wait until it has."""
+        if self._fd is not None and self._client.want_write():
+            self._loop.add_writer(self._fd, self._write, self._fd)
+
+    def _write(self, fd: int) -> None:
+        self._loop.remove_writer(fd)
+        self._client.loop_write()
+        self._write_rest_later()
+
+    def _keep_alive(self) -> None:
+        """MQTT lets a ping be half a keepalive late. Checking less often spares a large fleet."""
+        self._timer = self._loop.call_later(self._endpoint.keepalive_s / 8, self._keep_alive)
+        self._client.loop_misc()
+        self._write_rest_later()
+
+    def _on_connect(
+        self, client: Client, data: None, flags: object, code: ReasonCode, *_: object
+    ) -> None:
+        if code.is_failure:
+            raise RefusedError(str(code))
+        self._changed.set()
+
+    def _on_retry_in_mqtt_3_1(self, *_: object) -> None:
+        """Paho does not report that MQTT 3.1.1 was refused. It begins to connect again instead."""
+        raise RefusedError("Unsupported protocol version")
+
+    def _on_subscribe(
+        self, client: Client, data: None, id: int, granted: list[ReasonCode], *_: object
+    ) -> None:
+        if any(code.value == 0 for code in granted):  # QoS 1 was asked for
+            self._has_qos_1 = False
+        if id == self._awaited:
+            self._awaited, self._granted = None, granted
+            self._changed.set()
+
+    def _on_unsubscribe(self, client: Client, data: None, id: int, *_: object) -> None:
+        if id == self._awaited:
+            self._awaited = None
+            self._changed.set()
+
+    def _on_message(self, client: Client, data: None, message: MQTTMessage) -> None:
         if not message.retain or is_retained(message.topic):
             self._deliver(message.topic, bytes(message.payload))
 
-    def _on_publish(self, client: Any, userdata: Any, mid: int, *args: Any, **kwargs: Any) -> None:
-        """Acknowledgements come in order (MQTT-4.6.0-2), so the broker has dropped any before it.
+    def _on_publish(self, client: Client, data: None, id: int, *_: object) -> None:
+        """PUBACKs come in order (MQTT-4.6.0-2), so any that this one has passed will never come."""
+        while id in self._unacknowledged:
+            del self._unacknowledged[oldest := next(iter(self._unacknowledged))]
+            if oldest != id:
+                self._drops += 1
+                self._on_drop()
+        if not self._unacknowledged:
+            client.on_publish = None  # paho calls it at QoS 0 too, which doubles a message's cost
+        if self._drops >= MAX_DROPS:
+            self.abort()
 
-        Paho would keep those until its queue is full, and from then on send nothing.
-        """
-        unacknowledged = self._client._out_messages
-        while mid in unacknowledged and (oldest := next(iter(unacknowledged))) != mid:
-            del unacknowledged[oldest]
-            self._sample_every = 1
-            self.on_drop()
-
-    def _on_subscribe(
-        self, client: Any, userdata: Any, mid: int, granted: list[ReasonCode], *rest: Any
-    ) -> None:
-        self.subscribing = False
-        if any(code.value == 0 for code in granted):
-            self.qos = 0
-        super()._on_subscribe(client, userdata, mid, granted, *rest)
-
-    def _on_disconnect(self, *args: Any, **kwargs: Any) -> None:
-        if self._connected.done():
-            if not self._connected.cancelled():
-                super()._on_disconnect(*args, **kwargs)
-        elif not self._disconnected.done():
-            self._connected.set_exception(HungUpError())
-        for future in self._connected, self._disconnected:
-            future.add_done_callback(lambda done: done.cancelled() or done.exception())
-
-
-def _tcp_socket(sock: Any) -> socket.socket:
-    """A second handle on the socket that lies under TLS or a WebSocket. Close it after use."""
-    return socket.socket(fileno=os.dup(sock.fileno()))
+    def _on_socket_close(self, *_: object) -> None:
+        if self._fd is not None:
+            self._loop.remove_reader(self._fd)
+            self._loop.remove_writer(self._fd)
+            self._timer.cancel()
+            self._fd = None
+            self._changed.set()
 
 
 def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:

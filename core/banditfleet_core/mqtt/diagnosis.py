@@ -3,81 +3,91 @@
 import ssl
 from dataclasses import replace
 
-import aiomqtt
-from aiomqtt.exceptions import MqttConnectError
 from paho.mqtt.client import WebsocketConnectionError
 
-from banditfleet_core.mqtt.connection import Connection, HungUpError
+from banditfleet_core.mqtt.connection import Connection, DeniedError, HungUpError, RefusedError
 from banditfleet_core.mqtt.endpoint import ANY_CLIENT_ID, WEBSOCKET_PATH, Endpoint, Tls
 from banditfleet_core.protocol.topics import MACHINE_USER_PREFIX
 
 
-def explain(error: aiomqtt.MqttError, endpoint: Endpoint, user: str | None) -> tuple[str, bool]:
-    """Why connecting failed, and whether the broker refused, so that waiting will not help."""
-    broker = f"The broker at {endpoint.url}"
-    cause = error.__context__
-    if isinstance(error, MqttConnectError) and error.rc != "Server unavailable":
-        return f"{broker} {_refusal(error, endpoint, user)}", True
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        return (
-            f"{broker} has a certificate that cannot be trusted: "
-            f"{cause.verify_message.rstrip('.')}. {_certificate_fix(cause.verify_code)}"
-        ), True
-    if hung_up(error):
-        fixes = ["Its log should say why."]
-        if endpoint.websocket_path:
-            fixes.append(f"Check the path, {endpoint.websocket_path}.")
-        if endpoint.tls:
-            fixes.append(
-                "If it wants a client certificate, check BANDITFLEET_CERT_FILE and "
-                "BANDITFLEET_KEY_FILE."
-            )
-        return f"{broker} closed the connection without an answer. {' '.join(fixes)}", True
-    reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else error
-    return f"{broker} cannot be reached ({reason}). Start it, or check the address.", False
+def explain(error: OSError, endpoint: Endpoint, user: str | None) -> str:
+    """What went wrong in `Connection.open`, and how to fix it."""
+    if isinstance(error, DeniedError):
+        problem = (
+            f"denies this login the topic {error}. "
+            "Allow it in the broker's access list, or log in as its owner."
+        )
+    elif isinstance(error, ssl.SSLCertVerificationError):
+        problem = (
+            f"has a certificate that cannot be trusted: {error.verify_message.rstrip('.')}. "
+            f"{_certificate_fix(error.verify_code)}"
+        )
+    elif hung_up(error):
+        problem = f"closed the connection without an answer. {_hang_up_fix(endpoint)}"
+    elif is_refusal(error):
+        problem = _refused_login(str(error), endpoint, user)
+    else:
+        problem = f"cannot be reached ({error.strerror or error}). Start it, or check the address."
+    return f"The broker at {endpoint.url} {problem}"
 
 
-def hung_up(error: aiomqtt.MqttError) -> bool:
-    cause = error.__context__
-    return isinstance(error, HungUpError) or (
-        isinstance(cause, ssl.SSLError | ConnectionResetError | WebsocketConnectionError)
-        and not isinstance(cause, ssl.SSLCertVerificationError)
-    )
+def is_refusal(error: OSError) -> bool:
+    """Whether the broker is there and turned this client away, so that waiting will not help."""
+    if isinstance(error, RefusedError):
+        return str(error) != "Server unavailable"
+    return isinstance(error, DeniedError | ssl.SSLCertVerificationError) or hung_up(error)
+
+
+def hung_up(error: OSError) -> bool:
+    """Whether the other end closed the connection, or answered in another protocol."""
+    kinds = HungUpError, ConnectionResetError, ssl.SSLError, WebsocketConnectionError
+    return isinstance(error, kinds) and not isinstance(error, ssl.SSLCertVerificationError)
 
 
 async def wrong_scheme(endpoint: Endpoint) -> str | None:
     """If a port that hangs up answers under another scheme, say so. No password is sent."""
-    stranger = replace(endpoint.anonymous(), client_id=ANY_CLIENT_ID)
+    anonymous = replace(endpoint.anonymous(), client_id=ANY_CLIENT_ID)
     said = f"The broker at {endpoint.url} closed the connection without an answer. That port speaks"
     for path in None, endpoint.websocket_path or WEBSOCKET_PATH:
         for tls in None, endpoint.tls or Tls():
-            other = replace(stranger, tls=tls, websocket_path=path)
+            other = replace(anonymous, tls=tls, websocket_path=path)
             if other.scheme == endpoint.scheme:
                 continue
-            error = await _attempt(other)
-            if error is None or isinstance(error, MqttConnectError):
+            error = await _try_to_connect(other)
+            if error is None or isinstance(error, RefusedError):
                 speaks = f"{'WebSockets' if path else 'MQTT'} {'with' if tls else 'without'} TLS"
                 return f"{said} {speaks}, so use {other.scheme}://."
-            if isinstance(error.__context__, ssl.SSLCertVerificationError) and not endpoint.tls:
+            if isinstance(error, ssl.SSLCertVerificationError) and not endpoint.tls:
                 return f"{said} TLS, so use {endpoint.scheme}s://."
     return None
 
 
-async def _attempt(endpoint: Endpoint) -> aiomqtt.MqttError | None:
-    connection = Connection(endpoint, lambda topic, payload: None, will=None)
+async def _try_to_connect(endpoint: Endpoint) -> OSError | None:
+    connection = Connection(endpoint, deliver=lambda topic, payload: None)
     try:
-        async with connection:
-            return None
-    except aiomqtt.MqttError as error:
+        await connection.open([])
+    except OSError as error:
         return error
-    finally:
-        connection.abort()
+    await connection.close()
+    return None
 
 
-def _refusal(error: MqttConnectError, endpoint: Endpoint, user: str | None) -> str:
-    if error.rc == "Unsupported protocol version":
+def _hang_up_fix(endpoint: Endpoint) -> str:
+    fix = "Its log should say why."
+    if endpoint.websocket_path:
+        fix += f" Check the path, {endpoint.websocket_path}."
+    if endpoint.tls:
+        fix += (
+            " If it wants a client certificate, check BANDITFLEET_CERT_FILE and "
+            "BANDITFLEET_KEY_FILE."
+        )
+    return fix
+
+
+def _refused_login(reason: str, endpoint: Endpoint, user: str | None) -> str:
+    if reason == "Unsupported protocol version":
         return "does not accept MQTT 3.1.1, which banditfleet speaks. Allow that version on it."
-    if error.rc == "Client identifier not valid":  # also Mosquitto's answer to a long keepalive
+    if reason == "Client identifier not valid":  # also Mosquitto's answer to a long keepalive
         return (
             f"refused the client id {endpoint.client_id} or the keepalive of "
             f"{endpoint.keepalive_s} s. Set BANDITFLEET_CLIENT_ID or BANDITFLEET_KEEPALIVE_S to "
@@ -85,20 +95,20 @@ def _refusal(error: MqttConnectError, endpoint: Endpoint, user: str | None) -> s
         )
     who = f"the password for {user}" if user else "a login with no password"
     fix = "Check BANDITFLEET_USERNAME, and BANDITFLEET_PASSWORD or BANDITFLEET_PASSWORD_FILE."
-    if endpoint.tls and endpoint.tls.ca:
+    if endpoint.tls and endpoint.tls.ca:  # only a device file gives that
         fix = "Enroll the device again, and check that the scenario has its id."
     elif user and user.startswith(MACHINE_USER_PREFIX):
         fix += " Mosquitto also refuses a machine that is not in the fleet."
-    if error.rc == "Not authorized":
+    if reason == "Not authorized":
         fix += (
             " A broker that admits only some client ids says the same: see BANDITFLEET_CLIENT_ID."
         )
-    return f"refused {who} ({error.rc}). {fix}"
+    return f"refused {who} ({reason}). {fix}"
 
 
 def _certificate_fix(code: int) -> str:
     """`code` is one of OpenSSL's X509_V_ERR_ numbers."""
-    if code in (62, 64):  # the host's name, or its address
+    if code in (62, 64):  # the host's name or address is not on the certificate
         return (
             "Use a host name that is on it. For a broker of banditfleet's, enroll the device with "
             "this URL in --broker, and restart the broker."

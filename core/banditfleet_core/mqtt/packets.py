@@ -1,11 +1,10 @@
 """MQTT 3.1.1's framing (section 2.2) and its PUBLISH packet (section 3.3).
 
-Nearly all traffic is PUBLISH, and paho and amqtt each spend more on one than a machine spends on
-answering it. So the link and the embedded broker pass those by, and leave them all other packets.
+For code that stands between a client and its broker, and must see each packet whole: the embedded
+broker's sockets, and the relay that applies a link's faults.
 """
 
 PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = range(0x30, 0x80, 0x10)
-PINGREQ, PINGRESP = 0xC0, 0xD0
 TYPE, QOS, RETAIN = 0xF0, 0x06, 0x01  # the parts of a packet's first byte
 
 CHUNK_BYTES = 64 * 1024
@@ -19,6 +18,7 @@ class PacketError(ConnectionError):
 
 
 def frame(first: int, body: bytes) -> bytes:
+    """A whole packet: its first byte, the length of its body, and the body."""
     header, length = [first], len(body)
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
@@ -27,7 +27,7 @@ def frame(first: int, body: bytes) -> bytes:
 
 
 def publish(topic: str, payload: bytes, id: bytes = b"", *, retain: bool = False) -> bytes:
-    """It is at QoS 1 if it has an id, of two bytes, and otherwise at QoS 0."""
+    """A PUBLISH packet. It is at QoS 1 if it is given an id, of two bytes, and else at QoS 0."""
     name = topic.encode()
     body = b"".join((len(name).to_bytes(2), name, id, payload))
     return frame(PUBLISH | bool(id) << 1 | retain, body)
@@ -50,7 +50,7 @@ def parse_publish(first: int, body: bytes) -> tuple[str, bytes, bytes]:
 
 
 class Packets:
-    """Cuts a stream into packets. One over `max_bytes` is refused as soon as its length is in."""
+    """Cuts a stream into packets. One over `max_bytes` is refused before its body has come."""
 
     def __init__(self, max_bytes: int = _LONGEST_BODY) -> None:
         self.max_bytes = max_bytes

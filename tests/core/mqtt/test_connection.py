@@ -51,7 +51,7 @@ def _hasty_and_as_strict_as_python_3_13(monkeypatch):
         return context
 
     monkeypatch.setattr(ssl, "create_default_context", strict)
-    monkeypatch.setattr("banditfleet_core.mqtt.link._REFUSALS", 2)
+    monkeypatch.setattr("banditfleet_core.mqtt.link.MAX_REFUSALS", 2)
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +89,18 @@ async def test_a_programs_relay_reaches_a_broker_of_each_scheme(site, monkeypatc
     broker = endpoint(f"{scheme}://localhost:{site.ports[scheme]}", "agent")
     async with Relay(broker, Wire(Impairment(duplicate=1))) as relay:
         assert await echoes(relay.url)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+async def test_a_burst_of_small_messages_arrives_whole(site, monkeypatch, scheme):
+    monkeypatch.setenv("BANDITFLEET_CA_FILE", site.ca_file)
+    sent, heard = [("topic", b"%d" % number) for number in range(200)], []
+    way_in = endpoint(f"{scheme}://localhost:{site.ports[scheme]}", "agent")
+    async with connected(way_in, ["topic"], 60) as link, asyncio.timeout(60):
+        link.post_all(sent)
+        while len(heard) < len(sent):
+            heard += await link.receive(60)
+    assert sorted(heard) == sorted(sent)
 
 
 async def test_a_websocket_link_can_be_cut_and_healed(site):

@@ -1,6 +1,7 @@
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+import time
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import pytest
 
@@ -11,9 +12,10 @@ from banditfleet_core.mqtt.endpoint import endpoint
 from banditfleet_core.mqtt.link import Link, connected
 from banditfleet_core.protocol.topics import AGENT_USER, agent_topic
 from tests.support.brokers import Broker, free_port
-from tests.support.clients import client
+from tests.support.clients import client, packet, text
 
 TOPIC = agent_topic("lab")
+CONNACK = packet(0x20, b"\0\0")
 log = logging.getLogger("test")
 
 
@@ -24,6 +26,20 @@ async def echo(link, payload):
             link.post(TOPIC, payload)
             if (TOPIC, payload) in await link.receive(0.05):
                 return
+
+
+@asynccontextmanager
+async def fake_broker(logins):
+    """It reads each login, and puts the connection's reader and writer into the queue."""
+
+    async def accept(reader, writer):
+        stack.callback(writer.close)
+        await reader.read(1024)
+        logins.put_nowait((reader, writer))
+
+    async with await asyncio.start_server(accept, "127.0.0.1", 0) as server:
+        with ExitStack() as stack:
+            yield endpoint(f"mqtt://127.0.0.1:{server.sockets[0].getsockname()[1]}", AGENT_USER)
 
 
 async def test_it_subscribes_again_after_the_broker_restarts(broker_kind):
@@ -55,7 +71,7 @@ async def test_it_gives_up_on_an_absent_broker_and_says_where_it_looked():
 
 
 async def test_it_gives_up_on_a_broker_that_hangs_up_at_each_message(monkeypatch):
-    monkeypatch.setattr("banditfleet_core.mqtt.link._FLAPS", 3)
+    monkeypatch.setattr("banditfleet_core.mqtt.link.MAX_FLAPS", 3)
     with Broker("embedded") as broker:
         async with Link(broker.endpoint(AGENT_USER), [TOPIC], log=log) as link:
             with pytest.raises(RunError, match="keeps closing the connection"):
@@ -85,7 +101,7 @@ async def test_each_wait_has_its_own_length_whatever_came_before():
 async def test_all_messages_arrive_before_the_goodbye_and_a_sample_at_qos_1(
     broker_kind, monkeypatch
 ):
-    monkeypatch.setattr("banditfleet_core.mqtt.link._GOODBYE_S", 60)
+    monkeypatch.setattr("banditfleet_core.mqtt.connection.GOODBYE_S", 60)
     with Broker(broker_kind) as broker:
         async with client(broker, AGENT_USER) as listener:
             await listener.subscribe(TOPIC, 1)
@@ -107,27 +123,64 @@ async def test_a_burst_that_fills_the_socket_arrives_whole_and_in_order():
             while len(heard) < len(sent):
                 heard += (payload for _, payload in await link.receive(60))
             # A socket that is still watched for room would keep the loop spinning.
-            socket = link._connection._client.socket()
-            assert not asyncio.get_running_loop().remove_writer(socket.fileno())
+            began = time.thread_time()
+            assert await link.receive(0.2) == []
+            assert time.thread_time() - began < 0.02
     assert heard == sent
 
 
 async def test_a_process_logs_in_only_a_few_at_a_time(monkeypatch):
-    monkeypatch.setattr("banditfleet_core.mqtt.link._AT_ONCE", 3)
-    opening, crowds, real = set(), [], Link._open
+    monkeypatch.setattr("banditfleet_core.mqtt.link.LOGINS_AT_ONCE", 3)
+    waiting = asyncio.Queue()
+    async with fake_broker(waiting) as way_in, AsyncExitStack() as stack, asyncio.timeout(60):
+        links = [await stack.enter_async_context(Link(way_in, [], log=log)) for _ in range(9)]
+        for _ in range(3):
+            writers = [(await waiting.get())[1] for _ in range(3)]
+            assert await links[-1].receive(0.05) == []
+            assert waiting.empty()
+            for writer in writers:
+                writer.write(CONNACK)
+        while not links[-1].up:
+            await links[-1].receive(60)
+        for link in links:
+            link.cut()
 
-    async def counted(link, connection):
-        opening.add(link)
-        crowds.append(len(opening))
-        await real(link, connection)
-        opening.remove(link)
 
-    monkeypatch.setattr(Link, "_open", counted)
-    with Broker("embedded") as broker:
-        links = [Link(broker.endpoint(AGENT_USER), [TOPIC], log=log) for _ in range(10)]
-        async with AsyncExitStack() as stack:
-            for link in links:
-                await stack.enter_async_context(link)
-            for link in links:
-                await echo(link, b"here")
-    assert max(crowds) == 3
+async def test_dropped_messages_are_counted_and_not_kept_for_ever(monkeypatch):
+    monkeypatch.setattr("banditfleet_core.mqtt.connection.MAX_DROPS", 4)
+    logins = asyncio.Queue()
+    async with (
+        fake_broker(logins) as way_in,
+        Link(way_in, [], log=log) as link,
+        asyncio.timeout(60),
+    ):
+        reader, writer = await logins.get()
+        writer.write(CONNACK)
+        await link.receive(60)
+        for dropped, watched in (2, True), (4, False):  # after a drop, all go at QoS 1 unasked
+            link.post_all([("t", b"")] * 3, watched=watched)
+            last_id = (await reader.readexactly(3 * len(packet(0x32, text("t") + b"id"))))[-2:]
+            writer.write(packet(0x40, last_id))
+            while link.dropped < dropped:
+                await link.receive(0.01)
+            assert link.dropped == dropped
+        assert await reader.read() == b""
+        await logins.get()
+
+
+@pytest.mark.parametrize(
+    "garbage", [packet(0x30, b"\0\1\xff"), packet(0x30, b"\xff"), packet(0x90), packet(0xF0)]
+)
+async def test_it_connects_again_after_what_is_not_mqtt(garbage):
+    logins = asyncio.Queue()
+    async with (
+        fake_broker(logins) as way_in,
+        Link(way_in, [], log=log) as link,
+        asyncio.timeout(60),
+    ):
+        for answer in garbage, packet(0x30, text("t") + b"fine"):
+            _, writer = await logins.get()
+            writer.write(CONNACK + answer)
+        while ("t", b"fine") not in await link.receive(60):
+            pass
+        link.cut()
