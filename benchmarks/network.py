@@ -44,7 +44,7 @@ def cpu_s() -> float:
 class Played(NamedTuple):
     summary: Summary
     rounds_s: float  # CPU time from when all are online to the last round
-    whole_s: float  # and with the start and the end
+    whole_s: float  # CPU time with the start and the end included
     lost: int  # connections
 
 
@@ -127,6 +127,18 @@ async def a_thousand_machines() -> None:
     at_most("1,000 machines: time per pull against 100", large_s / small_s, 2, detail)
 
 
+async def a_thousand_logins() -> None:
+    """It shows any work that the embedded broker does for all clients at each one's login."""
+    plan = large_fleet(1_000, 2)
+    embedded_s, mosquitto_s = [
+        (await play(plan, broker, processes=4)).whole_s for broker in ("embedded", "mosquitto")
+    ]
+    measure = "1,000 machines: start and end, embedded against Mosquitto"
+    at_most(
+        measure, embedded_s / mosquitto_s, 2, f"{embedded_s:.1f} and {mosquitto_s:.1f} s of CPU"
+    )
+
+
 async def ten_thousand_machines() -> None:
     await play_without_a_fault(10_000, 256)
 
@@ -135,6 +147,7 @@ PARTS = {
     "speed": speed,
     "200": two_hundred_processes,
     "1000": a_thousand_machines,
+    "logins": a_thousand_logins,
     "10000": ten_thousand_machines,
 }
 

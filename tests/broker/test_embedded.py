@@ -11,7 +11,7 @@ import pytest
 from banditfleet_broker import embedded
 from banditfleet_core.mqtt.credentials import new_secret
 from banditfleet_core.protocol import quota
-from banditfleet_core.protocol.topics import machine_topic
+from banditfleet_core.protocol.topics import agent_topic, fleet_topic, machine_topic
 from tests.support.clients import client, log_in, next_payload, packet, text, wait_for_hang_up
 
 REPORT = machine_topic("f", "a", "report")
@@ -129,3 +129,19 @@ async def test_subscribing_again_takes_the_new_qos(broker):
             await machine.publish(REPORT, str(qos), qos=1)
             message = await anext(machine.messages)
             assert (message.payload, message.qos) == (b"%d" % qos, qos)
+
+
+async def test_every_will_reaches_every_subscriber_when_many_clients_die_together(broker):
+    topic = fleet_topic("f", "status")
+    async with client(broker, "viewer") as one, client(broker, "viewer") as other:
+        await one.subscribe(topic, 1)
+        await other.subscribe(fleet_topic(None, "status"), 1)
+        wires = []
+        for number in range(20):
+            wires.append(await asyncio.to_thread(log_in, broker, "agent", will=(topic, "gone")))
+            wires[-1].sendall(packet(0x82, b"\0\1" + text(agent_topic(str(number))) + b"\1"))
+            await asyncio.to_thread(wires[-1].recv, 5)
+        for wire in wires:
+            wire.close()
+        for viewer in one, other:
+            assert [await next_payload(viewer) for _ in wires] == [b"gone"] * len(wires)

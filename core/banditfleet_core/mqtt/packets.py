@@ -5,6 +5,7 @@ broker's sockets, and the relay that applies a link's faults.
 """
 
 PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = range(0x30, 0x80, 0x10)
+SUBSCRIBE, SUBACK, UNSUBSCRIBE, UNSUBACK = range(0x80, 0xC0, 0x10)
 TYPE, QOS, RETAIN = 0xF0, 0x06, 0x01  # the parts of a packet's first byte
 
 CHUNK_BYTES = 64 * 1024
