@@ -67,7 +67,7 @@ class RecentRewards:
             self._older, self._newer, self._copied_at = self._newer, totals, agent.round
 
     def best(self) -> tuple[str, float] | tuple[None, None]:
-        """The best arm of late, and its mean reward S/T.
+        """The arm with the best recent rewards, and their mean S/T.
 
         Arms are ranked by S/T − 1/√T, so that a few lucky pulls cannot win. Convicted machines are
         left out. So are those on probation, whose recent rewards may be from before the repair.

@@ -1,4 +1,4 @@
-"""Covert best-arm identification (Chang and Bloch). See docs/guides/covert.md.
+"""Covert best-arm identification (Chang and Bloch). See docs/internals/covert.md.
 
     strategy     decides when to pull, which arm, and when to stop. Start reading here.
     ledger       counts the steps, and how much they have shown the warden

@@ -14,7 +14,7 @@ from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.events import Back, Event, Unreachable
 from banditfleet_agent.settings import Timing
 from banditfleet_core.errors import RunError
-from banditfleet_core.protocol.messages import Answer, Hello, Policy, PullRequest, Reading
+from banditfleet_core.protocol.messages import Hello, Policy, PullRequest, Reading
 from banditfleet_core.streams import machine_seed
 
 _MACHINE = 0  # the dispatcher's number for the run's only machine
@@ -76,7 +76,7 @@ class CovertCoordinator:
 
     @property
     def recorded(self) -> Ledger:
-        """The ledger without the pull that is still to be made, which the strategy's includes."""
+        """The ledger of the pulls already made. The strategy's own also counts the next pull."""
         return self.strategy.ledger if self.finished else self._ledger_at_last_pull
 
     @property
@@ -112,7 +112,7 @@ class CovertCoordinator:
             arm=self.strategy.arm,
         )
         timeout_s = min(self._timing.deadline_s, self._timing.start_timeout_s)
-        self.dispatcher.ask(_MACHINE, request, _accept_any, timeout_s, now)
+        self.dispatcher.ask(_MACHINE, request, lambda reading: None, timeout_s, now)
         return math.inf
 
     def _next_pull_at(self, now: float) -> float:
@@ -165,7 +165,3 @@ class CovertCoordinator:
 
     def _write_event(self, event_type: type[Event], text: str) -> None:
         self._journal.write_events([event_type(self.recorded.steps, self._machine, text)])
-
-
-def _accept_any(reading: Answer) -> None:
-    """A reading that could be decoded needs no further check."""

@@ -34,7 +34,7 @@ _MOST_TRIALS, _FEWEST_TRIALS = 2_000, 20
 _TRAINING_PULLS = 20_000_000
 _PERIODS = 60
 _BIN_WIDTH = 0.25  # rounding readings to this loses 0.5% of the signal's information
-_TAIL = 5.0  # the bins reach this many standard deviations past the means; the outer two are open
+_TAIL = 5.0  # the bins reach this many standard deviations past the means
 _ROC_POINTS = 101
 
 
