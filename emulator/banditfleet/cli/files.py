@@ -68,11 +68,11 @@ def compose(
     """
     from banditfleet.runtime.brokers import COMPOSE_ENROLL
     from banditfleet.runtime.compose import PublicAddress, write_project
-    from banditfleet.scenario.loading import check_classes
+    from banditfleet.scenario.loading import check_own_code
 
     address = None if publish is None else PublicAddress.parse(publish)
     plan = load_plan(scenario, seed, settings)
-    check_classes(plan)
+    check_own_code(plan)
     write_project(plan, out, address)
     for note in plan.trace.notes if plan.trace else ():
         typer.echo(note, err=True)

@@ -144,7 +144,7 @@ def machine(
 
     from banditfleet.runtime.children import allow_open_files, collect_rarely
     from banditfleet.runtime.machines import machine_services, machine_spec, serve_all
-    from banditfleet.scenario.loading import check_classes
+    from banditfleet.scenario.loading import check_own_code
     from banditfleet_core.mqtt.endpoint import refuse_one_client_id
     from banditfleet_core.protocol.topics import DEFAULT_FLEET
     from banditfleet_core.service_log import log_to
@@ -153,7 +153,7 @@ def machine(
     specs = [machine_spec(plan, id, broker) for id in dict.fromkeys(ids)]
     if len(specs) > 1:
         refuse_one_client_id()
-    check_classes(plan)
+    check_own_code(plan)
     allow_open_files(len(specs))
     collect_rarely()
     log_to(logging.StreamHandler())

@@ -24,7 +24,7 @@ from banditfleet.runtime.machines import machine_spec, machines_job
 from banditfleet.runtime.programs import check_command, program_spec, relay_job, wire_of
 from banditfleet.runtime.supervisor import Died, RunOverError, Supervisor
 from banditfleet.scenario.faults import Fault, Outages, fault_event
-from banditfleet.scenario.loading import check_classes
+from banditfleet.scenario.loading import check_own_code
 from banditfleet.scenario.plans import Plan
 from banditfleet.updates import Notice, Observer, Update, ignore
 from banditfleet_agent.coordinator import RunUntil
@@ -66,7 +66,7 @@ class Launch:
     ) -> None:
         if processes is not None and processes < 1:
             raise InputError(f"processes is {processes}. Give 1 or more.")
-        check_classes(plan)
+        check_own_code(plan)
         for id, program in plan.programs.items():
             if not program.is_container:
                 check_command(f"machines.{id}.command", program)

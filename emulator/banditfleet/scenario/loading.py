@@ -115,7 +115,7 @@ def parse_noise(text: str) -> Noise:
         raise InputError(f"noise: {error}") from None
 
 
-def check_classes(plan: Plan, *, dry_runs: bool = True) -> None:
+def check_own_code(plan: Plan, *, dry_runs: bool = True) -> None:
     """Import the user's classes and files and try them out, to find a mistake before a run starts.
 
     What they print goes to standard error, so that it cannot end up in the output of `--json`.

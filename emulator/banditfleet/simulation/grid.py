@@ -19,7 +19,7 @@ from rich.console import RenderableType
 
 from banditfleet.scenario.documents import plain
 from banditfleet.scenario.errors import ScenarioError
-from banditfleet.scenario.loading import check_classes, load
+from banditfleet.scenario.loading import check_own_code, load
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.estimates import Estimate
 from banditfleet.tasks import task_names, task_part
@@ -207,7 +207,7 @@ def lay_out(
         if cell.task_name != base.task_name:
             raise InputError("--vary task: a sweep has one task. Run one sweep for each.")
         # A class could crash this process, so the workers that play it make its dry runs.
-        check_classes(cell, dry_runs=task.is_compiled(cell))
+        check_own_code(cell, dry_runs=task.is_compiled(cell))
         shared: dict[str, Any] = {"settings": settings, "seed": cell.seed, "digest": _digest(cell)}
         placed = task.placements(cell) if universal and task.placements else [cell]
         for placement, plan in enumerate(placed):

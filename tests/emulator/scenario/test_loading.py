@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from banditfleet.scenario.faults import Fault
-from banditfleet.scenario.loading import check_classes, load, parse_noise
+from banditfleet.scenario.loading import check_own_code, load, parse_noise
 from banditfleet.tasks.fleet.scenario.plan import Expect
 from banditfleet_core.errors import InputError
 from banditfleet_machines.noise import Noise
@@ -184,7 +184,7 @@ def test_a_saved_or_pickled_plan_is_the_same_plan(example, tmp_path):
     saved = load(plan.save(tmp_path))
     assert saved == plan == pickle.loads(pickle.dumps(plan))
     assert getattr(saved, "agent", None) == getattr(plan, "agent", None)
-    check_classes(saved)
+    check_own_code(saved)
 
 
 def test_loading_runs_no_code_of_the_users(tmp_path, monkeypatch):
@@ -192,7 +192,7 @@ def test_loading_runs_no_code_of_the_users(tmp_path, monkeypatch):
     Path("loud.py").write_text("raise ValueError('imported')")
     plan = fleet(policy={"name": "loud:Policy"})
     with pytest.raises(InputError, match="imported"):
-        check_classes(plan)
+        check_own_code(plan)
 
 
 def test_noise_on_the_command_line():

@@ -143,7 +143,7 @@ class FleetRun:
 
     def check_premise(self, unsaved: Iterable[Event]) -> Premise | None:
         """It goes by the record, so that a resumed run tells of each breach exactly once."""
-        if not premise.applies(self._plan):
+        if not premise.applies(self._plan.agent):
             return None
         events = [*self._standing_events(), *unsaved]
         injected = premise.injections(events)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import banditfleet
 from banditfleet import InputError, RunError
 from banditfleet.cli import app
-from banditfleet.scenario.loading import check_classes, load
+from banditfleet.scenario.loading import check_own_code, load
 from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.policies import ct_ucb
@@ -118,7 +118,7 @@ def cli(*arguments):
 
 def played(path):
     plan = load(path)
-    check_classes(plan)
+    check_own_code(plan)
     [summary] = simulate_seeds(plan, [plan.seed])
     assert summary == inprocess.play(plan)
     return summary
@@ -328,7 +328,7 @@ def test_an_attack_knows_the_round_and_its_last_reward(tmp_path):
 def test_a_file_of_the_wrong_form_is_refused(tmp_path, source, complaint):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(InputError, match=complaint):
-        check_classes(load(scenario(tmp_path, policy={"name": "mine.py"})))
+        check_own_code(load(scenario(tmp_path, policy={"name": "mine.py"})))
 
 
 @pytest.mark.parametrize(
@@ -380,4 +380,4 @@ def test_a_mistake_in_a_file_is_named(tmp_path, line, kind, complaint):
 )
 def test_a_mistake_in_the_scenario_is_found_before_a_run(folder, machine, keys, complaint):
     with pytest.raises(InputError, match=complaint):
-        check_classes(load(scenario(folder, machine, h=1, **keys)))
+        check_own_code(load(scenario(folder, machine, h=1, **keys)))

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from banditfleet import run, simulate, verify
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.testing.fleet import PremiseWarning
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.comparison.peers import seat_peers
@@ -62,17 +61,17 @@ def injected(*noises):
     ],
 )
 def test_a_scenario(scenario, breach):
-    assert premise.breach(load(scenario)) == breach
+    assert load(scenario).breach() == breach
 
 
 def test_no_key_is_offered_where_none_would_help():
-    breach = premise.breach(load(fleet(STUCK, STUCK, FLAKY, h=2)))
+    breach = load(fleet(STUCK, STUCK, FLAKY, h=2)).breach()
     assert breach.endswith("exclusion.honest covers that, so keep more machines honest.")
 
 
 def test_a_panel_is_swayed_by_fewer_liars():
     def breach(size):
-        return premise.breach(load(fleet(*[STUCK] * 5, size=size, exclusion={"honest": 10})))
+        return load(fleet(*[STUCK] * 5, size=size, exclusion={"honest": 10})).breach()
 
     assert breach(64) is None
     assert breach(80).endswith("set exclusion.honest = 15.")  # 15 of 80 are 6 of 32
@@ -87,7 +86,7 @@ def test_a_panel_is_swayed_by_fewer_liars():
     ],
 )
 def test_which_failing_sensors_falsify(noise, breach):
-    assert premise.breach(load(fleet(h=1)), injected(noise)) == breach
+    assert load(fleet(h=1)).breach(injected(noise)) == breach
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_which_failing_sensors_falsify(noise, breach):
 )
 def test_honest_machines_with_their_own_arms(arms, exclusion, words):
     machines = [{"id": "node", "count": 3}, {"id": "other", "arms": arms}]
-    breach = premise.breach(load(small(machines=machines, exclusion=exclusion)))
+    breach = load(small(machines=machines, exclusion=exclusion)).breach()
     assert breach.endswith(words) if words else breach is None
 
 
@@ -118,21 +117,21 @@ def test_it_breaks_when_the_liars_make_up_the_agents_own_quorum(size, honest):
     state = new_state(plan(0).agent, agent.evidence, agent.roster)
     seat_peers(state)
     needed = int(state.quorum[0]["trailing"])
-    assert premise.breach(plan(needed - 1)) is None
-    assert "enough to convict" in premise.breach(plan(needed))
+    assert plan(needed - 1).breach() is None
+    assert "enough to convict" in plan(needed).breach()
 
 
 def test_a_cure_counts_only_if_it_comes_before_the_machine_turns():
     plan = load(fleet(h=1))
-    assert premise.breach(plan, injected(STUCK, {})) == ONE_LIAR
-    assert premise.breach(plan, injected(STUCK | {"after": 100}, {})) is None
+    assert plan.breach(injected(STUCK, {})) == ONE_LIAR
+    assert plan.breach(injected(STUCK | {"after": 100}, {})) is None
 
 
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from([STUCK, FLAKY]), max_size=6), st.integers(1, 7))
 def test_the_fix_that_is_named_restores_the_premise(noises, honest):
     def breach(honest):
-        return premise.breach(load(fleet(*noises, size=7, exclusion={"honest": honest})))
+        return load(fleet(*noises, size=7, exclusion={"honest": honest})).breach()
 
     if fix := re.search(r"set exclusion.honest = (\d)", breach(honest) or ""):
         assert breach(int(fix[1])) is None

@@ -4,7 +4,7 @@ import pytest
 
 import banditfleet
 from banditfleet import InputError, RunError
-from banditfleet.scenario.loading import check_classes, load
+from banditfleet.scenario.loading import check_own_code, load
 from tests.support.commands import write
 
 HEAD = "import functools, itertools, random, time\nimport numpy as np\n"
@@ -62,7 +62,7 @@ def scenario(folder, role, step, *, create="pass", top="", rounds=5_000):
 )
 def test_a_draw_or_a_global_that_escapes_the_seed_is_refused(tmp_path, role, top, step, complaint):
     with pytest.raises(InputError, match=complaint):
-        check_classes(load(scenario(tmp_path, role, step, top=top)))
+        check_own_code(load(scenario(tmp_path, role, step, top=top)))
 
 
 @pytest.mark.parametrize("role", ["policy class", "attack class"])
@@ -77,7 +77,7 @@ def test_a_draw_or_a_global_that_escapes_the_seed_is_refused(tmp_path, role, top
 )
 def test_an_object_that_a_restart_would_change_is_refused(tmp_path, role, create, step, complaint):
     with pytest.raises(InputError, match=complaint):
-        check_classes(load(scenario(tmp_path, role, step, create=create)))
+        check_own_code(load(scenario(tmp_path, role, step, create=create)))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_an_object_that_a_restart_would_change_is_refused(tmp_path, role, create
 )
 def test_a_sound_class_is_played(tmp_path, top, create, step):
     path = scenario(tmp_path, "policy class", step, create=create, top=top, rounds=400)
-    check_classes(load(path))
+    check_own_code(load(path))
     assert banditfleet.simulate(path).runs[0].pulls == 800
 
 
@@ -113,7 +113,7 @@ class Inheriting(Counting):
 def test_an_installed_class_that_counts_in_its_class_is_refused(tmp_path, name):
     path = scenario(tmp_path, "policy class", "return 0")
     with pytest.raises(InputError, match=r"changes .*Counting\.calls"):
-        check_classes(load(path, overrides={"policy.name": f"{__name__}:{name}"}))
+        check_own_code(load(path, overrides={"policy.name": f"{__name__}:{name}"}))
 
 
 @pytest.mark.parametrize("role", ["policy class", "policy file"])

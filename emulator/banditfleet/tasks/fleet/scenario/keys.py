@@ -65,10 +65,14 @@ class PolicyKeys(_PolicySettings):
         alias="lambda",
         ge=0,
         le=1e6,
-        description="λ in ct-ucb's corruption budget λ·n^α·ln n. 0.25; 2 under the paper's rules.",
+        description="λ in ct-ucb's corruption budget λ·n^α·ln n. "
+        "Default: 0.25, or 2 under the paper's rules.",
     )
     alpha: float | None = Field(
-        None, ge=0, le=1, description="α in that budget. 0; 0.5 under the paper's rules."
+        None,
+        ge=0,
+        le=1,
+        description="α in that budget. Default: 0, or 0.5 under the paper's rules.",
     )
     exploration: float | None = Field(
         None, ge=0, le=1e12, description="The index's constant, in place of the policy's own."
@@ -88,29 +92,33 @@ class ExclusionKeys(Table):
         None, description="Your own rules' files, which are tried after the calibrated rules."
     )
     delta: float = Field(
-        0.01, ge=1e-100, lt=1, description="The most chance of any verdict on an honest machine."
+        0.01,
+        ge=1e-100,
+        lt=1,
+        description="The highest chance that any honest machine gets a verdict.",
     )
     check_every: Batch = Field(64, description="The rounds between two checks.")
     honest: Machines | None = Field(
         None,
         description="The least number of honest machines. "
-        "h; a majority with a device or in_order, or with noise that falsifies rewards.",
+        "Default: h, or a majority with a device, in_order, or noise that falsifies rewards.",
     )
     same_arms: bool | None = Field(
         None,
         description="Honest machines agree arm by arm. "
-        "true; false with a trace of two or more arms, or machines with their own arms.",
+        "Default: true, except with a trace of two or more arms, or machines with their own arms.",
     )
     tolerance: float | None = Field(
         None,
         ge=0,
         le=1,
-        description="How far honest machines' means may differ. 0; 0.05 with a trace or a device.",
+        description="How far honest machines' means may differ. "
+        "Default: 0, or 0.05 with a trace or a device.",
     )
     allow_drift: bool | None = Field(
         None,
         description="Allow for means that change alike on all machines. "
-        "false; true with [[drift]], a device or in_order.",
+        "Default: true with [[drift]], a device or in_order, and otherwise false.",
     )
     readmit_after: Round | None = Field(
         None,
@@ -118,13 +126,13 @@ class ExclusionKeys(Table):
         "each further one. Left out: only when asked.",
     )
     eta_factor: float | None = Field(
-        None, gt=0, le=1e6, description="The factor in η, under the paper's rules. 4, as printed."
+        None, gt=0, le=1e6, description="The factor in η, under the paper's rules. Default: 4."
     )
     zeta_factor: float | None = Field(
-        None, ge=0, le=1e6, description="The factor in ζ, under the paper's rules. 4, as printed."
+        None, ge=0, le=1e6, description="The factor in ζ, under the paper's rules. Default: 4."
     )
     lines: list[Literal[12, 13, 15, 18]] | None = Field(
-        None, description="The lines that exclude, under the paper's rules. All four, as printed."
+        None, description="The lines that exclude, under the paper's rules. Default: all four."
     )
 
 
@@ -133,11 +141,15 @@ class MachineKeys(Table):
 
     id: Name = Field(description="The machine's name.")
     count: Machines | None = Field(None, description="Makes a group: id-1, id-2 and so on.")
-    arms: Means | None = Field(None, description="Its own means, in place of the fleet's.")
-    policy: PolicyKeys | None = Field(None, description="Its own, in place of the fleet's.")
+    arms: Means | None = Field(None, description="This machine's means, in place of the fleet's.")
+    policy: PolicyKeys | None = Field(
+        None, description="This machine's policy, in place of the fleet's."
+    )
     noise: Noise | None = Field(None, description="What is wrong with it. Left out: nothing.")
     link: Impairment | None = Field(None, description="Degrades its messages, both ways.")
-    device: bool = Field(False, description="Real hardware: waited for, not started.")
+    device: bool = Field(
+        False, description="Real hardware, which the run waits for and does not start."
+    )
     command: Annotated[list[Argument], Field(min_length=1)] | None = Field(
         None, description="Makes it a device that the run starts: a program and its arguments."
     )
@@ -196,9 +208,9 @@ class ExpectKeys(Table):
         description="These machines or groups end active. "
         "Left out: no machine ends silent without a fault to explain it.",
     )
-    max_regret: float | None = Field(None, description="The most regret.")
+    max_regret: float | None = Field(None, description="The highest regret that passes.")
     max_missed: Annotated[int, Field(ge=0), WHOLE] | None = Field(
-        None, description="The most missed pulls."
+        None, description="The most pulls that may be missed."
     )
     caught_within: dict[Name, Round] | None = Field(
         None, description="By machine or group: the most rounds from turning faulty to exclusion."
@@ -209,13 +221,15 @@ class ExpectKeys(Table):
 
 
 class ColumnKeys(Table):
-    """The headings of a trace's columns. Those left out are found."""
+    """The headings of a trace's columns. Any that you leave out are detected."""
 
     machine: str | None = Field(None, description="Names each row's machine.")
     arm: str | None = Field(None, description="Names its arm. With no such column there is one.")
     reward: str | None = Field(None, description="Holds the measurement.")
     time: str | None = Field(
-        None, description='For in_order. "Date+Time" joins two; "day-first" reads 01/02 so.'
+        None,
+        description='For in_order. "Date+Time" joins two columns. '
+        '"day-first" reads 01/02 as 1 February.',
     )
     time_format: str | None = Field(
         None, description='For unusual times: their strptime codes, such as "%y/%m/%d %H:%M".'
@@ -264,7 +278,7 @@ class FleetKeys(TaskKeys):
     )
     in_order: bool = Field(False, description="Replay the trace through time.")
     batch: Batch | None = Field(
-        None, description="The most rounds in one message. check_every; 1 if round_s is set."
+        None, description="The most rounds in one message. Default: check_every, or 1 with round_s."
     )
     read_s: float = Field(
         Timing.read_s, ge=0, le=DAY_S, description="Added to a device's deadline for each pull."

@@ -1,27 +1,29 @@
-"""A fleet's plan: its machines, its agent's settings, and what the run is expected to come to."""
+"""A fleet's plan, and how it may change when a stopped run is resumed."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from functools import partial
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Change, Plan
-from banditfleet.tasks.fleet.scenario import changes, premise, repeatability
+from banditfleet.tasks.fleet.scenario import premise, repeatability
 from banditfleet_agent.comparison.changes import following
 from banditfleet_agent.comparison.state import user_rules
 from banditfleet_agent.dispatcher import RESENDS_PER_DEADLINE
-from banditfleet_agent.events import Convicted, Event, Injected
-from banditfleet_agent.settings import AgentSettings
+from banditfleet_agent.events import Convicted, Event, Injected, ScenarioChanged
+from banditfleet_agent.settings import AgentSettings, Timing
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.impairment import Impairment
-from banditfleet_core.names import listing
+from banditfleet_core.names import listing, members
 from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
 from banditfleet_machines.machine import Player
 
 _NEGLIGIBLE_MISSES = 0.001  # deadlines that one link is expected to miss in a run
+_MAY_CHANGE = "rounds", "batch", *(each.name for each in fields(Timing))
+_MAY_CHANGE_WITH_DEVICES = "machines", "faults", "h", "exclusion.honest"  # when one comes or goes
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +78,7 @@ class FleetPlan(Plan):
 
     @property
     def is_endless(self) -> bool:
-        """It has no `rounds`. Its agent and its machines go by the protocol's last round."""
+        """Whether it has no `rounds`. Its agent and machines then use the protocol's limit."""
         return "rounds" not in self.resolved
 
     @property
@@ -85,7 +87,7 @@ class FleetPlan(Plan):
         return not any(plan.devices for _, plan in self.history)
 
     def pulls_due(self, rounds: int) -> int:
-        """h for each of the run's first so many rounds."""
+        """How many pulls the run's first `rounds` rounds ask for. h may have changed meanwhile."""
         ends = [*(change.round for change in self.changes), rounds]
         return sum(
             plan.agent.h * max(min(end, rounds) - after, 0)
@@ -99,14 +101,23 @@ class FleetPlan(Plan):
         return replace(self, changes=changes, agent=following(self.agent, before.agent))
 
     def fixed_differences(self, before: Self, played: int) -> list[str]:
-        return changes.fixed_differences(self, before, played)
+        free = {
+            *_MAY_CHANGE,
+            *(_MAY_CHANGE_WITH_DEVICES if _added_or_removed(self, before) else ()),
+        }
+        reasons = dict(_reasons_against(self, before, played))
+        return [
+            f"{key} ({reasons[key]})" if key in reasons else key
+            for key in self.differences(before)
+            if key in reasons or not (key in free or key.startswith("expect."))
+        ]
 
     def goes_beyond(self, before: Self) -> bool:
         return self.agent.rounds > before.agent.rounds
 
     def change_event(self) -> Event:
         round, before = self.history[-1][0], self.history[-2][1]
-        return changes.change_event(self, before, round)
+        return change_event(self, before, round)
 
     def player(self, id: str) -> Callable[[], Player]:
         bandit = self.machines[id].bandit
@@ -139,7 +150,7 @@ class FleetPlan(Plan):
             repeatability.check(self.agent, self.bandits.values())
 
     def as_recorded(self, events: Iterable[Event]) -> Self:
-        """The plan for reading a record with these events, whose agent runs no user's code."""
+        """The plan for reading a record. It takes these verdicts, and runs no user's code."""
         return replace(
             self,
             agent=replace(self.agent, recorded=[e for e in events if isinstance(e, Convicted)]),
@@ -149,7 +160,7 @@ class FleetPlan(Plan):
         return self.machines[id].link
 
     def breach(self, injected: Iterable[Fault] = ()) -> str | None:
-        return premise.breach(self, injected)
+        return premise.breach(self.agent, self.bandits, injected, has_trace=bool(self.trace))
 
     def unsimulated(self) -> str | None:
         links = [(id, machine.link) for id, machine in self.machines.items()]
@@ -159,11 +170,14 @@ class FleetPlan(Plan):
             return None
         return (
             f"The simulator ignores links, and that of {listing(ids)} is bad enough to make it "
-            "miss a deadline. Use `run` to see what comes of that."
+            "miss a deadline. Use `run` to see the effect."
         )
 
     def _is_risky(self, link: Impairment) -> bool:
-        """The copies that count are those sent in time for the slowest round trip."""
+        """Whether the link may lose every copy of some request, or of its reply.
+
+        Only the copies that are sent early enough for the slowest round trip count.
+        """
         in_time = max(1 - 2 * link.delay_ms[1] / 1000 / self.timing.deadline_s, 0)
         requests = math.ceil(self.agent.rounds / self.agent.batch)
         copies = math.ceil(RESENDS_PER_DEADLINE * in_time)
@@ -196,3 +210,58 @@ class FleetPlan(Plan):
 def injected_noises(events: Iterable[Event]) -> Iterator[Injected]:
     """The injections that made a machine faulty, and not those that made one honest again."""
     return (event for event in events if isinstance(event, Injected) and not event.is_honest)
+
+
+def change_event(plan: FleetPlan, before: FleetPlan, round: int) -> Event:
+    """The event for a run that was stopped after `round`, and resumed with another plan."""
+    added = [id for id in plan.machines if id not in before.machines]
+    removed = [id for id in before.machines if id not in plan.machines]
+    now, then = plan.fingerprint(), before.fingerprint()
+    keys = {
+        key: [then.get(key), now.get(key)]
+        for key in plan.differences(before)
+        if key not in ("machines", "faults")
+    }
+    parts = [f"{listing(added)} added"] if added else []
+    parts += [f"{listing(removed)} removed"] if removed else []
+    parts += (f"{key} from {_shown(old)} to {_shown(new)}" for key, (old, new) in keys.items())
+    text = f"The scenario changes: {'; '.join(parts)}."
+    return ScenarioChanged(round, None, text, added, removed, keys)
+
+
+def _reasons_against(plan: FleetPlan, before: FleetPlan, played: int) -> Iterator[tuple[str, str]]:
+    """The keys that other runs may change and this one may not, each with the reason."""
+    moved, rules = _added_or_removed(plan, before), plan.agent.exclusion.rules
+    if before.is_endless and plan.agent.rounds <= played:
+        yield "rounds", f"it has played {played:,}"
+    elif not before.is_endless and plan.agent.rounds < before.agent.rounds:
+        yield "rounds", f"they can only rise, from {before.agent.rounds:,}"
+    if plan.trace and plan.trace.course:
+        yield "rounds", "they set the speed of a trace that is replayed in order"
+    if rules == "paper":
+        yield from ((key, "Algorithm 2 fixes that") for key in ("rounds", "machines"))
+    elif not moved or not moved <= plan.devices | before.devices:
+        yield "machines", "only devices can be added or removed"
+    elif _entries(plan, moved) != _entries(before, moved):
+        yield "machines", "those that stay must stay as they are"
+    staying = [[f for f in each.faults if f.target not in moved] for each in (plan, before)]
+    if staying[0] != staying[1]:
+        yield "faults", "only those of an added or removed device can change"
+
+
+def _added_or_removed(plan: FleetPlan, before: FleetPlan) -> set[str]:
+    return plan.machines.keys() ^ before.machines.keys()
+
+
+def _entries(plan: FleetPlan, left_out: set[str]) -> dict[str, dict[str, Any]]:
+    """Each machine's keys, whether it is listed alone or as part of a group."""
+    return {
+        id: {**entry, "id": id, "count": None}
+        for entry in plan.resolved.get("machines", ())
+        for id in members(entry["id"], entry.get("count"))
+        if id not in left_out
+    }
+
+
+def _shown(value: object) -> str:
+    return "none" if value is None else f"{value:,}" if isinstance(value, int) else f"{value!s:.80}"

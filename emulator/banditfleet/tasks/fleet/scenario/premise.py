@@ -4,40 +4,44 @@ The agent cannot know, since it is never told who is faulty. The emulator knows 
 means that it plays. It takes real devices and the machines of a trace to be honest.
 """
 
-from __future__ import annotations
-
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from banditfleet.scenario.faults import Fault
 from banditfleet_agent.comparison.state import MOST_WITHOUT_A_PANEL, PANEL_SEATS
 from banditfleet_agent.events import Event, Injected, PremiseBroken
+from banditfleet_agent.settings import AgentSettings
+from banditfleet_machines.emulated import BanditSettings
 from banditfleet_machines.noise import Noise, timeline
 
-if TYPE_CHECKING:
-    from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+
+def applies(agent: AgentSettings) -> bool:
+    return agent.exclusion.rules == "calibrated"
 
 
-def applies(plan: FleetPlan) -> bool:
-    return plan.agent.exclusion.rules == "calibrated"
-
-
-def breach(plan: FleetPlan, injected: Iterable[Fault] = ()) -> str | None:
+def breach(
+    agent: AgentSettings,
+    bandits: Mapping[str, BanditSettings],
+    injected: Iterable[Fault],
+    *,
+    has_trace: bool,
+) -> str | None:
     """The cause and the fix, or None if the premise holds for the whole run."""
-    if not applies(plan):
+    if not applies(agent):
         return None
-    faulty = {id: noises for id, noises in _noises(plan, injected) if noises}
+    faulty = {id: noises for id, noises in _noises(agent, bandits, injected) if noises}
     liars = sum(any(noise.falsifies for noise in noises) for noises in faulty.values())
-    honest = [id for id in plan.machines if id not in faulty]
-    cause = _too_few_honest(plan, len(honest), liars) or _unlike_arms(plan, honest)
+    cause = _too_few_honest(agent, len(agent.machines) - len(faulty), liars)
+    if not (cause or has_trace):
+        cause = _unlike_arms(agent, [each for id, each in bandits.items() if id not in faulty])
     return cause and f"The guarantee for honest machines does not hold, since {cause}."
 
 
 def injections(events: Iterable[Event]) -> list[Fault]:
+    """Each injected noise, as the `set-noise` fault that would have done the same."""
     return [
         Fault(event.round, "set-noise", event.machine, noise=Noise.model_validate(event.noise))
         for event in events
@@ -46,24 +50,25 @@ def injections(events: Iterable[Event]) -> list[Fault]:
 
 
 def recorded_breach(events: Iterable[Event]) -> str | None:
-    """The last word of a run's record on its premise."""
+    """The last breach that these events record, if any."""
     return [None, *(event.text for event in events if isinstance(event, PremiseBroken))][-1]
 
 
-def _noises(plan: FleetPlan, injected: Iterable[Fault]) -> Iterator[tuple[str, list[Noise]]]:
-    """Every noise that each emulated machine ever has. Its evidence outlasts it."""
+def _noises(
+    agent: AgentSettings, bandits: Mapping[str, BanditSettings], injected: Iterable[Fault]
+) -> Iterator[tuple[str, list[Noise]]]:
+    """Each faulty noise that a machine ever has. One that has ended still leaves evidence."""
     added = defaultdict(list)
     for fault in injected:
         added[fault.target].append((fault.at, fault.noise or Noise()))
-    for id, machine in plan.machines.items():
-        if machine.bandit:
-            stretches = timeline(sorted([*machine.bandit.noises, *added[id]], key=lambda n: n[0]))
-            played = (noise for first, noise in stretches if first <= plan.agent.rounds)
-            yield id, [noise for noise in played if noise.faulty]
+    for id, bandit in bandits.items():
+        stretches = timeline(sorted([*bandit.noises, *added[id]], key=lambda n: n[0]))
+        played = (noise for first, noise in stretches if first <= agent.rounds)
+        yield id, [noise for noise in played if noise.faulty]
 
 
-def _too_few_honest(plan: FleetPlan, honest: int, liars: int) -> str | None:
-    size, assumed = len(plan.machines), plan.agent.exclusion.honest
+def _too_few_honest(agent: AgentSettings, honest: int, liars: int) -> str | None:
+    size, assumed = len(agent.machines), agent.exclusion.honest
     if honest < assumed:
         stay = f"{honest:,} of {size:,} machines {'stays' if honest == 1 else 'stay'}"
         cause = f"{stay} honest and the rules count on {assumed:,}"
@@ -90,14 +95,13 @@ def _trailing_peers(size: int, honest: int) -> int:
     return min(honest, max(2, honest * PANEL_SEATS // size))
 
 
-def _unlike_arms(plan: FleetPlan, honest: Sequence[str]) -> str | None:
-    exclusion = plan.agent.exclusion
-    bandits = (plan.machines[id].bandit for id in honest)
-    kinds = {id(bandit.rewards): bandit.rewards for bandit in bandits if bandit}.values()
-    if plan.trace or len(kinds) < 2:
+def _unlike_arms(agent: AgentSettings, honest: Sequence[BanditSettings]) -> str | None:
+    exclusion = agent.exclusion
+    kinds = {id(bandit.rewards): bandit.rewards for bandit in honest}.values()
+    if len(kinds) < 2:
         return None
     by_arm = by_best = 0.0
-    for start in {start for each in kinds for start in each.starts if start <= plan.agent.rounds}:
+    for start in {start for each in kinds for start in each.starts if start <= agent.rounds}:
         means = np.array([each.means[bisect(each.starts, start) - 1] for each in kinds])
         by_arm = max(by_arm, round(float(np.ptp(means, axis=0).max()), 9))
         by_best = max(by_best, round(float(np.ptp(means.max(axis=1))), 9))

@@ -20,8 +20,7 @@ from banditfleet.record.verify import (
     is_finished,
 )
 from banditfleet.tasks.fleet.resuming import EarlierRules, RebuiltAgent
-from banditfleet.tasks.fleet.scenario.changes import change_event
-from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan, change_event
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet.tasks.fleet.verify.books import Books, RecordedRun, is_readmitted_unasked, sits_out
 from banditfleet_agent.agent import RULE_SETS
