@@ -19,7 +19,7 @@ from banditfleet_core.errors import InputError, RunError
 
 T = TypeVar("T")
 
-# A damaged text may be no UTF-8, and a damaged length may ask for any amount of memory.
+# Damaged text may not be UTF-8, and a damaged length may ask for any amount of memory.
 FAILURES = sqlite3.DatabaseError, MismatchError, UnicodeDecodeError, MemoryError
 
 _WAL_VERSION_AT = 18  # this byte of the file is 2 in WAL mode: https://sqlite.org/fileformat.html
@@ -46,7 +46,7 @@ class DamagedError(InputError):
 
 
 def side_file(path: Path, kind: str) -> Path:
-    """Such as run.db-wal."""
+    """A file that belongs to the database and lies beside it, such as run.db-wal."""
     return Path(f"{path}-{kind}")
 
 
@@ -89,7 +89,8 @@ def end_wal(connection: sqlite3.Connection) -> None:
 def connect_to_read(path: Path) -> sqlite3.Connection:
     """A connection that creates and changes no file in the run's folder.
 
-    If SQLite would have to, as it does to undo a commit that was cut short, it is to a copy.
+    Sometimes SQLite must write before it can read, as when it undoes a commit that was cut short.
+    The connection is then to a temporary copy.
     """
     if not lacks_its_log(path):
         # Where locks do not reach the agent, as from outside a virtual machine, SQLite would take
@@ -158,7 +159,7 @@ def read_in_transaction(connection: sqlite3.Connection, reading: Callable[[], T]
 
 
 def _retrying(action: Callable[[], object], *codes: int) -> None:
-    """Repeat it for a moment while it fails with one of these codes. SQLite's timeout does not."""
+    """Repeat an action while it fails with one of these codes, for which SQLite does not wait."""
     give_up_at = time.monotonic() + _RETRY_FOR_S
     while True:
         try:
@@ -186,7 +187,9 @@ def explain(error: Exception, path: Path, *, writing: bool) -> Exception:
     if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PROTOCOL):
         return InputError(f"{path} cannot be used as a run's database: {error}.")
     if code == sqlite3.SQLITE_NOTADB:
-        return DamagedError(path, "it cannot be used as a run's database, since it has no header")
+        return DamagedError(
+            path, "it cannot be used as a run's database, since its header is wrong"
+        )
     if isinstance(error, UnicodeDecodeError | MemoryError):
         return DamagedError(path, "a row cannot be read")
     return DamagedError(path, str(error))

@@ -82,9 +82,12 @@ class _Salvage:
                 self._seal = Seal.from_rows([row[1:]])
 
     def recover(self, folder: Path) -> Plan:
-        self._database.create(self._facts())
-        plan, unnamed_until = self._plan(folder)
-        self._copy_pulls("batches", "round", self._batches(after=unnamed_until))
+        self._database.create(facts := self._facts())
+        plan, unnamed_until = self._plan(folder, facts)
+        batches = self._log("batches", _is_sound_batch)
+        self._copy_pulls(
+            "batches", "round", (row for row in batches if not row or row[0] > unnamed_until)
+        )
         self._copy_pulls("pulls", "pull", self._log("pulls"))
         self._copy_pace()
         self._database.commit()
@@ -97,23 +100,17 @@ class _Salvage:
         rows = (row for row in self._pages.rows("facts") if checksum(row[:-1]) == row[-1])
         return {name: json.loads(text) for name, text, _ in sorted(rows, key=lambda r: len(r[1]))}
 
-    def _plan(self, folder: Path) -> tuple[Plan, int]:
-        """The plan, and the last round whose machines it may number differently from the record."""
+    def _plan(self, folder: Path, facts: dict[str, Any]) -> tuple[Plan, int]:
+        """The run's plan, and the round up to which the machines' names are lost, if they are."""
         events = filter(None, self._log("events"))
         changes = self._database.events(row for row in events if row[2] == ScenarioChanged.kind)
-        get = self._database.get
-        if get("scenario") and len(get("changes") or ()) >= len(changes):
-            with suppress(InputError):  # the fact that the folder's files would match may be lost
-                return recorded_plan(folder, self._database), 0
+        if {"scenario", "trace"} <= facts.keys() and len(facts.get("changes", ())) >= len(changes):
+            return recorded_plan(folder, self._database), 0
         self.losses.append(
             f"Not checked: that {SCENARIO_FILE}, which names the machines and arms, is the run's."
         )
         moves = (e for e in changes if isinstance(e, ScenarioChanged) and (e.added or e.removed))
         return load(folder / SCENARIO_FILE, recorded=True), max((e.round for e in moves), default=0)
-
-    def _batches(self, after: int) -> Iterator[Row | None]:
-        rows = self._log("batches", _is_sound_batch)
-        return (row for row in rows if row is None or row[0] > after)
 
     def _copy_pulls(self, table: str, unit: str, rows: Iterable[Row | None]) -> None:
         """A row of `batches` covers some rounds, and a row of `pulls` is one pull."""
@@ -126,9 +123,9 @@ class _Salvage:
                 self._leave_out(_span(unit, done + 1, row[0] - 1))
             self._database.append(table, *row)
             done = row[1] if table == "batches" else row[0]
-        if ends_early and self._seal:
+        if self._seal and self._database.end(table)[0] < self._seal.ends[table][0]:
             self._leave_out(_span(unit, done + 1, None))
-        elif ends_early and done:
+        elif ends_early and done:  # the seal is lost, or older than the rows
             self.losses.append(f"Not known: whether the run went on after {unit} {done}.")
 
     def _leave_out(self, span: str) -> None:
@@ -161,15 +158,14 @@ class _Salvage:
     ) -> Iterator[Row | None]:
         """A log's intact rows in order, with None wherever some are or may be missing.
 
-        A row's checksum starts from that of the row before, which may be damaged too. `is_sound`
-        can accept a row by other evidence, given the last intact one.
+        A row's checksum starts from that of the row before, which may be damaged or lost.
+        `is_sound` may then accept the row on other grounds. It also gets the last intact row.
         """
-        end = self._seal.ends[table] if self._seal else None
         before: Row | None = None
         key, crc = START
-        from_damaged: tuple[int, ...] = ()  # the last damaged row's checksum: stated, and computed
+        from_damaged: tuple[int, ...] = ()  # a damaged row's checksum, as stored and as computed
         for *row, stated in self._pages.rows(table):
-            if row[0] <= key or (end and row[0] > end[0]):
+            if row[0] <= key:  # a second copy, in a page that was freed
                 continue
             if (computed := checksum(row, crc)) != stated:
                 follows_damaged = any(checksum(row, each) == stated for each in from_damaged)
@@ -179,7 +175,7 @@ class _Salvage:
                 yield None
             yield row
             before, key, crc, from_damaged = row, row[0], stated, ()
-        if not end or key != end[0]:
+        if not self._seal or key != self._seal.ends[table][0]:
             yield None
 
 
@@ -190,9 +186,9 @@ def _span(unit: str, first: int, last: int | None) -> str:
 
 
 def _is_sound_batch(row: Row, before: Row | None) -> bool:
-    """The first batch after a gap has only zlib's checksum, and must fit the rounds it claims."""
+    """Whether a batch follows a gap, passes zlib's own checksum, and fits its rounds."""
     first, last, data = row
-    if first <= (before[1] if before else 0) + 1:
+    if not (before[1] if before else 0) + 1 < first <= last:
         return False
     try:
         entries = decode_batch(first, last, data).entries

@@ -3,7 +3,7 @@
 import random
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,7 @@ from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
 from banditfleet.record.export import export
 from banditfleet.record.folder import claim, read
+from banditfleet.record.salvage import read_intact
 from tests.support.commands import small
 from tests.support.records import contents, recorded
 
@@ -97,6 +98,21 @@ def test_every_reader_gives_the_true_result_or_refuses(stopped, tmp_path):
             assert {verified, resumed} <= dict(refused).keys(), seed
             refusals += 1
     assert refusals > 200
+
+
+def test_any_damage_leaves_only_true_pulls_to_export_and_a_word_on_the_rest(stopped, tmp_path):
+    folder = shutil.copytree(stopped, tmp_path / "run")
+    whole, truth = (folder / "run.db").read_bytes(), exported(folder).splitlines()
+    partial = 0
+    for seed in range(200):
+        (folder / "run.db").write_bytes(damage(whole, random.Random(seed)))
+        with suppress(banditfleet.InputError), read_intact(folder) as (record, losses):
+            export(record, folder / "pulls.csv")
+            rows = (folder / "pulls.csv").read_text().splitlines()
+            assert rows == [row for row in truth if row in rows], seed
+            assert rows == truth or "Left out: round" in " ".join(losses), seed
+            partial += rows != truth
+    assert partial > 40
 
 
 @pytest.mark.parametrize(

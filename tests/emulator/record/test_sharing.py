@@ -1,6 +1,7 @@
 """A run can be read and copied while it goes on, by us and by any SQLite program."""
 
 import os
+import resource
 import shutil
 import signal
 import sqlite3
@@ -14,6 +15,7 @@ import banditfleet
 from banditfleet.record.database import Database
 from banditfleet.record.folder import claim, copy, read
 from banditfleet.scenario.loading import load
+from tests.support import commands
 from tests.support.commands import recorded_round, small, started, wait_until, write
 from tests.support.records import contents, recorded
 
@@ -142,6 +144,18 @@ def test_a_copy_overwrites_nothing(tmp_path, target, words):
     with pytest.raises(banditfleet.InputError, match=words):
         copy(folder, tmp_path / target)
     assert contents(tmp_path) == before
+
+
+def test_the_command_copies_all_or_on_a_full_disk_nothing(tmp_path):
+    def fill_at_20_kb():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    folder = recorded(tmp_path / "run", small(rounds=100))
+    failed = commands.banditfleet("copy", "run", "copy", cwd=tmp_path, preexec_fn=fill_at_20_kb)
+    assert (failed.returncode, len(failed.stderr.splitlines())) == (1, 1)
+    assert list(tmp_path.iterdir()) == [folder]
+    assert commands.banditfleet("copy", "run", "copy", cwd=tmp_path).returncode == 0
+    assert banditfleet.load(tmp_path / "copy").summary == banditfleet.load(folder).summary
 
 
 def test_a_damaged_run_is_not_copied(tmp_path):
