@@ -14,8 +14,8 @@ import sys, pandas
 table = pandas.read_csv(sys.argv[1], index_col=0)
 table.sub(table.median(axis=1), axis=0)
 """
-# A tenth of the sensors go wrong, in turn by an offset and by freezing. It has a process of its
-# own, since a child's peak memory starts from its parent's.
+# Writes a log in which a tenth of the sensors go wrong: half by an offset, and half by freezing.
+# It runs in a process of its own, since a child's peak memory starts from its parent's.
 WRITE = """
 import sys
 from tests.support.sensor_logs import sound

@@ -12,10 +12,11 @@ ROOT = Path(__file__).parents[3]
 GREENHOUSE = ROOT / "examples/greenhouse.csv"
 
 
-def test_it_prints_what_the_readme_shows_and_writes_the_page(tmp_path):
+def test_it_prints_what_the_manual_shows_and_writes_the_page(tmp_path):
     done = banditfleet("judge", GREENHOUSE, "--out", "page.html", cwd=tmp_path)
     assert done.returncode == 1
     assert f"greenhouse.csv\n{done.stdout}```" in (ROOT / "README.md").read_text(encoding="utf-8")
+    assert f"\n{done.stdout}```" in (ROOT / "docs/guides/judging.md").read_text(encoding="utf-8")
     assert "<h1>door is faulty.</h1>" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
