@@ -27,13 +27,15 @@ from banditfleet_core.protocol.messages import (
     Refusal,
 )
 from banditfleet_core.protocol.topics import machine_topic
-from banditfleet_core.service_log import Drops
+from banditfleet_core.service_log import Drops, Log, printable
 from banditfleet_machines.machine import Machine, Player
-from banditfleet_machines.standing import Standing
 
 RETRY_S = 1.0
 REMIND_S = 60.0
 _TRIES = 8
+_FIRST_WAIT_S = 10.0  # until a hello says otherwise
+_FLUSH_S = 2.0
+_POLL_S = 0.005
 _PAST_WIRE = ""  # the topic of a request that has crossed a degraded wire
 
 _decode_injection: Decoder[Injection] = Decoder.of(Injection)
@@ -70,6 +72,43 @@ class Echo:
             self._link.subscribe(self._topic)
             self._link.post(self._topic, payload)
         return False
+
+
+class Standing:
+    def __init__(self, log: Log, fleet: str) -> None:
+        self._log, self._fleet = log, fleet
+        self._excluded_from: str | None = None  # a run
+        self._refused_by: str | None = None
+        self._last_answer: Answer | None = None
+
+    def greeted(self, hello: Hello) -> None:
+        self._refused_by = None
+        if hello.excluded is None:
+            self._take_part(hello.run)
+        elif self._excluded_from != hello.run:
+            self._excluded_from = hello.run
+            self._log.warning(
+                "Excluded from the fleet: %s. Once it is repaired, run `banditfleet readmit`.",
+                printable(hello.excluded),
+            )
+
+    def asked(self, answer: Answer) -> None:
+        """A new request says as much as a hello, which may have been lost."""
+        if answer is not self._last_answer:
+            self._last_answer = answer
+            self._take_part(answer.run)
+
+    def refused(self, refusal: Refusal) -> None:
+        if self._refused_by != refusal.run:
+            self._refused_by = refusal.run
+            self._log.warning(
+                'Not in the fleet "%s". Check this id, or add it to the scenario.', self._fleet
+            )
+
+    def _take_part(self, run: str) -> None:
+        if self._excluded_from == run:
+            self._log.info("Readmitted, with a clean record.")
+        self._excluded_from = None
 
 
 class _MachineLog(logging.LoggerAdapter[logging.Logger]):
@@ -214,3 +253,43 @@ class MachineService:
             self.wire.carry("to-agent", payload, partial(self.link.post, self._reports, payload))
         else:
             self.link.post(self._reports, payload)
+
+
+class SleepingService(MachineService):
+    """It holds no connection while it sleeps, and serves run after run."""
+
+    def __init__(
+        self, id: str, player: Player, endpoint: Endpoint, fleet: str, sleep_s: float
+    ) -> None:
+        super().__init__(id, player, endpoint, fleet, blocking=True)
+        self._sleep_s, self._wait_s = sleep_s, _FIRST_WAIT_S
+        self._has_replied = False
+
+    async def run(self, *, forever: bool = False) -> None:
+        while forever or not self._machine.ended:
+            woke_at, self._has_replied = time.monotonic(), False
+            async with self.link:
+                while (
+                    not self._has_replied
+                    and (left_s := woke_at + self._wait_s - time.monotonic()) > 0
+                ):
+                    await self._attend(left_s)
+                await self._announce_sleep()
+            await asyncio.sleep(self._sleep_s)
+
+    async def _announce_sleep(self) -> None:
+        self._report(self._machine.presence().model_copy(update={"sleep_s": self._sleep_s}))
+        self.link.subscribe(self._requests)  # its acknowledgement shows that the broker has both
+        give_up_at = time.monotonic() + _FLUSH_S
+        while self.link.up and not self.link.caught_up and time.monotonic() < give_up_at:
+            await self.link.receive(_POLL_S)
+
+    async def _respond(self, message: Hello | Question | End | Refusal) -> None:
+        if isinstance(message, Hello) and message.wait_s:
+            self._wait_s = message.wait_s
+        if not self._has_replied:  # one request for each wake
+            await super()._respond(message)
+
+    def _report(self, message: Message) -> None:
+        super()._report(message)
+        self._has_replied |= isinstance(message, Answer) and self.link.up

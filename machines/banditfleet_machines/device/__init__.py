@@ -20,8 +20,7 @@ from banditfleet_core.protocol import MAX_SLEEP_S
 from banditfleet_core.protocol.topics import DEFAULT_FLEET, machine_user
 from banditfleet_core.service_log import log_to
 from banditfleet_machines.device.sensor import Read, Reader, SensorBandit, Worker, on_main_thread
-from banditfleet_machines.device.sleeping import SleepingService
-from banditfleet_machines.service import MachineService
+from banditfleet_machines.service import MachineService, SleepingService
 
 
 def serve(
