@@ -1,4 +1,4 @@
-"""The agent on its MQTT connection."""
+"""Puts the agent on MQTT: it hands the agent each message and the time, and sends its requests."""
 
 import math
 import random
@@ -29,18 +29,20 @@ from banditfleet_core.protocol.quota import BURST_BYTES, Quota
 from banditfleet_core.protocol.topics import agent_topic, machine_of, machine_topic
 
 STRANGER = "a sender outside the fleet"
+"""The name under which such senders' dropped messages are counted."""
 
-_FIRST_ECHO_S = 5.0
-_SIGN_OFF_S = 2.0
-_WATCHED = 128  # the first requests. A sample alone could miss a broker's limit for a long time.
+_FIRST_ECHO_S = 5.0  # for the agent's first announcement to come back
+_SIGN_OFF_S = 2.0  # for the machines to answer that the run has ended
+_WATCHED = 128  # the first requests go at QoS 1: a sample could long miss a broker's rate limit
 _decode_announcement: Decoder[Announcement] = Decoder.of(Announcement)
 _REWARDS = re.compile(rb'"rewards"\s*:\s*\[([^][]+)\]')
 
 
 class BrokerClock:
-    """It runs only while the broker has lately been seen to carry a message.
+    """The clock for deadlines. It stops `trust_s` after the broker was last proven to work.
 
-    So when the broker dies or freezes, or the agent itself does, no machine takes the blame.
+    So when the broker dies or freezes, or the agent itself does, no machine takes the blame. In
+    this file, `real` is the time by `time.monotonic`, and `now` is the time by this clock.
     """
 
     def __init__(self, trust_s: float) -> None:
@@ -50,6 +52,7 @@ class BrokerClock:
         self._read_at = 0.0
 
     def prove(self, real: float) -> None:
+        """The broker has just carried a message."""
         self.read(real)
         self.proven_at = real
 
@@ -81,7 +84,11 @@ class AnyCoordinator(Protocol):
 
 
 class AgentService:
-    """The agent hears its own announcements, which proves that the broker carries messages."""
+    """Runs a coordinator over a link to the broker.
+
+    It also announces the agent about once a second. Hearing its own announcements proves that the
+    broker works, and hearing others shows that a second agent has the same fleet.
+    """
 
     def __init__(
         self,
@@ -107,17 +114,20 @@ class AgentService:
         self._clock = BrokerClock(trust_s=2 * self._interval_s)
         self._announce_at = 0.0
         self._joined_at = math.inf
-        self._connections = self._unheard = 0
-        self._rival: tuple[int, float] | None = None  # its session, and since when it outranks us
+        self._connections = 0
+        self._unheard = 0  # announcements sent since the last that came back
+        self._rival_session: int | None = None  # of another agent for this fleet
+        self._give_way_at = math.inf  # when this agent stops, if that one is still there
         self._stopping = False
         self._quotas = [Quota() for _ in ids]
         self._strangers_quota = Quota()
         self.heard_at: list[float | None] = [None] * len(ids)  # Unix times
         self._muted: set[int] = set()
         self._throttle = Throttle()
-        self._dropped = 0  # by the broker
+        self._dropped = 0  # messages that the broker has dropped
         self._requests = 0
-        self._held: dict[tuple[int, type], bytes] = {}  # a machine's latest of each kind, in line
+        # Messages that wait for the throttle: only the latest of each kind for each machine.
+        self._held: dict[tuple[int, type], bytes] = {}
         self._stepped_at = 0.0
         self.link = Link(
             endpoint,
@@ -133,7 +143,7 @@ class AgentService:
         self.link.wake()
 
     def announce_premise(self, injections: int, premise: str | None) -> None:
-        """Pass on, for whoever injects faults, what the host knows of the guarantee's premise."""
+        """Tell `inject` how many injections took effect, and why the guarantee fails if it does."""
         update = {"injections": injections, "premise": premise}
         self._announcement, self._announce_at = self._announcement.model_copy(update=update), 0.0
         self.link.wake()
@@ -155,14 +165,15 @@ class AgentService:
                 await self._announce_end()
 
     def _step(self, real: float) -> float:
+        """Let the coordinator act, and send its messages. Returns how long to wait for more."""
         now = self._clock.read(real)
         for machine in {machine for machine, _ in self._held}:
-            self._dispatcher.postpone(machine, now - self._stepped_at)
+            self._dispatcher.postpone(machine, now - self._stepped_at)  # it has not been asked yet
         self._stepped_at = now
         self._dispatcher.tick(now)
         wake_at = min(self._coordinator.step(now), self._dispatcher.wake_at)
         if self._dispatcher.aside.keys() != self._muted:
-            self._mute()
+            self._resubscribe()
         if self._dispatcher.outbox or self._held:
             self._send(real)
         wait_s = wake_at - now if self._clock.is_running(real) else math.inf
@@ -190,8 +201,8 @@ class AgentService:
             self._requests += kind is not Hello
         self.link.post_all(leaving, watched=watched)
 
-    def _mute(self) -> None:
-        """Listen to each machine by name, but for those set aside. This works on any broker."""
+    def _resubscribe(self) -> None:
+        """Subscribe to each machine by name, except those set aside. This works on any broker."""
         self._muted = set(self._dispatcher.aside)
         heard = [topic for topic, machine in self._senders.items() if machine not in self._muted]
         self.link.resubscribe([self._own_topic, *heard])
@@ -222,12 +233,7 @@ class AgentService:
             elif topic == self._own_topic:
                 self._hear_announcement(_decode_announcement(payload), real)
             else:
-                if self._strangers_quota.spend(_size(payload), real):
-                    self._strangers_quota = Quota()
-                    log.warning("%.120r floods the fleet's topics.", machine_of(topic))
-                    self._mute()
-                else:
-                    self._turn_away(topic, payload, real)
+                self._hear_stranger(topic, payload, real)
                 raise MessageError(f"the scenario has no machine {machine_of(topic)!r:.120}")
         except MessageError as error:
             if machine is None:
@@ -235,8 +241,13 @@ class AgentService:
             else:
                 self._dispatcher.drop(machine, error)
 
-    def _turn_away(self, topic: str, payload: bytes, real: float) -> None:
-        if self._is_presence(payload, online=True) and self._throttle.take(real):
+    def _hear_stranger(self, topic: str, payload: bytes, real: float) -> None:
+        """Tell a machine that its id is not in the fleet, or stop listening if it floods."""
+        if self._strangers_quota.spend(_size(payload), real):
+            self._strangers_quota = Quota()
+            log.warning("%.120r floods the fleet's topics.", machine_of(topic))
+            self._resubscribe()
+        elif self._is_presence(payload, online=True) and self._throttle.take(real):
             requests = f"{topic.removesuffix('report')}request"
             self.link.post(requests, Refusal(run=self._dispatcher.run).encode())
 
@@ -247,7 +258,7 @@ class AgentService:
         if self._quotas[machine].spend(_size(payload), real):
             reason = "it sends more than the protocol's rate limit allows"
             self._dispatcher.set_aside(machine, Flooding, reason, now)
-            self._mute()  # at once, since a flood can keep the agent from ever taking a step
+            self._resubscribe()  # at once, since a flood can keep the agent from ever taking a step
             return
         try:
             message = self._decode(payload)
@@ -256,7 +267,7 @@ class AgentService:
                 raise
             message = self._decode(_REWARDS.sub(_null_bad_rewards, payload, count=1))
             self._dispatcher.report_failed_read(machine, "a reward is not a number from 0 to 1")
-        if not isinstance(message, Presence) or message.online:  # a will is the broker's word
+        if not isinstance(message, Presence) or message.online:  # a will comes from the broker
             self.heard_at[machine] = time.time()
         self._dispatcher.receive(machine, message, now)
 
@@ -265,22 +276,24 @@ class AgentService:
             self._announcement = self._announcement.model_copy(update={"new": False})
             self._unheard = 0
             self._clock.prove(real)
-        elif self._rival is None or self._rival[0] != announcement.session:
-            # The broker's order decides who came first. One that has run for a while stays anyway.
-            came_later = announcement.new and not self._announcement.new
-            senior = came_later or real > self._joined_at + _FIRST_ECHO_S
-            self._rival = announcement.session, math.inf if senior else real
-        # An agent that has just died may have one announcement on its way, but not a series.
-        elif real > self._rival[1] + 0.5 and not announcement.ended:
+        elif announcement.session != self._rival_session:
+            # Of two agents, the one whose announcement the broker carried first stays. So does one
+            # that has run for a while. The other waits a little before it gives way, since an agent
+            # that has just died may still have one announcement on its way.
+            came_first = announcement.new and not self._announcement.new
+            stays = came_first or real > self._joined_at + _FIRST_ECHO_S
+            self._rival_session = announcement.session
+            self._give_way_at = math.inf if stays else real + 0.5
+        elif real > self._give_way_at and not announcement.ended:
             raise RunError(
                 f'Another agent is running the fleet "{self._fleet}" on this broker. Stop it, or '
                 'give this one a name of its own with --set fleet="NAME".'
             )
 
     async def _announce_end(self) -> None:
-        """Tell the machines, again and again, until those that were there have signed off."""
+        """Repeat to the machines that the run has ended, until those present have signed off."""
         end = End(run=self._dispatcher.run).encode()
-        last_word = self._announcement.model_copy(update={"ended": True}).encode()
+        last_announcement = self._announcement.model_copy(update={"ended": True}).encode()
         staying = set(self._senders.values())
         # After a resume that found the run over, nobody has been heard yet, so all are awaited.
         awaited = set(filter(self._dispatcher.is_present, staying)) or set(staying)
@@ -292,7 +305,7 @@ class AgentService:
             for topic, payload in await self.link.receive(send_at - real):
                 if topic in self._senders and self._is_presence(payload, online=False):
                     staying.discard(self._senders[topic])
-        self.link.post(self._own_topic, last_word)
+        self.link.post(self._own_topic, last_announcement)
 
     def _is_presence(self, payload: bytes, *, online: bool) -> bool:
         try:
@@ -303,12 +316,12 @@ class AgentService:
 
 
 def _size(payload: bytes) -> int:
-    """The link cuts an oversized message short, so it may have been of any size."""
+    """What a message costs its sender's quota. The link cuts a huge one short, so guess high."""
     return len(payload) if len(payload) <= MAX_PAYLOAD_BYTES else BURST_BYTES // 2
 
 
 def _null_bad_rewards(rewards: re.Match[bytes]) -> bytes:
-    """One bad reward is one failed read. It is mended as text, since C's `nan` is not JSON."""
+    """Turn each bad reward into a failed read. It works on text, since C's `nan` is not JSON."""
 
     def mended(reward: bytes) -> bytes:
         try:

@@ -105,6 +105,6 @@ def usernames(machines: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _pattern(filters: tuple[str, ...]) -> re.Pattern[str]:
-    """What these filters cover. A name is percent-encoded, so each `+` is a whole level."""
+    """Matches the topics that these filters cover. Each `+` in them is a whole level."""
     each = (re.escape(topic_filter).replace(r"\+", "[^/]*") for topic_filter in filters)
     return re.compile("|".join(each) or "(?!)")

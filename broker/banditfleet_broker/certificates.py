@@ -21,7 +21,7 @@ from banditfleet_core.files import replacing
 CA_FILE, CERT_FILE, KEY_FILE = "ca.crt", "broker.crt", "broker.key"
 _CA_KEY_FILE = "ca.key"
 
-# A board with no clock boots into 1970, 2000 or 2021. The end is RFC 5280's "does not expire".
+# A board with no clock boots into 1970, 2000 or 2021. The end date is RFC 5280's "does not expire".
 _VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
 _VALID_UNTIL = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 
@@ -31,14 +31,14 @@ _PEM = serialization.Encoding.PEM
 
 
 def issue(hosts: Iterable[str], folder: Path) -> bool:
-    """See that the folder has an authority and a certificate for these hosts. True if it is new."""
+    """Make an authority and a certificate for these hosts, if the folder lacks them. True if so."""
     wanted = {host.encode("idna").decode() for host in hosts}
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # or two commands could each make an authority
-            whole = all((folder / name).exists() for name in (CA_FILE, CERT_FILE, KEY_FILE))
-            if whole and wanted <= _hosts_on(folder / CERT_FILE):
+            complete = all((folder / name).exists() for name in (CA_FILE, CERT_FILE, KEY_FILE))
+            if complete and wanted <= _hosts_on(folder / CERT_FILE):
                 return False
             _sign_for(wanted, folder)
             return True
@@ -60,10 +60,10 @@ def _hosts_on(path: Path) -> set[str]:
 def _sign_for(hosts: set[str], folder: Path) -> None:
     if not (folder / _CA_KEY_FILE).exists():
         (folder / CA_FILE).unlink(missing_ok=True)
-    ca_key, key = _lasting_key(folder / _CA_KEY_FILE), _lasting_key(folder / KEY_FILE)
+    ca_key, key = _load_or_make_key(folder / _CA_KEY_FILE), _load_or_make_key(folder / KEY_FILE)
     if not (folder / CA_FILE).exists():
         _write(folder / CA_FILE, _signed(_draft(_AUTHORITY, ca_key, is_authority=True), ca_key))
-    # Mbed TLS, on microcontrollers, long matched an address only as if it were a name.
+    # An address is also listed as a name, since older Mbed TLS on a board reads only names.
     names: list[x509.GeneralName] = [x509.DNSName(host) for host in sorted(hosts)]
     names += [x509.IPAddress(ip_address(host)) for host in sorted(hosts) if _is_address(host)]
     draft = (
@@ -107,7 +107,7 @@ def _signed(draft: x509.CertificateBuilder, ca_key: ec.EllipticCurvePrivateKey) 
     return draft.sign(ca_key, hashes.SHA256()).public_bytes(_PEM)
 
 
-def _lasting_key(path: Path) -> ec.EllipticCurvePrivateKey:
+def _load_or_make_key(path: Path) -> ec.EllipticCurvePrivateKey:
     if not path.exists():
         new = ec.generate_private_key(ec.SECP256R1())
         form = serialization.PrivateFormat.PKCS8

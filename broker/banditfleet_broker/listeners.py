@@ -30,7 +30,7 @@ def parse_listen(listen: str) -> tuple[str, int]:
 
 
 def secured(settings: BrokerSettings, loopback_port: int = 0) -> BrokerSettings:
-    """The same broker with TLS on its port, unless that port is on loopback."""
+    """Make the port a TLS port, with a plain one on loopback beside it, unless it is loopback."""
     if ip_address(settings.host).is_loopback:
         return settings
     port = settings.port
@@ -83,9 +83,9 @@ def device_url(settings: BrokerSettings) -> str:
 
 
 def reachable_host(listening_on: str) -> str:
-    """For a listener on every interface, the first address that leads beyond this computer.
+    """The address that a device should use. For 0.0.0.0 or ::, this computer's first outward one.
 
-    An address and not a name, which a microcontroller often cannot look up.
+    It is not a name, which a microcontroller often cannot look up.
     """
     listener = ip_address(listening_on)
     if not listener.is_unspecified:
@@ -96,7 +96,7 @@ def reachable_host(listening_on: str) -> str:
 
 
 def _addresses() -> list[str]:
-    """In the order of the interfaces, which puts those of containers and tunnels last."""
+    """This computer's addresses, in an order that puts those of containers and tunnels last."""
     interfaces = psutil.net_if_addrs()
     return [
         entry.address

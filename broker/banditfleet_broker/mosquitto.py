@@ -24,7 +24,7 @@ from banditfleet_core.mqtt.credentials import password
 
 START_TIMEOUT_S = 30
 
-_TUNING = f"""\
+_SETTINGS = f"""\
 # Without this, every exchange waits for a delayed TCP acknowledgement.
 set_tcp_nodelay true
 # A whole fleet's replies come at once. By default all but about 1,000 would be dropped.
@@ -34,7 +34,7 @@ max_inflight_messages 1000
 max_packet_size {MAX_PACKET_BYTES}
 """
 
-# Left to itself, glibc gives the memory of each large packet back to the kernel. Getting it again
+# By default, glibc gives the memory of each large packet back to the kernel. Getting it again
 # takes three quarters of the time that Mosquitto spends on a flood of them, while the fleet waits.
 _KEEP_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(2 * MAX_PACKET_BYTES),
@@ -45,24 +45,24 @@ _LOGGING = ("log_dest stderr", "log_timestamp false", "connection_messages false
 
 # The shell becomes Mosquitto, and leaves a subshell that kills it once our end of its standard
 # input closes. That happens however this process ends, `kill -9` included.
-_TETHER = 'exec 3<&0; { read -r _ <&3; kill -9 $$; } >/dev/null 2>&1 & exec "$@" 3<&-'
+_KILL_WITH_PARENT = 'exec 3<&0; { read -r _ <&3; kill -9 $$; } >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
 def write_files(folder: Path, secret: str, machines: tuple[str, ...]) -> Path:
-    """Write a password file, an ACL file and settings that name both. Return the last."""
+    """Write a password file, an ACL file, and a settings file that names both and is returned."""
     passwords, acl, config = (folder / f"banditfleet.{end}" for end in ("passwords", "acl", "conf"))
     _write_private(passwords, _password_file(secret, machines))
     _write_private(acl, _acl_file(machines))
     config.write_text(
-        f"allow_anonymous false\npassword_file {passwords}\nacl_file {acl}\n{_TUNING}"
+        f"allow_anonymous false\npassword_file {passwords}\nacl_file {acl}\n{_SETTINGS}"
     )
     return config
 
 
 def write_config(folder: Path, settings: BrokerSettings, extra: Sequence[str] = ()) -> Path:
-    """`write_files`, and the whole configuration of a Mosquitto that serves only this fleet.
+    """Write all the files of a Mosquitto that serves only this fleet. Return its configuration.
 
-    Its name does not end in .conf, so an `include_dir` of this folder passes it by.
+    That file's name does not end in .conf, so an `include_dir` of this folder skips it.
     """
     lines = [write_files(folder, settings.secret, settings.machines).read_text(), *extra]
     if os.geteuid() == 0:  # it would switch to a user who cannot read these files
@@ -83,11 +83,11 @@ async def serve(
     settings: BrokerSettings, address: str, port: int, ready: Callable[[], None]
 ) -> None:
     program = find_program()
-    # Mosquitto reads its files once, so they go as soon as it runs and a kill leaves none behind.
+    # Mosquitto reads its files once. They are deleted as soon as it runs, so a kill leaves none.
     with tempfile.TemporaryDirectory(prefix="banditfleet-") as folder:
         config = write_config(Path(folder), replace(settings, host=address, port=port), _LOGGING)
         process = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _TETHER, "sh", program, "-c", config),
+            *("/bin/sh", "-c", _KILL_WITH_PARENT, "sh", program, "-c", config),
             env=os.environ | _KEEP_MEMORY,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.DEVNULL,

@@ -18,7 +18,7 @@ from banditfleet_core.protocol import MAX_MACHINES
 async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
     """Serve until cancelled. `ready` gets the port once the broker accepts logins."""
     _allow_many_connections()
-    with _claimed(settings) as (listener, tls_listener):
+    with _bound_listeners(settings) as (listener, tls_listener):
         address, port = listener.getsockname()[:2]
         if settings.kind == "mosquitto":
             for each in filter(None, (listener, tls_listener)):
@@ -34,18 +34,23 @@ async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
 
 
 def check(settings: BrokerSettings) -> None:
-    """Raise now what would keep `serve` from starting, as far as that can be known."""
+    """Raise now the errors that `serve` would raise at its start, as far as they can be known."""
     if settings.kind == "mosquitto":
         mosquitto.find_program()
     if settings.tls:
         _tls_context(settings.tls)
-    with _claimed(settings):
+    with _bound_listeners(settings):
         pass
 
 
 @contextmanager
-def _claimed(settings: BrokerSettings) -> Iterator[tuple[socket.socket, socket.socket | None]]:
-    """Bound but not yet listening: the ports are ours, and nobody connects before the secret is."""
+def _bound_listeners(
+    settings: BrokerSettings,
+) -> Iterator[tuple[socket.socket, socket.socket | None]]:
+    """Bind the plain port and any TLS port, and share the secret with this account's commands.
+
+    The sockets do not listen yet, so nobody can connect before the secret is there to be read.
+    """
     address = listening_address(settings.host)
     with ExitStack() as stack:
         tls = settings.tls

@@ -1,4 +1,4 @@
-"""One machine on one MQTT connection."""
+"""Puts one machine on MQTT: it hands the machine each message, and sends back the responses."""
 
 import asyncio
 import logging
@@ -31,20 +31,23 @@ from banditfleet_core.service_log import Drops, Log, printable
 from banditfleet_machines.machine import Machine, Player
 
 RETRY_S = 1.0
+"""Between two tries of the echo test."""
+
 REMIND_S = 60.0
-_TRIES = 8
-_FIRST_WAIT_S = 10.0  # until a hello says otherwise
-_FLUSH_S = 2.0
-_POLL_S = 0.005
-_PAST_WIRE = ""  # the topic of a request that has crossed a degraded wire
+"""A device that has heard nothing for this long repeats its presence."""
+
+_ECHO_TRIES = 8
+_FIRST_WAIT_S = 10.0  # how long a sleeping device stays awake, until a hello gives `wait_s`
+_PAST_WIRE = ""  # stands for the topic of a request that has already crossed a degraded wire
 
 _decode_injection: Decoder[Injection] = Decoder.of(Injection)
 
 
 class Echo:
-    """Until `settle`, it sends a message on `topic` each second and expects it back.
+    """Tests that the broker delivers this machine's reports, since a denied publish is silent.
 
-    Each try waits for the broker to catch up, so a slow one is neither blamed nor given more work.
+    Until `settle` is called, it sends a message on `topic` each second and expects it back. Each
+    try waits for the broker to catch up, so a slow broker is neither blamed nor given more work.
     """
 
     def __init__(self, link: Link, topic: str) -> None:
@@ -54,18 +57,19 @@ class Echo:
         self._try_at = 0.0
 
     def settle(self) -> None:
+        """End the test."""
         if not self.settled:
             self.settled = True
             self._link.unsubscribe(self._topic)
 
     def is_denied(self, payload: bytes) -> bool:
-        """Try again if it is time. True, once, when one connection has had all of its tries."""
+        """Try again if it is time. Returns True, once, when all tries on one connection failed."""
         if not self._link.caught_up:
             return False
         if self._connection != self._link.connections:
             self._connection, self._tries, self._try_at = self._link.connections, 0, 0.0
         if (now := time.monotonic()) >= self._try_at:
-            if self._tries == _TRIES:
+            if self._tries == _ECHO_TRIES:
                 self.settle()
                 return True
             self._tries, self._try_at = self._tries + 1, now + RETRY_S
@@ -74,14 +78,16 @@ class Echo:
         return False
 
 
-class Standing:
+class _MembershipLog:
+    """Logs that the machine is excluded, readmitted or not in the fleet, once for each change."""
+
     def __init__(self, log: Log, fleet: str) -> None:
         self._log, self._fleet = log, fleet
-        self._excluded_from: str | None = None  # a run
-        self._refused_by: str | None = None
+        self._excluded_from: str | None = None  # the run's id
+        self._refused_by: str | None = None  # the run's id
         self._last_answer: Answer | None = None
 
-    def greeted(self, hello: Hello) -> None:
+    def on_hello(self, hello: Hello) -> None:
         self._refused_by = None
         if hello.excluded is None:
             self._take_part(hello.run)
@@ -92,13 +98,13 @@ class Standing:
                 printable(hello.excluded),
             )
 
-    def asked(self, answer: Answer) -> None:
-        """A new request says as much as a hello, which may have been lost."""
+    def on_answer(self, answer: Answer) -> None:
+        """A new request also shows a readmission, in case the hello was lost."""
         if answer is not self._last_answer:
             self._last_answer = answer
             self._take_part(answer.run)
 
-    def refused(self, refusal: Refusal) -> None:
+    def on_refusal(self, refusal: Refusal) -> None:
         if self._refused_by != refusal.run:
             self._refused_by = refusal.run
             self._log.warning(
@@ -112,6 +118,8 @@ class Standing:
 
 
 class _MachineLog(logging.LoggerAdapter[logging.Logger]):
+    """Starts each line with the machine's id."""
+
     def __init__(self, id: str) -> None:
         super().__init__(logging.getLogger("banditfleet.machine"))
         self._id = id
@@ -121,10 +129,11 @@ class _MachineLog(logging.LoggerAdapter[logging.Logger]):
 
 
 class MachineService:
-    """Give a `blocking` player's calls a thread, so that a slow sensor keeps its connection.
+    """A machine that stays connected.
 
-    `timeout_s` bounds the wait for a broker, and for a word from the agent. Without
-    `retry_refusals`, a broker that refuses the login or a topic is an error.
+    A `blocking` player is called on a thread, so that a slow sensor does not lose its connection.
+    `timeout_s` limits the wait for a broker, and for a message from the agent. Unless
+    `retry_refusals` is set, a broker that refuses the login or a topic is an error.
     """
 
     def __init__(
@@ -151,7 +160,7 @@ class MachineService:
         self._reports = machine_topic(fleet, id, "report")
         self.log = _MachineLog(id)
         self.drops = Drops(self.log)
-        self._standing = Standing(self.log, fleet)
+        self._membership = _MembershipLog(self.log, fleet)
         self.link = Link(
             endpoint,
             [self._requests, machine_topic(fleet, id, "inject")],
@@ -165,16 +174,16 @@ class MachineService:
         self._connections = 0
 
     async def run(self, *, forever: bool = False) -> None:
-        """Serve until the agent ends the run, or else run after run."""
+        """Serve until the agent ends the run. If `forever`, go on to each later run."""
         async with self.link:
             while forever or not self._machine.ended:
-                await self._attend(min(self._timeout_s / 4, REMIND_S))
+                await self._handle_messages(min(self._timeout_s / 4, REMIND_S))
                 if forever and time.monotonic() >= self._heard_at + REMIND_S:
                     self._heard_at = time.monotonic()  # a new agent may not know of this device
                     self._report(self._machine.presence())
 
-    async def _attend(self, wait_s: float) -> None:
-        """Deal with the next messages, if any come within `wait_s`."""
+    async def _handle_messages(self, wait_s: float) -> None:
+        """Handle the next messages, if any come within `wait_s`."""
         wait_s = wait_s if self._echo.settled else min(wait_s, RETRY_S)
         for topic, payload in await self.link.receive(wait_s):
             if topic == self._reports:
@@ -184,13 +193,14 @@ class MachineService:
                 self.wire.carry("to-machine", payload, deliver)
             else:
                 await self._handle(topic, payload)
-        if self._connections != self.link.connections:
+        if self._connections != self.link.connections:  # it has connected again
             self._connections, self._heard_at = self.link.connections, time.monotonic()
             if self._echo.settled:
                 self._report(self._machine.presence())
         self._check_contact()
 
     def _check_contact(self) -> None:
+        """Complain if reports do not get through, or if the agent has been silent too long."""
         if not self._echo.settled and self._echo.is_denied(self._machine.presence().encode()):
             problem = (
                 f"The broker at {self.link.endpoint.url} accepts messages on {self._reports} and "
@@ -221,7 +231,7 @@ class MachineService:
 
     async def _respond(self, message: Hello | Question | End | Refusal) -> None:
         if isinstance(message, Refusal):
-            self._standing.refused(message)
+            self._membership.on_refusal(message)
             return
         run, ended = self._machine.run, self._machine.ended
         if isinstance(message, Hello):
@@ -243,9 +253,9 @@ class MachineService:
         elif self._machine.ended and not ended:
             self.log.info("Run %s has ended.", message.run)
         if isinstance(message, Hello):
-            self._standing.greeted(message)
+            self._membership.on_hello(message)
         elif isinstance(response, Answer):
-            self._standing.asked(response)
+            self._membership.on_answer(response)
 
     def _report(self, message: Message) -> None:
         payload = message.encode()
@@ -256,7 +266,10 @@ class MachineService:
 
 
 class SleepingService(MachineService):
-    """It holds no connection while it sleeps, and serves run after run."""
+    """A device that wakes, answers one request and sleeps, with no connection while it sleeps.
+
+    See "Sleeping" in docs/reference/protocol.md.
+    """
 
     def __init__(
         self, id: str, player: Player, endpoint: Endpoint, fleet: str, sleep_s: float
@@ -273,16 +286,10 @@ class SleepingService(MachineService):
                     not self._has_replied
                     and (left_s := woke_at + self._wait_s - time.monotonic()) > 0
                 ):
-                    await self._attend(left_s)
-                await self._announce_sleep()
+                    await self._handle_messages(left_s)
+                presence = self._machine.presence()
+                self._report(presence.model_copy(update={"sleep_s": self._sleep_s}))
             await asyncio.sleep(self._sleep_s)
-
-    async def _announce_sleep(self) -> None:
-        self._report(self._machine.presence().model_copy(update={"sleep_s": self._sleep_s}))
-        self.link.subscribe(self._requests)  # its acknowledgement shows that the broker has both
-        give_up_at = time.monotonic() + _FLUSH_S
-        while self.link.up and not self.link.caught_up and time.monotonic() < give_up_at:
-            await self.link.receive(_POLL_S)
 
     async def _respond(self, message: Hello | Question | End | Refusal) -> None:
         if isinstance(message, Hello) and message.wait_s:

@@ -1,1 +1,1 @@
-"""Reaching a broker: the address, the login, and a connection that keeps coming back."""
+"""Reaching a broker: its address, the login, and a link that reconnects by itself."""

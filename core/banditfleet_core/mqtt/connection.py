@@ -25,7 +25,7 @@ from banditfleet_core.protocol.topics import ROOT, is_retained
 TIMEOUT_S = 5
 """For each step of connecting: the socket, the login, and each packet of subscriptions."""
 
-GOODBYE_S = 1.0
+GOODBYE_S = 2.0
 """How long `close` waits for the broker to read what was sent."""
 
 SAMPLE_EVERY = 31
@@ -67,7 +67,7 @@ class Connection:
         on_drop: Callable[[], None] = lambda: None,
     ) -> None:
         self._endpoint = endpoint = endpoint.resolved()
-        self.login = endpoint.find_login()
+        self.login = endpoint.login
         self._deliver, self._on_drop = deliver, on_drop
         self._loop = asyncio.get_running_loop()
         self._fd: int | None = None  # the socket, while the loop watches it

@@ -35,7 +35,7 @@ def password(secret: str, username: str) -> str:
 
 
 def read_credential(path: Path) -> str:
-    """The one line of a password or secret file, without the blank ones that editors add."""
+    """The one line of a password or secret file, ignoring the blank lines that editors add."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CREDENTIAL_BYTES + 1)
@@ -84,13 +84,8 @@ def shared_secret(address: str, port: int, secret: str) -> AbstractContextManage
 
 
 def shared_loopback_port(address: str, port: int, plain: int) -> AbstractContextManager[None]:
-    """Send this account's commands from a TLS listener to its broker's port on loopback."""
+    """Tell this account's commands that the broker at this TLS port also has a `plain` port."""
     return _shared(_listener_file(address, port, "loopback"), str(plain))
-
-
-def live_secret(host: str, port: int) -> str | None:
-    """The secret of the broker that this account is running at this address, if there is one."""
-    return _live(host, port, "secret")
 
 
 class LocalBroker(NamedTuple):
@@ -100,11 +95,11 @@ class LocalBroker(NamedTuple):
 
 
 def local_broker(host: str, port: int) -> LocalBroker | None:
-    """The plain listener of the broker that this account is running here, with TLS or without."""
+    """The broker that this account is running at this address. For a TLS port, its plain one."""
     for address in ("127.0.0.1", "::1") if host == "localhost" else (host,):
-        if secret := live_secret(address, port):
+        if secret := _read_shared(address, port, "secret"):
             return LocalBroker(address, port, secret)
-        if plain := _live(address, port, "loopback"):
+        if plain := _read_shared(address, port, "loopback"):
             return local_broker("127.0.0.1", int(plain))
     return None
 
@@ -115,9 +110,10 @@ def _listener_file(address: str, port: int, kind: str) -> Path:
 
 @contextmanager
 def _shared(path: Path, text: str) -> Iterator[None]:
-    """The file counts only while it is locked, and the lock dies with this process.
+    """Keep `text` in a locked file while the block lasts.
 
-    So the file that `kill -9` leaves behind never sends a password to whoever takes the port next.
+    Readers trust the file only while it is locked, and the lock ends with this process. So the
+    file that `kill -9` leaves behind never sends a password to whoever takes the port next.
     """
     with ExitStack() as stack:
         try:
@@ -131,13 +127,14 @@ def _shared(path: Path, text: str) -> Iterator[None]:
         yield
 
 
-def _live(host: str, port: int, kind: str) -> str | None:
+def _read_shared(host: str, port: int, kind: str) -> str | None:
+    """What a broker that listens at this address has shared, if it still holds the file's lock."""
     try:
         address = ip_address(host)
     except ValueError:
         return None
     everywhere = "0.0.0.0" if address.version == 4 else "::"
-    is_here = address.is_loopback or (kind == "loopback" and _is_own(str(address)))
+    is_here = address.is_loopback or (kind == "loopback" and _is_own_address(str(address)))
     for listener in (str(address), everywhere) if is_here else (str(address),):
         with suppress(OSError), _listener_file(listener, port, kind).open() as file:
             try:
@@ -147,7 +144,7 @@ def _live(host: str, port: int, kind: str) -> str | None:
     return None
 
 
-def _is_own(address: str) -> bool:
+def _is_own_address(address: str) -> bool:
     """A socket binds only to an address of this computer."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with suppress(OSError), socket.socket(family) as unused:
@@ -157,8 +154,8 @@ def _is_own(address: str) -> bool:
 
 
 @contextmanager
-def _draft(path: Path, secret: str) -> Iterator[IO[bytes]]:
-    """A complete file beside `path` that only this account can read, so none is seen half made."""
+def _draft(path: Path, text: str) -> Iterator[IO[bytes]]:
+    """A private file with this text, beside `path`. Moving it there shows nobody half a file."""
     with ExitStack() as stack:
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -166,7 +163,7 @@ def _draft(path: Path, secret: str) -> Iterator[IO[bytes]]:
                 tempfile.NamedTemporaryFile(buffering=0, dir=path.parent, delete=False)
             )
             stack.callback(Path(draft.name).unlink, missing_ok=True)
-            draft.write(f"{secret}\n".encode())
+            draft.write(f"{text}\n".encode())
             os.fsync(draft.fileno())
         except OSError as error:
             raise RunError(

@@ -46,7 +46,7 @@ def hung_up(error: OSError) -> bool:
 
 async def wrong_scheme(endpoint: Endpoint) -> str | None:
     """If a port that hangs up answers under another scheme, say so. No password is sent."""
-    anonymous = replace(endpoint.anonymous(), client_id=ANY_CLIENT_ID)
+    anonymous = replace(endpoint, login=None, local_user=None, client_id=ANY_CLIENT_ID)
     said = f"The broker at {endpoint.url} closed the connection without an answer. That port speaks"
     for path in None, endpoint.websocket_path or WEBSOCKET_PATH:
         for tls in None, endpoint.tls or Tls():

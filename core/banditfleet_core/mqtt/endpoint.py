@@ -2,7 +2,6 @@
 
 import os
 import ssl
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
 from pathlib import Path
@@ -40,20 +39,18 @@ class Tls:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """One user's way to one broker.
-
-    `find_login` is called before each attempt to connect, because a broker that starts after its
-    clients writes their credentials only then. It returns None for an anonymous login.
-    """
+    """Where one broker is, and how one user logs in to it."""
 
     host: str
     port: int
-    find_login: Callable[[], Login | None]
+    login: Login | None = None
     tls: Tls | None = None
     websocket_path: str | None = None
     client_id: str = ANY_CLIENT_ID
     """Each connection replaces a `*` with random digits."""
     keepalive_s: int = KEEPALIVE_S
+    local_user: str | None = None
+    """With no `login`: who to log in as, if this account turns out to run the broker."""
 
     @property
     def scheme(self) -> str:
@@ -64,29 +61,42 @@ class Endpoint:
         return f"{self.scheme}://{host_and_port(self.host, self.port)}{self.websocket_path or ''}"
 
     def resolved(self) -> "Endpoint":
-        """For one attempt. A local broker's password goes to that broker's own address alone."""
-        if not isinstance(local := self.find_login, _Local):
-            return self
-        if (broker := credentials.local_broker(local.host, local.port)) is None:
-            return self.anonymous()
-        login = _derived(broker.secret, local.username)
-        return Endpoint(broker.address, broker.port, _Given(login), keepalive_s=self.keepalive_s)
+        """The address and login to use right now.
 
-    def anonymous(self) -> "Endpoint":
-        return replace(self, find_login=_Given(None))
+        Call it before each attempt to connect, since a broker of this account's shares its secret
+        only once it has started. Its password goes to its own address and to no other.
+        """
+        if self.local_user and (broker := credentials.local_broker(self.host, self.port)):
+            login = _derived(broker.secret, self.local_user)
+            return Endpoint(broker.address, broker.port, login, keepalive_s=self.keepalive_s)
+        return replace(self, local_user=None)
+
+    def find_login(self) -> Login | None:
+        """The username and password to use right now, or None for an anonymous login."""
+        return self.resolved().login
 
 
 def endpoint(
     url: str, username: str, secret: str | None = None, *, device: DeviceFile | None = None
 ) -> Endpoint:
-    """`secret` is that of a broker which the caller started. It overrides the environment."""
+    """How `username` reaches the broker at `url`.
+
+    The login comes from the first of these that is there: the `secret` of a broker that the caller
+    started, a device file, the environment, and a broker that this account is running.
+    """
     address = split_url(url)
     if secret is not None:
-        return Endpoint(address.host, address.port, _Given(_derived(secret, username)))
+        return Endpoint(address.host, address.port, _derived(secret, username))
     device = device or device_from_environment()
     tls = _tls(address, device)
-    login = _login_of(device, username) if device else _login_from_environment(username)
-    if login and login.password and not (tls or is_loopback(address.host) or _no_tls(device)):
+    login = (
+        _login_from_device_file(device, username) if device else _login_from_environment(username)
+    )
+    if (
+        login
+        and login.password
+        and not (tls or is_loopback(address.host) or _allows_no_tls(device))
+    ):
         raise InputError(
             f"{url} is not encrypted, so the password would cross the network in the clear. "
             "Write mqtts:// or wss://, or on a network that you trust set BANDITFLEET_NO_TLS=1."
@@ -94,11 +104,12 @@ def endpoint(
     return Endpoint(
         address.host,
         address.port,
-        _Given(login) if login else _Local(address.host, address.port, username),
+        login,
         tls,
         address.websocket_path,
         _name("CLIENT_ID") or ANY_CLIENT_ID,
         _keepalive_s(),
+        local_user=None if login else username,
     )
 
 
@@ -107,7 +118,7 @@ def device_from_environment() -> DeviceFile | None:
 
 
 def refuse_one_client_id() -> None:
-    """For a command that makes several connections."""
+    """Raise if the user has fixed the client id. For commands that make several connections."""
     if "*" not in (client_id := _name("CLIENT_ID") or ANY_CLIENT_ID):
         raise InputError(
             "BANDITFLEET_CLIENT_ID: this command makes several connections, and under one id they "
@@ -129,27 +140,6 @@ def local_secret(url: str) -> str:
     if broker := credentials.local_broker(address.host, address.port):
         return broker.secret
     raise InputError(f"This account has started no broker at {url}. Start it, or check the port.")
-
-
-@dataclass(frozen=True)
-class _Given:
-    login: Login | None
-
-    def __call__(self) -> Login | None:
-        return self.login
-
-
-@dataclass(frozen=True)
-class _Local:
-    """The login for a broker that this account runs, whenever there is one."""
-
-    host: str
-    port: int
-    username: str
-
-    def __call__(self) -> Login | None:
-        broker = credentials.local_broker(self.host, self.port)
-        return broker and _derived(broker.secret, self.username)
 
 
 def _derived(secret: str, username: str) -> Login:
@@ -188,7 +178,7 @@ def split_url(url: str) -> Address:
     )
 
 
-def _login_of(device: DeviceFile, username: str) -> Login:
+def _login_from_device_file(device: DeviceFile, username: str) -> Login:
     if username != machine_user(device.id):
         raise InputError(
             f"The device file has the password of {machine_user(device.id)}, and this needs that "
@@ -213,7 +203,7 @@ def _login_from_environment(username: str) -> Login | None:
     return None
 
 
-def _no_tls(device: DeviceFile | None) -> bool:
+def _allows_no_tls(device: DeviceFile | None) -> bool:
     """Whether the user has allowed a password in the clear."""
     return _variable("NO_TLS") == "1" or bool(device and device.no_tls)
 
@@ -269,12 +259,12 @@ def is_loopback(host: str) -> bool:
 
 
 def _variable(name: str) -> str:
-    """Without the line break that it keeps from a file, as a Kubernetes secret does."""
+    """BANDITFLEET_`name`, without the final line break that a Kubernetes secret often has."""
     return os.environ.get(f"BANDITFLEET_{name}", "").rstrip("\r\n")
 
 
 def _name(name: str) -> str:
-    """A broker hangs up, with no word, on a name that has a control character."""
+    """A variable that holds a name. A broker would silently hang up on a control character."""
     if not (text := _variable(name)).isprintable():
         raise InputError(f"BANDITFLEET_{name}: {text!r:.80} has a character that cannot be printed")
     return text

@@ -1,4 +1,4 @@
-"""Degrading a link on purpose. It is apart from `link`, so that a scenario needs no client."""
+"""Losing, repeating and delaying a machine's messages on purpose."""
 
 import asyncio
 from collections import defaultdict
@@ -56,7 +56,7 @@ class Impairment(BaseModel):
         return 1 - 1 / self.burst if after_loss else self.loss / (1 - self.loss) / self.burst
 
     def chance_of_silence(self, copies: int) -> float:
-        """That none of so many copies of a request gets its reply through."""
+        """The chance that a request is sent this many times and no reply gets through."""
         first, again = (self.chance_of_loss(after_loss=lost) for lost in (False, True))
         # The chance of no answer so far, by whether the last request and the last reply were lost.
         silent = {(False, False): 1.0}
@@ -72,15 +72,16 @@ class Impairment(BaseModel):
 class Wire:
     """One machine's messages on their way, whether the machine is emulated or a program.
 
-    Draws are addressed by the message's type and number, and by which copy of it this is. So a seed
-    loses the same copies whatever the timing. A message is repeated until it is answered, which
-    makes a burst of losses a run of its copies.
+    A message's fate is drawn from the seed, its type, its number, and how often it was sent before.
+    So a seed loses the same copies whatever the timing. A message is repeated until it is answered,
+    so a burst of losses falls on successive copies of one message.
     """
 
     def __init__(self, impairment: Impairment | None, seed: int = 0) -> None:
         self.impairment, self.seed = impairment, seed
         self.blocked: Direction | None = None
-        self._copies: dict[int, tuple[int, bool]] = {}  # how many, and whether the last was lost
+        # For each recent message: how many copies were sent, and whether the last was lost.
+        self._copies: dict[int, tuple[int, bool]] = {}
         self._delayed = 0
 
     @property
@@ -119,7 +120,7 @@ class Wire:
 
 
 def _label(payload: bytes) -> str:
-    """What a message is called in every run of its scenario. Runs and sessions are random."""
+    """A name for a message that is the same in every run, so without its run or session."""
     with suppress(ValueError):
         if isinstance(message := from_json(payload), dict):
             return f"{message.get('type')} {message.get('number')}"

@@ -1,4 +1,4 @@
-"""The protocol (docs/protocol.md), and its limits. Past them banditfleet refuses at once."""
+"""The protocol (docs/protocol.md), and its limits. Input that exceeds one is refused."""
 
 MAX_MACHINES = 10_000
 MAX_ARMS = 1_000
@@ -9,4 +9,4 @@ MAX_MEMO_CHARS = 32_768
 MAX_PAYLOAD_BYTES = 512 * 1024  # a full batch's reply fits with room to spare
 MAX_SLEEP_S = 7 * 86_400  # in milliseconds, a small integer in MicroPython
 
-HEARTBEAT_S = 10.0  # the longest that an agent leaves a machine of its run without a word
+HEARTBEAT_S = 10.0  # the longest that an agent leaves a machine of its run without a message

@@ -21,6 +21,7 @@ NO_ARM = -1
 """Ground truth for a reward that came from no arm at all."""
 
 SESSIONS = 2**30
+"""A session's number is below this."""
 
 Token = Annotated[str, Field(pattern=r"^[0-9a-z-]{1,32}$")]
 Session = Annotated[int, Field(ge=0, lt=SESSIONS)]
@@ -238,7 +239,7 @@ class Decoder(Generic[M]):
     @staticmethod
     @functools.cache
     def of(*kinds: type[Message]) -> "Decoder[Any]":
-        """One decoder for all who want these kinds, since building it takes a millisecond."""
+        """The decoder for these kinds. It is cached, since building one takes a millisecond."""
         return Decoder(functools.reduce(operator.or_, kinds))
 
     def __call__(self, payload: bytes) -> M:
@@ -255,7 +256,7 @@ class Decoder(Generic[M]):
         return message
 
 
-# The covert task. A null step sends nothing, and no message says which step a pull belongs to.
+# The covert task's messages. A step with no pull sends nothing, and no message names its step.
 
 MAX_REWARD = 1e9  # far past any mean that a scenario may have, and its square is still finite
 

@@ -12,10 +12,10 @@ BYTES_PER_BYTE = 32
 
 
 class Quota:
-    """Two token buckets, of messages and of bytes. Time fills them, and so does being asked.
+    """Two token buckets, one of messages and one of bytes. `scale` multiplies every limit.
 
-    A request is credited when its answer comes, so a machine that thaws can answer all of its
-    backlog at once. `scale` multiplies every limit.
+    They fill with time, and also for each request that the machine is sent. That credit is added
+    only when an answer comes, so a machine that was frozen can answer its whole backlog at once.
     """
 
     def __init__(self, scale: int = 1) -> None:
@@ -26,7 +26,7 @@ class Quota:
         self._unanswered = self._largest = 0
 
     def ask(self, size: int) -> None:
-        """A message of this size goes to the machine."""
+        """Note that the machine is sent a message of this size, which it may answer."""
         self._unanswered = min(self._unanswered + 1, BURST_MESSAGES)
         self._largest = max(self._largest, size)
 

@@ -29,7 +29,7 @@ def fleet_topic(fleet: str | None, channel: Literal["status", "readmit", "readmi
 
 
 def is_retained(topic: str) -> bool:
-    """On any other topic, a retained message is a leftover."""
+    """Only the status is retained. A retained message on any other topic is ignored."""
     return topic.endswith("/status")
 
 

@@ -19,7 +19,13 @@ from banditfleet_core.names import checked_name
 from banditfleet_core.protocol import MAX_SLEEP_S
 from banditfleet_core.protocol.topics import DEFAULT_FLEET, machine_user
 from banditfleet_core.service_log import log_to
-from banditfleet_machines.device.sensor import Read, Reader, SensorBandit, Worker, on_main_thread
+from banditfleet_machines.device.sensor import (
+    Read,
+    ReadWorker,
+    SensorBandit,
+    SensorReader,
+    on_main_thread,
+)
 from banditfleet_machines.service import MachineService, SleepingService
 
 
@@ -33,12 +39,12 @@ def serve(
     reward_range: tuple[float, float] = (0, 1),
     sleep_s: float | None = None,
 ) -> None:
-    """Be the machine `id` in run after run, until Ctrl-C or SIGTERM, and then return.
+    """Take part as the machine `id` in one run after another. Returns at Ctrl-C or SIGTERM.
 
     `read(arm)`, plain or async, takes one reading of the arm with that number, counted from 0.
     `reward_range` is mapped onto [0, 1], and a reading outside it is clamped and counted. A read
     that raises, hangs or gives no finite number has failed. It is called on the caller's thread.
-    With `sleep_s`, it tells the agent after each reply, and disconnects for that many seconds.
+    With `sleep_s`, the device disconnects for that many seconds after each reply, and says so.
 
     `device_file`, from `banditfleet enroll`, has the id, the fleet, the broker, its certificate and
     the password. Without one they come from BANDITFLEET_ID, _FLEET, _BROKER, _CA_FILE and _PASSWORD
@@ -48,11 +54,11 @@ def serve(
         asyncio.get_running_loop()
         raise InputError("An event loop is running here. Write: await banditfleet.serve_async(...)")
 
-    home = None if inspect.iscoroutinefunction(read) else Worker(read)
-    serving = _serve(read, id, broker, fleet, device_file, reward_range, sleep_s, home)
+    main_worker = None if inspect.iscoroutinefunction(read) else ReadWorker(read)
+    serving = _serve(read, id, broker, fleet, device_file, reward_range, sleep_s, main_worker)
     with suppress(KeyboardInterrupt, asyncio.CancelledError):
-        if home:
-            _serve_beside(home, serving)
+        if main_worker:
+            _serve_on_two_threads(main_worker, serving)
         else:
             asyncio.run(_until_sigterm(serving))
 
@@ -64,8 +70,8 @@ async def _until_sigterm(serving: Coroutine[Any, Any, None]) -> None:
     await task
 
 
-def _serve_beside(home: Worker, serving: Coroutine[Any, Any, None]) -> None:
-    """The connection gets a thread, and `read` keeps the one on which its objects were made."""
+def _serve_on_two_threads(main_worker: ReadWorker, serving: Coroutine[Any, Any, None]) -> None:
+    """MQTT gets a new thread. `read` stays on this one, since its objects may be tied to it."""
 
     def connect() -> None:
         with runner:
@@ -76,13 +82,13 @@ def _serve_beside(home: Worker, serving: Coroutine[Any, Any, None]) -> None:
             loop.call_soon_threadsafe(task.cancel)
 
     def interrupt(*_: object) -> None:
-        stop()  # as well, since a bare `except` in `read` would swallow the interrupt
+        stop()  # in case a bare `except` in `read` swallows the interrupt
         raise KeyboardInterrupt
 
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     task = loop.create_task(serving)
-    task.add_done_callback(lambda _: home.stop())
+    task.add_done_callback(lambda _: main_worker.stop())
     with ThreadPoolExecutor(1, "banditfleet-mqtt") as thread, ExitStack() as cleanup:
         cleanup.callback(stop)
         if on_main_thread():
@@ -92,7 +98,7 @@ def _serve_beside(home: Worker, serving: Coroutine[Any, Any, None]) -> None:
             for number in numbers:
                 cleanup.callback(signal.signal, number, signal.signal(number, interrupt))
         connected = thread.submit(connect)
-        home.run()
+        main_worker.run()
         connected.result()
 
 
@@ -106,7 +112,7 @@ async def serve_async(
     reward_range: tuple[float, float] = (0, 1),
     sleep_s: float | None = None,
 ) -> None:
-    """`serve`, until it is cancelled. An async `read` runs on the caller's event loop."""
+    """Like `serve`, until it is cancelled. An async `read` runs on the caller's event loop."""
     await _serve(read, id, broker, fleet, device_file, reward_range, sleep_s, None)
 
 
@@ -118,7 +124,7 @@ async def _serve(
     device_file: str | os.PathLike[str] | None,
     reward_range: tuple[float, float],
     sleep_s: float | None,
-    home: Worker | None,
+    main_worker: ReadWorker | None,
 ) -> None:
     device = DeviceFile.read(expanded(device_file)) if device_file else device_from_environment()
     if device:
@@ -132,7 +138,7 @@ async def _serve(
     broker_endpoint = endpoint(broker, machine_user(id), device=device)
     if not logging.getLogger("banditfleet").hasHandlers():
         log_to(logging.StreamHandler())
-    with closing(Reader(read, home)) as reader:
+    with closing(SensorReader(read, main_worker)) as reader:
         player = SensorBandit(id, reader, reward_range)
         service = (
             SleepingService(id, player, broker_endpoint, fleet, sleep_s)

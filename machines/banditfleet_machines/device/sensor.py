@@ -22,29 +22,29 @@ from banditfleet_machines.machine import Bandit, ReplyBody
 log = logging.getLogger("banditfleet.machine")
 
 _READING_FRACTION = 0.8  # of deadline_s. The rest is left for the network.
-MAX_HUNG_READS = 8
+MAX_HUNG_READS = 8  # each keeps a thread
 
 Read = Callable[[int], float | Awaitable[float]]
 
 
 class ReadError(Exception):
-    """A read gave no value. The message goes on from "read(arm)"."""
+    """A read gave no value. The message ends a sentence that begins with "read(arm)"."""
 
 
 class SensorBandit(Bandit):
     """A read fails unless it gives a finite number in time.
 
-    A number outside the range is clamped. Dropping it would hide just the weakest readings.
+    A number outside the range is clamped. To drop it would hide the very worst readings.
     """
 
     def __init__(
         self, id: str, read: Callable[[int, float], object], reward_range: tuple[float, float]
     ) -> None:
-        """`read` takes an arm and a timeout, and raises `ReadError`."""
+        """`read` takes an arm and a timeout in seconds. It raises `ReadError` if it fails."""
         self._id = id
         self._read = read
         self._lo, self._hi = reward_range
-        self._error: str | None = None  # of the request's last failed read
+        self._error: str | None = None  # why the request's last failed read failed
 
     def join(self, hello: Hello) -> None:
         if hello.policy.name == "custom":
@@ -56,13 +56,13 @@ class SensorBandit(Bandit):
         self._arms, self._rounds = hello.arms, hello.rounds
         self._choose = chooser(hello.policy.name, hello.policy.exploration)
         self._slack_s, self._read_s = _READING_FRACTION * hello.deadline_s, hello.read_s
-        self._seen: Counter[str] = Counter()
+        self._problems: Counter[str] = Counter()  # the problems of this run, by kind
 
     def play(self, request: Request) -> ReplyBody:
         counts, sums = list(request.counts), list(request.sums)
         reply_at = time.monotonic() + self._slack_s + self._read_s * len(request.rounds)
         pulls, self._error = ReplyBody([], []), None
-        unread, clamped_before = 0, self._seen["clamped"]
+        unread, clamped_before = 0, self._problems["clamped"]
         for round in request.rounds:
             arm, reward = self._choose(counts, sums), None
             if (left_s := reply_at - time.monotonic()) > 0:
@@ -81,7 +81,7 @@ class SensorBandit(Bandit):
                 f"Missed the last {unread} of {len(request.rounds)} pulls for lack of time. If a "
                 f"reading takes more than {self._read_s:g} s, raise read_s in the scenario",
             )
-        clamped = self._seen["clamped"] - clamped_before
+        clamped = self._problems["clamped"] - clamped_before
         return pulls._replace(clamped=clamped or None, error=self._error)
 
     def inject(self, noise: dict[str, Any]) -> None:
@@ -101,9 +101,9 @@ class SensorBandit(Bandit):
         return (min(max(lo, reading), hi) - lo) / (hi - lo)
 
     def _warn(self, kind: str, text: str) -> None:
-        self._seen[kind] += 1
-        if worth_logging(self._seen[kind]):
-            log.warning("%s: %s (%d so far).", self._id, text, self._seen[kind])
+        self._problems[kind] += 1
+        if worth_logging(self._problems[kind]):
+            log.warning("%s: %s (%d so far).", self._id, text, self._problems[kind])
 
 
 def _finite(reading: object) -> float:
@@ -114,15 +114,15 @@ def _finite(reading: object) -> float:
     raise ReadError(f"returned {reprlib.repr(reading)}, which is not a finite number")
 
 
-class Worker:
-    """Makes the calls to `read`, on whichever thread runs it."""
+class ReadWorker:
+    """A queue of calls to `read`, which are made on the thread that calls `run`."""
 
     def __init__(self, read: Read) -> None:
         self._read = read
         self._calls: SimpleQueue[tuple[int, Future[Any]] | None] = SimpleQueue()
 
     def start(self) -> Self:
-        """Not on an executor's thread, since Python waits for those at exit, hung or not."""
+        """Run on a daemon thread. At exit, Python would wait for an executor's hung thread."""
         threading.Thread(target=self.run, name="banditfleet-read", daemon=True).start()
         return self
 
@@ -148,18 +148,21 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class Reader:
-    """Make it on the event loop that an async `read` needs, and call it from another thread.
+class SensorReader:
+    """Calls the user's `read` with a timeout.
 
-    A plain `read` stays on one thread, that of `home` if given. A thread cannot be killed, so
-    while a call hangs another thread stands in, and whatever it returns later is thrown away.
+    Create it on the event loop that an async `read` needs, and call it from another thread.
+
+    A plain `read` is always called by one worker, which is `main_worker` if that is given. But a
+    thread cannot be killed, so while a call hangs another worker stands in. Whatever the hung call
+    returns later is thrown away.
     """
 
-    def __init__(self, read: Read, home: Worker | None = None) -> None:
+    def __init__(self, read: Read, main_worker: ReadWorker | None = None) -> None:
         self._read = read
         self._loop = asyncio.get_running_loop()
-        self._workers = [home or Worker(read).start()]
-        self._hung: dict[Worker, Future[Any]] = {}
+        self._workers = [main_worker or ReadWorker(read).start()]
+        self._hung: dict[ReadWorker, Future[Any]] = {}
         self._closed: Future[Any] = Future()
 
     def __call__(self, arm: int, timeout_s: float) -> object:
@@ -167,7 +170,7 @@ class Reader:
         if len(self._hung) >= MAX_HUNG_READS:
             raise ReadError(f"was not called, since {MAX_HUNG_READS} earlier calls still hang")
         if len(self._hung) == len(self._workers):
-            self._workers.append(Worker(self._read).start())
+            self._workers.append(ReadWorker(self._read).start())
         worker = next(worker for worker in self._workers if worker not in self._hung)
         outcome = worker.call(arm)
         if not self._wait(outcome, timeout_s):

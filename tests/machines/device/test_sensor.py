@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from banditfleet_core.protocol.messages import Hello, MessageError, Policy, Request
-from banditfleet_machines.device.sensor import MAX_HUNG_READS, Reader, ReadError, SensorBandit
+from banditfleet_machines.device.sensor import MAX_HUNG_READS, ReadError, SensorBandit, SensorReader
 
 
 def play(read, pulls=1, reward_range=(0, 1), policy="ct-ucb", **timing):
@@ -112,9 +112,9 @@ async def test_a_plain_read_keeps_to_one_thread_and_an_async_one_to_the_loop():
     async def current_loop(arm):
         return asyncio.get_running_loop()
 
-    with closing(Reader(lambda arm: threading.current_thread())) as reader:
+    with closing(SensorReader(lambda arm: threading.current_thread())) as reader:
         assert await outcome(reader) is await outcome(reader) is not threading.current_thread()
-    with closing(Reader(lambda arm: current_loop(arm))) as reader:
+    with closing(SensorReader(lambda arm: current_loop(arm))) as reader:
         assert await outcome(reader) is asyncio.get_running_loop()
 
 
@@ -122,15 +122,15 @@ async def test_a_read_that_raises_is_named():
     async def failing(arm):
         raise TimeoutError("no ACK on the bus")
 
-    with closing(Reader(lambda arm: 1 / arm)) as reader:
+    with closing(SensorReader(lambda arm: 1 / arm)) as reader:
         assert await outcome(reader) == "raised ZeroDivisionError('division by zero')"
-    with closing(Reader(failing)) as reader:
+    with closing(SensorReader(failing)) as reader:
         assert await outcome(reader) == "raised TimeoutError('no ACK on the bus')"
 
 
 async def test_hung_reads_are_left_behind_up_to_a_limit():
     release = threading.Event()
-    with closing(Reader(lambda arm: release.wait() if arm else "quick")) as reader:
+    with closing(SensorReader(lambda arm: release.wait() if arm else "quick")) as reader:
         for _ in range(MAX_HUNG_READS):
             assert await outcome(reader) == "quick"
             assert "did not return within 0.01 s" in await outcome(reader, 1, 0.01)
@@ -150,6 +150,6 @@ async def test_a_hung_async_read_is_cancelled():
         finally:
             cancelled.set()
 
-    with closing(Reader(read)) as reader:
+    with closing(SensorReader(read)) as reader:
         assert "did not return" in await outcome(reader, 0, 0.5)
         await asyncio.wait_for(cancelled.wait(), 60)
