@@ -130,8 +130,7 @@ def _read_rows(path: Path, options: Options) -> tuple["FileSheet", "Roles", "Row
         if [each.lower() for each in sheet.header].count(heading.lower()) > 1:
             raise sheet.error(f'two columns are called "{heading}"; rename one')
     roles = Columns(sheet, hints).for_trace(in_order=options.in_order, has_range=has_range)
-    long_row = [*roles.machine, *filter(None, [roles.arm]), *roles.values]
-    sheet.skip_rows_without(long_row if roles.machine else roles.time)
+    sheet.skip_rows_without([*roles.names, *roles.values] if roles.machine else roles.time)
     (rows,) = read_rows(sheet, roles, timed=options.in_order, exact=True, fractions=not has_range)
     if all(np.isnan(values[rows.kept]).all() for values in rows.values.values()):
         raise sheet.error(
@@ -259,7 +258,7 @@ def _refuse_missing_arms(
 
 def _course(series: _ByMachineAndArm, arms: list[str], rows: "Rows", roles: "Roles") -> Course:
     from banditfleet.sensors.reading.log import log_of
-    from banditfleet.sensors.reading.steps import TooManyStepsError, on_steps
+    from banditfleet.sensors.reading.steps import on_steps
 
     with_rewards = (each for each in rows.series() if not np.isnan(each.values).all())
     readings = {str(place): (each.times, each.values) for place, each in enumerate(with_rewards)}
@@ -267,10 +266,7 @@ def _course(series: _ByMachineAndArm, arms: list[str], rows: "Rows", roles: "Rol
     if roles.machine:
         columns["machine"] = roles.machine[0]
     log = log_of(readings, rows.zone, columns, ())
-    try:
-        steps = on_steps(log, hold_slow=True)
-    except TooManyStepsError as error:
-        raise rows.sheet.error(f"{error.problem}; use a part of it") from None
+    steps = on_steps(log, hold_slow=True)
     sensors = tuple((id, arm) for id, by_arm in series.items() for arm in by_arm)
     on_grid = dict(zip(sensors, steps.values.T, strict=False))  # see `_names_cut_alike`
     rewards = {id: np.column_stack([on_grid[id, arm] for arm in arms]) for id in series}

@@ -40,16 +40,9 @@ class Judgement:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        found = {
-            "step_s": self.step.total_seconds(),
-            "name": self.name,
-            "tolerance": self.tolerance,
-            "start": self.start,
-            "end": self.end,
-            "columns": self.columns,
-            "notes": self.notes,
-            "machines": self.machines,
-        }
+        found = {"step_s": self.step.total_seconds(), **vars(self)}
+        del found["step"], found["assessment"]
+        found["machines"] = found.pop("machines")  # the longest part goes last
         text = json.dumps(
             found, default=lambda x: x.isoformat() if isinstance(x, datetime) else vars(x)
         )

@@ -96,6 +96,11 @@ class Roles:
     side_by_side: Mapping[str, Sequence[str]] | None = None
     """For logs pasted side by side: the columns of values, by the column of their own times."""
 
+    @property
+    def names(self) -> list[str]:
+        """The columns that hold names."""
+        return [*self.machine, *filter(None, [self.arm, self.quantity])]
+
 
 class Columns:
     """Gives a sheet's columns their roles, one after another. A column can have only one."""

@@ -63,7 +63,7 @@ class Rows:
     def skip_rare_names(self, codes: Ints) -> None:
         """Skips the rows of a name that has one or two values, where another has a hundred.
 
-        Such a name was garbled in transmission, unless over 1% of all rows have one.
+        Such a name is taken to be garbled, unless over 1% of all rows have one.
         """
         counts = np.bincount(codes + 1) * len(self.values)
         counts[0] = 0
@@ -76,12 +76,14 @@ class Rows:
         groups = self.machines.codes if self.machines else np.zeros(len(self.lines), np.int64)
         if self.arms:
             groups = groups * len(self.arms.names) + self.arms.codes
-        for own in _by_group(np.where(self.kept, groups, -1)):
+        kept = np.flatnonzero(self.kept)
+        for _, places in sorted(pd.Series(kept).groupby(groups[kept]).indices.items()):
+            rows = kept[places]
             machine, arm = (
-                column.names[column.codes[own[0]]] if column else None
+                column.names[column.codes[rows[0]]] if column else None
                 for column in (self.machines, self.arms)
             )
-            rows, times = own, self.times[own]  # a wide table's sensors share these
+            times = self.times[rows]  # a wide table's sensors share these
             if (times[1:] < times[:-1]).any():
                 order = np.argsort(times, kind="stable")
                 rows, times = rows[order], times[order]
@@ -96,21 +98,17 @@ def read_rows(
 
     Rows that lack a time or a name are skipped, and what is skipped is noted in the sheet.
 
-    `exact` parses numbers with Python, which is slower than pandas but right to the last bit.
+    `exact` parses numbers with Python, right to the last bit, as a digest needs. pandas is faster.
     `fractions` says that they lie in [0, 1], so that 84% is 0.84, and so is 0,840.
     """
     logs = [(roles.time if timed else (), roles.values)]
     if roles.side_by_side:
         logs = [((time,), tuple(values)) for time, values in roles.side_by_side.items()]
-    names = [*roles.machine, *filter(None, [roles.arm])]
-    texts = [*(each for time, _ in logs for each in time), *names, *filter(None, [roles.quantity])]
+    texts = [each for time, _ in logs for each in time] + roles.names
     cells = sheet.read([*texts, *roles.values]) if exact else sheet.read(texts, roles.values)
     if roles.quantity:
         cells = _of_one_quantity(sheet, roles, cells, roles.quantity)
-    return [
-        _tidy(sheet, roles, cells[[*time, *names, *values]], time, values, fractions=fractions)
-        for time, values in logs
-    ]
+    return [_tidy(sheet, roles, cells, time, values, fractions=fractions) for time, values in logs]
 
 
 def _tidy(
@@ -131,7 +129,8 @@ def _tidy(
     for column in filter(None, [machines, arms]):
         nameless |= column.codes < 0
     # A blank row lacks both, but nothing is lost with it, so it gets no note.
-    kept, lacking = np.ones(len(cells), bool), cells[timeless | nameless]
+    kept = np.ones(len(cells), bool)
+    lacking = cells.loc[timeless | nameless, [*time, *roles.names, *headings]]
     kept[timeless | nameless] = (lacking.notna() & (lacking != "")).any(axis=1)
 
     rows = Rows(sheet, cells.index.to_numpy(), times.ns, times.zone, machines, arms, {}, {}, kept)
@@ -227,13 +226,3 @@ def _join_times(cells: pd.DataFrame, headings: Sequence[str], time_format: str |
     for mark, part in zip("-- ::", others, strict=False):
         first = first + mark + (part.str.zfill(2) if mark == ":" else part)
     return first
-
-
-def _by_group(codes: Ints) -> Iterator[Ints]:
-    """For each code but -1 in rising order, the rows that have it."""
-    # NumPy sorts small integers in linear time.
-    small = (codes + 1).astype(np.min_scalar_type(int(codes.max(initial=0)) + 1))
-    order = np.argsort(small, kind="stable")
-    ends = np.cumsum(np.bincount(small, minlength=1))
-    for code in np.flatnonzero(np.diff(ends)).tolist():
-        yield order[ends[code] : ends[code + 1]]

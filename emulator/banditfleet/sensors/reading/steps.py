@@ -24,12 +24,6 @@ class Steps:
     fresh: Flags  # steps × machines; False in a gap, and where an earlier reading is held
 
 
-class TooManyStepsError(InputError):
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem}; give a longer --step, or a part of the log")
-        self.problem = problem
-
-
 def on_steps(
     log: SensorLog, step: int | None = None, *, min_sensors: int = 1, hold_slow: bool = False
 ) -> Steps:
@@ -46,9 +40,10 @@ def on_steps(
     start = (min(int(times[0]) for times in log.times) + early) // step * step
     count = (max(int(times[-1]) for times in log.times) + early - start) // step + 1
     if count * len(log.machines) > MAX_CELLS:
-        raise TooManyStepsError(
-            f"{count:,} steps of {step / SECOND:g} s for {len(log.machines):,} sensors are more "
-            f"than {MAX_CELLS:,} cells"
+        raise InputError(
+            f"the log's {count:,} steps of {step / SECOND:g} s for {len(log.machines):,} sensors "
+            f"are more than {MAX_CELLS:,} cells; use a part of it or, with judge, "
+            "give a longer --step"
         )
     values = np.full((len(log.machines), count), np.nan)
     fresh = np.zeros(values.shape, bool)
