@@ -1,14 +1,12 @@
-"""What a broker is told, and who may use which topic. This one table drives both brokers.
+"""Who may use which topic. This one table drives both brokers.
 
 A corrupted machine that could publish as an honest one would defeat the exclusion rules, so each
 user gets its own topics and no others. The same rights hold in every fleet on the broker.
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Literal
 from urllib.parse import unquote
 
 from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
@@ -28,28 +26,6 @@ MAX_PACKET_BYTES = 2 * MAX_PAYLOAD_BYTES
 
 MAX_BACKLOG_BYTES = 64 * 1024 * 1024
 """What a broker keeps for one client that does not read."""
-
-
-@dataclass(frozen=True)
-class TlsListener:
-    """A second port, for devices on other computers."""
-
-    host: str
-    port: int
-    cert_file: Path
-    key_file: Path
-
-
-@dataclass(frozen=True, kw_only=True)
-class BrokerSettings:
-    kind: Literal["embedded", "mosquitto"] = "embedded"
-    host: str = "127.0.0.1"
-    port: int = 0
-    """0 takes a free one."""
-    secret: str = field(repr=False)
-    machines: tuple[str, ...] = ()
-    """Mosquitto admits only these. The embedded broker admits any that knows its password."""
-    tls: TlsListener | None = None
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,73 @@
-"""Where a broker listens, by which names devices reach it, and the account's certificate for them.
+"""A broker's settings: where it listens, and the names and certificate by which devices reach it.
 
 A listener that other computers can reach speaks TLS. Beside it is a plain one on loopback, for this
 account's own processes.
 """
 
+import errno
 import socket
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Literal
 from urllib.parse import urlsplit
 
 import psutil
 
-from banditfleet_broker.access import BrokerSettings, TlsListener
-from banditfleet_broker.serving import bind, listening_address
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.mqtt.credentials import state_folder
-from banditfleet_core.mqtt.device_file import host_and_port
+from banditfleet_core.mqtt.credentials import local_broker, state_folder
+from banditfleet_core.mqtt.endpoint import host_and_port
+
+
+@dataclass(frozen=True)
+class TlsListener:
+    """A second port, for devices on other computers."""
+
+    host: str
+    port: int
+    cert_file: Path
+    key_file: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class BrokerSettings:
+    kind: Literal["embedded", "mosquitto"] = "embedded"
+    host: str = "127.0.0.1"
+    port: int = 0
+    """0 takes a free one."""
+    secret: str = field(repr=False)
+    machines: tuple[str, ...] = ()
+    """Mosquitto admits only these. The embedded broker admits any that knows its password."""
+    tls: TlsListener | None = None
+
+
+def listening_address(host: str) -> str:
+    try:
+        return str(ip_address("127.0.0.1" if host == "localhost" else host))
+    except ValueError:
+        raise InputError(
+            f"cannot listen on {host!r}: give one of this computer's IP addresses, "
+            "or 0.0.0.0 for all of them"
+        ) from None
+
+
+def bind(address: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if listener.family == socket.AF_INET6:  # or `::` would take IPv4 too, unasked
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+    try:
+        if local_broker(address, port):  # a broker that is still starting does not block the bind
+            raise OSError(errno.EADDRINUSE, "")
+        listener.bind((address, port))
+    except OSError as error:
+        listener.close()
+        if error.errno == errno.EADDRINUSE:
+            raise RunError(
+                f"port {port} on {address} is taken; stop the program that uses it, or pick another"
+            ) from None
+        raise RunError(f"cannot listen on {address}, port {port}: {error.strerror}") from None
+    return listener
 
 
 def parse_listen(listen: str) -> tuple[str, int]:

@@ -15,10 +15,10 @@ from pathlib import Path
 from banditfleet_broker.access import (
     MAX_BACKLOG_BYTES,
     MAX_PACKET_BYTES,
-    BrokerSettings,
     access,
     usernames,
 )
+from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import RunError
 from banditfleet_core.mqtt.credentials import password
 

@@ -1,17 +1,15 @@
 """Start either broker, always with credentials."""
 
-import errno
 import resource
 import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from ipaddress import ip_address
 
 from banditfleet_broker import mosquitto
-from banditfleet_broker.access import BrokerSettings, TlsListener
-from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.mqtt.credentials import local_broker, shared_loopback_port, shared_secret
+from banditfleet_broker.listeners import BrokerSettings, TlsListener, bind, listening_address
+from banditfleet_core.errors import RunError
+from banditfleet_core.mqtt.credentials import shared_loopback_port, shared_secret
 from banditfleet_core.protocol import MAX_MACHINES
 
 
@@ -73,35 +71,6 @@ def _tls_context(tls: TlsListener) -> ssl.SSLContext:
             "again; devices need no change."
         ) from None
     return context
-
-
-def listening_address(host: str) -> str:
-    try:
-        return str(ip_address("127.0.0.1" if host == "localhost" else host))
-    except ValueError:
-        raise InputError(
-            f"cannot listen on {host!r}: give one of this computer's IP addresses, "
-            "or 0.0.0.0 for all of them"
-        ) from None
-
-
-def bind(address: str, port: int) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    if listener.family == socket.AF_INET6:  # or `::` would take IPv4 too, unasked
-        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-    try:
-        if local_broker(address, port):  # a broker that is still starting does not block the bind
-            raise OSError(errno.EADDRINUSE, "")
-        listener.bind((address, port))
-    except OSError as error:
-        listener.close()
-        if error.errno == errno.EADDRINUSE:
-            raise RunError(
-                f"port {port} on {address} is taken; stop the program that uses it, or pick another"
-            ) from None
-        raise RunError(f"cannot listen on {address}, port {port}: {error.strerror}") from None
-    return listener
 
 
 def _allow_many_connections() -> None:

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_broker.serving import serve
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.credentials import new_secret, password, secret_file

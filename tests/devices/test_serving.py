@@ -18,7 +18,7 @@ import banditfleet
 from banditfleet.display.report import write_report
 from banditfleet.runtime.brokers import directions
 from banditfleet.scenario.loading import load
-from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.mqtt.credentials import password
 from banditfleet_core.protocol.messages import Hello, Policy, Request
 from tests.support import commands

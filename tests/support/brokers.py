@@ -18,7 +18,7 @@ from banditfleet_core.mqtt.endpoint import endpoint
 
 _PROGRAM = """
 import asyncio, json, os, sys, threading
-from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_broker.serving import serve
 
 settings = BrokerSettings(**json.loads(input()))

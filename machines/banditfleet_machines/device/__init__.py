@@ -13,8 +13,7 @@ from typing import Any
 
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
-from banditfleet_core.mqtt.device_file import DeviceFile
-from banditfleet_core.mqtt.endpoint import device_from_environment, endpoint
+from banditfleet_core.mqtt.endpoint import DeviceFile, device_from_environment, endpoint
 from banditfleet_core.names import checked_name
 from banditfleet_core.protocol import MAX_SLEEP_S
 from banditfleet_core.protocol.topics import DEFAULT_FLEET, machine_user

@@ -5,8 +5,13 @@ import pytest
 
 from banditfleet_core.errors import InputError
 from banditfleet_core.mqtt.credentials import password, shared_loopback_port, shared_secret
-from banditfleet_core.mqtt.device_file import DeviceFile
-from banditfleet_core.mqtt.endpoint import Login, account_secret, endpoint, refuse_one_client_id
+from banditfleet_core.mqtt.endpoint import (
+    DeviceFile,
+    Login,
+    account_secret,
+    endpoint,
+    refuse_one_client_id,
+)
 
 SECRET = "0123456789abcdef" * 2
 URL = "mqtt://127.0.0.1:1"
