@@ -9,7 +9,6 @@ import os
 import secrets
 import select
 import socket
-import ssl
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
@@ -17,8 +16,7 @@ from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.reasoncodes import ReasonCode
 
-from banditfleet_core.errors import InputError
-from banditfleet_core.mqtt.endpoint import Endpoint
+from banditfleet_core.mqtt.endpoint import Endpoint, tls_context
 from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.protocol.topics import ROOT, is_retained
 
@@ -92,7 +90,7 @@ class Connection:
         if will:
             client.will_set(*will, qos=0, retain=is_retained(will[0]))  # every broker takes QoS 0
         if endpoint.tls:
-            client.tls_set_context(tls_context(endpoint))
+            client.tls_set_context(tls_context(endpoint.tls))
         if endpoint.websocket_path:
             client.ws_set_options(endpoint.websocket_path)
 
@@ -289,16 +287,3 @@ class Connection:
             self._timer.cancel()
             self._fd = None
             self._changed.set()
-
-
-def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
-    if (tls := endpoint.tls) is None:
-        return None
-    try:
-        context = ssl.create_default_context(cafile=tls.ca_file, cadata=tls.ca)
-        if tls.cert_file:
-            context.load_cert_chain(tls.cert_file, tls.key_file)
-    except OSError as error:
-        files = ", ".join(str(file) for file in (tls.ca_file, tls.cert_file, tls.key_file) if file)
-        raise InputError(f"Cannot use {files} for TLS: {error}. Each must be PEM.") from None
-    return context

@@ -281,7 +281,8 @@ def _keepalive_s() -> int:
 def _tls(address: Address, device: DeviceFile | None) -> Tls | None:
     tls = Tls(_path("CA_FILE"), _path("CERT_FILE"), _path("KEY_FILE"))
     if address.scheme in ("mqtts", "wss"):
-        _check_files(tls)
+        if tls != Tls():
+            tls_context(tls)  # so that a bad file is bad input, and not a failed connection
         return replace(tls, ca=device.ca) if device else tls
     if tls != Tls() and not is_loopback(address.host):
         raise InputError(
@@ -291,14 +292,11 @@ def _tls(address: Address, device: DeviceFile | None) -> Tls | None:
     return None
 
 
-def _check_files(tls: Tls) -> None:
-    """Load them once now, so that a bad file is bad input and not a failed connection."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def tls_context(tls: Tls) -> ssl.SSLContext:
     if tls.key_file and not tls.cert_file:
         raise InputError("BANDITFLEET_KEY_FILE needs its certificate; set BANDITFLEET_CERT_FILE")
     try:
-        if tls.ca_file:
-            context.load_verify_locations(tls.ca_file)
+        context = ssl.create_default_context(cafile=tls.ca_file, cadata=tls.ca)
     except OSError:
         raise InputError(
             f"BANDITFLEET_CA_FILE: {tls.ca_file} is not a readable certificate in PEM format"
@@ -312,6 +310,7 @@ def _check_files(tls: Tls) -> None:
             f"{tls.key_file or 'the key inside it'} must be a certificate and its own key, "
             "in PEM format and with no passphrase"
         ) from None
+    return context
 
 
 def is_loopback(host: str) -> bool:

@@ -41,9 +41,8 @@ def broker(
     from contextlib import suppress
     from dataclasses import replace
 
-    from banditfleet_broker.access import BrokerSettings
-    from banditfleet_broker.listeners import device_url, secured
-    from banditfleet_broker.serving import listening_address, serve
+    from banditfleet_broker.listeners import BrokerSettings, device_url, listening_address, secured
+    from banditfleet_broker.serving import serve
     from banditfleet_core.mqtt.credentials import secret_file
     from banditfleet_core.mqtt.endpoint import DEFAULT_PORTS, account_secret, is_loopback
 
@@ -97,8 +96,7 @@ def enroll(
     from banditfleet.runtime.brokers import device_file
     from banditfleet_broker.certificates import CA_FILE
     from banditfleet_broker.listeners import certify, reachable_host, tls_folder
-    from banditfleet_core.mqtt.device_file import device_file_name
-    from banditfleet_core.mqtt.endpoint import account_secret
+    from banditfleet_core.mqtt.endpoint import account_secret, device_file_name
 
     url = url or f"mqtts://{reachable_host('0.0.0.0')}"
     device = device_file(id, fleet, url, account_secret()[0])
@@ -166,8 +164,7 @@ def credentials(
     import shlex
 
     from banditfleet.runtime.brokers import local_url
-    from banditfleet_broker.access import BrokerSettings
-    from banditfleet_broker.listeners import device_url, parse_listen, secured
+    from banditfleet_broker.listeners import BrokerSettings, device_url, parse_listen, secured
     from banditfleet_broker.mosquitto import write_config
     from banditfleet_core.mqtt.endpoint import account_secret
 

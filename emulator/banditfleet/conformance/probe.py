@@ -19,7 +19,7 @@ from banditfleet.runtime.supervisor import Died, Supervisor
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Program
 from banditfleet_agent.settings import Timing
-from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError, RunError
 from banditfleet_core.mqtt.credentials import new_secret
 from banditfleet_core.mqtt.endpoint import Endpoint, endpoint

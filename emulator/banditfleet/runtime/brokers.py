@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 
 from banditfleet.runtime.children import Parent
 from banditfleet.scenario.plans import Plan
-from banditfleet_broker.access import BrokerSettings
-from banditfleet_broker.listeners import device_url, parse_listen, secured
+from banditfleet_broker.listeners import BrokerSettings, device_url, parse_listen, secured
 from banditfleet_broker.serving import serve
 from banditfleet_core.errors import InputError
 from banditfleet_core.mqtt.credentials import new_secret, password
-from banditfleet_core.mqtt.device_file import DeviceFile, device_file_name, host_and_port
 from banditfleet_core.mqtt.endpoint import (
+    DeviceFile,
     account_secret,
+    device_file_name,
     endpoint,
+    host_and_port,
     is_loopback,
     refuse_one_client_id,
     split_url,

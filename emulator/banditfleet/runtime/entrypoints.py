@@ -21,13 +21,11 @@ from banditfleet.runtime.programs import container_relay, wire_of
 from banditfleet.runtime.services import BROKER_URL, PORT, machine_containers
 from banditfleet.scenario.loading import DEFAULT_SCENARIO, load
 from banditfleet.scenario.plans import SCENARIO_FILE, Plan
-from banditfleet_broker.access import BrokerSettings
-from banditfleet_broker.listeners import tls_listener
+from banditfleet_broker.listeners import BrokerSettings, tls_listener
 from banditfleet_broker.serving import serve
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.credentials import lasting_secret, password, read_secret
-from banditfleet_core.mqtt.device_file import device_file_name
-from banditfleet_core.mqtt.endpoint import Endpoint, endpoint
+from banditfleet_core.mqtt.endpoint import Endpoint, device_file_name, endpoint
 from banditfleet_core.mqtt.link import Link
 from banditfleet_core.names import suggest
 from banditfleet_core.protocol.messages import Announcement, Decoder, End, MessageError

@@ -29,7 +29,7 @@ from banditfleet.scenario.plans import Plan
 from banditfleet.updates import Notice, Observer, Update, ignore
 from banditfleet_agent.coordinator import RunUntil
 from banditfleet_broker import serving
-from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.files import expanded
 from banditfleet_core.mqtt.credentials import shared_secret

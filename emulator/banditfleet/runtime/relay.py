@@ -14,8 +14,7 @@ from typing import Self
 
 from banditfleet_broker.access import MAX_PACKET_BYTES
 from banditfleet_core.mqtt import packets
-from banditfleet_core.mqtt.connection import tls_context
-from banditfleet_core.mqtt.endpoint import Endpoint
+from banditfleet_core.mqtt.endpoint import Endpoint, tls_context
 from banditfleet_core.mqtt.impairment import Direction, Wire
 
 _CONNECT = 0x10
@@ -34,7 +33,7 @@ class Relay:
         self, broker: Endpoint, wire: Wire, *, port: int = 0, stand_in: str | None = None
     ) -> None:
         self._broker, self._wire, self._port, self._stand_in = broker, wire, port, stand_in
-        self._tls = tls_context(broker)
+        self._tls = tls_context(broker.tls) if broker.tls else None
         self._writers: set[asyncio.StreamWriter] = set()
         self._is_cut = False
 

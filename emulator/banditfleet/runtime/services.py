@@ -20,7 +20,7 @@ from banditfleet.runtime.children.containers import Container, UserContainer, ch
 from banditfleet.runtime.programs import RELAY_PORT, STAND_IN_PASSWORD
 from banditfleet.scenario.plans import Plan
 from banditfleet_broker import serving
-from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import replacing
 from banditfleet_core.protocol.topics import DEFAULT_FLEET, machine_user

@@ -17,7 +17,7 @@ from banditfleet.runtime.children import Backend, Child, Done, Job, Work
 from banditfleet.runtime.faults import SIGNALS, is_link_setting, takes_off_network
 from banditfleet.runtime.programs import Exited, ProgramSpec, describe_exit, log_name, program_job
 from banditfleet.scenario.faults import VERBS, Fault
-from banditfleet_broker.access import BrokerSettings
+from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError
 from banditfleet_core.protocol.topics import machine_user
 

@@ -16,7 +16,7 @@ from banditfleet.record.folder import read, recorded_summary
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.mqtt.credentials import password
-from banditfleet_core.mqtt.device_file import DeviceFile
+from banditfleet_core.mqtt.endpoint import DeviceFile
 from tests.support.brokers import free_port
 from tests.support.commands import banditfleet, recorded_round, small, wait_until, write
 from tests.support.containers import SENSOR, compose_command, device_image, docker, project
