@@ -23,8 +23,8 @@ T = TypeVar("T")
 FAILURES = sqlite3.DatabaseError, MismatchError, UnicodeDecodeError, MemoryError
 
 _WAL_VERSION_AT = 18  # this byte of the file is 2 in WAL mode: https://sqlite.org/fileformat.html
-_CHECKPOINT_PAGES = 4_000
-_LOG_BYTES = 32_000_000  # a log that a slow reader made grow is cut back to this
+_CHECKPOINT_PAGES = 1_000  # SQLite's default
+_LOG_BYTES = 8_000_000  # a log that a slow reader made grow is cut back to this
 _RETRY_FOR_S = 1.0
 
 
