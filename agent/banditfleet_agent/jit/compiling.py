@@ -28,7 +28,7 @@ from banditfleet_agent.comparison.pairs import Pairing
 from banditfleet_agent.comparison.scores import Bets
 from banditfleet_agent.comparison.state import State
 from banditfleet_agent.evidence import Evidence, Log
-from banditfleet_agent.jit import by_address, compiled_lanes
+from banditfleet_agent.jit import by_address, internals
 from banditfleet_agent.roster import Roster
 from banditfleet_core import streams
 from banditfleet_core.errors import InputError
@@ -44,7 +44,7 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # A user's code fails where plain Python would, and reaches no memory outside its arrays.
 _USER_OPTIONS: dict[str, Any] = {**_OPTIONS, "error_model": "python", "boundscheck": True}
 _TYPES = {int: types.int64, float: types.float64, bool: types.boolean}
-_TAUGHT = streams.wrap, call_back, *compiled_lanes.FUNCTIONS  # not compiled from their source
+_TAUGHT = streams.wrap, call_back, *internals.FUNCTIONS  # not compiled from their source
 _PLAINER = {  # Numba's reasons
     r"Function\(<(?:built-in )?(?:function|class) '?([\w.]+)[^>]*>\)": r"\1",
     r"of type Module\(<module '([\w.]+)'.*": r"of \1",
@@ -68,7 +68,7 @@ def compiled(function: F, *, allocates: bool = True) -> F:
     assert isinstance(function, FunctionType)
     # Numba watches only the entry point's own file. So its name, which names the cache, carries a
     # digest of all the code and constants that it reaches.
-    compilers = sys.modules[__name__], by_address, compiled_lanes
+    compilers = sys.modules[__name__], by_address, internals
     digest = hashlib.sha256("".join(map(inspect.getsource, compilers)).encode())
     reached: list[FunctionType] = [function]
     for step in reached:

@@ -1,6 +1,6 @@
 """Eight floats that are worked on side by side, with `+`, `*` and the functions here.
 
-As plain Python they are a NumPy array. `compiled_lanes` makes them one vector register. Both round
+As plain Python they are a NumPy array. `internals` makes them one vector register. Both round
 each lane as they would a lone float, so they agree to the bit.
 """
 
