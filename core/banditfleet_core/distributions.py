@@ -1,6 +1,7 @@
 """Normal, Gamma and Beta draws. Like `uniform`, each depends on a key and a position.
 
-A draw takes as many tries as it needs, so its tries come from a stream of its own.
+A draw may reject any number of tries. So its further tries come from a new stream, whose key is
+taken from the first try's bits.
 """
 
 import math
@@ -30,7 +31,7 @@ _WIDTHS = np.array(_widths())
 
 
 def ziggurat(key: int, position: int) -> float:
-    """A draw from N(0, 1), in a fifth of the compiled time of `streams.normal`."""
+    """A draw from N(0, 1). Compiled, it is five times as fast as `streams.normal`."""
     drawn = bits(key, position)
     own, used = int(drawn >> 1), 1
     while True:
@@ -70,7 +71,10 @@ def _try(drawn: int) -> tuple[int, float, float]:
 
 
 def _settle(layer: int, x: float, own: int, used: int) -> tuple[bool, float, int]:
-    """Whether a try gives a normal draw, that draw, and how far the stream `own` is then used."""
+    """Accept or reject a try of the ziggurat, with draws from the stream `own` at `used` and after.
+
+    Returns whether it was accepted, the normal draw, and the next unused position.
+    """
     is_normal = abs(x) < _WIDTHS[layer + 1]
     while layer == 0 and not is_normal:
         beyond = -math.log1p(-uniform(own, used)) / _TAIL
@@ -83,7 +87,10 @@ def _settle(layer: int, x: float, own: int, used: int) -> tuple[bool, float, int
 
 
 def _is_squeezed(x: float, t: float, u: float, d: float) -> bool:
-    """A try is accepted with a chance of at least 1 − x⁴ / (108·d·min(1, 1 + t))."""
+    """The squeeze: a test that accepts most tries without a logarithm.
+
+    A try's chance of being accepted is at least 1 − x⁴ / (108·d·min(1, 1 + t)).
+    """
     return x * x * x * x < (1.0 - u) * 108.0 * d * min(1.0, 1.0 + t)
 
 

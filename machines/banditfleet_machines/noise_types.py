@@ -11,7 +11,7 @@ from banditfleet_core.protocol import MAX_ROUNDS
 
 
 def _whole(number: object) -> object:
-    """TOML reads 2e4 as a float."""
+    """A float with a whole value, as an integer. TOML reads 2e4 as a float."""
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
@@ -45,8 +45,8 @@ class Pull(NamedTuple):
     key: int  # of its noise stream. The pull's own draw is `uniform(key, number)`.
     number: int  # of pulls before this one
     table: Floats  # a number for each arm, as the model's `prepare` left it
-    round: int  # from 1. A built-in model must have `NEEDS_ROUND`.
-    last: float  # the last reward reported. NaN before the first. Likewise `NEEDS_LAST`.
+    round: int  # from 1. A built-in model gets it only if it sets `NEEDS_ROUND`.
+    last: float  # the last reward reported, or NaN. A built-in model must set `NEEDS_LAST`.
 
 
 def check_arm(noise: NoiseParams, arms: int) -> None:

@@ -1,4 +1,4 @@
-"""Carrying the scores into a fleet with other devices, within the δ that the run began with.
+"""Carries the scores over when devices are added or removed, within the δ that the run began with.
 
 The chance of a wrong verdict is at most the sum of all deposits that pairs are ever paid, each
 divided by Θ. A change never adds to that sum:
@@ -11,9 +11,10 @@ divided by Θ. A change never adds to that sum:
 A panel stays, with its q, while devices are only added: they take nobody's seat. Any other change
 of a fleet that has or gets one seats new peers, whose scores begin like a new pair's.
 
-From its first panel on, a run's deposits come to δ/2 and not δ. That leaves δ/4 if it began with a
-panel, whose draw took the other δ/4. Otherwise it leaves half of what was still to come, which
-even after 10⁹ checks is over δ/50. So the c-th later draw may be unlucky with chance δ/(50c(c+1)).
+Each new draw of a panel may seat too many faulty machines, and that chance must fit into δ too.
+From its first panel on, a run's deposits use only δ/2. If it began with a panel, the first draw
+used δ/4, and δ/4 is left. Otherwise half of the deposits that were still to come is left, which is
+over δ/50 even after 10⁹ checks. So the c-th later draw is allowed δ/(50c(c+1)), or δ/50 for all.
 """
 
 from dataclasses import replace
@@ -33,7 +34,7 @@ from banditfleet_agent.settings import AgentSettings, Draw
 
 
 def following(settings: AgentSettings, before: AgentSettings) -> AgentSettings:
-    """The settings of a run that had those before."""
+    """`settings`, for a run that goes on from `before`: with its largest size, and its draw."""
     had_panel, has_panel = (len(s.machines) > MOST_WITHOUT_A_PANEL for s in (before, settings))
     draw = before.draw
     if has_panel and not (had_panel and set(before.machines) <= set(settings.machines)):
@@ -43,12 +44,12 @@ def following(settings: AgentSettings, before: AgentSettings) -> AgentSettings:
 
 
 def inherit(state: State, before: State, kept: Kept) -> None:
-    """`state` is new, but for its roster."""
+    """Carry what `before` has learnt into a new state, whose roster is already filled in."""
     move_rows(learnt_by_machine(state), learnt_by_machine(before), kept)
     state.scores["u"] = state.roster.checks[0]
     had_panel, has_panel = before.terms.panel_quorum > 0, state.terms.panel_quorum > 0
     if not (had_panel or has_panel):
-        _keep_seats(state, before, kept, kept)  # each machine's is its own
+        _keep_seats(state, before, kept, kept)  # machine m has seat m
     elif had_panel and len(kept.before) == len(before.machines):
         seats = list(range(len(before.peers)))
         _keep_seats(state, before, kept, Kept(seats, seats))
@@ -61,6 +62,7 @@ def inherit(state: State, before: State, kept: Kept) -> None:
 
 
 def _keep_seats(state: State, before: State, kept: Kept, seats: Kept) -> None:
+    """Copy the peers in the kept seats, and the kept machines' scores against them."""
     numbers = {NOBODY: NOBODY, **dict(zip(*kept, strict=True))}
     state.peers[seats.after] = [numbers[peer] for peer in before.peers[seats.before].tolist()]
     raised = before.raised[np.ix_(kept.before, seats.before)]

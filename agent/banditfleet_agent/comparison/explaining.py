@@ -20,6 +20,8 @@ _MOST_CELLS_AT_A_LEVEL = 1_000_000
 
 
 class _Bin(NamedTuple):
+    """What was added to T and S from round `first` through `last`."""
+
     first: int
     last: int
     table: Floats  # T and S, by machine and command
@@ -32,7 +34,7 @@ class Gap(NamedTuple):
 
 
 class RecentSums:
-    """T and S check by check. Older checks are merged, so memory grows as a logarithm."""
+    """T and S for each check. Older checks are merged, so memory grows with their logarithm."""
 
     def __init__(self, cells: int) -> None:
         self._most = min(max(_MOST_CELLS_AT_A_LEVEL // cells, 2), 128)
@@ -94,7 +96,7 @@ class RecentSums:
 
 
 def _onset(bins: Sequence[_Bin], oldest: int, weights: Floats, leads: Floats) -> tuple[int, float]:
-    """The round in or just before the `oldest` bin at which a gap opened, and the gap's size."""
+    """The round at which a gap opened, in or just before the `oldest` bin, and the gap's size."""
     # That bin may show the gap only in part, so the size comes from the newer ones if it can.
     whole = oldest if weights[:oldest].sum() > 1 else oldest + 1
     size = float(leads[:whole].sum() / max(weights[:whole].sum(), 1e-9))
@@ -103,7 +105,9 @@ def _onset(bins: Sequence[_Bin], oldest: int, weights: Floats, leads: Floats) ->
         expected = size * weights[place]
         share = np.clip(leads[place] / expected, 0, 1) if expected else place == oldest
         since -= share * (last + 1 - first)
-    # Chance alone makes a few early rounds look sound. Those within two standard errors are not.
+    # A fault that was there from the start may not show in the first rounds, by chance. So the gap
+    # dates from round 1 if it seems to open early, and the bins before that are within two standard
+    # errors of it.
     shortfalls = size * weights - leads
     scatter = np.mean(shortfalls[:whole] ** 2 / np.maximum(weights[:whole], 1e-9))
     by_chance = shortfalls[whole:].sum() ** 2 <= 4 * scatter * weights[whole:].sum()
@@ -132,7 +136,7 @@ class Verdict:
     def against_machines(
         self, peers: Sequence[int], others: int, *, only_less: bool = False
     ) -> Explanation:
-        """How it differs from these, of the `others` that it was compared with."""
+        """How the machine differs from `peers`. It was compared with `others` machines in all."""
         since, command, size = self.history.gap(self.machine, peers, only_less=only_less)
         when = f"since about round {round(since, -1):,}" if since >= 10 else "from the start"
         whom = f"{len(peers)} of the {others} others'"

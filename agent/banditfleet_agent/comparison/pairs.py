@@ -4,7 +4,8 @@ Without drift, a machine's m-th pull of a command goes with its peer's m-th. Wit
 are cut into slots, and only each machine's first attempt in a slot is paired. A secret draw U moves
 the pairing at each check, or an attacker could cheat on just the pulls that are never paired.
 
-Loops over pulls avoid branching on chance, since one wrong guess costs more than a bet.
+A *cell* is one machine's rewards from one command. The loops over pulls avoid branches that depend
+on a reward, since a mispredicted branch costs more than the bet itself.
 """
 
 import math
@@ -35,10 +36,13 @@ _CELL = np.dtype([("start", int), ("end", int), ("binary", bool)], align=True)
 _ATTEMPT = np.dtype([("command", int), ("reward", float), ("margin", float), ("round", int)])
 
 
-class Outcome(NamedTuple):
-    """What some pairs do to the bet that y exceeds x, and if `both`, to the opposite bet."""
+class Pairs(NamedTuple):
+    """What some pairs multiply the stakes by, in the bet that y exceeds x and in the opposite bet.
 
-    pairs: int
+    The opposite gains are worked out only if the caller asks for `both`.
+    """
+
+    number: int
     gains: Gains
     opposite_gains: Gains
     precise_gain: float
@@ -50,14 +54,15 @@ class Pairing(NamedTuple):
 
     cells: NDArray[np.void]  # by machine and command: where its rewards are, and if all are 0 or 1
     rewards: Floats
-    places: NDArray[np.int32]  # for each reward, which selection it was, or with drift which slot
-    bits: Ints  # for each reward of 0 or 1, it and those that follow it
-    selections: Ints  # by machine
+    places: NDArray[np.int32]  # by reward: which selection gave it, or with drift which slot
+    bits: Ints  # by reward, if all are 0 or 1: it and the following ones, as the bits of a word
+    selections: Ints  # by machine: how often it was selected
     rows: Ints  # by machine, where its slots begin in `attempts`
     attempts: NDArray[np.void]  # each slot's first attempt
-    last_giver: Ints  # by command and then by machine: lists of who gave it in one slot
-    earlier_giver: Ints
-    sample: Floats
+    # For each command, a linked list of the machines that gave it in one slot:
+    last_giver: Ints  # by command: the head of its list
+    earlier_giver: Ints  # by machine: the next in its list
+    sample: Floats  # scratch space
     paired: Ints  # lists the rewards of one cell that have a pair
 
 
@@ -78,7 +83,7 @@ def new_pairing(machines: int, arms: int, pulls: int, *, drift: bool) -> Pairing
 
 
 def sort_pulls(pairing: Pairing, log: Log, by_slot: bool) -> None:
-    """Fill the cells. With `by_slot`, the log must have been through `keep_first_attempts`."""
+    """Sort the log's rewards into cells. With `by_slot`, call `keep_first_attempts` first."""
     cells, rewards, places, selections = (
         pairing.cells,
         pairing.rewards,
@@ -115,6 +120,7 @@ def sort_pulls(pairing: Pairing, log: Log, by_slot: bool) -> None:
 
 
 def pack_bits(pairing: Pairing, machine: int, command: int) -> None:
+    """Fill `bits` for one cell, and note whether all its rewards are 0 or 1."""
     cell, word, binary = pairing.cells[machine, command], 0, True
     for pull in range(cell["end"] - 1, cell["start"] - 1, -1):
         reward = float(pairing.rewards[pull])
@@ -126,8 +132,11 @@ def pack_bits(pairing: Pairing, machine: int, command: int) -> None:
 
 def pair_in_order(
     pairing: Pairing, bets: Bets, own: Any, other: Any, surplus: int, both: bool
-) -> Outcome:
-    """Pair two cells, less the first `surplus` selections of `own`, or if negative, of `other`."""
+) -> Pairs:
+    """Pair the rewards of two cells in order.
+
+    The first `surplus` selections of `own` are left out, or if it is negative, those of `other`.
+    """
     x, y = _skip(pairing, own, surplus), _skip(pairing, other, -surplus)
     pairs = int(min(own["end"] - x, other["end"] - y))
     gains = opposite = no_gains(bets)
@@ -146,7 +155,7 @@ def pair_in_order(
             gains = with_pair(gains, bets, difference)
             if both:
                 opposite = with_pair(opposite, bets, -difference)
-    return Outcome(pairs, gains, opposite, 1.0, 1.0)
+    return Pairs(pairs, gains, opposite, 1.0, 1.0)
 
 
 def pair_by_slot(
@@ -158,10 +167,11 @@ def pair_by_slot(
     command: int,
     exact: bool,
     both: bool,
-) -> Outcome:
+) -> Pairs:
     """Pair the machine's cell `own` with the slots in which the peer gave `command`.
 
-    If `exact`, both attempts must be of one round. That needs no equal chances of selection.
+    If `exact`, both attempts must be of the same round. Such pairs are fair even if the two
+    machines had different chances of being selected.
     """
     attempts, pairs = pairing.attempts, 0
     row, own_row, given = pairing.rows[peer], pairing.rows[machine], pairing.cells[peer, command]
@@ -185,7 +195,7 @@ def pair_by_slot(
         if both:
             opposite, won = with_pair(opposite, bets, x - y), inside & (x - y > margin)
             opposite_precise = _with_precise_pair(opposite_precise, won, margin)
-    return Outcome(pairs, gains, opposite, precise, opposite_precise)
+    return Pairs(pairs, gains, opposite, precise, opposite_precise)
 
 
 def _with_precise_pair(gain: float, won: bool, margin: float) -> float:
@@ -204,7 +214,8 @@ def keep_first_attempts(
 ) -> int:
     """Cut the rounds up to `last` into slots, the first of which begins at round `start`.
 
-    In the log, each round becomes its slot, and each pull but a first attempt loses its reward.
+    This changes the log: each round is replaced by its slot, and each reward by NaN unless it is
+    from a machine's first attempt in its slot.
     Returns the number of slots.
     """
     slots = (last - start) // length + 1
@@ -214,7 +225,7 @@ def keep_first_attempts(
         machine = machines[row]
         pairing.rows[machine] = row * slots
         for slot in range(slots):
-            # One that came back in the middle of a slot had no equal chance of its early rounds.
+            # A machine that came back within a slot could not be selected in its early rounds.
             late = max(start + slot * length, 1) <= returned_at[machine]
             pairing.attempts[row * slots + slot]["command"] = _FAILED if late else _EMPTY
     first = 0
@@ -235,7 +246,10 @@ def keep_first_attempts(
 
 
 def set_margins(pairing: Pairing, machines: Ints, slot: int, tolerance: float) -> None:
-    """Give each attempt the margin of those with the same command, or 0 if they are too few."""
+    """Give each attempt in a slot the margin of all rewards that its command got in that slot.
+
+    If those are too few, the margin is 0.
+    """
     attempts, last_giver, earlier_giver = (
         pairing.attempts,
         pairing.last_giver,
@@ -261,7 +275,7 @@ def set_margins(pairing: Pairing, machines: Ints, slot: int, tolerance: float) -
 
 
 def margin(sample: Floats, size: int, tolerance: float) -> float:
-    """The margin of some rewards. It spoils `sample`."""
+    """The margin of the first `size` rewards in `sample`, which it overwrites."""
     middle = _lower_median(sample, size)
     for place in range(size):
         sample[place] = abs(sample[place] - middle)
@@ -269,7 +283,7 @@ def margin(sample: Floats, size: int, tolerance: float) -> float:
 
 
 def _lower_median(sample: Floats, size: int) -> float:
-    """A few are sorted, which takes no branch on their values."""
+    """It reorders `sample`. A small one is sorted by min and max alone, with no branches."""
     if size > _MOST_TO_SORT:
         return smallest(sample, size, (size + 1) // 2)
     for end in range(1, size):
@@ -287,7 +301,10 @@ def margin_of(spread: Any, tolerance: float) -> Any:
 
 
 def smallest(sample: Floats, size: int, rank: int) -> float:
-    """The `rank`-th smallest, by Hoare's FIND. Unlike `np.partition` it compiles in no time."""
+    """The `rank`-th smallest of the first `size`, by quickselect. It reorders `sample`.
+
+    `np.partition` would do, but takes long to compile.
+    """
     wanted, low, high = rank - 1, 0, size - 1
     while low < high:
         pivot = sample[wanted]
@@ -308,6 +325,7 @@ def smallest(sample: Floats, size: int, rank: int) -> float:
 
 
 def ones(word: int) -> int:
+    """The number of bits that are set."""
     count = 0
     while word:  # LLVM turns this into one instruction
         word &= word - 1
@@ -316,7 +334,7 @@ def ones(word: int) -> int:
 
 
 def _skip(pairing: Pairing, cell: Any, selections: int) -> int:
-    """Where a cell's rewards go on after its machine's first `selections`."""
+    """The place of the cell's first reward that came after its machine's first `selections`."""
     start = int(cell["start"])
     pull = min(start + max(selections, 0), int(cell["end"]))
     while pull > start and pairing.places[pull - 1] >= selections:

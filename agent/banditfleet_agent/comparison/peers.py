@@ -4,7 +4,8 @@ below(i, j, k)    both gave command k
 below(i, j, all)  with drift, those pairs over all k
 beaten(i, j, k)   i gave k, and j its own leader
 lagging(i, j)     each gave its own leader, and the two differ
-above(i, j, …)    below(j, i, …), kept apart only where j has no seat of i's to be judged by
+above(i, j, …)    the same as below(j, i, …). It is stored only with a panel, where i may have no
+                  seat, so that j has no score against it.
 """
 
 import math
@@ -17,9 +18,11 @@ from banditfleet_core.arrays import Ints
 from banditfleet_core.streams import uniform
 
 BELOW, BEATEN, ABOVE = range(3)
-"""Each kind has K + 1 scores. The last is `all` for `below` and `above`, and else `lagging`."""
+"""Each kind has K + 1 scores. The last is `all` for BELOW and ABOVE, and `lagging` for BEATEN."""
 
-_LAGGING = 3  # its own bit in `raised`, since every machine is beaten on its poor commands
+# `lagging` has its own bit in `raised`. It cannot share BEATEN's, which is nearly always set:
+# every machine is beaten on its poor commands.
+_LAGGING = 3
 
 _Test = Callable[[State, int, int], bool]  # of a machine and a seat
 
@@ -82,19 +85,23 @@ def compare(state: State, judged: Ints, round: int) -> None:
 def _compare_command(
     state: State, machine: int, command: int, drops_surplus: bool, lately: int
 ) -> None:
-    """One whose selection was uneven after round `lately` is paired within a round only."""
+    """Pair the machine's pulls of one command with each peer's pulls of it, and of its leader.
+
+    If either machine's chance of selection was not the others' at some time after round `lately`,
+    only attempts of the same round are paired.
+    """
     terms, pairing, bets = state.terms, state.pairing, state.bets
     own, arms = pairing.cells[machine, command], pairing.cells.shape[1]
     for seat in range(len(state.peers)):
         peer = state.peers[seat]
         if terms.panel_quorum == 0 and state.machines[seat]["probation"] > 0:
-            peer = seat  # it has no say, but these are its own `above` scores
+            peer = seat  # it is no peer yet, but these scores serve as its own `above`
         if peer == NOBODY or peer == machine:
             continue
         leader = state.machines[peer]["leader"]
         surplus = int(pairing.selections[machine] - pairing.selections[peer]) * drops_surplus
-        for turn in range(1 if leader == command else 2):
-            theirs = leader if turn else command
+        for with_leader in range(1 if leader == command else 2):
+            theirs = leader if with_leader else command
             both = theirs == command and terms.same_arms and terms.panel_quorum > 0
             if terms.drift:
                 exact = max(state.roster.uneven_at[machine], state.roster.uneven_at[peer]) > lately
@@ -102,7 +109,7 @@ def _compare_command(
             else:
                 other = pairing.cells[peer, theirs]
                 got = pairs.pair_in_order(pairing, bets, own, other, surplus, both)
-            if got.pairs <= 0:
+            if got.number <= 0:
                 continue
             if theirs == command:
                 for pooled in range(1 + terms.drift):
@@ -128,7 +135,7 @@ def _bet(
     precise: float,
     first: bool,
 ) -> None:
-    """A score gets its deposit before its `first` pairs in a check."""
+    """Apply the gains to one score. If they are its `first` in this check, it gets its deposit."""
     score = state.scores[machine, kind * (state.earnings.shape[1] + 1) + command, seat]
     if pay(state.bets, score, gains, precise, next_deposit(state.bets, score) if first else 0.0):
         is_lagging = kind == BEATEN and command == state.earnings.shape[1]
@@ -149,7 +156,7 @@ def reseat(state: State, seat: int) -> None:
 
 
 def is_raised(state: State, machine: int, seat: int, kind: int) -> bool:
-    """False if all scores of a kind are surely below Θ, which saves adding them up."""
+    """Whether a score of this kind may have reached Θ. It is a quick test that saves adding up."""
     if state.peers[seat] == NOBODY:
         return False
     if kind == ABOVE and state.terms.panel_quorum == 0:
@@ -158,7 +165,11 @@ def is_raised(state: State, machine: int, seat: int, kind: int) -> bool:
 
 
 def has_quorum(state: State, machine: int, needed: int, may_be: _Test, is_against: _Test) -> bool:
-    """Whether so many peers are against it. Scores are added up only while enough still may be."""
+    """Whether at least `needed` peers are against the machine.
+
+    `may_be` is a quick test that never misses one. The slow `is_against` is asked only for as long
+    as enough peers may still be against it.
+    """
     peers = 0
     for seat in range(len(state.peers)):
         peers += may_be(state, machine, seat)
@@ -189,7 +200,7 @@ def beaten(state: State, machine: int, seat: int) -> float:
 
 
 def lags(state: State, machine: int) -> bool:
-    """Whether `lagging` has reached Θ with as many peers as `trailing` needs. It then restarts."""
+    """Whether `lagging` has reached Θ with as many peers as `trailing` needs. If so, reset it."""
     lagging, peers = state.scores[machine, 2 * state.earnings.shape[1] + 1], 0
     for seat in range(len(state.peers)):
         if is_raised(state, machine, seat, _LAGGING):

@@ -1,7 +1,7 @@
-"""Putting a convicted machine back with a clean record, and on probation.
+"""Puts a convicted machine back, with a clean record and on probation.
 
-Its scores restart at 0 while their deposits go on, so all that a score is ever given still adds up
-to 1, and δ covers every readmission together. On probation it is judged, but it has no seat and
+Its scores restart at 0 while their deposits go on, so the deposits of a score still add up to 1,
+and the one δ covers all readmissions together. On probation it is judged, but it has no seat and
 does not count in A, so readmitting a machine that is still faulty moves no quorum.
 """
 
@@ -51,7 +51,10 @@ def serve_probation(state: State, judged: Ints) -> int:
 
 
 def _seat(state: State, machine: int) -> None:
-    """On a panel it takes no one's seat, so faulty machines never hold more than they drew."""
+    """Make the machine a peer again.
+
+    On a panel it waits for an empty seat, so faulty machines never hold more seats than they drew.
+    """
     if state.terms.panel_quorum == 0:
         state.peers[machine] = machine
         return

@@ -16,8 +16,8 @@ from banditfleet_agent.jit import lanes
 from banditfleet_core.arrays import Floats
 
 STAKES = 9
-PRECISE = 8  # the stake that bets on the margin. The eight before it bet on the size of y − x.
-BITS = 62  # the rewards of 0 or 1 that are paired at once, as the bits of one integer
+PRECISE = 8  # this stake bets that y − x exceeds the margin. The others bet on its size.
+BITS = 62  # so many rewards of 0 or 1 are paired at once, as the bits of one integer
 
 _DEPOSITS_KEPT = 1_024
 MOST_GAIN = 1e150
@@ -34,11 +34,11 @@ class Bets(NamedTuple):
     """What all scores share."""
 
     threshold: float  # Θ
-    cap: float
+    cap: float  # the most that a stake can be, so that it never overflows
     tolerance: float  # ε
     rates: Floats  # by stake: (0.85 / 2.5ˢ) / (1 + ε)
-    powers: Floats  # by y − x + 1, number of pairs and stake: the gain from so many like pairs
-    deposits: Floats  # rows of u and its deposit, since a logarithm costs more than a bet
+    powers: Floats  # by y − x + 1, number and stake: the gain from that number of such pairs
+    deposits: Floats  # a cache of rows (u, the u-th deposit), since logarithms are slow
 
 
 def new_bets(threshold: float, tolerance: float) -> Bets:
@@ -73,13 +73,13 @@ def value(score: Score) -> float:
 
 
 def reset(score: Score) -> None:
-    """Its deposits go on from where they were, so that they still add up to 1."""
+    """Set the stakes to 0. The deposits go on where they were, so they still add up to 1."""
     for stake in range(STAKES):
         score["w"][stake] = 0.0
 
 
 def rescaled(stakes: NDArray[Any], before: Bets, bets: Bets) -> Floats:
-    """Stakes that are as near to the new Θ as these were to the old."""
+    """The stakes, scaled by the ratio of the new Θ to the old."""
     factor = bets.threshold / before.threshold * _ROUND_DOWN
     return np.asarray(np.minimum(stakes.astype(np.float64) * factor, bets.cap))
 
@@ -127,7 +127,7 @@ def next_deposit(bets: Bets, score: Score) -> float:
 
 
 def pay(bets: Bets, score: Score, gains: Gains, precise_gain: float, deposit: float) -> bool:
-    """Add the deposit and multiply by the gains. False if the value is surely below Θ."""
+    """Add the deposit and multiply by the gains. Returns whether the value may have reached Θ."""
     stakes, cap, high = score["w"], bets.cap, bets.threshold / 2.0
     worth = min((float(stakes[PRECISE]) + deposit) * precise_gain * _ROUND_DOWN, cap)
     others = lanes.at_most((lanes.load(stakes) + deposit) * gains * _ROUND_DOWN, cap)

@@ -1,7 +1,11 @@
-"""Having a machine try again, by clearing part of the record that its policy is handed.
+"""Has a machine try again, by clearing part of the record that its policy is handed.
 
 A policy can give up on the best arm: honestly after a dark night, or because a fault hid that arm.
 Then it earns less and gives no evidence either way.
+
+A machine gets a second chance if it *lags*: its leader earns less than its peers' leaders. It also
+gets one, called a *reminder*, if it *strays*: for many checks its leader is not the fleet's. The
+r-th reminder takes 4·r² such checks in a row.
 """
 
 from banditfleet_agent.comparison.peers import lags
@@ -13,7 +17,7 @@ _DECAY = 0.75
 
 
 def give_second_chances(state: State, judged: Ints, round: int) -> None:
-    """Note in `cleared` what each machine loses, update the leaders, and then clear the records."""
+    """Update the leaders and clear the records. Each machine's `cleared` says what it has lost."""
     _count_followers(state, judged)
     for machine in judged:
         own = state.machines[machine]
@@ -21,7 +25,7 @@ def give_second_chances(state: State, judged: Ints, round: int) -> None:
         if own["repeats"] >= 0 and gave_another(state.evidence, machine, own["repeated"]):
             own["repeats"] = -1
         if own["rule"] == NO_RULE and lags(state, machine):
-            _for_lagging(state, machine, round)
+            _choose_what_to_clear(state, machine, round)
     for machine in judged:
         _update_leader(state, machine, round)
     _count_followers(state, judged)
@@ -30,7 +34,7 @@ def give_second_chances(state: State, judged: Ints, round: int) -> None:
     for machine in judged:
         own = state.machines[machine]
         strays = agreed and own["leader"] != favourite and own["rule"] == NO_RULE
-        silent = state.roster.unreachable[machine]  # it would use up its reminders unheard
+        silent = state.roster.unreachable[machine]  # a reminder would not reach it
         own["strayed"] = own["strayed"] + 1 if strays and not silent else 0
         if own["strayed"] >= 4 * (own["reminders"] + 1) * (own["reminders"] + 1):
             own["strayed"], own["reminders"] = 0, own["reminders"] + 1
@@ -38,8 +42,11 @@ def give_second_chances(state: State, judged: Ints, round: int) -> None:
         _clear(state, machine, own["cleared"])
 
 
-def _for_lagging(state: State, machine: int, round: int) -> None:
-    """Clearing the whole record every time would let an attacker cause linear regret."""
+def _choose_what_to_clear(state: State, machine: int, round: int) -> None:
+    """Decide what to clear for a machine that lags.
+
+    Clearing the whole record every time would let an attacker cause linear regret.
+    """
     own = state.machines[machine]
     wanted = _commonest_leader(state, own["leader"])
     if own["policy"] == OWN_POLICY:
@@ -54,7 +61,10 @@ def _for_lagging(state: State, machine: int, round: int) -> None:
 
 
 def _looks_dead(evidence: Evidence, machine: int, command: int) -> bool:
-    """Each try of a dead arm costs whole checks, so it is left to the ever rarer reminders."""
+    """Whether the machine has had failed reads, and the command has earned it nothing.
+
+    Trying a dead arm wastes whole checks. So only reminders, which grow rarer, clear such a one.
+    """
     return bool(evidence.failures[machine] > 0 and evidence.record_sums[machine, command] == 0.0)
 
 
@@ -90,7 +100,11 @@ def _commonest_leader(state: State, other_than: int) -> int:
 
 
 def _clear(state: State, machine: int, what: int) -> None:
-    """A user's policy may divide by T once it has tried each arm, so one command keeps a reward."""
+    """Clear one command from the machine's record, or EVERYTHING, or NOTHING.
+
+    A user's policy may divide by T once it has tried each arm. So for it, a single command is
+    cleared to T = S = 1.
+    """
     if what != NOTHING:
         left = int(state.machines[machine]["policy"] == OWN_POLICY and what != EVERYTHING)
         for command in range(len(state.followers)):

@@ -1,4 +1,9 @@
-"""All that the calibrated rules know and keep, as the arrays that compiled code can take."""
+"""All that the calibrated rules know and keep, as arrays that compiled code can take.
+
+A machine is compared with its *peers*, each of which has a *seat*. In a small fleet, machine m has
+seat m. In a large one, a *panel* of machines drawn at random fills a fixed number of seats.
+A machine's *leader* is the command that has earned it most of late.
+"""
 
 import math
 from types import ModuleType
@@ -21,7 +26,7 @@ MOST_WITHOUT_A_PANEL = 64
 PANEL_SEATS = 32
 
 OWN_POLICY = -1  # a user's policy that has no index
-UNJUDGED = -2  # a user's index that is not monotone, or that may not be run
+UNJUDGED = -2  # a user's index that `wasteful` cannot use: not monotone, or in a stored record
 NO_RULE = NOBODY = -1
 NOTHING, EVERYTHING = -2, -1  # in place of the command that a second chance cleared
 
@@ -32,31 +37,43 @@ _MACHINE = np.dtype(
         ("exploration", float),
         ("kin", int),  # equal for machines that run the same policy with the same settings
         ("leader", int),
-        ("cleared", int),  # what the last check cleared from its record
-        ("cleared_at", int),  # the round of its last whole clearing
+        ("cleared", int),  # the command that the last check cleared, or NOTHING or EVERYTHING
+        ("cleared_at", int),  # the last round in which its whole record was cleared
         ("strayed", int),  # the checks in a row at which its leader was not the fleet's
-        ("reminders", int),  # how often that has cleared the fleet's leader
-        ("repeated", int),  # under a user's policy: the one command that it has given
-        ("repeated_since", int),  # since it lagged in this round,
-        ("repeats", int),  # and how often it has lagged again. -1 once it gives another.
-        ("probation", int),  # the checks that it must yet stay for, before it serves as a peer
+        ("reminders", int),  # how often straying has made it try the fleet's leader again
+        # These three are for `stubborn`, under a user's policy with no index.
+        ("repeated", int),  # the only command that it has given since it first lagged
+        ("repeated_since", int),  # the round in which it first lagged
+        ("repeats", int),  # how often it has lagged again, or -1 once it gives another command
+        ("probation", int),  # the checks that are left before it serves as a peer again
     ]
 )
-_GIVEN = "policy", "exploration", "kin"  # by the settings
-_QUORUM = np.dtype([("machines", int), ("majority", int), ("outvoted", int), ("trailing", int)])
+_FROM_SETTINGS = "policy", "exploration", "kin"
+_QUORUM = np.dtype(
+    [
+        ("machines", int),  # the length of State.judged
+        ("majority", int),  # v
+        ("outvoted", int),  # the peers that must be against a machine for this rule to hold
+        ("trailing", int),  # the same for this rule
+    ]
+)
 
 
 class Terms(NamedTuple):
+    """The settings that the rules need."""
+
     h: int
     honest: int
     same_arms: bool
     drift: bool
     period: int  # the rounds between two checks
     panel_quorum: int  # q, or 0 in a fleet so small that every machine is a peer
-    key: int  # of the stream of U, which no machine's own seed leads to
+    key: int  # of the random stream of U. No machine can derive it from its own seed.
 
 
 class State(NamedTuple):
+    """What a rule's `holds` is given."""
+
     terms: Terms
     evidence: Evidence
     roster: Roster
@@ -67,15 +84,13 @@ class State(NamedTuple):
     first_given: Ints  # by machine and command: the round of the first check that saw it given
     followers: Ints  # by command: the machines whose leader it is
     judged: Ints  # lists the machines that are neither excluded nor suspect
-    quorum: NDArray[
-        np.void
-    ]  # one element: the length of `judged`, v, and the peers that each rule needs
+    quorum: NDArray[np.void]  # it has one element
     peers: Ints  # the machine in each seat
     waiting: Flags  # by machine: it has not had a seat yet
     draw: Ints  # the order in which machines get seats
     scores: NDArray[np.void]  # by machine, kind and seat. `peers.py` numbers the kinds.
-    raised: NDArray[np.uint8]  # by machine and seat: which kinds may have reached Θ
-    pooled: Flags  # by seat: the scores over all commands have had this check's deposit
+    raised: NDArray[np.uint8]  # by machine and seat: a bit for each kind that may have reached Θ
+    pooled: Flags  # by seat: whether the `all` scores have had their deposit in this check
     extra_rules: Ints  # the numbers of the users' rules
 
 
@@ -84,6 +99,7 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
     panel = size > MOST_WITHOUT_A_PANEL
     seats = PANEL_SEATS if panel else size
     most = max(size, settings.most_machines)  # see `changes`
+    # δ is split into so many equal shares, since each pair of machines may err.
     shares = 4 * PANEL_SEATS * most if most > MOST_WITHOUT_A_PANEL else most * max(most - 1, 1)
     threshold = shares / exclusion.delta
     draw, quorum = _draw_panel(settings) if panel else (np.arange(size, dtype=np.int64), 0)
@@ -125,7 +141,7 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
 
 
 def _draw_panel(settings: AgentSettings) -> tuple[Ints, int]:
-    """The order in which machines get seats, and q. Those added since the draw come last."""
+    """The order in which machines get seats, and q. Devices added since the draw come last."""
     (number, drawn, honest), delta = settings.draw, settings.exclusion.delta
     key = derive(settings.seed, f"panel {number}" if number else "panel")
     ranks = {id: (0, bits(key, machine)) for machine, id in enumerate(drawn)}
@@ -137,12 +153,13 @@ def _draw_panel(settings: AgentSettings) -> tuple[Ints, int]:
 
 def learnt_by_machine(state: State) -> dict[str, NDArray[Any]]:
     """What the checks have found out about each machine alone."""
-    own = {name: state.machines[name] for name in _MACHINE.names or () if name not in _GIVEN}
+    names = (name for name in _MACHINE.names or () if name not in _FROM_SETTINGS)
+    own = {name: state.machines[name] for name in names}
     return own | {"earnings": state.earnings, "first_given": state.first_given}
 
 
 def learnt(state: State) -> dict[str, NDArray[Any]]:
-    """All that one check leaves to the next. The rest is settings, and room to work in."""
+    """All that one check leaves to the next. The rest of the state is settings and scratch space."""
     by_seat = "peers", "waiting", "scores", "raised"
     return learnt_by_machine(state) | {name: getattr(state, name) for name in by_seat}
 
@@ -166,7 +183,7 @@ def _note_policies(settings: AgentSettings, machines: NDArray[np.void]) -> None:
 
 
 def user_rules(settings: AgentSettings) -> list[UserSteps]:
-    """Loads them, unless a record is only being read."""
+    """Load the users' rules. There are none while a record is only being read."""
     names = settings.exclusion.extra_rules if settings.recorded is None else ()
     return [settings.modules.load_file(name, _rule_steps) for name in names]
 
@@ -181,7 +198,10 @@ def _rule_steps(name: str, module: ModuleType) -> UserSteps:
 
 
 def panel_quorum(machines: int, honest: int, chance: float) -> int:
-    """q: the fewest seats that the machines which may be faulty fill with that chance or less."""
+    """q: the least number such that faulty machines draw q or more seats with at most `chance`.
+
+    All but `honest` of the machines are taken to be faulty.
+    """
     panels, reaching = math.comb(machines, PANEL_SEATS), 0
     for seats in range(PANEL_SEATS, -1, -1):
         reaching += math.comb(machines - honest, seats) * math.comb(honest, PANEL_SEATS - seats)

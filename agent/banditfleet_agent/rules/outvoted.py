@@ -44,11 +44,12 @@ def _peers_outvote(state: State, machine: int) -> bool:
 
 
 def _fleet_outvotes(state: State, seat: int) -> bool:
+    """Whether v machines of the whole fleet dispute the panel member in this seat."""
     judged, needed = state.judged[: state.quorum[0]["machines"]], state.quorum[0]["majority"]
     votes = 0
     for other in judged:
         votes += may_be_against(state, other, seat)
-    for other in judged:  # scores are added up only while enough may still be against it
+    for other in judged:  # as in `has_quorum`, the slow test is made only while it can matter
         if votes < needed:
             return False
         votes -= may_be_against(state, other, seat) and not _disputes(state, other, seat)

@@ -1,9 +1,13 @@
 """After line 13 of Algorithm 2, for a user's own policy, whose index the agent does not know.
 
-The machine keeps earning less than its peers, and has given one and the same command through
-R = log₂ Θ fresh starts from an empty record, over R times the rounds that most of them took to find
-a better one. Only peers with the same policy count, so an honest machine has about an even chance
-at each start.
+It holds if all of these do, with R = log₂ Θ:
+
+- The machine keeps earning less than its peers.
+- Its record has been cleared R times, and each time it went back to the same command.
+- That has lasted R times as long as most of its peers took to first try their own leader.
+
+Only peers with the same policy count. So an honest machine has about an even chance of finding the
+better command after each fresh start.
 """
 
 import math
@@ -25,7 +29,7 @@ def is_kin(state: State, machine: int, seat: int) -> bool:
 
 
 def is_against(state: State, machine: int, seat: int) -> bool:
-    """Whether the peer leads with another command, and first tried that early enough."""
+    """Whether the peer has another leader, and tried it R times sooner than this has lasted."""
     own, peer = state.machines[machine], state.peers[seat]
     if not is_kin(state, machine, seat) or state.machines[peer]["leader"] == own["repeated"]:
         return False

@@ -1,7 +1,8 @@
 """After line 13 of Algorithm 2: a machine gave a command that its policy cannot have picked.
 
-On the record that it was handed, index(S, T − 1) is the most that a command's index was when last
-given, and index(S′, T), with S′ the sum at the last check, the least that any has been since.
+The rule compares two bounds, both from the record that the machine was handed. When a command was
+last given, its index was at most index(S, T − 1). Since the last check, each command's index has
+been at least index(S′, T), where S′ is its sum at that check.
 """
 
 import math
@@ -18,7 +19,10 @@ ROUNDING_SLACK = 0.01  # covers a device that computes its indices in single pre
 
 
 def indices(state: State, machine: int) -> tuple[int, float, float]:
-    """Of the commands given since the last check, the worst, its index, and the best rival's."""
+    """Of the commands given since the last check, the one with the lowest upper bound.
+
+    Returns that command, its upper bound, and the highest lower bound of any command.
+    """
     evidence, row = state.evidence, state.machines[machine]
     policy, exploration = row["policy"], row["exploration"]
     worst, lowest, rival = 0, math.inf, -math.inf

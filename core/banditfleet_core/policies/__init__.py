@@ -43,7 +43,7 @@ _index: Callable[[int, float, int, float], float] = switch(
 
 
 def defaults(name: str) -> dict[str, Any]:
-    """A policy's own settings, at their defaults. A user's are its `options`."""
+    """The defaults of a built-in policy's own settings. A user's policy has `options` instead."""
     settings = getattr(POLICIES.get(name), "SETTINGS", {})
     return {key: setting.example for key, setting in settings.items()}
 
@@ -67,13 +67,13 @@ def commander(
 ) -> Callable[[Sequence[int], Sequence[float]], Iterator[int]]:
     """A function from a machine's counts and reward sums to its commands, one after another.
 
-    Add each command's reward to those lists before taking the next. A user's index goes by the
-    number of its `UserSteps`.
+    Add each command's reward to those lists before taking the next command. `name` is that of a
+    built-in policy, or the number of a user's `UserSteps`.
     """
     policy = POLICY_NUMBERS[name] if isinstance(name, str) else name
     # From one request to the next, most indices stay as they are.
     index_of = lru_cache(2 * MAX_ARMS)(partial(index, policy, exploration))
-    tried = POLICIES[name].index if isinstance(name, str) else partial(_index, policy)
+    index_once_tried = POLICIES[name].index if isinstance(name, str) else partial(_index, policy)
 
     def commands(counts: Sequence[int], sums: Sequence[float]) -> Iterator[int]:
         """Algorithm 1, line 3: the highest index, and the first arm on a tie."""
@@ -83,7 +83,8 @@ def commander(
             command = ranking[0][1]
             yield command
             if count := counts[command]:
-                heapreplace(ranking, (-tried(sums[command], count, exploration), command))
+                value = index_once_tried(sums[command], count, exploration)
+                heapreplace(ranking, (-value, command))
 
     return commands
 

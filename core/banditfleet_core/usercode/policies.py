@@ -24,9 +24,9 @@ MAX_MEMORY = 2_048  # so many numbers fit in a memo
 
 
 class Turn(NamedTuple):
-    """All that a policy knows at one pull. Each sequence is a list, or compiled, an array."""
+    """All that a policy knows at one pull. Its sequences have `len` and indexing."""
 
-    counts: Any  # T, by command
+    counts: Any  # T, by command. It is read-only, like `sums`.
     sums: Any  # S
     key: int  # of a stream for this pull alone: draw at positions 0, 1, 2, …
     number: int  # of pulls before this one
@@ -43,7 +43,7 @@ update: Callable[..., int] = switch([], "update", int)
 
 
 def is_fresh_start(counts: Any) -> bool:
-    """Whether the record is empty, as after a second chance. A policy then forgets the rest too."""
+    """Whether the record is empty, as after a second chance. The memory is then cleared too."""
     for count in counts:  # noqa: SIM110 (Numba compiles no generator)
         if count:
             return False
@@ -92,7 +92,7 @@ class LoadedPolicy(NamedTuple):
     steps: UserSteps
     params: SimpleNamespace
     memory: int
-    monotone: bool  # it has an index that is like a built-in one. Otherwise `choose` picks.
+    monotone: bool  # whether it has a monotone index. If not, the step `choose` picks commands.
 
 
 def _is_monotone(index: Callable[..., float], exploration: float, rounds: int) -> bool:
@@ -116,7 +116,7 @@ def _steps(name: str, module: ModuleType) -> UserSteps:
     own_update: Any = getattr(module, "update", None)
 
     def index(total: float, count: int, exploration: float) -> float:
-        # `wasteful` asks about a total that is one reward ahead of its count.
+        # The rule `wasteful` passes a total of count + 1 rewards, which may exceed the count.
         value = float(own_index(min(total, float(count)), count, exploration))
         if math.isnan(value):
             raise ResultError("returned NaN; it must return a number")

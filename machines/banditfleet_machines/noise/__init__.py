@@ -1,4 +1,4 @@
-"""The noise models, one file each, and `Noise`, which is one of them as a scenario spells it.
+"""The noise models, one file each, and `Noise`, which is one of them with its settings.
 
 A file's name is the model's name. It has one or more of the steps in `honest.py`, which the
 simulator compiles: `forced_command`, `pulled_arm` and `reported`. All else is optional:
@@ -12,7 +12,8 @@ check(noise, arms)                      raises `ValueError` if the settings do n
 harmless(noise)                         whether these settings never change a pull
 prepare(noise, table, rounds)           adjusts `noise` and fills `pull.table`, before any pull
 leaves_alone(noise, key, first, pulls)  True only if so many pulls from number `first` on all stay
-                                        honest. The simulator then draws their rewards in one go.
+                                        honest. The simulator then draws their rewards at once.
+                                        It is ignored in a user's file.
 """
 
 import sys
@@ -87,8 +88,8 @@ class Noise(_ModelKeys):
     options: dict[str, Any] | None = Field(
         None, description="Your own file's settings, or your class's keyword arguments."
     )
-    _modules: UserModules | None = PrivateAttr(None)  # for a user's file
-    _outline: dict[str, Any] = PrivateAttr({})
+    _modules: UserModules | None = PrivateAttr(None)  # where a user's file is
+    _outline: dict[str, Any] = PrivateAttr({})  # the names that the file defines
 
     def __hash__(self) -> int:
         return hash(repr(vars(self)))
@@ -106,7 +107,7 @@ class Noise(_ModelKeys):
         return self.is_custom and not self.is_file
 
     def locate(self, modules: UserModules) -> None:
-        """Read a user's code, and run none of it. Raise `ValueError` if it is no noise model."""
+        """Read a user's code without running it. Raise `ValueError` if it is no noise model."""
         if self.attack and self.is_custom:
             self._modules, self._outline = modules, modules.outline(self.attack)
             if self.is_file and self._outline.keys().isdisjoint(usernoise.STEPS):
@@ -153,7 +154,7 @@ class Noise(_ModelKeys):
 
     @property
     def _model(self) -> ModuleType:
-        """For a user's code it is `honest`, so that no question about a noise runs that code."""
+        """The built-in model. For a user's code it is `honest`, so that asking runs none of it."""
         return MODELS.get((self.attack or "") if self.kind == "corrupted" else self.kind, honest)
 
     def _params(self, first: int = 1) -> NoiseParams:
@@ -204,7 +205,10 @@ class Noise(_ModelKeys):
 
 
 def timeline(noises: Sequence[tuple[int, Noise]]) -> list[tuple[int, Noise]]:
-    """A machine's noises as (first round, noise) in order, with the honest waits spelled out."""
+    """A machine's noises in order, each with its first round.
+
+    Where a noise has not yet begun, because of its `after`, an honest one is put in.
+    """
     stretches = [(1, Noise())]
     for at, noise in noises:
         while stretches and stretches[-1][0] > at:

@@ -58,7 +58,7 @@ def pulled_arm(noise: NoiseParams, pull: Pull) -> int:
 
 
 def leaves_alone(noise: NoiseParams, key: int, first: int, pulls: int) -> bool:
-    slips = 0  # counted to the end, so that the loop vectorizes
+    slips = 0  # with no early return, the compiler can use vector instructions
     for pull in range(pulls):
         slips += uniform(key, first + pull) < noise.rate
     return slips == 0
