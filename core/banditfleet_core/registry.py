@@ -1,4 +1,7 @@
-"""Finds the algorithms that are one file each, and calls one of them by its number."""
+"""Finds the policies, noise models and rules, which are one file each, and calls them by number.
+
+Compiled code cannot hold a list of functions, so it holds numbers, and a *switch* makes the call.
+"""
 
 import importlib
 import inspect
@@ -11,13 +14,14 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import Field
 
 from banditfleet_core.errors import InputError
-from banditfleet_core.usercode.calling import guarded
+from banditfleet_core.usercode.calling import guarded, read_only
 
 USER_STEPS = (
     *("index", "choose", "update"),
     *("forced_command", "pulled_arm", "reported", "leaves_alone"),
     "holds",
 )
+"""The *steps*: those functions that are called at each pull or check, and so are compiled."""
 
 
 class Setting(NamedTuple):
@@ -26,8 +30,8 @@ class Setting(NamedTuple):
     type: Any  # as pydantic reads it
     example: Any  # for messages and the shared tests. For a policy it is also the default.
     description: str
-    required: bool = True  # of a noise model. One that is left out is 0.
-    replaces: str | None = None  # a required setting that this one may be given in place of
+    required: bool = True  # for a noise model. If not, it is 0 when it is left out.
+    replaces: str | None = None  # a required setting that is not needed if this one is given
 
     @property
     def field(self) -> tuple[Any, Any]:
@@ -45,7 +49,10 @@ def discover(package: ModuleType) -> dict[str, ModuleType]:
 
 
 def settings_of(modules: Mapping[str, ModuleType], taken: Collection[str]) -> dict[str, Setting]:
-    """The settings of all these modules, each described for every module that has it."""
+    """The settings of all these modules together. None may have a name that is `taken`.
+
+    Where several modules have one setting, its description says what it means in each.
+    """
     merged: dict[str, Setting] = {}
     for name, module in modules.items():
         for key, setting in getattr(module, "SETTINGS", {}).items():
@@ -58,10 +65,13 @@ def settings_of(modules: Mapping[str, ModuleType], taken: Collection[str]) -> di
 
 
 class UserSteps:
-    """The functions of a user's file, which every switch calls for the case `number`.
+    """The steps of a user's file. A switch calls one of them when it is given `number`.
 
-    That number is the address of a table, which `compiling.link` fills with the addresses of their
-    machine code. So a new file is compiled on its own, and never with the code that calls it.
+    `checked` holds the steps, each wrapped in a check of its result. They are what is compiled.
+    `plain` holds the same for plain Python: with read-only arguments, and errors in one line.
+
+    `number` is the address of `addresses`, a table that `jit.linking` fills with the addresses of
+    the steps' machine code. So a file is compiled by itself, apart from the code that calls it.
     """
 
     by_number: ClassVar[dict[int, "UserSteps"]] = {}
@@ -70,12 +80,19 @@ class UserSteps:
         self, name: str, module: ModuleType, checked: Mapping[str, Callable[..., Any]]
     ) -> None:
         self.name, self.module, self.checked = name, module, checked
-        self.plain = {step: guarded(f"{name}: {step}", each) for step, each in checked.items()}
+        self.plain = {
+            step: guarded(f"{name}: {step}", _with_read_only_arguments(each))
+            for step, each in checked.items()
+        }
         for step, each in checked.items():
             _check_arguments(name, vars(module).get(step), list(inspect.signature(each).parameters))
         self.addresses = array("q", [0] * len(USER_STEPS))
         self.number = self.addresses.buffer_info()[0]
         self.by_number[self.number] = self
+
+
+def _with_read_only_arguments(step: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: step(*map(read_only, arguments))
 
 
 def _check_arguments(name: str, function: object, arguments: list[str]) -> None:
@@ -89,10 +106,19 @@ def _check_arguments(name: str, function: object, arguments: list[str]) -> None:
             ) from None
 
 
-def switch(functions: Iterable[Callable[..., Any]], step: str, returns: type) -> Callable[..., Any]:
-    """`call(number, *arguments)`, which calls that function. Compiled, it is a chain of `if`s.
+class Switch(NamedTuple):
+    """What the compiler needs to know of a switch."""
 
-    For the number of a `UserSteps` it calls that one's `step`, or if it has none, the first case.
+    cases: tuple[Callable[..., Any], ...]
+    slot: int  # the step's place in `UserSteps.addresses`
+    returns: type
+
+
+def switch(functions: Iterable[Callable[..., Any]], step: str, returns: type) -> Callable[..., Any]:
+    """A function `call(number, *arguments)`, which calls the one of `functions` at that place.
+
+    Given the number of a `UserSteps`, it calls that file's `step`. If the file has no such step,
+    it calls the first of `functions`.
     """
     cases = tuple(functions)
     count, users = len(cases), UserSteps.by_number
@@ -102,5 +128,10 @@ def switch(functions: Iterable[Callable[..., Any]], step: str, returns: type) ->
             return cases[number](*arguments)
         return (users[number].plain.get(step) or cases[0])(*arguments)
 
-    vars(call).update(cases=cases, slot=USER_STEPS.index(step), returns=returns)
+    vars(call)["switch"] = Switch(cases, USER_STEPS.index(step), returns)
     return call
+
+
+def switch_of(function: Callable[..., Any]) -> Switch | None:
+    """None unless `switch` made the function."""
+    return vars(function).get("switch")

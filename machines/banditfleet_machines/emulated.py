@@ -1,6 +1,7 @@
-"""An emulated bandit: a policy, then noise, then a reward."""
+"""An emulated machine's pulls. Its policy picks a command, noise may change it, and an arm pays."""
 
 import math
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -45,14 +46,14 @@ class BanditSettings:
 
 
 class _Memo(BaseModel):
-    """All that a machine must remember besides its counts and sums."""
+    """All that a machine must remember besides its counts and sums. The agent keeps it for it."""
 
     model_config = ConfigDict(extra="forbid")
 
-    spent: int = Field(0, ge=0)
-    spent_since: Round = 1  # the first round of the noise whose budget that is
+    spent: int = Field(0, ge=0)  # the pulls that a noise with a budget has changed
+    spent_since: Round = 1  # the first round of that noise
     injected: tuple[Round, Noise] | None = None
-    last: Reward | None = None  # only for a model that needs it: the agent stores each change
+    last: Reward | None = None  # kept only if a noise needs it, since the agent stores each change
     state: str | None = None  # of the user's policy and attacks
 
     def spent_on(self, noise: NoiseParams) -> int:
@@ -81,6 +82,11 @@ def stream_keys(machine_seed: int) -> tuple[int, int]:
 
 def policy_key(machine_seed: int) -> int:
     return derive(machine_seed, "policy")
+
+
+def _as_memory(numbers: list[float]) -> "memoryview[float]":
+    """`turn.memory`. As in compiled code, it holds only floats and keeps its length."""
+    return memoryview(array("d", numbers))
 
 
 class EmulatedBandit(Bandit):
@@ -115,7 +121,7 @@ class EmulatedBandit(Bandit):
     def _take_policy(self, hello: Hello) -> None:
         own = self._settings.custom_policy
         self._chooser: userpolicy.LoadedPolicy | None = None
-        self._memory: list[float] = []
+        self._memory = _as_memory([])
         self._commands: Callable[[list[int], list[float]], Iterator[int]] = lambda *_: iter(())
         if hello.policy.name != "custom":
             if own:
@@ -127,7 +133,7 @@ class EmulatedBandit(Bandit):
             if own.loaded.monotone:
                 self._commands = commander(own.loaded.steps.number, own.loaded.params.exploration)
             else:
-                self._chooser, self._memory = own.loaded, [0.0] * own.loaded.memory
+                self._chooser, self._memory = own.loaded, _as_memory([0.0] * own.loaded.memory)
 
     def inject(self, noise: Noise | dict[str, Any]) -> None:
         try:
@@ -144,7 +150,8 @@ class EmulatedBandit(Bandit):
     def play(self, request: Request) -> ReplyBody:
         memo = self._recall(request)
         if memo.state != self._state:  # it has restarted, or its last reply was not counted
-            self._memory = self._objects.restore(memo.state) or [0.0] * len(self._memory)
+            saved = self._objects.restore(memo.state)
+            self._memory = _as_memory(saved or [0.0] * len(self._memory))
         counts, sums = list(request.counts), list(request.sums)
         commands: list[int] = []
         rewards: list[float | None] = []
@@ -162,13 +169,13 @@ class EmulatedBandit(Bandit):
                 commands.append(command)
                 rewards.append(reward)
                 pulled.append(arm)
-        memo.state = self._state = self._objects.save(self._memory)
+        memo.state = self._state = self._objects.save(list(self._memory))
         kept = memo.spent or memo.injected or memo.state or memo.last is not None
         text = memo.model_dump_json(exclude_defaults=True) if kept else None
         return ReplyBody(commands, rewards, pulled, text)
 
     def _spans(self, rounds: list[int]) -> list[tuple[int, int, list[int]]]:
-        """The rounds in runs that share one stretch of noise and one phase of the means."""
+        """Split the rounds wherever the noise or the means change: (stretch, phase, rounds)."""
         if len(self._starts) == len(self._rewards.starts) == 1:
             return [(0, 0, rounds)]
 
@@ -181,7 +188,7 @@ class EmulatedBandit(Bandit):
         return [(*shared, list(span)) for shared, span in groupby(rounds, place)]
 
     def _draws(self, first: int, pulls: int) -> list[float]:
-        """The reward stream for these pulls. A block of it costs little more than one draw."""
+        """The random draws for these pulls. They are made in blocks, which costs far less."""
         start, block = self._drawn
         if not start <= first <= start + len(block) - pulls:
             size = max(pulls, min(4 * first, _DRAWS_AT_ONCE))  # a short run needs few
@@ -253,11 +260,12 @@ class EmulatedBandit(Bandit):
         return self._rewards.reward(phase, arm, draw)
 
     def _recall(self, request: Request) -> _Memo:
+        """The request's memo, with any newly injected noise added to it."""
         try:
             memo = _Memo.model_validate_json(request.memo or "{}")
         except ValidationError:
             raise MessageError("the memo was not written by an emulated machine") from None
-        # A reply can be lost, so an injection is offered until it comes back in the record.
+        # A reply can be lost, so an injection goes into each memo until the agent sends it back.
         if self._offered and memo.injected == self._offered:
             self._pending = self._offered = None
         if self._pending:

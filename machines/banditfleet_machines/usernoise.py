@@ -1,4 +1,4 @@
-"""A user's noise model, which is a file like those in `noise/`, with each result checked."""
+"""Checks each result of a user's noise model, which is a file like those in `noise/`."""
 
 import math
 from types import ModuleType
@@ -13,10 +13,12 @@ STEPS = "forced_command", "pulled_arm", "reported"
 
 
 def checked_steps(name: str, module: ModuleType) -> UserSteps:
-    """The steps that the file has. For the others, a switch falls back on `honest`."""
-    own_command, own_arm, own_report, own_leaves = (
-        vars(module).get(step, ...) for step in (*STEPS, "leaves_alone")
-    )
+    """The steps that the file has. For the others, a switch falls back on `honest`.
+
+    A file's `leaves_alone` is never used. It only saves time in the simulator, so a wrong one would
+    make `simulate` differ from `run`.
+    """
+    own_command, own_arm, own_report = (vars(module).get(step, ...) for step in STEPS)
 
     def forced_command(noise: NoiseParams) -> int:
         return _arm(own_command(noise), noise.arms)
@@ -30,10 +32,7 @@ def checked_steps(name: str, module: ModuleType) -> UserSteps:
             raise ResultError("returned no reward; it must return a number in [0, 1], or NaN")
         return reward
 
-    def leaves_alone(noise: NoiseParams, key: int, first: int, pulls: int) -> bool:
-        return bool(own_leaves(noise, key, first, pulls))
-
-    steps: list[Any] = [forced_command, pulled_arm, reported, leaves_alone]
+    steps: list[Any] = [forced_command, pulled_arm, reported]
     return UserSteps(name, module, {f.__name__: f for f in steps if f.__name__ in vars(module)})
 
 

@@ -1,4 +1,7 @@
-"""`rules = "calibrated"`: the steps of one check, which the simulator compiles, and their words."""
+"""`rules = "calibrated"`. The functions are one check's decisions, which the simulator compiles.
+
+`CalibratedRules` calls them for the agent, and turns their results into events.
+"""
 
 import json
 import math
@@ -6,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -37,9 +40,9 @@ from banditfleet_agent.saving import Kept, Saved, fill
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats
 from banditfleet_core.registry import UserSteps, discover, switch
-from banditfleet_core.usercode.calling import guarded
+from banditfleet_core.usercode.calling import guarded, read_only
 
-# Below both of these, loading the compiled check would take longer than it saves.
+# A run within both limits is checked in plain Python, since loading Numba would take longer.
 _MOST_MACHINES_INTERPRETED = 20
 _MOST_PAIRS_INTERPRETED = 300_000
 
@@ -49,25 +52,33 @@ _holds = switch((rule.holds for rule in RULES.values()), "holds", bool)
 
 
 def rule_names(settings: AgentSettings) -> list[str]:
-    """By the number that a convicted machine is marked with. Users' rules come last."""
+    """A convicted machine is marked with its rule's place in this list. Users' rules come last."""
     return [*RULES, *settings.exclusion.extra_rules]
 
 
 def link_user_code(state: State) -> None:
     """Compile the users' rules and indices that a compiled check of this state calls."""
-    from banditfleet_agent.jit.compiling import link
+    with_index = UserSteps.by_number.keys() & state.machines["policy"].tolist()
+    if not (with_index or len(state.extra_rules)):
+        return
+    from banditfleet_agent.jit.linking import link  # it loads Numba's compiler
 
     for number in state.extra_rules.tolist():
         link(UserSteps.by_number[number], holds=(state, 0))
-    for number in UserSteps.by_number.keys() & state.machines["policy"].tolist():
+    for number in with_index:
         link(UserSteps.by_number[number], index=(0.0, 0, 0.0))
 
 
 def find_verdicts(state: State, round: int) -> int:
-    """Move the scores, note the first rule that holds for each machine, and count those."""
-    judged, convicted = state.judged[: seat_peers(state)], 0
-    compare(state, judged, round)
-    for machine in judged:
+    """Compare the pulls since the last check, try the rules, and count the new verdicts."""
+    compare(state, state.judged[: seat_peers(state)], round)
+    return _try_rules(state)
+
+
+def _try_rules(state: State) -> int:
+    """Mark each machine with the first rule that holds for it, and count the marked ones."""
+    convicted = 0
+    for machine in state.judged[: state.quorum[0]["machines"]]:
         if state.roster.unreachable[machine] and is_silent(state.evidence, machine):
             continue
         for rule in range(_RULE_COUNT + len(state.extra_rules)):
@@ -82,7 +93,7 @@ def find_verdicts(state: State, round: int) -> int:
 def apply_verdicts(state: State, round: int, convicted: int) -> None:
     """Exclude the convicted, and give the others their second chances."""
     judged = state.judged[: state.quorum[0]["machines"]]
-    if serve_probation(state, judged) + convicted > 0:  # a new peer may take a suspect's place
+    if serve_probation(state, judged) + convicted > 0:  # a new peer may let a suspect be excluded
         _exclude(state)
     give_second_chances(state, judged, round)
 
@@ -105,7 +116,10 @@ def measure_nearness(state: State, nearness: Floats) -> None:
 
 
 def _exclude(state: State) -> None:
-    """Lowest mean reward first, while more than h machines are left. The rest are suspects."""
+    """Exclude the convicted, lowest mean reward first, while more than h machines are left.
+
+    Those that must stay become suspects.
+    """
     roster, means, room = state.roster, state.pairing.sample, -state.terms.h
     machines = len(roster.excluded)
     for machine in range(machines):
@@ -126,7 +140,10 @@ def _exclude(state: State) -> None:
 
 
 def _explain_as_user(rule: ModuleType, verdict: Verdict) -> Explanation:
-    """A user's rule need not explain itself. Its figures are kept apart from those that we draw."""
+    """What a user's `explain` says, or a stock sentence if the rule has none.
+
+    Its figures go under a key of their own, so that the report never takes them for ours.
+    """
     answer: Any = getattr(rule, "explain", lambda _: "your own rule holds for it")(verdict)
     sentence, figures = (answer, {}) if isinstance(answer, str) else answer
     leader = int(verdict.state.machines[verdict.machine]["leader"])
@@ -144,18 +161,23 @@ class CalibratedRules(Rules):
         self._state = new_state(settings, evidence, roster)
         self._history = RecentSums(evidence.counts.size)
         self._told_undecided = False
-        self._has_changed = False  # since the last check, so a new device may replace a suspect
+        self._has_changed = False  # whether devices came or went since the last check
         self._reasons: dict[int, tuple[str, str, dict[str, Any]]] = {}  # for each verdict
         self._users = user_rules(settings)
         self._recorded = self._verdicts_of_user_code()
         self._find, self._apply, self._measure = find_verdicts, apply_verdicts, measure_nearness
         self._start = start_check
         if settings.recorded is not None:
-            return  # whoever reads a record knows how many rounds it has
+            return  # the reader of a record calls `prepare` with the rounds that it has
         if len(settings.machines) > _MOST_MACHINES_INTERPRETED:
             self._compile()
         elif not settings.timing.round_s:  # a paced run has time to spare
             self.prepare(settings.rounds)
+
+    @property
+    def state(self) -> State:
+        """What a rule sees. It follows the run, and cannot be changed."""
+        return cast(State, read_only(self._state))
 
     def prepare(self, rounds: int) -> None:
         if rounds * self._settings.h * len(self._settings.machines) > _MOST_PAIRS_INTERPRETED:
@@ -170,7 +192,7 @@ class CalibratedRules(Rules):
             self._apply = compiled_for(apply_verdicts, self._state, 0, 0)
             self._start = compiled_for(start_check, self._evidence)
             nearness = np.ones(len(self._settings.machines))
-            if len(nearness) > _MOST_MACHINES_INTERPRETED:  # it runs only a few times a second
+            if len(nearness) > _MOST_MACHINES_INTERPRETED:  # otherwise it is quick enough
                 self._measure = compiled_for(measure_nearness, self._state, nearness)
 
     def check(self, round: int) -> list[Event]:
@@ -179,7 +201,14 @@ class CalibratedRules(Rules):
             return []
         self._history.add(round - period + 1, round, self._evidence)
         judged = ~(self._roster.excluded | self._roster.suspect)
-        self._find(state, round)
+        try:
+            self._find(state, round)
+        except Exception:
+            if self._find is find_verdicts:
+                raise
+            # A user's compiled code gave up. Plain Python gives its answer, or names its error.
+            state.machines["rule"][judged] = NO_RULE
+            _try_rules(state)
         for machine, event in self._recorded.get(round, {}).items():
             if judged[machine] and state.machines[machine]["rule"] == NO_RULE:
                 state.machines[machine]["rule"] = rule_names(self._settings).index(event.rule)
@@ -207,7 +236,7 @@ class CalibratedRules(Rules):
         return int(self._state.machines[machine]["probation"])
 
     def save(self) -> Saved:
-        seat_peers(self._state)  # as the next check would, or a look at the standings
+        seat_peers(self._state)  # so that the saved state is the same whether or not it was shown
         return {
             "state": learnt(self._state),
             "history": self._history.save(),
@@ -230,7 +259,10 @@ class CalibratedRules(Rules):
         self._told_undecided, self._has_changed = before._told_undecided, True
 
     def _verdicts_of_user_code(self) -> dict[int, dict[int, Convicted]]:
-        """By round and machine, those in a record that only a user's rule or index could check."""
+        """The recorded verdicts that rest on a user's rule or index, by round and machine.
+
+        Reading a record never runs users' code, so these are taken as they were recorded.
+        """
         settings, found = self._settings, defaultdict[int, dict[int, Convicted]](dict)
         for event in settings.recorded or ():
             if event.machine in settings.machines:
@@ -252,14 +284,14 @@ class CalibratedRules(Rules):
         name, event = rule_names(self._settings)[number], self._recorded.get(round, {}).get(machine)
         if event and event.rule == name:
             return name, event.text, event.evidence
-        verdict = Verdict(self._settings, self._state, self._history, round, machine)
+        verdict = Verdict(self._settings, self.state, self._history, round, machine)
         if name in RULES:
             reason, figures = RULES[name].explain(verdict)
         else:
             module = self._users[number - _RULE_COUNT].module
             reason, figures = guarded(f"{name}: explain", _explain_as_user)(module, verdict)
         if (reward := self._evidence.frozen_at(machine)) is not None:
-            verb = "may be" if reward in (0, 1) else "is"  # a coin, too, can land alike so often
+            verb = "may be" if reward in (0, 1) else "is"  # a sound 0/1 arm can repeat too
             reason += f"; its last {FROZEN} rewards were all {reward:.4g}"
             reason += f", so it {verb} frozen or stuck"
             figures["frozen_at"] = reward

@@ -1,10 +1,13 @@
-"""Teaches Numba `lanes`, as LLVM's vectors.
+"""All that reaches below Numba's public interface: its private names, and hand-written LLVM.
 
-Numba leaves such code scalar: it keeps LLVM's vectorizer for it off, since that has miscompiled.
+Each part says what it buys. docs/internals/compiling.md says how that was measured. Check this file
+first when a new release of Numba breaks something.
 """
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -12,10 +15,106 @@ from llvmlite import ir
 
 from banditfleet_agent.jit import lanes
 
-extending: Any = import_module("numba.extending")  # these two have few annotations
+cgutils: Any = import_module("numba.core.cgutils")  # these three have few annotations
+extending: Any = import_module("numba.extending")
 types: Any = import_module("numba.core.types")
 
-FUNCTIONS = lanes.load, lanes.store, lanes.at_most, lanes.any_reaches
+
+# 1. No reference counting. With it, the simulator is ten times slower: each call counts references
+# to each of the dozens of arrays in the rules' state.
+
+NO_REFERENCE_COUNTING = {"_nrt": False}
+
+
+# 2. Loading from the cache without the compiler. Numba's own way first imports its compiler and
+# SciPy. FIGURE
+
+
+def load_from_cache(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
+    """Whether the code for this signature was in the cache, and is now loaded."""
+    if dispatcher.stats.cache_path:
+        with suppress(OSError):
+            if result := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
+                dispatcher.add_overload(result)
+    return signature in dispatcher.signatures
+
+
+# 3. Calling users' compiled code by its address. An edited file is then compiled by itself, in a
+# second or less. Compiling it together with the simulator would take over 30 s.
+
+
+def address_of(dispatcher: Any, signature: tuple[Any, ...]) -> int:
+    """Of the machine code for this signature. It is valid for as long as `dispatcher` lives."""
+    result = dispatcher.overloads[signature]
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
+
+
+def _read_address(typing: Any, place: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], ir.IntType(64).as_pointer()))
+
+    return types.int64(types.int64), generate
+
+
+read_address = extending.intrinsic(_read_address)
+"""In compiled code, `read_address(place)` is the address that is stored at that place in memory."""
+
+
+@cache
+def caller_by_address(returns: Any) -> Any:
+    """`call(address, arguments)`, for a function that returns that type. Exceptions pass through.
+
+    The function may see the arguments as other types, if those are laid out alike in memory.
+    """
+
+    def call(typing: Any, address: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            convention, kinds = context.call_conv, tuple(signature.args[1])
+            pointer = convention.get_function_type(returns, kinds).as_pointer()
+            function = builder.inttoptr(values[0], pointer)
+            given = cgutils.unpack_tuple(builder, values[1], len(kinds))
+            status, result = convention.call_function(builder, function, returns, kinds, given)
+            with cgutils.if_unlikely(builder, status.is_error):
+                convention.return_status_propagate(builder, status)
+            return result
+
+        return returns(types.int64, arguments), generate
+
+    return extending.intrinsic(call)
+
+
+# 4. Calling Python from compiled code, for users' classes. A call takes 0.12 µs. Through Numba's
+# `objmode` it takes 0.85 µs, which makes each pull of a class that does nothing 1.5 times slower.
+
+
+def _call_python(typing: Any, address: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        python, kinds = context.get_python_api(builder), tuple(signature.args[1])
+        lock = python.gil_ensure()
+        given = cgutils.unpack_tuple(builder, values[1], len(kinds))
+        boxed = [python.from_native_value(*each) for each in zip(kinds, given, strict=True)]
+        result = python.call_function_objargs(builder.inttoptr(values[0], python.pyobj), boxed)
+        for each in boxed:
+            python.decref(each)
+        with cgutils.if_unlikely(builder, cgutils.is_null(builder, result)):
+            python.gil_release(lock)
+            context.call_conv.return_exc(builder)
+        number = python.long_as_longlong(result)
+        python.decref(result)
+        python.gil_release(lock)
+        return number
+
+    return types.int64(types.int64, arguments), generate
+
+
+call_python = extending.intrinsic(_call_python)
+"""`call_back` in compiled code."""
+
+
+# 5. The functions of `lanes.py` as vector instructions, which Numba does not generate for such
+# code. With tuples of eight floats instead, a fleet of 1,000 is simulated 1.3 times slower.
+
+LANE_FUNCTIONS = lanes.load, lanes.store, lanes.at_most, lanes.any_reaches
 
 _VECTOR = ir.VectorType(ir.DoubleType(), lanes.WIDTH)
 

@@ -1,7 +1,7 @@
-"""Eight floats that are worked on side by side, with `+`, `*` and the functions here.
+"""Eight floats, or *lanes*, that are worked on side by side with `+`, `*` and the functions here.
 
-As plain Python they are a NumPy array. `internals` makes them one vector register. Both round
-each lane as they would a lone float, so they agree to the bit.
+In plain Python they are a NumPy array. In compiled code `internals.py` makes them one vector
+register. Both round each lane as they would a single float, so they agree to the bit.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ Lanes = Floats
 
 
 def load(array: NDArray[Any]) -> Lanes:
-    """The first eight of an array, in double precision."""
+    """The first eight numbers of an array, in double precision."""
     return array[:WIDTH].astype(np.float64)
 
 

@@ -6,9 +6,10 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import FunctionType, ModuleType
-from typing import Any, TypeVar, get_args
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NoReturn, TypeVar, get_args
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from banditfleet_core.errors import InputError, RunError
@@ -23,13 +24,20 @@ T = TypeVar("T")
 
 
 class ResultError(Exception):
-    """A user's function returned what it may not. The message goes on from its name."""
+    """A user's function returned what it may not. The message follows the function's name."""
+
+
+class NeedsPython(Exception):  # noqa: N818 (plain Python may find nothing wrong)
+    """Compiled code cannot be sure to give what plain Python gives. The message says why."""
 
 
 def settings(
     name: str, module: ModuleType, options: Mapping[str, Any], taken: Iterable[str]
 ) -> dict[str, Any]:
-    """A file's `SETTINGS`, from `options`. One left out is its example, or if optional, 0."""
+    """The values of a file's `SETTINGS`, taken from `options`.
+
+    A setting that is left out has its default. One that is not `required` is then 0.
+    """
     declared = getattr(module, "SETTINGS", {})
     if not isinstance(declared, dict):
         raise InputError(f'{name}: write SETTINGS as {{"key": Setting(type, default, text)}}')
@@ -77,12 +85,44 @@ def guarded(name: str, function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
+def read_only(value: Any) -> Any:
+    """An argument for a user's function, in a form that the function cannot change.
+
+    A memoryview stays as it is: that is `turn.memory`, which the function owns. A NumPy number
+    becomes Python's, since the two differ in what they raise.
+    """
+    kind = type(value)
+    if kind is int or kind is float:
+        return value
+    if kind is list:
+        return _ReadOnlyNumbers(value)
+    if isinstance(value, tuple):  # a named one
+        return kind(*map(read_only, value))
+    if isinstance(value, SimpleNamespace):
+        return _ReadOnlySettings(**vars(value))
+    if kind is np.ndarray:
+        value = value.view()
+        value.flags.writeable = False
+    return value.item() if isinstance(value, np.number) else value
+
+
+class _ReadOnlyNumbers(tuple[float, ...]):
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError("counts and sums are read-only; only turn.memory can be changed")
+
+
+class _ReadOnlySettings(SimpleNamespace):
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise TypeError(f"the setting {name} is read-only; only turn.memory can be changed")
+
+
 def describe(error: BaseException) -> str:
     """The error in one line, with the line of the user's code that led to it."""
     return f"{type(error).__name__}: {error!s:.400}{_place(error)}"
 
 
 def _place(error: BaseException) -> str:
+    """The first of the user's files in the traceback, and the last line that was run in it."""
     places = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -93,12 +133,15 @@ def _place(error: BaseException) -> str:
 
 
 def call_back(address: int, arguments: tuple[float, ...]) -> int:
-    """How compiled code calls the Python function with that `id`, which the caller keeps alive."""
+    """Call the Python function whose `id` is `address`. It is for compiled code to use.
+
+    Whoever took the `id` must keep the function alive.
+    """
     return int(ctypes.cast(int(address), ctypes.py_object).value(*arguments))
 
 
 def is_users(function: FunctionType) -> bool:
-    """False for a function of Python's, of a numeric library's, or of ours."""
+    """Whether it belongs to none of Python, a numeric library and banditfleet."""
     package = (function.__module__ or "").partition(".")[0]
     libraries = "numpy", "scipy", "numba", "pydantic"
     ours = package.startswith("banditfleet")

@@ -1,6 +1,7 @@
-"""The agent and its machines wired straight together: no sockets, and time that jumps.
+"""Plays a fleet in plain Python, with the agent and its machines wired straight together.
 
-The simulator turns to it for the line at which a user's file fails. Tests hold the kernel to it.
+There are no sockets, and the clock jumps over each wait. The simulator uses it for a run that a
+user's compiled code cannot finish. Tests compare the compiled kernel with it.
 """
 
 import math
@@ -11,14 +12,16 @@ from banditfleet.scenario.faults import Outages
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Scorekeeper, Summary
 from banditfleet_agent.coordinator import Coordinator, RunUntil
-from banditfleet_agent.events import Event
+from banditfleet_agent.events import Event, SecondChance
 from banditfleet_agent.journal import Batch, BatchHeader
 from banditfleet_core.protocol.messages import End, Hello, Question
 from banditfleet_machines.machine import Machine
 
 
-class _NoJournal:
-    """A simulated run is never resumed, so it keeps nothing."""
+class _CountingJournal:
+    """A simulated run is never resumed, so this keeps nothing but a count."""
+
+    second_chances = 0
 
     def memos(self) -> dict[int, str | None]:
         return {}
@@ -30,35 +33,59 @@ class _NoJournal:
 
     def write_batch(self, batch: Batch, memos: dict[int, str | None]) -> None: ...
 
-    def write_events(self, events: Sequence[Event]) -> None: ...
+    def write_events(self, events: Sequence[Event]) -> None:
+        self.second_chances += sum(isinstance(event, SecondChance) for event in events)
 
     def commit(self) -> None: ...
 
 
 def play(plan: FleetPlan) -> Summary:
     """The summary that `run` gives for this plan, from the same state machines."""
-    scorekeeper = Scorekeeper(plan)
-    coordinator = Coordinator(plan.agent, "simulated", _NoJournal(), scorekeeper.add)
-    machines = {id: Machine(plan.player(id)(), 0) for id in plan.machine_ids}
-    faults = deque(f for f in plan.faults if f.is_machine_outage)
-    outages = Outages(started=machines)
-    now = 0.0
-    while not coordinator.finished:
-        until = faults[0].at if faults else math.inf
-        started, down = frozenset(outages.started), frozenset(outages.down)
-        coordinator.run_until(RunUntil(until, started=started, down=down))
-        up = [None if id in down else machine for id, machine in machines.items()]
-        now = _play_until_held(coordinator, up, now)
-        outages.started.clear()
-        while faults and faults[0].at == until:
-            fault = faults.popleft()
-            if fault.verb.boots:
-                machines[fault.target] = Machine(plan.player(fault.target)(), fault.at)
-            outages.follow(fault)
-    return scorekeeper.summarize(coordinator.agent, "failed")
+    run = InProcessRun(plan)
+    run.play_through(math.inf)
+    return run.summary()
+
+
+class InProcessRun:
+    """One run, which can be played a stretch at a time."""
+
+    def __init__(self, plan: FleetPlan) -> None:
+        self._plan, self._scorekeeper, self._journal = plan, Scorekeeper(plan), _CountingJournal()
+        self._coordinator = Coordinator(
+            plan.agent, "simulated", self._journal, self._scorekeeper.add
+        )
+        self._machines = {id: Machine(plan.player(id)(), 0) for id in plan.machine_ids}
+        self._faults = deque(f for f in plan.faults if f.is_machine_outage)
+        self._outages = Outages(started=self._machines)
+        self._now = 0.0
+
+    @property
+    def second_chances(self) -> int:
+        return self._journal.second_chances
+
+    def summary(self) -> Summary:
+        """Of the rounds so far. Until the run has ended, its outcome is `failed`."""
+        return self._scorekeeper.summarize(self._coordinator.agent, "failed")
+
+    def play_through(self, last_round: float) -> None:
+        coordinator, faults, outages = self._coordinator, self._faults, self._outages
+        while not coordinator.finished and coordinator.agent.round < last_round:
+            until = min(faults[0].at, last_round) if faults else last_round
+            started, down = frozenset(outages.started), frozenset(outages.down)
+            coordinator.run_until(RunUntil(until, started=started, down=down))
+            up = [None if id in down else machine for id, machine in self._machines.items()]
+            self._now = _play_until_held(coordinator, up, self._now)
+            outages.started.clear()
+            while faults and faults[0].at == until:
+                fault = faults.popleft()
+                if fault.verb.boots:
+                    rebooted = Machine(self._plan.player(fault.target)(), fault.at)
+                    self._machines[fault.target] = rebooted
+                outages.follow(fault)
 
 
 def _play_until_held(coordinator: Coordinator, machines: list[Machine | None], now: float) -> float:
+    """Pass messages to and fro until the agent reaches its goal. Returns the time by then."""
     dispatcher = coordinator.dispatcher
     while not (coordinator.finished or coordinator.holding):
         dispatcher.tick(now)

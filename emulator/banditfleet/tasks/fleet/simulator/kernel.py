@@ -1,31 +1,69 @@
-"""The loop that the simulator compiles. Every decision in it is a call to a service's own step.
+"""The loop that the simulator compiles. It makes each decision by calling the services' own code.
 
-A batch ends at a check, at a stop, and wherever a noise or a mean changes.
+It plays in batches, each machine in turn. A batch ends at a check, at a stop, and wherever a noise
+or a mean changes. A machine plays a *streak* at a time: pulls that all have the same command.
 """
 
-from banditfleet.tasks.fleet.simulator.pulling import World, needs_rounds, pull_arms
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
 from banditfleet.tasks.fleet.simulator.tables import (
+    BERNOULLI,
     CALIBRATED,
     DOWN,
+    GAUSSIAN,
+    IN_ORDER,
     PAPER,
     POINT,
     READMIT,
     RunState,
     Setup,
+    World,
 )
 from banditfleet_agent import roster
 from banditfleet_agent.comparison.pairs import ones
 from banditfleet_agent.comparison.readmission import readmit
 from banditfleet_agent.comparison.state import NOTHING, State
-from banditfleet_agent.evidence import add_silent_streak, start_check
+from banditfleet_agent.evidence import Evidence, add_silent_streak, add_streak, start_check
 from banditfleet_agent.exclusion import calibrated, next_multiple, paper
 from banditfleet_agent.selection import BLOCK, draw
-from banditfleet_core.arrays import Ints
-from banditfleet_core.policies import index
+from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.distributions import ziggurat
+from banditfleet_core.policies import POLICIES, index
+from banditfleet_core.protocol.messages import NO_ARM
+from banditfleet_core.streams import uniform
+from banditfleet_core.usercode import policies as userpolicy
+from banditfleet_core.usercode.calling import NeedsPython, call_back
+from banditfleet_core.usercode.policies import Turn, turn_key
+from banditfleet_machines.noise import (
+    forced_command,
+    leaves_alone,
+    pulled_arm,
+    reported,
+)
+from banditfleet_machines.noise_types import Pull
+from banditfleet_machines.rewards import (
+    bernoulli_reward,
+    replayed_reward,
+    reward_in_order,
+    scattered_reward,
+)
+
+_BUILT_IN_POLICIES = len(POLICIES)  # a higher number is that of a user's index
+_INDEX_ERROR = 1e-9  # far above the error of an index that is found by iteration, like KL-UCB's
+
+
+# The agent's side
 
 
 def play(setup: Setup, world: World, fleet: RunState, state: State, played: int, until: int) -> int:
-    """Go on from round `played` through round `until`, or until nobody is left. Return the last."""
+    """Play the rounds after `played` through `until`, or until no machine is left.
+
+    Returns the last round that was played.
+    """
     while True:
         is_over = _list_playing(fleet, state) == 0  # Algorithm 2 can exclude all, and readmits none
         stop = _pass_stops(setup, fleet, state, setup.rounds if is_over else played)
@@ -91,7 +129,10 @@ def _list_playing(fleet: RunState, state: State) -> int:
 
 
 def _list_pool(fleet: RunState, state: State, played: int) -> int:
-    """The same for those that can be selected. A machine that is up returns as soon as it may."""
+    """List in `pool` the machines that can be selected, and return their number.
+
+    An unreachable machine that is up again is taken back as soon as the roster allows.
+    """
     size = 0
     for machine in range(len(fleet.machines)):
         if roster.may_return(state.roster, machine) and not fleet.machines[machine]["down"]:
@@ -103,7 +144,10 @@ def _list_pool(fleet: RunState, state: State, played: int) -> int:
 
 
 def _advance(setup: Setup, world: World, fleet: RunState, pool: Ints, first: int, last: int) -> int:
-    """Bring each noise and phase up to round `first`. Return how far towards `last` they hold."""
+    """Move each machine to the stretch and the phase of round `first`.
+
+    Returns the last round in which all of those still hold, or `last` if that is sooner.
+    """
     for machine in pool:
         own = fleet.machines[machine]
         while world.stretches[own["stretch"]]["last"] < first:
@@ -121,16 +165,16 @@ def _advance(setup: Setup, world: World, fleet: RunState, pool: Ints, first: int
 def _play_machine(
     world: World, fleet: RunState, state: State, machine: int, masks: Ints, first: int
 ) -> None:
-    """Pull once for each bit of `masks`, which stand for the rounds from `first` on."""
+    """Pull once for each bit that is set in `masks`. The first bit stands for round `first`."""
     log, own, turns = state.evidence.log, fleet.machines[machine], 0
     rounds = log.rounds[log.size[1] :]
     for block in range(len(masks)):
         mask = masks[block]
-        if not (state.terms.drift or needs_rounds(world, own)):
+        if not (state.terms.drift or _needs_rounds(world, own)):
             turns += ones(mask)
             continue
         while mask:
-            rounds[turns] = first + block * BLOCK + ones((mask & -mask) - 1)
+            rounds[turns] = first + block * BLOCK + ones((mask & -mask) - 1)  # the lowest bit
             mask &= mask - 1
             turns += 1
     if own["down"] or state.roster.unreachable[machine]:
@@ -139,7 +183,7 @@ def _play_machine(
             if not state.roster.unreachable[machine]:
                 roster.lose(state.roster, machine)
         return
-    pull_arms(
+    _pull_arms(
         state.machines[machine]["policy"],
         state.machines[machine]["exploration"],
         world,
@@ -196,3 +240,178 @@ def _refresh_indices(fleet: RunState, state: State, machine: int) -> None:
     policy, exploration = state.machines[machine]["policy"], state.machines[machine]["exploration"]
     for command in range(len(counts)):
         fleet.indices[machine, command] = index(policy, exploration, sums[command], counts[command])
+
+
+# A machine's side. `own` is its row of `RunState.machines`.
+
+
+def _needs_rounds(world: World, own: Any) -> bool:
+    """Whether the machine must be told the round of each pull."""
+    by_user = own["chooser"] or own["class_command"] or own["class_pull"]
+    in_order = world.phases[own["phase"]]["source"] == IN_ORDER
+    return bool(by_user or in_order or world.stretches[own["stretch"]]["needs_round"])
+
+
+def _pull_arms(
+    policy: int,
+    exploration: float,
+    world: World,
+    own: Any,
+    evidence: Evidence,
+    machine: int,
+    indices: Floats,
+    memory: Floats,
+    pulled: Ints,
+    turns: int,
+    rounds: NDArray[np.int32],
+) -> None:
+    """What `EmulatedBandit.play` does, for `turns` pulls within one stretch and one phase.
+
+    `pulled` counts the arms that are really pulled, and in its last place the pulls of NO_ARM.
+    `rounds` holds the round of each turn, but only if the machine `_needs_rounds`.
+    """
+    counts, sums = evidence.record_counts[machine], evidence.record_sums[machine]
+    noise, table = world.stretches[own["stretch"]], world.tables[own["stretch"]]
+    phase, means = world.phases[own["phase"]], world.means[own["phase"]]
+    best, worst, last = phase["best"], phase["worst"], own["last_reward"]
+    key, reward_key, spent = own["noise_key"], own["reward_key"], own["spent"]
+    first, end = own["pulls"], own["pulls"] + turns
+    forced = forced_command(noise.model, noise)
+    chooser, class_command = own["chooser"], own["class_command"]
+    learns = own["updates"] or own["class_update"] != 0
+    while first < end:
+        most = 1 if learns else end - first
+        if forced != NO_ARM:
+            command, streak = forced, most
+        elif chooser:
+            turn = _turn(own, counts, sums, memory, rounds, first)
+            command, streak = userpolicy.choose(chooser, own, turn), 1
+        elif class_command:
+            command, streak = call_back(class_command, (rounds[first - own["pulls"]], first)), 1
+        else:
+            command, streak = _streak(policy, exploration, indices, counts, sums, most)
+        total, count = sum_before, count_before = sums[command], counts[command]
+        rewards, wins = evidence.log.rewards[evidence.log.size[1] :], -1
+        pulled[command] += streak
+        obeys = spent >= noise.budget or leaves_alone(noise.model, noise, key, first, streak)
+        if obeys and phase["source"] == BERNOULLI and total == int(total):
+            wins = _wins(means[command], reward_key, first, streak, rewards)
+            total, count, last = total + wins, count + streak, rewards[streak - 1]
+        else:
+            for number in range(first, first + streak):
+                sums[command], counts[command] = total, count
+                round = rounds[number - own["pulls"]]
+                when = round if noise.needs_round else 0
+                kept = last if noise.needs_last else math.nan
+                pull = Pull(command, best, worst, counts, sums, key, number, table, when, kept)
+                acts = spent < noise.budget
+                arm = pulled_arm(noise.model, noise, pull) if acts else command
+                if acts and noise.is_class:
+                    asked = own["stretch"], command, round, number
+                    arm = call_back(own["class_pull"], asked)
+                read = command if arm == NO_ARM else arm
+                reading = _reading(world, own["phase"], read, reward_key, number, round)
+                in_gap = math.isnan(reading)
+                acts = acts and not in_gap
+                reward = reported(noise.model, noise, pull, reading) if acts else reading
+                rewards[number - first] = reward
+                spent += acts and (arm != command or reward != reading)
+                if arm != command:
+                    pulled[command] -= 1
+                    pulled[arm] += 1
+                if math.isnan(reward):
+                    pulled[arm] -= 1
+                else:
+                    total, count, last = total + reward, count + 1, reward
+        if policy >= _BUILT_IN_POLICIES and forced == NO_ARM and not chooser:
+            before = sum_before, count_before
+            _confirm_streak(policy, exploration, indices, command, *before, rewards[: streak - 1])
+        if learns and not math.isnan(rewards[0]):
+            if own["updates"]:
+                turn = _turn(own, counts, sums, memory, rounds, first)
+                userpolicy.update(chooser, own, turn, command, rewards[0])
+            if own["class_update"]:
+                call_back(own["class_update"], (command, rewards[0]))
+        sums[command], counts[command] = total, count
+        if policy >= 0:
+            indices[command] = index(policy, exploration, total, count)
+        add_streak(evidence, machine, command, streak, wins)
+        first += streak
+    own["pulls"], own["spent"], own["last_reward"] = end, spent, last
+
+
+def _turn(
+    own: Any, counts: Ints, sums: Floats, memory: Floats, rounds: NDArray[np.int32], number: int
+) -> Turn:
+    key, round = turn_key(own["policy_key"], number), rounds[number - own["pulls"]] + 0
+    return Turn(counts, sums, key, number, round, memory[: own["memory"]])
+
+
+def _reading(world: World, phase: int, arm: int, key: int, pull: int, round: int) -> float:
+    """What `EmulatedBandit._reading` does."""
+    source, mean = world.phases[phase]["source"], world.means[phase, arm]
+    if source == BERNOULLI:
+        return bernoulli_reward(mean, uniform(key, pull))
+    if source == GAUSSIAN:
+        return scattered_reward(mean, world.phases[phase]["sd"], ziggurat(key, pull))
+    if source == IN_ORDER:
+        first, end = world.offsets[phase, arm], world.offsets[phase, arm + 1]
+        return reward_in_order(world.values, first, end - first, round, world.rounds)
+    return replayed_reward(world.values, world.offsets[phase], arm, uniform(key, pull))
+
+
+def _wins(mean: float, key: int, first: int, pulls: int, rewards: Floats) -> int:
+    """Draw so many rewards of one Bernoulli arm into `rewards`, and return their sum.
+
+    It adds integers, whose order does not matter, so the compiler can use vector instructions.
+    """
+    wins = 0
+    for pull in range(pulls):
+        rewards[pull] = reward = bernoulli_reward(mean, uniform(key, first + pull))
+        wins += int(reward)
+    return wins
+
+
+def _streak(
+    policy: int, exploration: float, indices: Floats, counts: Ints, sums: Floats, most: int
+) -> tuple[int, int]:
+    """The next command, and a number of pulls in which it stays ahead even if they all earn 0."""
+    command, rival = 0, -math.inf
+    for other in range(1, len(indices)):
+        rival = max(rival, min(indices[other], indices[command]))
+        if indices[other] > indices[command]:
+            command = other
+    count = counts[command]
+    if count == 0:
+        return command, 1
+    # Guess the length, since a pull lowers an index by about 1/T at most. Then check the guess.
+    streak = int(min(0.9 * (indices[command] - rival) * count + 1.0, most))
+    if streak > 1:
+        lowest = index(policy, exploration, sums[command], count + streak - 1)
+        if lowest > rival + _INDEX_ERROR:
+            return command, streak
+    return command, 1
+
+
+def _confirm_streak(
+    policy: int,
+    exploration: float,
+    indices: Floats,
+    command: int,
+    total: float,
+    count: int,
+    rewards: Floats,
+) -> None:
+    """Call a user's index after each of these rewards, as `run` would, and see that it still leads.
+
+    `_streak` relies on a monotone index, and a user's is only known to be so on a grid.
+    """
+    rival = -math.inf
+    for other in range(len(indices) if len(rewards) else 0):
+        if other != command:
+            rival = max(rival, indices[other])
+    for reward in rewards:
+        if not math.isnan(reward):
+            total, count = total + reward, count + 1
+            if index(policy, exploration, total, count) <= rival:
+                raise NeedsPython("the index falls as the total grows, or rises with the count")

@@ -1,14 +1,14 @@
-"""Puts users' code where the compiled kernel finds it: files compiled, and classes called back."""
+"""Connects users' code to the compiled kernel. Files are compiled, and classes are called back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from banditfleet.tasks.fleet.simulator.pulling import Records, World
+from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+from banditfleet.tasks.fleet.simulator.tables import Records, Tables
 from banditfleet_agent.evidence import Evidence
-from banditfleet_agent.jit.compiling import link
 from banditfleet_core.registry import UserSteps
 from banditfleet_core.usercode.policies import Turn
 from banditfleet_machines.custom import UserObjects
@@ -17,14 +17,20 @@ from banditfleet_machines.noise import timeline
 from banditfleet_machines.noise_types import Pull
 
 
-def link_files(
-    bandits: Sequence[BanditSettings], rounds: int, world: World, machines: Records
-) -> None:
-    """Compile each file that these machines run, and write its settings into their rows."""
-    arms = world.tables.shape[1]
-    counts, sums = np.zeros(arms, np.int64), np.zeros(arms)
-    turn = Turn(counts, sums, 0, 0, 0, sums)
-    pull = Pull(0, 0, 0, counts, sums, 0, 0, sums, 0, 0.0)
+def link_files(plan: FleetPlan, tables: Tables) -> None:
+    """Compile each file that the machines run, and write its settings into the tables."""
+    from banditfleet_agent.jit.linking import link  # it loads Numba's compiler
+
+    bandits = [machine.bandit for machine in plan.machines.values() if machine.bandit]
+    world, machines = tables.world, tables.machines
+    arms, rounds = len(plan.agent.arms), plan.agent.rounds
+    # Plain Python hands a file sequences, and not NumPy arrays. So compiled code sees memoryviews,
+    # which have no arithmetic and no methods either.
+    memory: Any = np.zeros(arms).data
+    counts: Any = np.zeros(arms, np.int64).data.toreadonly()
+    sums = memory.toreadonly()
+    turn = Turn(counts, sums, 0, 0, 0, memory)
+    pull = Pull(0, 0, 0, counts, sums, 0, 0, np.zeros(arms), 0, 0.0)
     for machine, bandit in enumerate(bandits):
         if (own := bandit.custom_policy) and own.is_file and own.loaded.monotone:
             link(own.loaded.steps, index=(0.0, 0, 0.0))
@@ -44,22 +50,24 @@ def link_files(
                     forced_command=(noise,),
                     pulled_arm=(noise, pull),
                     reported=(noise, pull, 0.0),
-                    leaves_alone=(noise, 0, 0, 0),
                 )
 
 
 def _with_settings(table: Records, row: int, params: SimpleNamespace) -> Any:
-    """The row as a user's step sees it: the numbers in `params`, by name, in its spare room."""
+    """Write the numbers in `params` into the row's field `settings`.
+
+    Returns the row as a user's step sees it: as a record whose fields are those numbers.
+    """
     numbers = {
         key: value
         for key, value in vars(params).items()
         if isinstance(value, int | float | np.number | np.bool_)
     }
-    spare: Any = table.dtype.fields
+    fields: Any = table.dtype.fields
     layout = {
         "names": list(numbers),
         "formats": [np.dtype(type(value)) for value in numbers.values()],
-        "offsets": [spare["spare"][1] + 8 * place for place in range(len(numbers))],
+        "offsets": [fields["settings"][1] + 8 * place for place in range(len(numbers))],
         "itemsize": table.itemsize,
     }
     record = table.view(np.dtype(layout))[row]  # type: ignore[call-overload]
@@ -69,7 +77,11 @@ def _with_settings(table: Records, row: int, params: SimpleNamespace) -> Any:
 
 
 class Callbacks:
-    """One machine's objects in one run. Its row holds their addresses, so keep this to the end."""
+    """The instances of users' classes for one machine in one run.
+
+    The machine's row holds the addresses of functions that call them. So keep this object alive
+    until the run ends.
+    """
 
     def __init__(
         self,
@@ -85,7 +97,7 @@ class Callbacks:
         self._boot()
 
     def reboot(self) -> None:
-        """New objects, with only what a memo would have brought back."""
+        """Make new instances, with only the state that a restarted machine gets back."""
         saved = self.objects.save([])
         self._boot()
         self.objects.restore(saved)

@@ -1,11 +1,12 @@
-"""The fleet without a network, at compiled speed. Each seed's summary equals that of a real run."""
+"""Simulates a fleet in compiled code, with no network. Each seed gives a real run's summary."""
 
 import gc
+import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from threading import Event
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,54 +15,63 @@ from banditfleet.simulation.workers import map_seeds
 from banditfleet.tasks.fleet.regret import regret
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import kernel
-from banditfleet.tasks.fleet.simulator.pulling import World
-from banditfleet.tasks.fleet.simulator.tables import RunState, Setup, Tables
+from banditfleet.tasks.fleet.simulator.linking import Callbacks, link_files
+from banditfleet.tasks.fleet.simulator.tables import RunState, Tables
 from banditfleet.tasks.fleet.summary import Summary, Tally, summarize
 from banditfleet_agent.comparison.state import NO_RULE, State
 from banditfleet_agent.exclusion import calibrated, paper
+from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.errors import BanditfleetError, InputError
 from banditfleet_core.names import listing
 from banditfleet_core.streams import machine_seed
-from banditfleet_core.usercode.calling import failure
+from banditfleet_core.usercode.calling import NeedsPython, describe
 
-if TYPE_CHECKING:
-    from banditfleet.tasks.fleet.simulator.linking import Callbacks
-
-_SLICE_CELLS = 5_000_000  # rounds × machines × arms between two looks for Ctrl-C
+# A run is played in slices, and can be interrupted only between two. These are their sizes.
+_SLICE_CELLS = 5_000_000  # rounds × machines × arms
+_PLAIN_SLICE_PULLS = 20_000
 _DECIMALS = 4  # of a curve's values
+
+log = logging.getLogger("banditfleet.simulator")
+
+
+class _Result(NamedTuple):
+    summary: Summary
+    earned: Floats  # up to each round of the curves,
+    caught: Ints  # and how many faulty machines were excluded by then
+    second_chances: int
 
 
 def simulate_seeds(
     plan: FleetPlan, seeds: Sequence[int], threads: int | None = None
 ) -> list[Summary]:
     """One summary for each seed. A compiled plan uses `threads` cores, or else all of them."""
-    job = partial(_run_or_blame, plan, _prepared(plan))
-    return [summary for summary, _ in map_seeds(job, seeds, threads if is_compiled(plan) else 1)]
+    job = partial(_play, plan, _prepared(plan))
+    return [each.summary for each in map_seeds(job, seeds, threads if is_compiled(plan) else 1)]
 
 
 def simulate_with_curves(
     plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None
 ) -> list[SimulatedRun]:
-    """The same on one core, with each run's curves. It gives up once `abandoned` is set."""
+    """Each seed's summary, curves and counts, on one core. It gives up once `abandoned` is set."""
     tables = _prepared(plan)
     faulty = len(faulty_machines(plan))
     runs = []
-    for summary, fleet in map_seeds(partial(_run_or_blame, plan, tables), seeds, 1, abandoned):
-        points, second_chances = fleet.points, int(fleet.progress[0]["second_chances"])
-        curves = {"regret": regret(plan, tables.curve_rounds, points["earned"])}
-        curves |= {"caught": points["caught"] / faulty} if faulty else {}
+    for result in map_seeds(partial(_play, plan, tables), seeds, 1, abandoned):
+        curves = {"regret": regret(plan, tables.curve_rounds, result.earned)}
+        curves |= {"caught": result.caught / faulty} if faulty else {}
         rounded = {name: (each.round(_DECIMALS) + 0.0).tolist() for name, each in curves.items()}
-        runs.append(SimulatedRun(summary, rounded, {"second_chances": second_chances}))
+        counts = {"second_chances": result.second_chances}
+        runs.append(SimulatedRun(result.summary, rounded, counts))
     return runs
 
 
 def is_compiled(plan: FleetPlan) -> bool:
-    """Users' classes hold the GIL."""
+    """Whether it has no users' classes. Those run as plain Python, so threads would not help."""
     return not plan.classes
 
 
 def faulty_machines(plan: FleetPlan) -> dict[str, int]:
-    """Those that turn before the last round, each with its last honest one."""
+    """The machines that turn faulty before the run ends, each with its last honest round."""
     return {id: at for id, at in plan.turns(()).items() if at < plan.agent.rounds}
 
 
@@ -69,6 +79,8 @@ def _prepared(plan: FleetPlan) -> Tables:
     if plan.devices:
         raise InputError(f"A real device cannot be simulated: {listing(sorted(plan.devices))}.")
     tables, is_first = Tables(plan), not _kernel.cache_info().currsize
+    if plan.files:
+        link_files(plan, tables)
     calibrated.link_user_code(state := tables.agent_state(0))
     # Playing no round loads or compiles the kernel in this thread, where Ctrl-C can stop it.
     _kernel()(tables.setup, tables.world, tables.run_state(0), state, 0, 0)
@@ -80,33 +92,61 @@ def _prepared(plan: FleetPlan) -> Tables:
 
 @cache
 def _kernel() -> Callable[..., int]:
-    from banditfleet_agent.jit.by_address import pass_by_address  # these load Numba
-    from banditfleet_agent.jit.compiling import compiled
+    from banditfleet_agent.jit.compiling import compiled  # it loads Numba
 
-    pass_by_address(Setup, World, RunState)
     return compiled(kernel.play, allocates=False)
 
 
-def _run_or_blame(
-    plan: FleetPlan, tables: Tables, seed: int, abandoned: Event
-) -> tuple[Summary, RunState]:
-    """Machine code knows no lines. So a user's file that fails is run again as plain Python."""
+def _play(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> _Result:
+    """A user's compiled code raises wherever it cannot be sure to give what plain Python gives.
+
+    The run is then played again in plain Python, which either finishes it or stops as `run` would.
+    """
     try:
-        return _run(plan, tables, seed, abandoned)
+        return _play_compiled(plan, tables, seed, abandoned)
     except Exception as error:
         if isinstance(error, BanditfleetError) or not plan.files:
             raise
-        from banditfleet.tasks.fleet.simulator import inprocess
+        reason = str(error) if isinstance(error, NeedsPython) else describe(error)
+    result = _play_in_python(plan.with_seed(seed), tables.curve_rounds, abandoned)
+    if not abandoned.is_set():
+        _warn_once(" or ".join(plan.files), reason)
+    return result
 
-        inprocess.play(plan.with_seed(seed))
-        raise failure(f"Compiled, {' or '.join(plan.files)}", error) from error
+
+@cache
+def _warn_once(files: str, reason: str) -> None:
+    log.warning(
+        "Some runs are played in plain Python, which gives the same results far more slowly. "
+        "Compiled, %s stopped here: %s.",
+        files,
+        reason,
+    )
 
 
-def _callbacks(plan: FleetPlan, seed: int, fleet: RunState, state: State) -> dict[str, "Callbacks"]:
+def _play_in_python(plan: FleetPlan, curve_rounds: list[int], abandoned: Event) -> _Result:
+    from banditfleet.tasks.fleet.simulator.inprocess import InProcessRun  # few sweeps need it
+
+    run, faulty = InProcessRun(plan), faulty_machines(plan)
+    earned, caught = np.zeros(len(curve_rounds)), np.zeros(len(curve_rounds), np.int64)
+    played, step = 0, max(_PLAIN_SLICE_PULLS // plan.agent.h, 1)
+    for point, round in enumerate(curve_rounds):
+        while played < round and not abandoned.is_set():
+            played = min(played + step, round)
+            run.play_through(played)
+        summary = run.summary()
+        assert summary.regret is not None  # only a real device has none
+        # Once all machines are excluded, the summary's regret is that of the whole run.
+        counted = plan.agent.rounds if summary.outcome == "all-excluded" else summary.rounds
+        earned[point] = regret(plan, counted, earned=0.0) - summary.regret
+        excluded_at = {id: summary.machines[id].excluded_at or 0 for id in faulty}
+        caught[point] = sum(excluded_at[id] > last_honest for id, last_honest in faulty.items())
+    return _Result(summary, earned, caught, run.second_chances)
+
+
+def _callbacks(plan: FleetPlan, seed: int, fleet: RunState, state: State) -> dict[str, Callbacks]:
     if not plan.classes:
         return {}
-    from banditfleet.tasks.fleet.simulator.linking import Callbacks
-
     made = {}
     for number, (id, machine) in enumerate(plan.machines.items()):
         if bandit := machine.bandit:
@@ -115,8 +155,7 @@ def _callbacks(plan: FleetPlan, seed: int, fleet: RunState, state: State) -> dic
     return made
 
 
-def _run(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> tuple[Summary, RunState]:
-    """The run's summary, and its points."""
+def _play_compiled(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> _Result:
     setup, world = tables.setup, tables.world
     fleet, state = tables.run_state(seed), tables.agent_state(seed)
     callbacks = _callbacks(plan, seed, fleet, state)
@@ -138,10 +177,13 @@ def _run(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> tuple[
         pulled=[fleet.pulled[first:end] for first, end in pairwise(tables.tally_rows)],
         verdicts=_verdicts(plan, fleet, state),
     )
-    return summarize(plan.with_seed(seed), tally), fleet
+    summary, points = summarize(plan.with_seed(seed), tally), fleet.points
+    second_chances = int(fleet.progress[0]["second_chances"])
+    return _Result(summary, points["earned"], points["caught"], second_chances)
 
 
 def _verdicts(plan: FleetPlan, fleet: RunState, state: State) -> dict[int, tuple[int, str]]:
+    """For each convicted machine, the round of its exclusion and the name of the rule."""
     verdicts, names, rules = {}, calibrated.rule_names(plan.agent), state.machines["rule"]
     for machine in np.flatnonzero((rules != NO_RULE) | (fleet.lines > 0)).tolist():
         line = fleet.lines[machine]
