@@ -5,7 +5,8 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from functools import partial
+from itertools import count, groupby, repeat
 from typing import Any
 
 import numpy as np
@@ -158,17 +159,9 @@ class EmulatedBandit(Bandit):
         pulled: list[int] = []
         for stretch, phase, rounds in self._spans(request.rounds):
             first = request.first_pull + len(commands)
-            picks, draws = self._commands(counts, sums), self._draws(first, len(rounds))
-            for number, round, draw in zip(count(first), rounds, draws):
-                command, arm, reward = self._pull(
-                    stretch, phase, round, number, draw, picks, counts, sums, memo
-                )
-                if reward is not None:
-                    counts[command] += 1
-                    sums[command] += reward
-                commands.append(command)
-                rewards.append(reward)
-                pulled.append(arm)
+            pulls = self._pulls(stretch, phase, rounds, first, counts, sums, memo)
+            for column, values in zip((commands, rewards, pulled), pulls, strict=True):
+                column += values
         memo.state = self._state = self._objects.save(list(self._memory))
         kept = memo.spent or memo.injected or memo.state or memo.last is not None
         text = memo.model_dump_json(exclude_defaults=True) if kept else None
@@ -199,65 +192,86 @@ class EmulatedBandit(Bandit):
         draws: list[float] = block[first - start : first - start + pulls].tolist()
         return draws
 
-    def _pull(
+    def _pulls(
         self,
         stretch: int,
         phase: int,
-        round: int,
-        number: int,
-        draw: float,
-        picks: Iterator[int],
+        rounds: list[int],
+        first: int,
         counts: list[int],
         sums: list[float],
         memo: _Memo,
-    ) -> tuple[int, int, float | None]:
-        """The command, the arm really pulled, and the reward unless the read failed."""
+    ) -> tuple[list[Any], list[Any], list[Any]]:
+        """Pull once in each round, and update `counts`, `sums` and `memo`.
+
+        Returns the commands, the rewards with None for a failed read, and the arms really pulled.
+        """
         noise, table, attack = self._stretches[stretch]
-        command = forced_command(noise.model, noise)
-        if own := self._chooser:
-            turn = Turn(
-                counts, sums, turn_key(self._policy_key, number), number, round, self._memory
-            )
-        if command == NO_ARM and own:
-            command = userpolicy.choose(own.steps.number, own.params, turn)
-        elif command == NO_ARM and self._objects.policy:
-            command = self._objects.command(counts, sums, round, number)
-        elif command == NO_ARM:
-            command = next(picks)
-
-        if (spent := memo.spent_on(noise)) >= noise.budget:
-            arm, reward = command, self._reading(phase, command, round, draw)
-        else:
-            best, worst, key = self._best[phase], self._worst[phase], self._noise_key
-            when = round if noise.needs_round else 0
-            last = memo.last if noise.needs_last and memo.last is not None else math.nan
-            pull = Pull(command, best, worst, counts, sums, key, number, table, when, last)
-            if attack:
-                arm = self._objects.pull(attack, command, counts, sums, round, number)
+        best, worst, key = self._best[phase], self._worst[phase], self._noise_key
+        read, budget, spent = self._rewards.reward, noise.budget, memo.spent_on(noise)
+        learns = self._objects.learners or (self._chooser and "update" in self._chooser.steps.plain)
+        last = math.nan if memo.last is None else memo.last
+        commands, rewards, pulled = [], list[float | None](), []
+        picks = self._picks(noise, zip(count(first), rounds), counts, sums)
+        in_order = isinstance(self._rewards, InOrder)  # then the round decides the reward
+        draws: list[Any] = rounds if in_order else self._draws(first, len(rounds))
+        for number, round, draw, command in zip(count(first), rounds, draws, picks):
+            if spent >= budget:
+                arm, reward = command, read(phase, command, draw)
             else:
-                arm = pulled_arm(noise.model, noise, pull)
-            read = command if arm == NO_ARM else arm
-            reading = self._reading(phase, read, round, draw)
-            in_gap = math.isnan(reading)
-            reward = reading if in_gap else reported(noise.model, noise, pull, reading)
-            if noise.budget != UNLIMITED and not in_gap and (arm != command or reward != reading):
-                memo.spent, memo.spent_since = spent + 1, noise.first
+                when = round if noise.needs_round else 0
+                before = last if noise.needs_last else math.nan
+                pull = Pull(command, best, worst, counts, sums, key, number, table, when, before)
+                if attack:
+                    arm = self._objects.pull(attack, command, counts, sums, round, number)
+                else:
+                    arm = pulled_arm(noise.model, noise, pull)
+                reward = reading = read(phase, command if arm == NO_ARM else arm, draw)
+                if not math.isnan(reading):  # NaN is a gap in a trace
+                    reward = reported(noise.model, noise, pull, reading)
+                    spent += arm != command or reward != reading
+            commands.append(command)
+            pulled.append(arm)
+            if math.isnan(reward):
+                rewards.append(None)
+                continue
+            if learns:
+                self._learn(self._turn(counts, sums, number, round), command, reward)
+            rewards.append(last := reward)
+            counts[command] += 1
+            sums[command] += reward
+        if budget != UNLIMITED and spent > memo.spent_on(noise):
+            memo.spent, memo.spent_since = spent, noise.first
+        memo.last = last if stretch <= self._keep_last_through and not math.isnan(last) else None
+        return commands, rewards, pulled
 
-        failed = math.isnan(reward)
-        if own and "update" in own.steps.plain and not failed:
+    def _picks(
+        self,
+        noise: NoiseParams,
+        turns: Iterator[tuple[int, int]],
+        counts: list[int],
+        sums: list[float],
+    ) -> Iterator[int]:
+        """A command for each of `turns`, which are (number, round).
+
+        Each is picked only when it is taken, from `counts` and `sums` as they are by then.
+        """
+        if (forced := forced_command(noise.model, noise)) != NO_ARM:
+            return repeat(forced)
+        if own := self._chooser:
+            choose = partial(userpolicy.choose, own.steps.number, own.params)
+            return (choose(self._turn(counts, sums, *turn)) for turn in turns)
+        if self._objects.policy:
+            return (self._objects.command(counts, sums, round, number) for number, round in turns)
+        return self._commands(counts, sums)
+
+    def _turn(self, counts: list[int], sums: list[float], number: int, round: int) -> Turn:
+        return Turn(counts, sums, turn_key(self._policy_key, number), number, round, self._memory)
+
+    def _learn(self, turn: Turn, command: int, reward: float) -> None:
+        if (own := self._chooser) and "update" in own.steps.plain:
             userpolicy.update(own.steps.number, own.params, turn, command, reward)
-        if self._objects.learners and not failed:
-            self._objects.update(command, reward)
-        if stretch <= self._keep_last_through and not failed:
-            memo.last = reward
-        elif stretch > self._keep_last_through and memo.last is not None:
-            memo.last = None
-        return command, arm, None if failed else reward
-
-    def _reading(self, phase: int, arm: int, round: int, draw: float) -> float:
-        if isinstance(self._rewards, InOrder):
-            return self._rewards.reward_in(round, arm)
-        return self._rewards.reward(phase, arm, draw)
+        self._objects.update(command, reward)
 
     def _recall(self, request: Request) -> _Memo:
         """The request's memo, with any newly injected noise added to it."""

@@ -198,9 +198,9 @@ def _rule_steps(name: str, module: ModuleType) -> UserSteps:
 
 
 def panel_quorum(machines: int, honest: int, chance: float) -> int:
-    """q: the least number such that faulty machines draw q or more seats with at most `chance`.
+    """q: the faulty machines draw this many seats or more with a probability of `chance` at most.
 
-    All but `honest` of the machines are taken to be faulty.
+    It is the least such number. All but `honest` of the machines are taken to be faulty.
     """
     panels, reaching = math.comb(machines, PANEL_SEATS), 0
     for seats in range(PANEL_SEATS, -1, -1):

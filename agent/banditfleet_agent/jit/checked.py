@@ -219,9 +219,8 @@ _floordiv, _mod = VERSIONS[operator.floordiv], VERSIONS[operator.mod]
 @_checked(operator.truediv)
 def _truediv(a, b):
     def code(a, b):
-        if (
-            max(abs(np.float64(a)), abs(np.float64(b))) >= _LARGEST_EXACT
-        ):  # Python would round only once
+        # Python divides exactly and then rounds, so it never rounds an operand.
+        if max(abs(np.float64(a)), abs(np.float64(b))) >= _LARGEST_EXACT:
             raise NeedsPython(_TOO_LARGE)
         return np.float64(a) / np.float64(b)
 
@@ -350,25 +349,28 @@ for _function in int, math.floor, math.ceil, math.trunc:
     _check_rounding(_function)
 
 
+def _asking_python(function):
+    """Code that calls the plain function, in about a microsecond."""
+
+    def code(*numbers):
+        with numba.objmode(result="float64"):
+            result = function(*numbers)
+        return result  # noqa: RET504 (objmode needs a variable)
+
+    return code
+
+
 @_checked(round)
 def _round(x, digits=None):
-    def to_integer(x):
-        return _int64(np.rint(x))
-
-    def to_digits(x, digits):
-        # Python rounds the exact decimal value. Scaling gives the same, unless it is near a tie.
-        scale = _float_pow(10.0, digits)
-        scaled = x * scale
-        if not (0 <= digits <= 15 and abs(scaled) < 1e9 and abs(scaled % 1.0 - 0.5) > 1e-6):
-            raise NeedsPython("round is given a number that is large, or halfway between two")
-        return np.rint(scaled) / scale
-
-    if digits is not None:
-        return to_digits
-    return (lambda x: x) if isinstance(x, types.Integer) else to_integer
+    if digits is not None:  # Python rounds the exact decimal value
+        return _asking_python(round)
+    return (lambda x: x) if isinstance(x, types.Integer) else lambda x: _int64(np.rint(x))
 
 
 # The rest of `math`, and sequences
+
+for _function in math.gamma, math.lgamma, math.hypot, math.ldexp:  # Numba's can differ
+    _checked(_function)(lambda *kinds, function=_function: _asking_python(function))
 
 
 def _check_domain(function):
@@ -393,34 +395,6 @@ for _name in (
     *("asinh", "acosh", "atanh"),
 ):
     _check_domain(getattr(math, _name))
-
-
-@_checked(math.ldexp)
-def _ldexp(x, power):
-    def code(x, power):
-        result = math.ldexp(np.float64(x), power)
-        if abs(power) > 10_000 or math.isinf(result):
-            raise NeedsPython(_NOT_FINITE)
-        return result
-
-    return code
-
-
-def _ask_python(function):
-    """Python computes these in its own way, and the C library's last bit can differ."""
-
-    @_checked(function)
-    def code_for(*kinds):
-        def code(*numbers):
-            with numba.objmode(result="float64"):
-                result = function(*numbers)
-            return result
-
-        return code
-
-
-for _function in math.gamma, math.lgamma, math.hypot:
-    _ask_python(_function)
 
 
 @_checked(sum)

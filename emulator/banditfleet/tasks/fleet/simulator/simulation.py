@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import pairwise
+from pathlib import Path
 from threading import Event
 from typing import NamedTuple
 
@@ -107,19 +108,20 @@ def _play(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> _Resu
     except Exception as error:
         if isinstance(error, BanditfleetError) or not plan.files:
             raise
-        reason = str(error) if isinstance(error, NeedsPython) else describe(error)
+        reason = str(error) if isinstance(error, NeedsPython) else f"of {describe(error)}"
     result = _play_in_python(plan.with_seed(seed), tables.curve_rounds, abandoned)
     if not abandoned.is_set():
-        _warn_once(" or ".join(plan.files), reason)
+        _warn_once(plan.agent.modules.folder, " or ".join(plan.files), reason)
     return result
 
 
 @cache
-def _warn_once(files: str, reason: str) -> None:
+def _warn_once(folder: Path, files: str, reason: str) -> None:
     log.warning(
         "Some runs are played in plain Python, which gives the same results far more slowly. "
-        "Compiled, %s stopped here: %s.",
+        "The compiled code of %s in %s gave up, because %s.",
         files,
+        folder,
         reason,
     )
 
