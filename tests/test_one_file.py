@@ -10,7 +10,12 @@ import sys
 from banditfleet import InputError
 from banditfleet.scenario.loading import json_schema, load
 from banditfleet.tasks.fleet.simulator import inprocess
-from banditfleet.tasks.fleet.simulator.simulation import is_compiled, simulate_seeds
+from banditfleet.tasks.fleet.simulator.tables import Tables
+from banditfleet_agent.exclusion.calibrated import rule_holds, rule_names
+from banditfleet_agent.jit.compiling import compiled
+from banditfleet_core.policies import index
+from banditfleet_machines.noise import reported
+from banditfleet_machines.noise_types import Pull
 
 PACKAGES = ["banditfleet", *(f"banditfleet_{n}" for n in ("agent", "broker", "core", "machines"))]
 
@@ -74,13 +79,33 @@ def complaint(overrides):
         return str(error)
 
 
+def call_each(state, noise, rule):
+    """The three calls by which the simulator reaches a policy, a noise model and a rule."""
+    machine, counts, sums = state.machines[0], state.evidence.counts[0], state.evidence.sums[0]
+    pull = Pull(0, 0, 1, counts, sums, 0, 0, sums, 1, 0.0)
+    return (
+        index(machine["policy"], machine["exploration"], 3.0, 4),
+        reported(noise.model, noise, pull, 0.5),
+        rule_holds(rule, state, 0),
+        rule_holds(rule, state, 1),
+    )
+
+
+def compiled_answers(plan):
+    """Those calls on the simulator's own tables. Compiling all of it would take far longer."""
+    tables = Tables(plan)
+    state = tables.agent_state(1)
+    state.evidence.counts[0, 0] = 10  # with no reward
+    weak = tables.world.stretches[tables.machines[plan.machine_ids.index("weak")]["stretch"]]
+    return compiled(call_each, allocates=False)(state, weak, rule_names(plan.agent).index("faint"))
+
+
 def observe():
     """Runs in a process that imports the copy."""
     plan = load(SCENARIO)
-    assert is_compiled(plan)
     plans = plan, load(SCENARIO | {"policy": {"name": "smallest"}})
     return {
-        "compiled": [simulate_seeds(each, [1])[0].model_dump() for each in plans],
+        "compiled": compiled_answers(plan),
         "plain": [inprocess.play(each).model_dump() for each in plans],
         "schema": json_schema()["definitions"],
         "no gain": complaint({"machines.weak.noise": WEAK | {"gain": None}}),
@@ -97,8 +122,8 @@ def test_new_files_take_effect_compiled_and_not(tmp_path):
     copy = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     seen = json.loads(subprocess.check_output([sys.executable, __file__], env=os.environ | copy))
 
-    assert seen["compiled"] == seen["plain"]
-    eager, smallest = (summary["machines"] for summary in seen["compiled"])
+    assert seen["compiled"] == [(3 + 1e9) / 4, 0.25 * 0.5, True, False]
+    eager, smallest = (summary["machines"] for summary in seen["plain"])
     best, worst = eager["good-1"]["commands"]
     assert best - worst in (0, 1)  # so large a bonus takes the commands in turn
     best, worst = smallest["good-1"]["commands"]

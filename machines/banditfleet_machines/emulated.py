@@ -154,18 +154,14 @@ class EmulatedBandit(Bandit):
             saved = self._objects.restore(memo.state)
             self._memory = _as_memory(saved or [0.0] * len(self._memory))
         counts, sums = list(request.counts), list(request.sums)
-        commands: list[int] = []
-        rewards: list[float | None] = []
-        pulled: list[int] = []
+        reply = ReplyBody(commands=[], rewards=[], pulled=[])
         for stretch, phase, rounds in self._spans(request.rounds):
-            first = request.first_pull + len(commands)
-            pulls = self._pulls(stretch, phase, rounds, first, counts, sums, memo)
-            for column, values in zip((commands, rewards, pulled), pulls, strict=True):
-                column += values
+            first = request.first_pull + len(reply.commands)
+            self._pull(stretch, phase, rounds, first, counts, sums, memo, reply)
         memo.state = self._state = self._objects.save(list(self._memory))
         kept = memo.spent or memo.injected or memo.state or memo.last is not None
         text = memo.model_dump_json(exclude_defaults=True) if kept else None
-        return ReplyBody(commands, rewards, pulled, text)
+        return reply._replace(memo=text)
 
     def _spans(self, rounds: list[int]) -> list[tuple[int, int, list[int]]]:
         """Split the rounds wherever the noise or the means change: (stretch, phase, rounds)."""
@@ -192,7 +188,7 @@ class EmulatedBandit(Bandit):
         draws: list[float] = block[first - start : first - start + pulls].tolist()
         return draws
 
-    def _pulls(
+    def _pull(
         self,
         stretch: int,
         phase: int,
@@ -201,17 +197,16 @@ class EmulatedBandit(Bandit):
         counts: list[int],
         sums: list[float],
         memo: _Memo,
-    ) -> tuple[list[Any], list[Any], list[Any]]:
-        """Pull once in each round, and update `counts`, `sums` and `memo`.
-
-        Returns the commands, the rewards with None for a failed read, and the arms really pulled.
-        """
+        reply: ReplyBody,
+    ) -> None:
+        """Pull once in each round, and add the pulls to `counts`, `sums`, `memo` and `reply`."""
+        commands, rewards, pulled = reply.commands, reply.rewards, reply.pulled
+        assert pulled is not None
         noise, table, attack = self._stretches[stretch]
         best, worst, key = self._best[phase], self._worst[phase], self._noise_key
         read, budget, spent = self._rewards.reward, noise.budget, memo.spent_on(noise)
         learns = self._objects.learners or (self._chooser and "update" in self._chooser.steps.plain)
         last = math.nan if memo.last is None else memo.last
-        commands, rewards, pulled = [], list[float | None](), []
         picks = self._picks(noise, zip(count(first), rounds), counts, sums)
         in_order = isinstance(self._rewards, InOrder)  # then the round decides the reward
         draws: list[Any] = rounds if in_order else self._draws(first, len(rounds))
@@ -243,7 +238,6 @@ class EmulatedBandit(Bandit):
         if budget != UNLIMITED and spent > memo.spent_on(noise):
             memo.spent, memo.spent_since = spent, noise.first
         memo.last = last if stretch <= self._keep_last_through and not math.isnan(last) else None
-        return commands, rewards, pulled
 
     def _picks(
         self,

@@ -159,7 +159,7 @@ def learnt_by_machine(state: State) -> dict[str, NDArray[Any]]:
 
 
 def learnt(state: State) -> dict[str, NDArray[Any]]:
-    """All that one check leaves to the next. The rest of the state is settings and scratch space."""
+    """All that one check leaves to the next. The rest is settings and scratch space."""
     by_seat = "peers", "waiting", "scores", "raised"
     return learnt_by_machine(state) | {name: getattr(state, name) for name in by_seat}
 

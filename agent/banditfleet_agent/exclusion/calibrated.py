@@ -48,7 +48,7 @@ _MOST_PAIRS_INTERPRETED = 300_000
 
 RULES = discover(rules)
 _RULE_COUNT = len(RULES)
-_holds = switch((rule.holds for rule in RULES.values()), "holds", bool)
+rule_holds = switch((rule.holds for rule in RULES.values()), "holds", bool)
 
 
 def rule_names(settings: AgentSettings) -> list[str]:
@@ -83,7 +83,7 @@ def _try_rules(state: State) -> int:
             continue
         for rule in range(_RULE_COUNT + len(state.extra_rules)):
             number = rule if rule < _RULE_COUNT else state.extra_rules[rule - _RULE_COUNT]
-            if _holds(number, state, machine):
+            if rule_holds(number, state, machine):
                 state.machines[machine]["rule"] = rule
                 convicted += 1
                 break

@@ -62,7 +62,8 @@ def _checked(original: Any) -> Callable[[Any], Any]:
 
     def decorate(code_for):
         def with_defaults(*kinds):
-            if any(isinstance(kind, types.Optional) for kind in kinds):
+            if any(isinstance(kind, types.Optional) for kind in kinds):  # a number, or None
+                function = VERSIONS[original]
                 if len(kinds) == 1:
                     return lambda a: function(assigned(a))
                 return lambda a, b: function(assigned(a), assigned(b))
@@ -70,9 +71,8 @@ def _checked(original: Any) -> Callable[[Any], Any]:
                 return code
             return (lambda a: original(a)) if len(kinds) == 1 else (lambda a, b: original(a, b))
 
-        function: Any = _compiled_as(original.__name__, with_defaults)
-        VERSIONS[original] = function
-        return function
+        VERSIONS[original] = _compiled_as(original.__name__, with_defaults)
+        return VERSIONS[original]
 
     return decorate
 
@@ -369,8 +369,8 @@ def _round(x, digits=None):
 
 # The rest of `math`, and sequences
 
-for _function in math.gamma, math.lgamma, math.hypot, math.ldexp:  # Numba's can differ
-    _checked(_function)(lambda *kinds, function=_function: _asking_python(function))
+for _name in "gamma", "lgamma", "hypot", "ldexp":  # Numba's own can give other results
+    _checked(getattr(math, _name))(lambda *kinds, name=_name: _asking_python(getattr(math, name)))
 
 
 def _check_domain(function):

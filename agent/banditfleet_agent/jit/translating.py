@@ -72,7 +72,7 @@ def _definition(function: FunctionType) -> ast.FunctionDef:
     found: list[ast.FunctionDef] = []
     for node in _nodes(source or ""):
         if isinstance(node, ast.FunctionDef):
-            first_line = (node.decorator_list or [node])[0].lineno
+            first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             if (node.name, first_line) == wanted:
                 found.append(node)
         elif isinstance(node, ast.Lambda) and wanted == ("<lambda>", node.lineno):

@@ -1,19 +1,11 @@
 import pytest
 
-from banditfleet_agent.comparison.peers import seat_peers
 from banditfleet_agent.comparison.readmission import PROBATION_CHECKS
-from banditfleet_agent.exclusion.calibrated import CalibratedRules
 from tests.support.scripted import Script, changing, paying
 
 GOOD, POOR, RICH = paying(0.2, 0.6), paying(0.0, 0.1), paying(0.7, 1.0)
 BROKEN_UNTIL = 1_280
 REPAIRED = changing(BROKEN_UNTIL, POOR, GOOD)
-
-
-@pytest.fixture(autouse=True)
-def _interpreted(monkeypatch):
-    """These few checks take far less than compiling them would."""
-    monkeypatch.setattr(CalibratedRules, "_compile", lambda self: None)
 
 
 def story(script, machine):
@@ -28,13 +20,13 @@ def kinds(script, machine):
 @pytest.mark.parametrize("drift", [False, True])
 def test_a_repaired_machine_stays_and_is_a_peer_after_its_probation(drift):
     script = Script(GOOD, GOOD, GOOD, REPAIRED, allow_drift=drift).play(BROKEN_UNTIL)
-    state, end = script.agent.rules._state, BROKEN_UNTIL + 64 * PROBATION_CHECKS
+    state, end = script.agent.rules.state, BROKEN_UNTIL + 64 * PROBATION_CHECKS
     quorum, deposits = state.quorum[["outvoted", "trailing"]].tolist(), state.scores["u"][3].copy()
     script.play(end - 64, readmit=[3])
     assert 3 not in state.peers
     assert state.quorum[["outvoted", "trailing"]].tolist() == quorum
     assert (state.scores["u"][3] >= deposits).all()
-    assert 3 in script.play(end).agent.rules._state.peers
+    assert 3 in script.play(end).agent.rules.state.peers
     assert kinds(script.play(5_000), "m3") == ["excluded", "readmitted"]
     assert script.agent.roster.status(3) == "active"
 
@@ -76,12 +68,12 @@ def test_a_suspect_is_excluded_once_a_repaired_machine_can_take_its_place():
 
 def test_on_a_panel_it_takes_nobody_s_seat():
     script = Script(*[GOOD] * 66, h=33, honest=50)
-    state = script.agent.rules._state
+    state = script.agent.rules.state
     seated = int(state.peers[0])
-    state.roster.excluded[seated], script.agent.verdicts[seated] = True, (0, "trailing")
-    script.play(64, readmit=[seated])
-    assert state.machines[seated]["probation"] == PROBATION_CHECKS - 1
-    state.machines[seated]["probation"] = 1
-    script.play(128)
-    seat_peers(state)
+    script.machines[seated] = changing(BROKEN_UNTIL, POOR, GOOD)
+    assert list(script.play(BROKEN_UNTIL).verdicts) == [f"m{seated}"]
+    script.play(BROKEN_UNTIL + 64, readmit=[seated])
+    assert script.agent.rules.probation(seated) == PROBATION_CHECKS - 1
+    script.play(BROKEN_UNTIL + 64 * (PROBATION_CHECKS + 1))
+    assert script.agent.rules.probation(seated) == 0
     assert (seated in state.peers, state.waiting[seated]) == (False, True)

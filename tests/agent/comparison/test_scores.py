@@ -139,7 +139,7 @@ def test_every_stake_is_as_the_manual_has_it(
     for _ in range(3):
         pulls = play_at_random(agent, chance, rewards)
         plain.check(agent.round, pulls)
-    state = agent.rules._state
+    state = agent.rules.state
     expected = np.zeros(state.scores["w"].shape)
     seats = {peer: seat for seat, peer in enumerate(state.peers.tolist())}
     for (i, j, kind, k), stakes in plain.stakes.items():

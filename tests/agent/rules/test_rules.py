@@ -170,7 +170,7 @@ def test_a_textbook_policy_never_meets_an_untried_command_after_its_first_pulls(
 
 def test_a_panel_with_too_few_that_answer_is_named():
     script = Script(*[GOOD] * 70, h=50, honest=36)
-    state = script.agent.rules._state
+    state = script.agent.rules.state
     for machine in state.peers[:16]:
         script.machines[machine] = None
     script.machines[state.draw[-1]] = POOR
@@ -179,7 +179,7 @@ def test_a_panel_with_too_few_that_answer_is_named():
 
 def test_the_whole_fleet_outvotes_a_panel_that_is_half_faulty():
     script = Script(*[GOOD] * 70, h=36, honest=36)
-    state = script.agent.rules._state
+    state = script.agent.rules.state
     faulty = [*state.peers[:16].tolist(), *state.draw[-18:].tolist()]
     assert state.terms.panel_quorum > 16
     for machine in faulty:
