@@ -161,7 +161,7 @@ def test_a_new_device_takes_the_place_of_a_suspect(tmp_path):
 def test_no_change_loses_evidence_or_adds_to_the_chance_of_a_wrong_verdict(tmp_path):
     def state():
         with folders.read(folder) as record:
-            return FleetRun(record.plan, record.database).coordinator.agent.rules._state
+            return FleetRun(record.plan, record.database).coordinator.agent.rules.state
 
     def left_to_pay(state):
         """For each kind of score, the deposits to come over all pairs, as a share of Θ."""
@@ -188,7 +188,7 @@ def test_a_panel_stays_while_devices_are_added_and_is_drawn_again_after_a_remova
         scenario = greenhouse(*ids, h=33, exclusion={"check_every": 16, "honest": 50})
         with folders.read(recorded(folder, scenario, until)) as record:
             agent = FleetRun(record.plan, record.database).coordinator.agent
-        state = agent.rules._state
+        state = agent.rules.state
         return state, [agent.settings.machines[peer] for peer in state.peers]
 
     def left_to_pay(state):

@@ -100,7 +100,7 @@ def test_each_arm_has_its_own_course(tmp_path):
     pd.DataFrame(rows, columns=["seconds", "machine", "arm", "reward"]).to_csv(tmp_path / "t.csv")
     plan = load({"trace": tmp_path / "t.csv", "in_order": True, "h": 1, "seed": 1})
     rewards = plan.machines["b"].bandit.rewards
-    assert [rewards.reward_in(round, arm) for round in (100, 101) for arm in (0, 1)] == [0, 1, 1, 0]
+    assert [rewards.reward(0, arm, round) for round in (100, 101) for arm in (0, 1)] == [0, 1, 1, 0]
     assert simulate_seeds(plan, [1]) == [inprocess.play(plan)]
 
 
