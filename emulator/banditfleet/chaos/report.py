@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
+from banditfleet.chaos import JudgedRun
 from banditfleet.chaos.schedules import describe
-from banditfleet.chaos.search import JudgedRun
 from banditfleet.record.folder import writing
 from banditfleet_core.files import replacing
 

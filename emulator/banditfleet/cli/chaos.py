@@ -41,8 +41,8 @@ def chaos(
 
     import asyncio
 
+    from banditfleet.chaos import Search
     from banditfleet.chaos.report import describe_failure, write_junit
-    from banditfleet.chaos.search import Search
     from banditfleet.display.text import counted
     from banditfleet.record.folder import new_folder
     from banditfleet.scenario.plans import SCENARIO_FILE

@@ -209,7 +209,7 @@ async def reboots(program: ProgramUnderTest, probe: Probe) -> str:
 
 async def reconnects(program: ProgramUnderTest, probe: Probe) -> str:
     await probe.ask(probe.first_request(), timed=False)  # so that no old presence is on its way
-    await program.apply(Fault(0, "disconnect", probe.id))
+    await program.supervisor.apply(Fault(0, "disconnect", probe.id))
     if not await probe.listen(probe.timing.deadline_s, _is_online):
         raise FlawError(
             f"no presence in {probe.timing.deadline_s:g} s after its connection was broken",
@@ -232,7 +232,7 @@ async def resubscribes(program: ProgramUnderTest, probe: Probe) -> str:
 
 async def broker_restart(program: ProgramUnderTest, probe: Probe) -> str:
     await _boot_and_join(program, probe, relayed=False)  # a relay would accept every attempt
-    await program.apply(Fault(0, "kill", "broker", for_s=_OUTAGE_S))
+    await program.supervisor.apply(Fault(0, "kill", "broker", for_s=_OUTAGE_S))
     try:
         probe.session = (await probe.greet(2 * probe.timing.deadline_s)).get("session")
         await probe.ask(probe.first_request(), timed=False)

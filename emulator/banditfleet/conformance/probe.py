@@ -8,13 +8,14 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from banditfleet.runtime.children.processes import Processes
-from banditfleet.runtime.programs import program_spec
+from banditfleet.runtime.programs import program_job, program_spec
 from banditfleet.runtime.supervisor import Died, Supervisor
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Program
@@ -211,36 +212,34 @@ class ProgramUnderTest:
     """A program that the checks can reboot and disconnect, on a broker of its own."""
 
     def __init__(self, program: Program, logs: Path, patience_s: float) -> None:
-        self._program = program
+        self._program, self._logs = program, logs
         self._processes = Processes(["banditfleet.runtime.supervisor"])
-        self._supervisor = Supervisor(logs, self._on_message, patience_s)
+        self.supervisor = Supervisor(logs, self._on_message, patience_s)
 
     async def start_broker(self, id: str) -> Endpoint:
         """Returns the agent's endpoint on it."""
         settings = BrokerSettings(secret=new_secret(), machines=(id,))
-        await self._supervisor.start_broker(self._processes, settings)
-        return endpoint(self._supervisor.url, AGENT_USER, settings.secret)
+        await self.supervisor.start_broker(self._processes, settings)
+        return endpoint(self.supervisor.url, AGENT_USER, settings.secret)
 
     async def boot(self, probe: Probe, *, relayed: bool = False) -> None:
         """Start the program afresh. It can be disconnected only if it is relayed."""
-        supervisor, wire = self._supervisor, Wire(None) if relayed else None
+        supervisor, wire = self.supervisor, Wire(None) if relayed else None
         if supervisor.hosts:
-            await self.apply(Fault(0, "kill", probe.id))
+            await supervisor.apply(Fault(0, "kill", probe.id))
         self._probe, probe.exited = probe, None
         spec = program_spec(
             probe.id, self._program, probe.fleet, supervisor.url, supervisor.secret, wire
         )
-        await supervisor.start_program(self._processes, spec)
-
-    async def apply(self, fault: Fault) -> None:
-        await self._supervisor.apply(fault)
+        work = partial(program_job, spec, self._logs)
+        await supervisor.start(self._processes, "program", work, [probe.id])
 
     async def aclose(self) -> None:
         """Raises `RunError` if the broker has failed, since the checks then say nothing."""
-        await self._supervisor.aclose()
+        await self.supervisor.aclose()
         await self._processes.aclose()
-        if self._supervisor.problem:
-            raise RunError(self._supervisor.problem) from None
+        if self.supervisor.problem:
+            raise RunError(self.supervisor.problem) from None
 
     def _on_message(self, message: object) -> None:
         if isinstance(message, Died):

@@ -96,9 +96,9 @@ def compose_file(plan: Plan, publish: PublicAddress | None = None) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["quoted"] = _quoted
-    described = services.describe(plan, Path("runs"), publish.mapping if publish else None)
     return environment.get_template("docker-compose.yml.j2").render(
-        **vars(described),
+        containers=services.describe(plan, Path("runs"), publish.mapping if publish else None),
+        machines=services.machine_containers(plan),
         header=services.HEADER,
         uid=UID,
         port=services.PORT,

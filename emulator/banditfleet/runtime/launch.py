@@ -17,11 +17,17 @@ from banditfleet.result import Result, load
 from banditfleet.runtime import PRELOADED, brokers, services
 from banditfleet.runtime.agent import Ending, Held, Lose, Stop, agent_job
 from banditfleet.runtime.children import Backend, allow_open_files
-from banditfleet.runtime.children.containers import Containers
+from banditfleet.runtime.children.containers import Containers, check_docker
 from banditfleet.runtime.children.processes import Processes
 from banditfleet.runtime.faults import is_link_setting
 from banditfleet.runtime.machines import machine_spec, machines_job
-from banditfleet.runtime.programs import check_command, program_spec, relay_job, wire_of
+from banditfleet.runtime.programs import (
+    check_command,
+    program_job,
+    program_spec,
+    relay_job,
+    wire_of,
+)
 from banditfleet.runtime.supervisor import Died, RunOverError, Supervisor
 from banditfleet.scenario.faults import Fault, Outages, fault_event
 from banditfleet.scenario.loading import check_own_code
@@ -102,8 +108,8 @@ class Launch:
             self.plan = record.plan
         # A container has another working folder, and mounts this one at its absolute path.
         self._children_folder = self.folder.resolve() if self._compose else self.folder
-        logs, patience_s = self._children_folder / LOGS, self.plan.timing.start_timeout_s
-        self.supervisor = Supervisor(logs, self._on_message, patience_s)
+        self._logs = self._children_folder / LOGS
+        self.supervisor = Supervisor(self._logs, self._on_message, self.plan.timing.start_timeout_s)
         self.before_start()
         async with AsyncExitStack() as stack:
             # The back ends close last. One for containers is added once it exists.
@@ -173,7 +179,8 @@ class Launch:
         if not self.own_broker:
             await brokers.check_reachable(self._broker, self.fleet)
         elif self._compose:
-            services.check_host(self.own_broker)
+            check_docker()
+            serving.check(replace(self.own_broker, kind="embedded"))  # the image has Mosquitto
         else:
             serving.check(self.own_broker)
 
@@ -200,7 +207,7 @@ class Launch:
         on_host = services.with_fixed_port(settings)
         ports = f"{on_host.host}:{on_host.port}:{services.PORT}"
         described = services.describe(self.plan, self._children_folder, ports)
-        self._backend = containers = Containers(described.by_job_name())
+        self._backend = containers = Containers(described)
         self._inner_url = services.BROKER_URL
         backends.push_async_callback(containers.aclose)
         slow = Notice("Building the images. The first time, that takes some minutes.")
@@ -222,27 +229,27 @@ class Launch:
         outage_s = sum(fault.for_s or 0 for fault in plan.faults)
         timeout_s = max(plan.timing.start_timeout_s, 10) + outage_s
         work = partial(agent_job, plan, self._children_folder, as_agent, self.fleet, timeout_s)
-        await self.supervisor.start_agent(self._backend, work)
+        await self.supervisor.start(self._backend, "agent", work)
 
     async def _start_program(self, id: str) -> None:
         supervisor, program, wire = self.supervisor, self.plan.programs[id], wire_of(self.plan, id)
         if program.is_container:
             broker = endpoint(self._inner_url, machine_user(id), supervisor.secret)
-            await supervisor.start_relay(self._backend, id, partial(relay_job, broker, wire))
+            await supervisor.start(self._backend, "relay", partial(relay_job, broker, wire), [id])
             return
         has_link_faults = any(f.target == id and f.verb.acts_on == "link" for f in self._schedule)
         relayed = wire if wire.impairment or has_link_faults or self._by_hand else None
         spec = program_spec(id, program, self.fleet, supervisor.url, supervisor.secret, relayed)
         if spec.note:
             self._notify(Notice(spec.note))
-        await supervisor.start_program(self._local, spec)
+        await supervisor.start(self._local, "program", partial(program_job, spec, self._logs), [id])
 
     async def _start_machines(self, ids: list[str]) -> None:
         secret = self.supervisor.secret
         specs = [machine_spec(self.plan, id, self._inner_url, secret) for id in ids]
         # Our own broker refuses a login only while it restarts. A user's broker would do it again.
         work = partial(machines_job, specs, self.fleet, retry_refusals=secret is not None)
-        await self.supervisor.start_machines(self._backend, ids, work)
+        await self.supervisor.start(self._backend, "machines", work, ids)
 
     def _groups(self) -> list[list[str]]:
         """The emulated machines of each child. One that a fault will signal has its own."""

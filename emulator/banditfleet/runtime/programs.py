@@ -142,8 +142,9 @@ async def relay_job(broker: Endpoint, wire: Wire, parent: Parent) -> None:
         await asyncio.Event().wait()
 
 
-async def program_job(spec: ProgramSpec, log_file: Path, parent: Parent) -> Exited | None:
+async def program_job(spec: ProgramSpec, logs: Path, parent: Parent) -> Exited | None:
     """The host. It receives each `Fault`, and sends it back once it has taken effect."""
+    log_file = logs / log_name(spec.id)
 
     def note(text: str) -> int:
         """Log a line, and return where the program's own output goes on."""

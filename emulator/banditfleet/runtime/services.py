@@ -9,17 +9,16 @@ import re
 import shutil
 import socket
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import metadata, resources
 from itertools import count
 from pathlib import Path
 
 import tomli_w
 
-from banditfleet.runtime.children.containers import Container, UserContainer, check_docker
+from banditfleet.runtime.children.containers import Container, UserContainer
 from banditfleet.runtime.programs import RELAY_PORT, STAND_IN_PASSWORD
 from banditfleet.scenario.plans import Plan
-from banditfleet_broker import serving
 from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import replacing
@@ -43,25 +42,16 @@ _MAX_MACHINES = 1_000  # a Linux bridge has 1,023 ports
 _LONGEST_NAME = 32  # of the part of a host name that comes from a machine's id
 
 
-@dataclass(frozen=True)
-class Services:
-    broker: Container
-    agent: Container
-    machines: dict[str, Container]
+def describe(plan: Plan, runs: Path, ports: str | None) -> dict[str, Container]:
+    """Every container, under the name that the supervisor gives its job.
 
-    def by_job_name(self) -> dict[str, Container]:
-        """Under the names that the supervisor gives its jobs."""
-        machines = {machine_user(id): container for id, container in self.machines.items()}
-        return {"broker": self.broker, "agent": self.agent, **machines}
-
-
-def describe(plan: Plan, runs: Path, ports: str | None) -> Services:
-    """The agent records under `runs`, and the broker is published on `ports`, if any."""
-    return Services(
-        Container("broker", ports=(ports,) if ports else ()),
-        Container("agent", folder=runs),
-        machine_containers(plan),
-    )
+    The agent records under `runs`, and the broker is published on `ports`, if any.
+    """
+    return {
+        "broker": Container("broker", ports=(ports,) if ports else ()),
+        "agent": Container("agent", folder=runs),
+        **{machine_user(id): container for id, container in machine_containers(plan).items()},
+    }
 
 
 def machine_containers(plan: Plan) -> dict[str, Container]:
@@ -124,12 +114,6 @@ def check_broker(settings: BrokerSettings | None) -> None:
             f"With --compose the broker listens on {_LOOPBACK} alone. For devices on other "
             "computers, write a project with `banditfleet compose --publish`."
         )
-
-
-def check_host(settings: BrokerSettings) -> None:
-    """Raise unless Docker answers and the broker's port is free."""
-    check_docker()
-    serving.check(replace(settings, kind="embedded"))  # the host needs no Mosquitto of its own
 
 
 def with_fixed_port(settings: BrokerSettings) -> BrokerSettings:

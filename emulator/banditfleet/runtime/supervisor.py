@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
 from banditfleet.runtime.children import Backend, Child, Done, Job, Work
 from banditfleet.runtime.faults import SIGNALS, is_link_setting, takes_off_network
-from banditfleet.runtime.programs import Exited, ProgramSpec, describe_exit, log_name, program_job
+from banditfleet.runtime.programs import Exited, describe_exit, log_name
 from banditfleet.scenario.faults import VERBS, Fault
 from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError
@@ -26,6 +26,7 @@ T = TypeVar("T")
 _BROKER_START_S = 120.0
 
 Role = Literal["broker", "agent", "machines", "program", "relay"]
+"""A "program" is the host of a user's command, and a "relay" stands beside a user's container."""
 
 
 class RunOverError(Exception):
@@ -124,39 +125,28 @@ class Supervisor:
 
     # Starting
 
-    async def start_broker(self, backend: Backend, settings: BrokerSettings, url: str = "") -> None:
-        """Returns once it accepts logins. Give `url` if its port is published under another."""
-        self.broker = await self._start(backend, "broker", (), partial(broker_job, settings))
-        listening = await self._reply(self.broker, _BROKER_START_S)
-        settings = replace(settings, port=listening.port)  # a restart keeps the port
-        self._states[self.broker].start_again = partial(self.start_broker, backend, settings, url)
-        self.url, self.secret = url or local_url(settings), settings.secret
-
-    async def start_agent(self, backend: Backend, work: Work) -> None:
-        self.agent = await self._start(backend, "agent", (), work)
-        self._states[self.agent].start_again = partial(self.start_agent, backend, work)
-
-    async def start_machines(self, backend: Backend, ids: Sequence[str], work: Work) -> None:
-        """Start one child for these emulated machines."""
-        await self._start(backend, "machines", ids, work)
-
-    async def start_program(self, backend: Backend, spec: ProgramSpec) -> None:
-        work = partial(program_job, spec, self._logs / log_name(spec.id))
-        await self._start(backend, "program", [spec.id], work)
-
-    async def start_relay(self, backend: Backend, id: str, work: Work) -> None:
-        """Start the relay of a device that is a container. The back end starts the device too."""
-        await self._start(backend, "relay", [id], work)
-
-    async def _start(self, backend: Backend, role: Role, ids: Sequence[str], work: Work) -> Child:
+    async def start(
+        self, backend: Backend, role: Role, work: Work, ids: Sequence[str] = ()
+    ) -> Child:
+        """Start the agent, or a child for these machines. The broker has `start_broker`."""
         log = self._logs / (log_name(ids[0]) if role in ("program", "relay") else f"{role}.log")
         logged_bytes = log.stat().st_size if log.exists() else 0
         job = Job(machine_user(ids[0]) if ids else role, work, log)
         child = await self.unless_stopped(backend.start(job))
-        self._states[child] = _State(role, ids, log, partial(self._start, backend, role, ids, work))
+        self._states[child] = _State(role, ids, log, partial(self.start, backend, role, work, ids))
         self._listeners[child] = asyncio.create_task(self._listen(child, logged_bytes))
         self.hosts.update(dict.fromkeys(ids, child))
+        if role == "agent":
+            self.agent = child
         return child
+
+    async def start_broker(self, backend: Backend, settings: BrokerSettings, url: str = "") -> None:
+        """Returns once it accepts logins. Give `url` if its port is published under another."""
+        self.broker = await self.start(backend, "broker", partial(broker_job, settings))
+        listening = await self._reply(self.broker, _BROKER_START_S)
+        settings = replace(settings, port=listening.port)  # a restart keeps the port
+        self._states[self.broker].start_again = partial(self.start_broker, backend, settings, url)
+        self.url, self.secret = url or local_url(settings), settings.secret
 
     # Faults
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from banditfleet import InputError, verify
-from banditfleet.chaos.search import Search
+from banditfleet.chaos import Search
 from banditfleet.scenario.loading import load
 from tests.support.commands import banditfleet, small, write
 from tests.support.programs import micropython_program, paho_program, serve_program, with_program

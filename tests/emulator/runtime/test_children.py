@@ -60,7 +60,7 @@ async def test_closing_ends_even_a_frozen_child():
 async def test_only_an_exit_that_no_fault_caused_is_a_death(processes, tmp_path):
     heard = asyncio.Queue()
     async with aclosing(Supervisor(tmp_path, heard.put_nowait, 60)) as supervisor:
-        await supervisor.start_machines(processes, ["a"], confirm_faults)
+        await supervisor.start(processes, "machines", confirm_faults, ["a"])
         await supervisor.apply(Fault(0, "kill", "a"))
         assert supervisor.hosts["a"].gone
         await supervisor.apply(Fault(0, "restart", "a"))
@@ -76,7 +76,7 @@ async def test_only_an_exit_that_no_fault_caused_is_a_death(processes, tmp_path)
 
 async def test_a_fault_on_a_machine_that_hangs_is_not_waited_for_for_ever(processes, tmp_path):
     async with aclosing(Supervisor(tmp_path, print, patience_s=0.2)) as supervisor:
-        await supervisor.start_machines(processes, ["evil"], confirm_faults)
+        await supervisor.start(processes, "machines", confirm_faults, ["evil"])
         await supervisor.hosts["evil"].signal(signal.SIGSTOP)
         with pytest.raises(RunOverError):
             await supervisor.apply(Fault(0, "partition", "evil"))

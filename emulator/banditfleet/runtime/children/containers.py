@@ -98,122 +98,13 @@ class Containers:
 
     def __init__(self, containers: Mapping[str, Container]) -> None:
         self._containers = containers
-        self._docker = _Docker()
-        self._built: dict[Path, str] = {}  # the companions' images, by their folders
-        self._channels: list[Channel] = []
-        self._watchers: list[asyncio.Task[None]] = []
-
-    async def prepare(self, folder: Path) -> None:
-        """Build our own image from `folder`, and the companions' images, and make the networks."""
-        self._image = await self._docker.build(folder)
-        for container in self._containers.values():
-            source = container.companion and container.companion.image
-            if isinstance(source, Path) and source not in self._built:
-                self._built[source] = await self._docker.build(source)
-        await self._docker.create_network(INTERNAL_NETWORK, internal=True)
-        await self._docker.create_network(OUTSIDE_NETWORK, internal=False)
-
-    async def start(self, job: Job) -> Child:
-        container = self._containers[job.name]
-        name = await self._create(container)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            attached = await self._docker.start(name, theirs, job.log)
-        self._channels.append(channel := await Channel.open(ours))
-        # The log is on the host, and `docker start` copies the container's standard error to it.
-        inside = replace(job, log=Path("/dev/stderr"))
-        child = _ContainerChild(channel, inside, self._docker, name, attached)
-        if container.companion and await child.receive() is not None:
-            await self._start_companion(container.companion, child, job.log)
-        return child
-
-    async def aclose(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
-        for channel in self._channels:
-            channel.close()
-        await self._docker.aclose()
-
-    async def _create(self, container: Container) -> str:
-        first_network, *other_networks = map(self._docker.full_name, container.networks)
-        options = [
-            "--interactive",
-            f"--network={first_network}",
-            f"--network-alias={container.name}",
-            *(f"--{key.replace('_', '-')}={value}" for key, value in CONFINEMENT.items()),
-            *(f"--publish={ports}" for ports in container.ports),
-            *(_options_to_share(container.folder) if container.folder else ()),
-        ]
-        name = await self._docker.create(container.name, options, self._image, _RUN_JOB)
-        for network in other_networks:
-            await self._docker.call("network", "connect", network, name)
-        return name
-
-    async def _start_companion(
-        self, companion: UserContainer, child: "_ContainerChild", log: Path | None
-    ) -> None:
-        options = [
-            "--interactive",
-            f"--network=container:{child.name}",
-            *(f"--env={key}={value}" for key, value in companion.environment.items()),
-        ]
-        source = companion.image
-        image = self._built[source] if isinstance(source, Path) else source
-        name = await self._docker.create(companion.name, options, image, companion.command)
-        attached = await self._docker.start(name, None, log)
-        together = {child.name: child.attached, name: attached}
-        self._watchers.append(asyncio.create_task(self._end_together(together)))
-        child.signalled, child.attached = name, attached
-        # A signal would be lost on a container that Docker has not started yet.
-        while attached.returncode is None and not await self._docker.has_started(name):
-            await asyncio.sleep(_POLL_S)
-
-    async def _end_together(self, containers: Mapping[str, Process]) -> None:
-        exits = [asyncio.create_task(attached.wait()) for attached in containers.values()]
-        await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
-        with suppress(RunError):  # Docker reports the one that has exited
-            await self._docker.call("kill", *containers)
-
-
-class _ContainerChild(Child):
-    def __init__(
-        self, channel: Channel, job: Job, docker: "_Docker", name: str, attached: Process
-    ) -> None:
-        super().__init__(channel, job)
-        self.name = name
-        # A companion takes over both of these.
-        self.signalled = name
-        self.attached = attached
-        self._docker = docker
-        self._connected = True
-
-    async def signal(self, number: signal.Signals) -> None:
-        # A signal would reach only the container's first process, and pausing stops them all.
-        pausing = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}
-        command = pausing.get(number, ["kill", f"--signal={number.name}"])
-        # It fails if the container has exited, or is already paused or running as asked.
-        with suppress(RunError):
-            await self._docker.call(*command, self.signalled)
-
-    async def exit_code(self) -> int:
-        return await self.attached.wait()
-
-    async def set_network(self, *, connected: bool) -> None:
-        if connected != self._connected and not self.gone:
-            self._connected = connected
-            command = "connect" if connected else "disconnect"
-            network = self._docker.full_name(INTERNAL_NETWORK)
-            await self._docker.call("network", command, network, self.name)
-
-
-class _Docker:
-    """Runs `docker`, and labels what it makes so that `_CLEAN_UP` finds it."""
-
-    def __init__(self) -> None:
         self._run_name = f"banditfleet-{secrets.token_hex(4)}"
         self._label = f"{LABEL}={self._run_name}"
         self._numbers = count(1)
-        self._attached: list[Process] = []
+        self._built: dict[Path, str] = {}  # the companions' images, by their folders
+        self._children: list[Child] = []
+        self._attached: dict[str, Process] = {}  # by container: `docker start`, which exits with it
+        self._watchers: list[asyncio.Task[None]] = []
         waited_on, self._keep_open = os.pipe()
         self._cleaner = subprocess.Popen(
             ["/bin/sh", "-c", _CLEAN_UP, "sh", self._label],
@@ -224,77 +115,157 @@ class _Docker:
         )
         os.close(waited_on)
 
+    async def prepare(self, folder: Path) -> None:
+        """Build our own image from `folder`, and the companions' images, and make the networks."""
+        self._image = await _build(folder)
+        for container in self._containers.values():
+            source = container.companion and container.companion.image
+            if isinstance(source, Path) and source not in self._built:
+                self._built[source] = await _build(source)
+        for name in INTERNAL_NETWORK, OUTSIDE_NETWORK:
+            options = f"--label={self._label}", f"--internal={name == INTERNAL_NETWORK}"
+            await self._make("network", "create", *options, self._full_name(name))
+
+    async def start(self, job: Job) -> Child:
+        container = self._containers[job.name]
+        network, *other_networks = map(self._full_name, container.networks)
+        options = [
+            f"--network={network}",
+            f"--network-alias={container.name}",
+            *(f"--{key.replace('_', '-')}={value}" for key, value in CONFINEMENT.items()),
+            *(f"--publish={ports}" for ports in container.ports),
+            *(_options_to_share(container.folder) if container.folder else ()),
+        ]
+        name = await self._create(container.name, options, self._image, _RUN_JOB)
+        for other in other_networks:
+            await self._make("network", "connect", other, name)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            await self._attach(name, theirs, job.log)
+        # The log is on the host, and `docker start` copies the container's standard error to it.
+        inside = replace(job, log=Path("/dev/stderr"))
+        child = _ContainerChild(await Channel.open(ours), inside, name, network, self._attached)
+        self._children.append(child)
+        if container.companion and await child.receive() is not None:
+            child.signalled = await self._start_companion(container.companion, name, job.log)
+        return child
+
     async def aclose(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        for child in self._children:
+            child.channel.close()
         os.close(self._keep_open)
         await asyncio.to_thread(self._cleaner.wait)
-        for process in self._attached:
+        for process in self._attached.values():
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
 
-    def full_name(self, name: str) -> str:
-        return f"{self._run_name}-{name}"
+    async def _start_companion(self, companion: UserContainer, ours: str, log: Path | None) -> str:
+        variables = (f"--env={key}={value}" for key, value in companion.environment.items())
+        source = companion.image
+        image = self._built[source] if isinstance(source, Path) else source
+        options = f"--network=container:{ours}", *variables
+        name = await self._create(companion.name, options, image, companion.command)
+        await self._attach(name, None, log)
+        self._watchers.append(asyncio.create_task(self._end_together(ours, name)))
+        # A signal would be lost on a container that Docker has not started yet.
+        status = "inspect", "--format={{.State.Status}}", name
+        while self._attached[name].returncode is None and await _docker(*status) == "created":
+            await asyncio.sleep(_POLL_S)
+        return name
 
-    async def build(self, folder: Path) -> str:
-        """The image's id. It has no tag, and so is kept only as Docker's build cache."""
-        arguments = "build", "--quiet", "--force-rm", "--", str(folder.absolute())
-        return (await self.call(*arguments, may_be_cut_short=True)).split()[-1]
+    async def _end_together(self, *names: str) -> None:
+        exits = [asyncio.create_task(self._attached[name].wait()) for name in names]
+        await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
+        with suppress(RunError):  # Docker complains of the one that has exited
+            await _docker("kill", *names)
 
-    async def create_network(self, name: str, *, internal: bool) -> None:
-        options = f"--label={self._label}", f"--internal={internal}"
-        await self.call("network", "create", *options, self.full_name(name))
-
-    async def create(
+    async def _create(
         self, name: str, options: Sequence[str], image: str, command: Sequence[str]
     ) -> str:
         """The container's full name. It is numbered, since a restart makes a new container."""
-        name = self.full_name(f"{name}-{next(self._numbers)}")
-        ours = f"--name={name}", f"--label={self._label}", "--init"
-        await self.call("create", *ours, *options, "--", image, *command)
+        name = self._full_name(f"{name}-{next(self._numbers)}")
+        always = f"--name={name}", f"--label={self._label}", "--init", "--interactive"
+        await self._make("create", *always, *options, "--", image, *command)
         return name
 
-    async def start(self, name: str, end: socket.socket | None, log: Path | None) -> Process:
-        """The process that is returned carries the container's streams, and exits when it does."""
+    async def _attach(self, name: str, end: socket.socket | None, log: Path | None) -> None:
+        """Start a container. Its output goes to `end` if there is one, and the rest to the log."""
         with log.open("ab") if log else nullcontext(sys.stderr) as file:
-            process = await asyncio.create_subprocess_exec(
+            self._attached[name] = await asyncio.create_subprocess_exec(
                 *("docker", "start", "--attach", "--interactive", name),
                 stdin=end.fileno() if end else subprocess.DEVNULL,
                 stdout=end.fileno() if end else file,
                 stderr=file,
                 start_new_session=True,
             )
-        self._attached.append(process)
-        return process
 
-    async def has_started(self, name: str) -> bool:
-        return await self.call("inspect", "--format={{.State.Status}}", name) != "created"
+    async def _make(self, *arguments: str) -> None:
+        """The command holds the clean-up's pipe open too, so the clean-up finds what it makes."""
+        await _docker(*arguments, holding=[self._keep_open])
 
-    async def call(self, *arguments: str, may_be_cut_short: bool = False) -> str:
-        """The command's output.
+    def _full_name(self, name: str) -> str:
+        return f"{self._run_name}-{name}"
 
-        Unless it may be cut short, the command holds the clean-up's pipe open too. So the clean-up
-        waits for it, and finds whatever it has made.
-        """
-        process = await asyncio.create_subprocess_exec(
-            "docker",
-            *arguments,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=[] if may_be_cut_short else [self._keep_open],
-            start_new_session=True,  # Ctrl-C is for this process, which then stops in order
-        )
-        try:
-            output, errors = await process.communicate()
-        except asyncio.CancelledError:
-            if may_be_cut_short:
+
+class _ContainerChild(Child):
+    def __init__(
+        self, channel: Channel, job: Job, name: str, network: str, attached: Mapping[str, Process]
+    ) -> None:
+        super().__init__(channel, job)
+        self.signalled = name  # or its companion
+        self._name, self._network, self._attached = name, network, attached
+        self._connected = True
+
+    async def signal(self, number: signal.Signals) -> None:
+        # A signal would reach only the container's first process, and pausing stops them all.
+        pausing = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}
+        command = pausing.get(number, ["kill", f"--signal={number.name}"])
+        # It fails if the container has exited, or is already paused or running as asked.
+        with suppress(RunError):
+            await _docker(*command, self.signalled)
+
+    async def exit_code(self) -> int:
+        return await self._attached[self.signalled].wait()
+
+    async def set_network(self, *, connected: bool) -> None:
+        if connected != self._connected and not self.gone:
+            self._connected = connected
+            command = "connect" if connected else "disconnect"
+            await _docker("network", command, self._network, self._name)
+
+
+async def _build(folder: Path) -> str:
+    """The image's id. It has no tag, and so is kept only as Docker's build cache."""
+    output = await _docker("build", "--quiet", "--force-rm", "--", str(folder.absolute()))
+    return output.split()[-1]
+
+
+async def _docker(*arguments: str, holding: Sequence[int] = ()) -> str:
+    """The command's output. If it is `holding` files open, cancelling waits for it to finish."""
+    process = await asyncio.create_subprocess_exec(
+        "docker",
+        *arguments,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        pass_fds=holding,
+        start_new_session=True,  # Ctrl-C is for this process, which then stops in order
+    )
+    try:
+        output, errors = await process.communicate()
+    except asyncio.CancelledError:
+        if not holding:
+            with suppress(ProcessLookupError):
                 process.terminate()
-            await process.wait()
-            raise
-        if process.returncode:
-            lines = errors.decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
-            raise RunError("\n".join([f"`docker {arguments[0]}` failed:", *lines]))
-        return output.decode().strip()
+        await process.wait()
+        raise
+    if process.returncode:
+        lines = errors.decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
+        raise RunError("\n".join([f"`docker {arguments[0]}` failed:", *lines]))
+    return output.decode().strip()
 
 
 def _options_to_share(folder: Path) -> list[str]:
