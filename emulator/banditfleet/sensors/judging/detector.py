@@ -102,13 +102,18 @@ class Detector:
         doubt, doubted_from = self._doubt(block, doubted, judged[:, doubted])
         # Only a sensor that keeps straying from the median can be outvoted. Leaving the
         # others' stakes at 0 saves nearly all of the N² pairs, and can only lower a stake.
-        watched = doubted[(doubt.max(axis=0) >= _CHECK) | (doubt[-1] > 0)]
-        stakes = {sensor: self._stakes_against(block, sensor) for sensor in watched.tolist()}
+        firsts = np.r_[0, checks[:-1] + 1]  # the first step that each check covers
+        watched = (np.maximum.reduceat(doubt, firsts) >= _CHECK) | (doubt[checks] > 0)
+        stakes = {
+            sensor: self._stakes_against(block, sensor, at_checks)
+            for sensor, at_checks in zip(doubted.tolist(), watched.T, strict=True)
+            if at_checks.any()
+        }
         outvoted = np.zeros_like(voters)
         for sensor, stake in stakes.items():
             against = (stake >= self._threshold).any(axis=1) & voters
             outvoted[:, sensor] = 2 * against.sum(axis=1) > size[:, 0]
-        frozen = np.logical_or.reduceat(self._survey.frozen[block], np.r_[0, checks[:-1] + 1])
+        frozen = np.logical_or.reduceat(self._survey.frozen[block], firsts)
         opened = voters & (size >= MIN_SENSORS) & (outvoted | frozen)
 
         faulty = np.flatnonzero(self.faulty)
@@ -182,8 +187,11 @@ class Detector:
         steps = np.arange(block.start, block.stop)[:, None]
         return doubt, _latest(left_zero, steps, self._counters.doubted_from[sensors])
 
-    def _stakes_against(self, block: slice, sensor: int) -> Floats:
-        """After each check, the stakes that it is below each peer, and that it is above."""
+    def _stakes_against(self, block: slice, sensor: int, watched: Flags) -> Floats:
+        """After each check, the stakes that it is below each peer, and that it is above.
+
+        They fall to 0 at each check at which it is not `watched`.
+        """
         readings, margin = self._values[block], self.margin[block, None]
         excess = readings - readings[:, sensor, None]
         paired = ~np.isnan(excess + margin) & ~self.faulty
@@ -191,6 +199,7 @@ class Detector:
         for side, won in enumerate([excess > margin, -excess > margin]):
             np.copyto(factors[: len(excess), side], precise_factor(won), where=paired)
         stakes: Floats = factors.reshape(-1, _CHECK, *factors.shape[1:]).prod(axis=1)
+        stakes[~watched] = 0.0
         stake, cap = self._stakes.get(sensor, 0.0), stake_cap(self._threshold)
         for u, gain in enumerate(stakes, block.start // _CHECK + 1):
             stake = np.minimum((stake + nth_deposit(u)) * gain, cap, out=gain)

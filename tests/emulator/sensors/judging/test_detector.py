@@ -19,13 +19,8 @@ def detected(values):
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)
-@given(st.lists(FAULTS, max_size=6), st.just(0))
-@example([], 0.2)
-@example([(3, 400, 300, 0)], 0.2)
-@example([(0, 368, 72, -9), (1, 315, 64, -9)], 0.2).xfail(
-    reason="Which sensors get stakes is chosen block by block. With gaps, that can move a verdict.",
-    raises=AssertionError,
-)
+@given(st.lists(FAULTS, max_size=6), st.sampled_from([0, 0.2]))
+@example([(0, 368, 72, -9), (1, 315, 64, -9)], 0.2)
 def test_it_finds_what_it_would_one_check_at_a_time(faults, gaps):
     values = sound(steps=701).iloc[:, 1:].to_numpy().copy()
     for sensor, start, length, offset in faults:
