@@ -68,10 +68,12 @@ nav:
       - reference/python.md
       - reference/scenarios.md
       - reference/noise.md
+      - reference/own-code.md
       - reference/faults.md
       - reference/rules.md
       - reference/covert.md
       - reference/runs.md
+      - reference/sweeps.md
       - reference/operating.md
       - reference/logs.md
       - reference/brokers.md
@@ -80,9 +82,12 @@ nav:
       - internals/architecture.md
       - internals/contributing.md
       - Mechanisms:
+          - internals/processes.md
           - internals/delivery.md
+          - internals/record.md
           - internals/comparisons.md
           - internals/covert.md
+          - internals/judging.md
       - Measurements:
           - internals/results.md
           - internals/performance.md
