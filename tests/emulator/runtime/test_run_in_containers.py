@@ -100,3 +100,10 @@ def test_nothing_is_left_behind_however_the_run_ends(number, code, image, tmp_pa
             wait_until(lambda: not left_behind(label))
         assert not left_behind(label)
     assert banditfleet.load(tmp_path / "out").summary.rounds == 1
+
+
+def test_a_device_that_exits_is_reported_with_its_code_and_last_line(image, tmp_path):
+    command = ["sh", "-c", "echo no radio; exit 3"]
+    scenario = small(h=1, machines=[{"id": "porch", "image": image, "command": command}])
+    with pytest.raises(banditfleet.RunError, match=r'porch exited with code 3.*"no radio"'):
+        banditfleet.run(scenario, out=tmp_path / "out", compose=True)
