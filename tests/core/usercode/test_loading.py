@@ -1,5 +1,7 @@
+import importlib
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import pytest
@@ -140,3 +142,54 @@ def test_a_scenario_cannot_import_what_another_has_beside_it(tmp_path):
 def test_an_installed_package_is_not_shadowed(tmp_path):
     files = {"mine.py": "import numpy\nclass Mine: made = numpy", "numpy.py": ""}
     assert load_class("mine:Mine", tmp_path, files).made is sys.modules["numpy"]
+
+
+LATE = "class Mine:\n    def get(self):\n        import late\n        return late.NUMBER"
+
+
+def test_an_import_in_a_method_sees_no_edit_and_no_module_of_the_callers(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "late", pytest)
+    modules = read("mine:Mine", tmp_path, {"mine.py": LATE, "late.py": "NUMBER = 7"})
+    (tmp_path / "late.py").write_text("NUMBER = 8")
+    with modules.importable():
+        assert modules.load_class("mine:Mine")().get() == 7
+    assert sys.modules["late"] is pytest
+
+
+def test_threads_that_play_two_scenarios_each_import_their_own(tmp_path):
+    def play(number):
+        files = {"mine.py": LATE, "late.py": f"NUMBER = {number}"}
+        modules = read("mine:Mine", tmp_path / str(number), files)
+        with modules.importable():
+            return [modules.load_class("mine:Mine")().get() for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(play, range(8))) == [[number] * 20 for number in range(8)]
+
+
+def test_each_class_comes_with_its_own_copy_of_what_it_imports(tmp_path):
+    files = {"mine.py": "import box\nclass Mine: things = box.THINGS", "box.py": "THINGS = []"}
+    modules = read("mine:Mine", tmp_path, files)
+    modules.load_class("mine:Mine").things.append(1)
+    assert modules.load_class("mine:Mine").things == []
+
+
+def test_importing_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    load_class("mine:Mine", tmp_path, {"mine.py": "class Mine: pass"})
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.py"]
+
+
+def test_a_notebook_can_reload_a_module_that_it_has_edited(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    load_class("reloaded:Mine", tmp_path, {"reloaded.py": "class Mine: number = 7"})
+    (tmp_path / "reloaded.py").write_text("class Mine: number = 8")
+    assert importlib.reload(importlib.import_module("reloaded")).Mine.number == 8
+
+
+def test_files_of_one_name_in_two_folders_stay_apart(tmp_path):
+    modules = read("a/x.py", tmp_path, {"a/x.py": "N = 1", "b/x.py": "N = 2"})
+    modules.read("b/x.py")
+    loaded = [modules.load_file(name, lambda _, module: module) for name in ("a/x.py", "b/x.py")]
+    assert [module.N for module in loaded] == [1, 2]

@@ -9,9 +9,10 @@ import pytest
 from distributed import Client
 
 from banditfleet import InputError, RunError, read_sweep, simulate
+from banditfleet.scenario.loading import load
 from banditfleet.simulation import workers as workers_module
 from tests.support.brokers import free_port
-from tests.support.commands import small, wait_until
+from tests.support.commands import small, wait_until, write
 
 COVERT = {"task": "covert", "seed": 3, "arms": [1, 0], "warden": [0.3, 1], "eta": 0.1, "delta": 0.1}
 
@@ -107,3 +108,14 @@ def test_without_dask_the_message_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(InputError, match=r"banditfleet\[dask\]"):
         simulate(small(), scheduler="tcp://127.0.0.1:1")
+
+
+def test_a_worker_plays_each_scenario_with_the_modules_that_came_with_it(cluster, tmp_path):
+    cluster.add_workers(1)
+    source = "class Mine:\n  def command(self, history):\n    import arm\n    return arm.ARM"
+    for arm in 1, 2:
+        (tmp_path / "mine.py").write_text(source)
+        (tmp_path / "arm.py").write_text(f"ARM = {arm}")
+        plan = load(write(tmp_path, small(rounds=9, policy={"name": "mine:Mine"})))
+        (tmp_path / "arm.py").write_text("ARM = 0")  # in the worker's own working folder
+        assert simulate(plan, scheduler=cluster.address).runs[0].best_arm == str(arm)

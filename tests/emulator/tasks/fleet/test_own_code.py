@@ -271,6 +271,7 @@ def test_an_edit_reaches_no_run_that_has_begun(tmp_path):
     (tmp_path / "mine.py").write_text(source.format(2))
     assert banditfleet.run(plan, out=tmp_path / "run").summary.best_arm == "1"
     assert banditfleet.simulate(plan).runs[0].best_arm == "1"
+    assert banditfleet.simulate(plan, vary={"h": [1]}).runs[0].best_arm == "1"
     assert (tmp_path / "run/mine.py").read_text() == source.format(1)
 
 

@@ -8,11 +8,11 @@ run, twice, and the results must agree. A fault that no dry run reaches is not f
 
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -40,20 +40,18 @@ _KEEP = "Keep state in self in a class, and in turn.memory in a file"
 _passed: set[tuple[object, ...]] = set()  # so that a sweep tries the same code out only once
 
 
-@dataclass
-class _DryRun:
-    """What one piece of code did."""
-
-    results: list[object] = field(default_factory=list)  # an error ends them
-    generators: set[str] = field(default_factory=set)  # the global ones that it used
-    changed: list[str] = field(default_factory=list)  # globals and class attributes
-
-
 class _Code(NamedTuple):
     role: str  # "policy", "attack" or "rule"
     name: str
     options: Mapping[str, Any]
-    play: Callable[[bool], _DryRun]  # one dry run on fresh objects, with restarts or without
+    # One dry run, with restarts or without. It yields once it is set up, and then its results.
+    play: Callable[[bool], Iterator[object]]
+
+
+class _DryRun(NamedTuple):
+    results: list[object]
+    generators: list[str]  # the global ones that it used
+    changed: list[str]  # globals, class attributes and default arguments
 
 
 def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
@@ -66,7 +64,7 @@ def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
                 _check_imports(code.name, modules)
                 if not code.name.endswith(".py"):
                     _check_creation(code, modules, arms)
-                _check_dry_runs(code)
+                _check_dry_runs(code, modules)
                 _passed.add(key)
 
 
@@ -76,21 +74,21 @@ def _own_code(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> Iterat
         plain = BanditSettings(bandit.rewards, modules=bandit.modules)
         if policy := bandit.custom_policy:
             alone = replace(plain, custom_policy=policy)
-            play = partial(_play_machine, policy.name, alone, agent)
+            play = partial(_play_machine, alone, agent)
             yield _Code("policy", policy.name, policy.options, play)
         for _, noise in bandit.noises:
             if noise.attack and noise.is_custom:
                 always = noise.model_copy(update={"after": 0, "budget": None})
                 alone = replace(plain, noises=((0, always),))
-                play = partial(_play_machine, noise.attack, alone, agent)
+                play = partial(_play_machine, alone, agent)
                 yield _Code("attack", noise.attack, noise.options or {}, play)
     for name in agent.exclusion.extra_rules:
         yield _Code("rule", name, {}, partial(_play_rule, name, agent))
 
 
 def _check_imports(name: str, modules: UserModules) -> None:
-    first, second = (_shared_data(modules.import_afresh(name)) for _ in range(2))
-    if differing := _differences(first, second):
+    first, second = modules.import_afresh(name), modules.import_afresh(name)
+    if first != second and (differing := _differences(_shared_data(first), _shared_data(second))):
         raise InputError(
             f"{name} gives {differing[0]} another value each time it is imported, so a seed would "
             f"not fix the run. {_DRAW}"
@@ -115,65 +113,84 @@ def _check_creation(code: _Code, modules: UserModules, arms: int) -> None:
                 break
 
 
-def _check_dry_runs(code: _Code) -> None:
-    name, play = code.name, code.play
-    unbroken, restarted = play(False), play(True)
-    # Both must have moved a generator, since another thread may happen to use it during one.
-    if used := unbroken.generators & restarted.generators:
-        raise InputError(f"{name} draws from {min(used)}, which no seed fixes. {_DRAW}")
-    if unbroken.changed:
+def _check_dry_runs(code: _Code, modules: UserModules) -> None:
+    first = _dry_run(code, modules)
+    # Another thread may happen to use a generator during one dry run, so it takes two.
+    if first.generators and _dry_run(code, modules).generators:
         raise InputError(
-            f"{name} changes {unbroken.changed[0]}, which a restart would lose and which machines "
-            f"could share. {_KEEP}"
+            f"{code.name} draws from {first.generators[0]}, which no seed fixes. {_DRAW}"
         )
-    if unbroken.results == restarted.results:
+    if first.changed:
+        raise InputError(
+            f"{code.name} changes {first.changed[0]}, which a restart would lose and which "
+            f"machines could share. {_KEEP}"
+        )
+    if first.results == _until_error(code.play(True)):
         return
-    if unbroken.results == play(False).results:
-        raise InputError(f"{name} plays differently after its machine restarts. {_KEEP}")
+    if first.results == _until_error(code.play(False)):
+        raise InputError(f"{code.name} plays differently after its machine restarts. {_KEEP}")
     raise InputError(
-        f"{name} gave two results for one seed. It may draw from a generator of its own, read the "
-        f"clock, or keep state outside its object. {_DRAW}"
+        f"{code.name} gave two results for one seed. It may draw from a generator of its own, "
+        f"read the clock, or keep state outside its object. {_DRAW}"
     )
 
 
+def _dry_run(code: _Code, modules: UserModules) -> _DryRun:
+    """Without restarts. Setting up is not watched, since a module may seed a global generator."""
+    steps = code.play(False)
+    results, watched = _until_error(islice(steps, 1)), modules.in_use(code.name)
+    generators, data = _global_generators(), _shared_data(watched)
+    results += _until_error(steps)
+    used = _differences(generators, _global_generators())
+    return _DryRun(results, used, _differences(data, _shared_data(watched)))
+
+
+def _until_error(steps: Iterator[object]) -> list[object]:
+    """An error is only a result here. The real run reports it, if it meets it too."""
+    results = []
+    try:
+        for step in steps:
+            results.append(step)
+    except (RunError, MessageError) as error:
+        results.append(str(error))
+    return results
+
+
 def _play_machine(
-    name: str, settings: BanditSettings, agent: AgentSettings, restarts: bool
-) -> _DryRun:
+    settings: BanditSettings, agent: AgentSettings, restarts: bool
+) -> Iterator[object]:
     """Play the agent's part for one machine. With `restarts`, a new one answers each request."""
-    arms, run = len(agent.arms), _DryRun()
-    if own := settings.custom_policy:  # a copy works its `exploration` and `memory` out again
+    if own := settings.custom_policy:  # a copy calls the file's `exploration` and `memory` again
         settings = replace(settings, custom_policy=replace(own))
-    policy = Policy(name="custom" if own else "ct-ucb", exploration=2.0)
+    arms, policy = len(agent.arms), Policy(name="custom" if own else "ct-ucb", exploration=2.0)
     hello = Hello(run="dry", arms=arms, rounds=agent.rounds, policy=policy, seed="1")
+    bandit = EmulatedBandit(settings)
+    bandit.join(hello)
+    yield None
     rounds = _some_rounds(agent.rounds, _PULLS + arms)
     cuts = [0, *(pulls for pulls in _RESTARTS_AFTER if pulls < len(rounds)), len(rounds)]
     counts, sums, memo = [0] * arms, [0.0] * arms, None
-    try:
-        for start, end in pairwise(cuts):
-            if restarts or start == 0:
-                bandit = EmulatedBandit(settings)
-                bandit.join(hello)
-            request = Request(
-                run=hello.run,
-                session=0,
-                number=1,
-                rounds=rounds[start:end],
-                counts=counts,
-                sums=sums,
-                pulls=start,
-                memo=memo,
-            )
-            with _watching(run, settings.modules.in_use(name), data=not restarts):
-                reply = bandit.play(request)
-            run.results.append((reply.commands, reply.pulled, reply.rewards))
-            memo = reply.memo
-            for command, reward in zip(reply.commands, reply.rewards, strict=True):
-                if reward is not None:
-                    counts[command] += 1
-                    sums[command] += reward
-    except (RunError, MessageError) as error:  # if the real run meets it too, that reports it
-        run.results.append(str(error))
-    return run
+    for start, end in pairwise(cuts):
+        if restarts and start:
+            bandit = EmulatedBandit(settings)
+            bandit.join(hello)
+        request = Request(
+            run=hello.run,
+            session=0,
+            number=1,
+            rounds=rounds[start:end],
+            counts=counts,
+            sums=sums,
+            pulls=start,
+            memo=memo,
+        )
+        reply = bandit.play(request)
+        yield reply.commands, reply.pulled, reply.rewards
+        memo = reply.memo
+        for command, reward in zip(reply.commands, reply.rewards, strict=True):
+            if reward is not None:
+                counts[command] += 1
+                sums[command] += reward
 
 
 def _some_rounds(rounds: int, pulls: int) -> list[int]:
@@ -185,34 +202,18 @@ def _some_rounds(rounds: int, pulls: int) -> list[int]:
     return [*range(1, early + 1), *late.tolist()]
 
 
-def _play_rule(name: str, agent: AgentSettings, restarts: bool) -> _DryRun:
+def _play_rule(name: str, agent: AgentSettings, restarts: bool) -> Iterator[object]:
     """Ask a rule about a few machines with ever longer records. A rule has nothing to restart."""
-    machines, run = agent.machines[:_RULE_MACHINES], _DryRun()
+    machines = agent.machines[:_RULE_MACHINES]
     exclusion = replace(agent.exclusion, extra_rules=[name], honest=1)
     small = replace(agent, machines=machines, h=1, exclusion=exclusion, policies={})
     state = new_state(small, new_evidence(small), new_roster(len(machines)))
     [rule], means = user_rules(small), np.linspace(0, 1, len(machines))[:, np.newaxis]
-    try:
-        with _watching(run, agent.modules.in_use(name), data=not restarts):
-            for pulls in np.geomspace(1, agent.rounds, _PULLS // _RULE_MACHINES, dtype=int):
-                state.evidence.counts[:] = state.evidence.record_counts[:] = pulls
-                state.evidence.sums[:] = state.evidence.record_sums[:] = pulls * means
-                run.results += (rule.plain["holds"](state, n) for n in range(len(machines)))
-    except RunError as error:
-        run.results.append(str(error))
-    return run
-
-
-@contextmanager
-def _watching(run: _DryRun, modules: Sequence[ModuleType], *, data: bool) -> Iterator[None]:
-    """Note in `run` which global generators are used, and with `data`, what the modules change."""
-    watched = modules if data else []
-    generators, shared = _global_generators(), _shared_data(watched)
-    try:
-        yield
-    finally:
-        run.generators.update(_differences(generators, _global_generators()))
-        run.changed += _differences(shared, _shared_data(watched))
+    yield None
+    for pulls in np.geomspace(1, agent.rounds, _PULLS // len(machines), dtype=int):
+        state.evidence.counts[:] = state.evidence.record_counts[:] = pulls
+        state.evidence.sums[:] = state.evidence.record_sums[:] = pulls * means
+        yield [rule.plain["holds"](state, machine) for machine in range(len(machines))]
 
 
 def _global_generators() -> dict[str, bytes]:
