@@ -311,12 +311,7 @@ def _explaining_errors(name: str, folder: Path) -> Iterator[None]:
 
 @lru_cache(256)  # each machine of each simulated run imports its class afresh
 def _compile(source: bytes, file: str) -> CodeType:
-    tree = ast.parse(source, file)
-    for node in ast.walk(tree):
-        match node:  # to Numba, 2 ** -1 is 0. To Python, it is the same as 2 ** -1.0.
-            case ast.BinOp(_, ast.Pow(), ast.UnaryOp(ast.USub(), ast.Constant(int(n)) as power)):
-                power.value = float(n)
-    return compile(tree, file, "exec")
+    return compile(source, file, "exec")
 
 
 @lru_cache(256)
