@@ -126,7 +126,8 @@ class UserModules:
         if _spare_name(path) in self.paths:
             module_name = _spare_name(path)
         with self.importable(), _explaining_errors(name, self.folder):
-            _finder.forget()
+            if module_name in self.paths:
+                _finder.forget()
             module = importlib.import_module(module_name)
             others = map(sys.modules.get, self.paths)
             return [module, *(each for each in others if each and each is not module)]
@@ -138,6 +139,11 @@ class UserModules:
         They stay importable afterwards, for an import inside one of their functions, until another
         scenario's take their place. Modules that the caller had imported itself are put back.
         """
+        if not self.paths:
+            with _lock:  # only briefly: a notebook's class that hangs must not block the next sweep
+                _finder.serve(self)
+            yield
+            return
         with _lock:
             _finder.serve(self)
             clashing = [n for n in self.paths if n in sys.modules and not _is_frozen_copy(n)]
