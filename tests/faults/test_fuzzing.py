@@ -15,6 +15,7 @@ from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet.tasks.fleet.verify.invariants import check_run
 from banditfleet_agent.coordinator import hello
+from banditfleet_agent.events import Convicted
 from banditfleet_core.protocol.messages import (
     Announcement,
     Confirmation,
@@ -240,7 +241,7 @@ def test_well_formed_lies_get_a_sound_record_and_no_honest_machine_convicted(dat
     assert set(check_run(history).violations) <= {"emulated pulls can be replayed"}
     if rules == "calibrated":
         assert history.summary.outcome == "completed"
-        assert {event.machine for event in history.verdicts} <= {"evil"}
+        assert {e.machine for e in history.events if isinstance(e, Convicted)} <= {"evil"}
 
 
 def test_a_machine_that_returns_only_to_miss_its_deadline_sits_out_ever_longer():

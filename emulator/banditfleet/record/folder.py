@@ -65,9 +65,9 @@ def new_folder(parent: Path = Path("runs")) -> Path:
     name = time.strftime("%Y-%m-%d-%H%M%S")
     with writing(parent):
         parent.mkdir(parents=True, exist_ok=True)
-        for copy in count(1):
+        for attempt in count(1):
             with suppress(FileExistsError):
-                folder = parent / (name if copy == 1 else f"{name}-{copy}")
+                folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
                 folder.mkdir()
                 break
     return folder
@@ -129,6 +129,7 @@ def copy(source: Path, target: Path) -> None:
             raise InputError(f"{target} is inside {record.folder}. Name a folder outside it.")
         # A copy of a damaged record would pass for a good backup.
         check_rows(record.database)
+        record.database.check_pages()
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(".part", ".banditfleet-", target.parent) as drafts:
@@ -157,7 +158,7 @@ def _copy_files(record: Record, draft: Path) -> None:
 
 
 def _copy_tree(source: Path, target: Path) -> None:
-    """All but the database's files and half-written drafts. The copy is its owner's to write."""
+    """Copy all but the database's files and any drafts. Read-only files become writable."""
     target.mkdir(source.stat().st_mode | stat.S_IRWXU)
     for path in source.iterdir():
         if path.name == DATABASE_FILE or path.match(f"{DATABASE_FILE}-*") or path.match(".*.part"):

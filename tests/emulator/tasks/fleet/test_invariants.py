@@ -6,7 +6,7 @@ import pytest
 
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.verify.invariants import check_run
-from banditfleet_agent.events import Excluded, ScenarioChanged, Suspected, read_event
+from banditfleet_agent.events import Convicted, Excluded, ScenarioChanged, Suspected, read_event
 from banditfleet_agent.journal import MachineBatch
 from tests.support.chaos import Weather, World
 from tests.support.commands import eventful, small
@@ -279,7 +279,7 @@ def test_a_wrong_count_of_failed_reads_is_caught(eventful_history):
 def test_a_history_that_stops_early_is_sound_so_far(history):
     batches = list(history.batches())[:8]
     events = [event for event in history.events if event.round < 256]
-    events += [event for event in history.verdicts if event.round == 256]
+    events += [e for e in history.events if isinstance(e, Convicted) and e.round == 256]
     verification = check_run(
         replace(history, batches=batches.__iter__, events=events, summary=None)
     )

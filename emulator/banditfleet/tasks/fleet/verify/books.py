@@ -44,10 +44,6 @@ class RecordedRun:
     last_round: int = 0  # a long run is worth compiling the rules for
     snapshot: Saved | None = None
 
-    @property
-    def verdicts(self) -> list[Event]:
-        return [event for event in self.events if isinstance(event, Convicted)]
-
 
 class Reported:
     """One machine's totals, and its record: the counts and sums that its policy chooses by."""
