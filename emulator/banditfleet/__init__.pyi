@@ -20,6 +20,6 @@ from .simulation.api import simulate as simulate
 from .simulation.folder import read_sweep as read_sweep
 from .simulation.result import Sweep as Sweep
 from .tasks.fleet.summary import Summary as Summary
+from .testing import Fleet as Fleet
+from .testing import PremiseWarning as PremiseWarning
 from .testing import StartFleet as StartFleet
-from .testing.fleet import Fleet as Fleet
-from .testing.fleet import PremiseWarning as PremiseWarning

@@ -1,7 +1,6 @@
 """Faults: the table of verbs, and the validator that scenarios and the pytest fixture share.
 
-A new verb is a row in `VERBS`, a case in `Supervisor.apply` or `apply_to_link`, and a method of the
-fixture's `Fleet`.
+A new verb is a row in `VERBS`, and its action in `runtime/faults.py`.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set

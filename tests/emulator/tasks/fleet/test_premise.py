@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from banditfleet import run, simulate, verify
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.loading import load
-from banditfleet.testing.fleet import PremiseWarning
+from banditfleet.testing import PremiseWarning
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.comparison.peers import seat_peers
 from banditfleet_agent.comparison.state import new_state

@@ -1,8 +1,9 @@
-"""A running fleet, as a test drives it."""
+"""The `start_fleet` fixture's value, and the running fleet that a test drives."""
 
 import asyncio
 import functools
 import inspect
+import shlex
 import signal
 import threading
 import warnings
@@ -24,6 +25,7 @@ from banditfleet.runtime.supervisor import RunOverError
 from banditfleet.scenario import faults
 from banditfleet.scenario.errors import explain
 from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.loading import Source, load
 from banditfleet.tasks.fleet.timeline import timelines
 from banditfleet_agent.agent import RULE_SETS
 from banditfleet_agent.events import Event, Excluded, Injected
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-REPLAY_FILE = "replay.toml"
+_REPLAY_FILE = "replay.toml"
 
 _POLL_S = 0.01
 _FAULT_KEYS = [each.name for each in fields(Fault) if each.name not in ("at", "do", "target")]
@@ -339,12 +341,12 @@ class Fleet:
         await launch.advance(last)
 
     def _write_replay(self, fault: Fault) -> None:
-        """Add the fault to `REPLAY_FILE`: the scenario, with the test's faults after its own."""
+        """Add the fault to `_REPLAY_FILE`: the scenario, with the test's faults after its own."""
         self._applied.append(fault)
         plan = self.plan
         tables = [*plan.resolved.get("faults", ()), *map(faults.as_table, self._applied)]
         replay = replace(plan, resolved={**plan.resolved, "faults": tables})
-        replay.save(self._launch.folder, name=REPLAY_FILE)
+        replay.save(self._launch.folder, name=_REPLAY_FILE)
 
     def _last_opened(self) -> int:
         """The last round of the batch whose requests the agent has sent."""
@@ -425,6 +427,76 @@ class Fleet:
     def _check_unfinished(self, verb: str) -> None:
         if not self._running:
             raise InputError(f"Cannot {verb}: the run ended at round {self.round:,}.")
+
+
+class StartFleet:
+    """Starts any number of fleets for one test, and stops them all at its end."""
+
+    def __init__(self, folder: Path, seed: int | None) -> None:
+        self.fleets: list[Fleet] = []
+        self._folder, self._seed = folder, seed
+        self._loop_thread = LoopThread()
+
+    def __call__(
+        self,
+        scenario: Source = None,
+        *,
+        broker: str = "embedded",
+        out: str | Path | None = None,
+        listen: str | None = None,
+        no_tls: bool = False,
+        compose: bool = False,
+        **keys: Any,
+    ) -> Coroutine[Any, Any, Fleet]:
+        """A fleet that holds before its first round. The named options are those of `run`.
+
+        `keys` change the scenario's keys or, without one, are the scenario. `machines=4` is short
+        for four honest machines, node-1 to node-4.
+        """
+        if isinstance(count := keys.get("machines"), int):
+            keys["machines"] = [{"id": "node", "count": count}]
+        plan = load(keys) if scenario is None and keys else load(scenario, overrides=keys)
+        if plan.task_name != "fleet":
+            raise InputError(
+                "A covert run has no faults to inject. Test it with banditfleet.run_async."
+            )
+        if self._seed is not None and not plan.seed_given:
+            plan = plan.with_seed(self._seed)
+        folder = self._folder / str(len(self.fleets) + 1) if out is None else Path(out)
+        launch = Launch(
+            plan,
+            broker=broker,
+            out=folder,
+            listen=listen,
+            no_tls=no_tls,
+            compose=compose,
+            by_hand=True,
+        )
+        self.fleets.append(fleet := Fleet(launch, folder, self._loop_thread))
+        return self._loop_thread.call("start_fleet", fleet._start)
+
+    def describe(self) -> str:
+        """For a failed test: where each run's folder is, and how to repeat the run."""
+        lines = []
+        for fleet in self.fleets:
+            again = "" if fleet.plan.seed_given else f" (repeat with --fleet-seed={fleet.seed})"
+            lines += [f"seed: {fleet.seed}{again}", f"run folder: {fleet.folder}"]
+            if fleet._applied:
+                command = shlex.join(["banditfleet", "run", str(fleet.folder / _REPLAY_FILE)])
+                lines.append(f"replay: {command}")
+        return "\n".join(lines)
+
+    def close(self) -> list[str]:
+        """Stop every fleet, and return the problems that the test has not seen."""
+        try:
+            problems = self._loop_thread.wait_for(self._close_fleets)
+        finally:
+            forgotten = self._loop_thread.close()
+        return [f"{name}() did nothing. Put `await` before it." for name in forgotten] + problems
+
+    async def _close_fleets(self) -> list[str]:
+        closed = await asyncio.gather(*(f._close() for f in self.fleets), return_exceptions=True)
+        return [str(problem) for problem in closed if problem]
 
 
 def _method_name(do: str) -> str:
