@@ -2,20 +2,23 @@
 
 This is paho's interface for external event loops. The loop watches the socket, and calls the
 client's `loop_read`, `loop_write` and `loop_misc`, which call the `_on_` methods here.
+Only `_FastClient` uses private names of paho.
 """
 
 import asyncio
+import io
 import os
 import secrets
-import select
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.reasoncodes import ReasonCode
 
+from banditfleet_core.mqtt import packets
 from banditfleet_core.mqtt.endpoint import Endpoint, tls_context
 from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.protocol.topics import ROOT, is_retained
@@ -32,8 +35,8 @@ SAMPLE_EVERY = 31
 MAX_DROPS = 1_000
 """Paho keeps each message that the broker drops. Ending the connection at this many frees them."""
 
-_MAX_QUEUED = 3 * MAX_MACHINES  # messages that wait for room in the socket, or for a PUBACK
-_READS_IN_A_TURN = 64  # of the event loop, so that a flood cannot hold the loop up
+_MAX_QUEUED = 3 * MAX_MACHINES  # packets that wait for room in the socket, or for a PUBACK
+_WRITE_BYTES = 16 * 1024  # small messages leave together, up to about this much
 _TOPICS_IN_A_PACKET = 250
 
 
@@ -47,6 +50,50 @@ class DeniedError(ConnectionError):
 
 class HungUpError(ConnectionError):
     """The other end accepted the connection, and closed it without an answer."""
+
+
+class _FastClient(Client):
+    """A paho client that skips paho's own work on a message at QoS 0, as nearly all of them are.
+
+    Paho makes several objects and locks for each. With that work, a run takes 1.2 to 1.3 times
+    the CPU time. Skipping it needs three private names, so paho's minor version is pinned:
+    `_out_packet`, `_packet_read` and `_sock_recv`.
+    """
+
+    def __init__(self, deliver: Callable[[str, bytes], None], **options: Any) -> None:
+        super().__init__(CallbackAPIVersion.VERSION2, **options)
+        self._deliver = deliver
+        self._incoming = packets.Packets()
+        self._packet_for_paho = io.BytesIO()
+
+    def write_packets(self, data: bytearray) -> None:
+        """Through paho's queue, which keeps the order and holds what the socket has no room for."""
+        if data and len(self._out_packet) < _MAX_QUEUED:
+            entry: Any = {"command": 0, "packet": data, "pos": 0, "to_process": len(data)}
+            self._out_packet.append(entry)
+            self.loop_write()
+
+    def _packet_read(self) -> MQTTErrorCode:
+        """Read all that has come. Deliver the plain messages, and let paho read the rest."""
+        try:
+            data = super()._sock_recv(packets.CHUNK_BYTES)
+        except BlockingIOError:
+            return MQTTErrorCode.MQTT_ERR_AGAIN
+        if not data:
+            return MQTTErrorCode.MQTT_ERR_CONN_LOST
+        self._incoming.feed(data)
+        while packet := self._incoming.take():
+            if packet[0] == packets.PUBLISH:  # at QoS 0, and not retained
+                topic, _, payload = packets.parse_publish(*packet)
+                self._deliver(topic, payload)
+            else:
+                self._packet_for_paho = io.BytesIO(packets.frame(*packet))
+                if (code := super()._packet_read()) > 0:
+                    return code
+        return MQTTErrorCode.MQTT_ERR_AGAIN
+
+    def _sock_recv(self, bufsize: int) -> bytes:
+        return self._packet_for_paho.read(bufsize)
 
 
 class Connection:
@@ -75,9 +122,9 @@ class Connection:
         self._granted: list[ReasonCode] = []  # for each topic of the last subscription
         self._has_qos_1 = True
         self._unacknowledged: dict[int, None] = {}  # packet ids, oldest first
-        self._posts = self._drops = self._queued = 0
-        self._client = client = Client(
-            CallbackAPIVersion.VERSION2,
+        self._posts = self._drops = 0
+        self._client = client = _FastClient(
+            deliver,
             # Never the machine's id, or two devices given one id would evict each other for ever.
             client_id=endpoint.client_id.replace("*", secrets.token_hex(10)),
             transport="websockets" if endpoint.websocket_path else "tcp",
@@ -130,19 +177,22 @@ class Connection:
 
     def post_all(self, messages: Iterable[tuple[str, bytes]], *, watched: bool = False) -> None:
         """Send them, or queue them while the socket is full. If `watched`, all go at QoS 1."""
-        client = self._client
+        data = bytearray()
         for topic, payload in messages:
-            self._queued = self._queued + 1 if client.want_write() else 0
-            if self._queued > _MAX_QUEUED:  # paho sets no limit at QoS 0
-                break
             self._posts += 1
-            if self._has_qos_1 and (watched or self._drops or self._posts % SAMPLE_EVERY == 0):
-                client.on_publish = self._on_publish
-                sent = client.publish(topic, payload, qos=1, retain=is_retained(topic))
+            at_qos_1 = self._has_qos_1 and (
+                watched or self._drops or self._posts % SAMPLE_EVERY == 0
+            )
+            if at_qos_1 or len(data) + len(payload) > _WRITE_BYTES:
+                self._client.write_packets(data)
+                data = bytearray()
+            if at_qos_1:
+                sent = self._client.publish(topic, payload, qos=1, retain=is_retained(topic))
                 if sent.rc == MQTTErrorCode.MQTT_ERR_SUCCESS:
                     self._unacknowledged[sent.mid] = None
             else:
-                client.publish(topic, payload, qos=0, retain=is_retained(topic))
+                data += packets.publish(topic, payload, retain=is_retained(topic))
+        self._client.write_packets(data)
         self._write_rest_later()
 
     async def lost(self) -> None:
@@ -178,11 +228,10 @@ class Connection:
         client.on_pre_connect = self._on_retry_in_mqtt_3_1
         client.on_subscribe = self._on_subscribe
         client.on_unsubscribe = self._on_unsubscribe
+        client.on_publish = self._on_publish
         client.on_message = self._on_message
         client.on_socket_close = self._on_socket_close
         self._fd = sock.fileno()
-        self._readable = select.poll()
-        self._readable.register(self._fd, select.POLLIN)
         # TLS may hold bytes that it has already taken from the socket, which the loop cannot see.
         self._decrypted: Callable[[], int] = getattr(sock, "pending", lambda: 0)
         self._loop.add_reader(self._fd, self._read)
@@ -204,24 +253,16 @@ class Connection:
             raise self._refusal or HungUpError()
 
     def _read(self) -> None:
-        """Paho reads one packet at a time. Taking many in one turn wakes the caller only once."""
-        for _ in range(_READS_IN_A_TURN):
-            try:
+        try:
+            self._client.loop_read()
+            while self._fd is not None and self._decrypted():
                 self._client.loop_read()
-            except RefusedError as refusal:
-                self._refusal = refusal
-                self.abort()
-            except Exception:  # paho's parser raises many kinds of error at what is not MQTT
-                self.abort()
-            if self._fd is None or not (self._decrypted() or self._readable.poll(0)):
-                break
-        else:
-            self._loop.call_soon(self._read_decrypted)
+        except RefusedError as refusal:
+            self._refusal = refusal
+            self.abort()
+        except Exception:  # the socket has failed, or what came is not MQTT
+            self.abort()
         self._write_rest_later()
-
-    def _read_decrypted(self) -> None:
-        if self._fd is not None and self._decrypted():
-            self._read()
 
     def _write_rest_later(self) -> None:
         """Paho writes at once. If the socket had no room for all of it, wait until it has."""
@@ -275,8 +316,6 @@ class Connection:
             if oldest != id:
                 self._drops += 1
                 self._on_drop()
-        if not self._unacknowledged:
-            client.on_publish = None  # paho calls it at QoS 0 too, which doubles a message's cost
         if self._drops >= MAX_DROPS:
             self.abort()
 

@@ -1,7 +1,8 @@
 """MQTT 3.1.1's framing (section 2.2) and its PUBLISH packet (section 3.3).
 
-For code that stands between a client and its broker, and must see each packet whole: the embedded
-broker's sockets, and the relay that applies a link's faults.
+Nearly all traffic is PUBLISH, and paho and amqtt each spend more on one than a machine spends on
+answering it. So the connection and the embedded broker handle those themselves, and leave all other
+packets to the libraries.
 """
 
 PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = range(0x30, 0x80, 0x10)
