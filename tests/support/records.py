@@ -5,8 +5,8 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 
-from banditfleet.record.checksums import LOGS, MAPS, Seal
 from banditfleet.record.folder import claim
+from banditfleet.record.tables import LOGS, MAPS, Seal
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.hosting import FleetRun
 from banditfleet_agent.coordinator import RunUntil

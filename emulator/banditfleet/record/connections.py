@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
-from banditfleet.record.checksums import MismatchError
+from banditfleet.record.tables import MismatchError
 from banditfleet_core.errors import InputError, RunError
 
 T = TypeVar("T")

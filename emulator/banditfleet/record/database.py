@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from pydantic_core import from_json, to_json
 
 from banditfleet.record import connections, legacy
-from banditfleet.record.checksums import (
+from banditfleet.record.connections import FAILURES, DamagedError
+from banditfleet.record.tables import (
     FORMAT,
     LOGS,
     MAPS,
@@ -26,7 +27,6 @@ from banditfleet.record.checksums import (
     check_chain,
     create_tables,
 )
-from banditfleet.record.connections import FAILURES, DamagedError
 from banditfleet_agent.dispatcher import Health
 from banditfleet_agent.events import Event, RunResumed, read_event
 from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch

@@ -7,9 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
-from banditfleet.record.checksums import PaceRow
 from banditfleet.record.database import Database
 from banditfleet.record.folder import Record, hosting_of
+from banditfleet.record.tables import PaceRow
 from banditfleet.scenario.plans import TRACE_FILE
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import replacing

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from banditfleet.record.checksums import MAPS, MismatchError, Seal, create_tables
 from banditfleet.record.connections import lacks_its_log, side_file
+from banditfleet.record.tables import MAPS, MismatchError, Seal, create_tables
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
 from banditfleet_core.files import replacing

@@ -14,10 +14,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from banditfleet.record.checksums import START, MismatchError, PaceRow, Row, Seal, checksum
 from banditfleet.record.connections import FAILURES, DamagedError, connect, copied_files
 from banditfleet.record.database import Database, decode_batch
 from banditfleet.record.folder import DATABASE_FILE, Record, read, recorded_plan
+from banditfleet.record.tables import START, MismatchError, PaceRow, Row, Seal, checksum
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import SCENARIO_FILE, Plan
 from banditfleet_agent.events import ScenarioChanged

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from banditfleet.record.checksums import LOGS, Row
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
+from banditfleet.record.tables import LOGS, Row
 from banditfleet_agent.events import EVENT_TYPES
 from banditfleet_agent.saving import Saved
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TextIO
 
 from pydantic_core import to_json
 
-from banditfleet.record.checksums import checksum
 from banditfleet.record.folder import SUMMARY_FILE, SWEEP_FILE, locked, writing
+from banditfleet.record.tables import checksum
 from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE, Plan
 from banditfleet.simulation.grid import Grid
 from banditfleet.simulation.result import KeptRun, Sweep, value_text

@@ -10,9 +10,9 @@ import pytest
 import banditfleet
 from banditfleet.display.report import write_report
 from banditfleet.record import folder as folders
-from banditfleet.record.checksums import START
 from banditfleet.record.database import Database
 from banditfleet.record.export import export
+from banditfleet.record.tables import START
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet import resuming
 from banditfleet.tasks.fleet.hosting import FleetRun

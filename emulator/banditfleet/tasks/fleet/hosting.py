@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from banditfleet.record.checksums import PaceRow
 from banditfleet.record.database import Database
 from banditfleet.record.export import csv_cell
 from banditfleet.record.folder import Premise, Record
 from banditfleet.record.snapshots import standing_events
+from banditfleet.record.tables import PaceRow
 from banditfleet.scenario.faults import describe_noise, fault_event
 from banditfleet.summary import Unfinished
 from banditfleet.tasks.fleet.resuming import ResumedAgent

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from banditfleet.record.checksums import START
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
 from banditfleet.record.snapshots import read_snapshot, size_of, write_snapshot
+from banditfleet.record.tables import START
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Scorekeeper
 from banditfleet_agent import roster
