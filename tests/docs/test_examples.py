@@ -61,3 +61,9 @@ def test_a_shell_block_names_only_commands_options_and_examples_that_exist(text)
         assert {word for word in words if word.startswith("--")} <= options, line
     for path in re.findall(r"examples/[\w./]+", text):
         assert (ROOT / path).exists()
+
+
+def test_the_reference_lists_every_command():
+    page = (ROOT / "docs/reference/commands.md").read_text(encoding="utf-8")
+    commands = {name for name, each in get_command(app).commands.items() if not each.hidden}
+    assert commands <= set(re.findall(r"(?m)^\| `([\w-]+)", page))

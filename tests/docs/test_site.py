@@ -57,3 +57,9 @@ def test_a_link_out_of_the_manual_leads_to_a_page(build_with_link, link, on_site
 def test_a_broken_link_fails_the_build(build_with_link, link):
     with pytest.raises(Abort):
         build_with_link(link)
+
+
+def test_the_home_page_lists_every_page():
+    docs = ROOT / "docs"
+    home = (docs / "index.md").read_text(encoding="utf-8")
+    assert [p for p in docs.glob("*/*.md") if f"({p.relative_to(docs)})" not in home] == []
