@@ -140,9 +140,6 @@ class InOrder:
     starts: ClassVar[tuple[int, ...]] = (1,)
 
     def reward(self, phase: int, arm: int, round: int) -> float:
-        return self.reward_in(round, arm)
-
-    def reward_in(self, round: int, arm: int) -> float:
         return reward_in_order(self.steps[:, arm], 0, len(self.steps), round, self.rounds)
 
 

@@ -4,7 +4,7 @@ Numba's own versions go on where Python would stop, or give another answer: `mat
 integers wrap around, and `2 ** -1` is 0. Each version here gives Python's result, or else raises.
 Raising is always safe, since the caller then asks plain Python.
 
-Each function here is called by Numba with the *types* of the arguments, and returns the code to
+Numba calls the functions here with the *types* of the arguments, and they return the code to
 compile for those types. `translating.py` puts the calls into a user's function.
 """
 
@@ -32,11 +32,14 @@ OPTIONS: Any = {
     "no_cfunc_wrapper": True,
 }
 
+VERSIONS: dict[Any, Any] = {}
+"""The checked version of each operator and function that needs one."""
+
 _LARGEST = 2.0**63 - 2.0**12  # an integer fits in 64 bits if its estimate as a float is within this
 _LARGEST_EXACT = 2.0**53  # up to here, a float holds every integer
 
 _TOO_LARGE = "an integer is too large"
-_NOT_FINITE = "a math function has no finite result"
+_NOT_FINITE = "a power or a math function has no finite result"
 _READ_ONLY = "it writes to something that it may only read"
 
 # Through a pointer, or LLVM would turn x ** 2 into x * x, which can differ in the last bit.
@@ -75,10 +78,6 @@ def _checked(original: Any) -> Callable[[Any], Any]:
         return VERSIONS[original]
 
     return decorate
-
-
-VERSIONS: dict[Any, Any] = {}
-"""The checked version of each operator and function that needs one."""
 
 
 def _are_integers(*kinds):

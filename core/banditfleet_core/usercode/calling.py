@@ -96,7 +96,7 @@ def read_only(value: Any) -> Any:
         return value
     if kind is list:
         return _ReadOnlyNumbers(value)
-    if isinstance(value, tuple):  # a named one
+    if hasattr(kind, "_fields"):  # a named tuple
         return kind(*map(read_only, value))
     if isinstance(value, SimpleNamespace):
         return _ReadOnlySettings(**vars(value))

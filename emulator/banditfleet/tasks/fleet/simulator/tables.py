@@ -35,7 +35,7 @@ NONE, CALIBRATED, PAPER = range(3)
 """The sets of rules."""
 _RULE_SETS = {"none": NONE, "calibrated": CALIBRATED, "paper": PAPER}
 
-BERNOULLI, GAUSSIAN, RESAMPLED, IN_ORDER = range(4)
+BERNOULLI, GAUSSIAN, REPLAY, IN_ORDER = range(4)
 """The sources of rewards."""
 
 DOWN, UP, READMIT, POINT, END = range(5)
@@ -248,7 +248,7 @@ def _lay_out_rewards(
         if isinstance(rewards, Gaussian):
             source, sd = GAUSSIAN, rewards.sd
         elif isinstance(rewards, Replay):
-            source = RESAMPLED
+            source = REPLAY
             own_offsets = rewards.offsets + stored
             values.append(rewards.values)
             stored += len(rewards.values)
