@@ -16,6 +16,7 @@ leaves_alone(noise, key, first, pulls)  True only if so many pulls from number `
                                         It is ignored in a user's file.
 """
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
@@ -26,16 +27,17 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model, model_validator
 
 from banditfleet_core.arrays import Floats
+from banditfleet_core.protocol.messages import NO_ARM
 from banditfleet_core.registry import Setting, UserSteps, discover, settings_of, switch
 from banditfleet_core.usercode import calling as usercode
-from banditfleet_core.usercode.calling import CLASS_NAME, FILE_NAME, guarded
+from banditfleet_core.usercode.calling import CLASS_NAME, FILE_NAME, ResultError, guarded
 from banditfleet_core.usercode.loading import UserModules
-from banditfleet_machines import usernoise
 from banditfleet_machines.noise import honest
-from banditfleet_machines.noise_types import UNLIMITED, Count, NoiseParams
+from banditfleet_machines.noise_types import UNLIMITED, Count, NoiseParams, Pull
 
 MODELS = discover(sys.modules[__name__])
 ATTACKS = [name for name, model in MODELS.items() if getattr(model, "ATTACK", False)]
+_STEPS = "forced_command", "pulled_arm", "reported"
 _KINDS = [*(name for name in MODELS if name not in ATTACKS), "corrupted"]
 _TAKEN = ["kind", "attack", "after", "last", "options", "arms", *NoiseParams.__annotations__]
 _SETTINGS = settings_of(MODELS, _TAKEN)
@@ -110,7 +112,7 @@ class Noise(_ModelKeys):
         """Read a user's code without running it. Raise `ValueError` if it is no noise model."""
         if self.attack and self.is_custom:
             self._modules, self._outline = modules, modules.outline(self.attack)
-            if self.is_file and self._outline.keys().isdisjoint(usernoise.STEPS):
+            if self.is_file and self._outline.keys().isdisjoint(_STEPS):
                 raise ValueError(f"{self.attack} has no step; add def pulled_arm(noise, pull)")
 
     @property
@@ -143,7 +145,7 @@ class Noise(_ModelKeys):
 
     def _prepare_file(self, name: str, params: NoiseParams, table: Floats, rounds: int) -> None:
         assert self._modules
-        steps: UserSteps = self._modules.load_file(name, usernoise.checked_steps)
+        steps: UserSteps = self._modules.load_file(name, _checked_steps)
         names = vars(steps.module)
         vars(params).update(usercode.settings(name, steps.module, self.options or {}, _TAKEN))
         params.model, params.arms = steps.number, len(table)
@@ -217,3 +219,33 @@ def timeline(noises: Sequence[tuple[int, Noise]]) -> list[tuple[int, Noise]]:
             stretches.append((at + 1, Noise()))
         stretches.append((max(at, noise.after) + 1, noise))
     return stretches
+
+
+def _checked_steps(name: str, module: ModuleType) -> UserSteps:
+    """The steps of a user's file, each with a check of its result. `honest` supplies the others.
+
+    A file's `leaves_alone` is never used. It only saves time in the simulator, so a wrong one would
+    make `simulate` differ from `run`.
+    """
+    own_command, own_arm, own_report = (vars(module).get(step, ...) for step in _STEPS)
+
+    def forced_command(noise: NoiseParams) -> int:
+        return _arm(own_command(noise), noise.arms)
+
+    def pulled_arm(noise: NoiseParams, pull: Pull) -> int:
+        return _arm(own_arm(noise, pull), noise.arms)
+
+    def reported(noise: NoiseParams, pull: Pull, reading: float) -> float:
+        reward = float(own_report(noise, pull, reading))
+        if not (0.0 <= reward <= 1.0 or math.isnan(reward)):
+            raise ResultError("returned no reward; it must return a number in [0, 1], or NaN")
+        return reward
+
+    steps: list[Any] = [forced_command, pulled_arm, reported]
+    return UserSteps(name, module, {f.__name__: f for f in steps if f.__name__ in vars(module)})
+
+
+def _arm(arm: float, arms: int) -> int:
+    if not (NO_ARM <= arm < arms and arm == int(arm)):
+        raise ResultError("returned no arm; it must return an integer from 0 to K − 1, or NO_ARM")
+    return int(arm)
