@@ -84,10 +84,10 @@ def test_a_sequence_has_no_methods_of_an_array(tmp_path):
         ),
     ],
 )
-def test_simulate_gives_what_a_run_gives(tmp_path, caplog, source, keys, is_slow):
+def test_simulate_gives_what_a_run_gives(tmp_path, capsys, source, keys, is_slow):
     plan = plan_with(tmp_path, source, keys)
     assert simulate_seeds(plan, [1]) == [inprocess.play(plan)]
-    assert (SLOW in caplog.text) == is_slow
+    assert (SLOW in capsys.readouterr().err) == is_slow
 
 
 def test_an_attack_gets_the_round_and_its_last_reward_however_it_reads_them(tmp_path):

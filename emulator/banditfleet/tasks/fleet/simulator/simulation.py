@@ -1,7 +1,7 @@
 """Simulates a fleet in compiled code, with no network. Each seed gives a real run's summary."""
 
 import gc
-import logging
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import pairwise
@@ -31,8 +31,6 @@ from banditfleet_core.usercode.calling import NeedsPython, describe
 _SLICE_CELLS = 5_000_000  # rounds × machines × arms
 _PLAIN_SLICE_PULLS = 20_000
 _DECIMALS = 4  # of a curve's values
-
-log = logging.getLogger("banditfleet.simulator")
 
 
 class _Result(NamedTuple):
@@ -117,12 +115,10 @@ def _play(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> _Resu
 
 @cache
 def _warn_once(folder: Path, files: str, reason: str) -> None:
-    log.warning(
+    print(
         "Some runs are played in plain Python, which gives the same results far more slowly. "
-        "The compiled code of %s in %s gave up, because %s.",
-        files,
-        folder,
-        reason,
+        f"The compiled code of {files} in {folder} gave up, because {reason}.",
+        file=sys.stderr,
     )
 
 
