@@ -17,12 +17,12 @@ from banditfleet_agent.events import (
     Short,
     Unreachable,
 )
-from banditfleet_agent.evidence import new_evidence, start_check
+from banditfleet_agent.evidence import new_evidence, start_period
 from banditfleet_agent.exclusion import Rules
 from banditfleet_agent.exclusion.calibrated import CalibratedRules
 from banditfleet_agent.exclusion.paper import PaperRules
 from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
-from banditfleet_agent.saving import Kept, Saved, arrays, fill, move_rows
+from banditfleet_agent.saving import Kept, Saved, arrays, move_rows, restore_arrays
 from banditfleet_agent.selection import select_woken_first
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.streams import derive
@@ -73,7 +73,7 @@ class Agent:
         return "completed" if self.round == self.settings.rounds else None
 
     @property
-    def horizon(self) -> int:
+    def batch_limit(self) -> int:
         """The last round that the next batch may reach."""
         return min(self.round + self.settings.batch, self._next_check, self.settings.rounds)
 
@@ -83,7 +83,7 @@ class Agent:
 
     def open(self, header: BatchHeader) -> dict[int, list[int]]:
         """Begin a batch, and return the rounds in which each machine is selected."""
-        self.admit(header)
+        self.apply_header(header)
         return self.select(header, self.roster.pool)
 
     def select(self, header: BatchHeader, pool: list[int]) -> dict[int, list[int]]:
@@ -95,19 +95,19 @@ class Agent:
 
     def close(self, batch: Batch) -> list[Event]:
         """End a batch: add its pulls to the evidence, and apply the rules if a check is due."""
-        events = self.count(batch)
+        events = self.add_batch(batch)
         if self.check_is_due:
             decisions = self._check()
-            events += decisions + self.pass_check(decisions)
+            events += decisions + self.finish_check(decisions)
             events += self._readmit_after_wait()
         return events
 
     def replay(self, batch: Batch) -> list[Event]:
         """Open and close a recorded batch, without drawing its selections again."""
-        self.admit(batch.header)
+        self.apply_header(batch.header)
         return self.close(batch)
 
-    def admit(self, header: BatchHeader) -> None:
+    def apply_header(self, header: BatchHeader) -> None:
         """Update the roster with what a batch's header says of the machines."""
         for machine in header.readmitted:
             self._readmit(machine)
@@ -120,7 +120,7 @@ class Agent:
         for machine in *header.asleep, *header.woken, *header.busy:
             self.roster.uneven_at[machine] = header.last
 
-    def count(self, batch: Batch) -> list[Event]:
+    def add_batch(self, batch: Batch) -> list[Event]:
         """Add a batch's pulls to the evidence. Returns events for who left and who came back."""
         header = batch.header
         events = []
@@ -140,7 +140,7 @@ class Agent:
             self._add_to_evidence(entry)
             is_silent = entry.commands is None or entry.rewards is None
             if is_silent and not self.roster.unreachable[entry.machine]:
-                roster.lose(self.roster, entry.machine)
+                roster.mark_silent(self.roster, entry.machine)
                 events.append(self._event(Unreachable, entry.machine, "it missed its deadline"))
         self.round = header.last
         return events
@@ -158,7 +158,7 @@ class Agent:
         else:
             self.evidence.add_unjudged(machine, commands, rewards)
 
-    def pass_check(self, decisions: Iterable[Event]) -> list[Event]:
+    def finish_check(self, decisions: Iterable[Event]) -> list[Event]:
         """Put a check's verdicts into force. Returns an event if too few machines are left.
 
         The verdicts come as events, so that they can also be taken from a record.
@@ -172,7 +172,7 @@ class Agent:
                     self.roster.suspect[machine] = True
                 self.verdicts[machine] = self.round, event.rule
         events = []
-        roster.pass_check(self.roster)
+        roster.finish_check(self.roster)
         self._next_check = self.rules.next_check(self.settings, self.round)
         if self.outcome == "all-excluded":
             events.append(self._event(AllExcluded, None, self.rules.explain_all_excluded()))
@@ -203,14 +203,14 @@ class Agent:
     def restore(self, saved: Saved) -> None:
         self._go_to(saved["round"])
         self.evidence.restore(saved["evidence"])
-        fill(arrays(self.roster), saved["roster"])
+        restore_arrays(arrays(self.roster), saved["roster"])
         self.rules.restore(saved["rules"])
         self.verdicts = {machine: (round, rule) for machine, round, rule in saved["verdicts"]}
         self.sitting_out = set(saved["sitting_out"])
         self._was_short = saved["short"]
         self.removed = {id: Totals(*each) for id, *each in saved["removed"]}
 
-    def changed(self, settings: AgentSettings) -> "Agent":
+    def with_settings(self, settings: AgentSettings) -> "Agent":
         """A new agent that continues this one's run, with other devices, `rounds` or timing.
 
         This one must not be used afterwards.
@@ -219,7 +219,7 @@ class Agent:
         if not settings.judges_like(self.settings):
             # The pulls since the last check were made under the old settings, so the rules must
             # not judge them under the new. They stay in the totals.
-            start_check(self.evidence)
+            start_period(self.evidence)
             self.roster.returned_at[:] = self.round
         if settings.machines == self.settings.machines:
             agent.restore(self.save())
@@ -269,7 +269,7 @@ class Agent:
         if self.round % self.settings.period:
             return self.rules.check(self.round)
         events = self._pause_failing() + self.rules.check(self.round)
-        self.rules.start_check()
+        self.rules.start_period()
         return events
 
     def _readmit(self, machine: int) -> None:
@@ -279,7 +279,9 @@ class Agent:
     def _readmit_after_wait(self) -> list[Event]:
         """Readmit the machines whose wait under `exclusion.readmit_after` is over."""
         wait = self.settings.exclusion.readmit_after or 0
-        due = [m for m in self.verdicts if roster.has_served(self.roster, m, self.round, wait)]
+        due = [
+            m for m in self.verdicts if roster.readmission_is_due(self.roster, m, self.round, wait)
+        ]
         for machine in due:
             self._readmit(machine)
         ids = self.settings.machines
@@ -290,7 +292,7 @@ class Agent:
             return []  # the usual case, which spares a slow loop over every machine and arm
         was_unreachable = self.roster.unreachable.copy()
         roster.pause_failing(self.roster, self.evidence)
-        paused = roster.listed(self.roster.unreachable & ~was_unreachable)
+        paused = roster.flagged(self.roster.unreachable & ~was_unreachable)
         self.sitting_out.update(paused)
         text, ids = "its reads fail more often than not, so it sits out", self.settings.machines
         return [Unreachable(self.round, ids[m], text, cause="failed reads") for m in paused]

@@ -5,7 +5,7 @@ from collections.abc import Set
 
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.dispatcher import Dispatcher, log
-from banditfleet_agent.roster import listed, may_return
+from banditfleet_agent.roster import flagged, may_return
 from banditfleet_core.errors import RunError
 
 LONGEST_PAUSE_S = 3_600.0  # a device is tried again after this, whatever the roster says
@@ -30,7 +30,7 @@ class Attendance:
         # When each paused device's pause began. That is not recorded, so a resume ends all pauses.
         self._paused_at = {m: -math.inf for m in devices if agent.roster.unreachable[m]}
         # After a resume, a device that has ever slept counts as asleep until it is heard from.
-        self._presumed_asleep = listed(agent.roster.sleeps)
+        self._presumed_asleep = flagged(agent.roster.sleeps)
         self._resumed_at_round = agent.round or None
         self._woken_filled_last_batch = False
 
@@ -38,7 +38,7 @@ class Attendance:
         """Wait for these machines to show up before the next batch."""
         self.awaited, self._waiting_since = machines, None
         for machine in machines:
-            self._dispatcher.forget(machine, self._agent.settings.timing.start_timeout_s)
+            self._dispatcher.drop_session(machine, self._agent.settings.timing.start_timeout_s)
 
     def stop_expecting(self, machine: int) -> None:
         self.awaited = [other for other in self.awaited if other != machine]
@@ -51,7 +51,7 @@ class Attendance:
             if not dispatcher.is_present(machine):
                 dispatcher.asleep.setdefault(machine, now + LONGEST_PAUSE_S)
         if self._devices:
-            paused = self._devices & {*listed(self._agent.roster.unreachable), *dispatcher.aside}
+            paused = self._devices & {*flagged(self._agent.roster.unreachable), *dispatcher.aside}
             self._paused_at = {machine: self._paused_at.get(machine, now) for machine in paused}
         # This runs after every message, so it stops at the first machine that is still missing.
         while self.awaited:
@@ -99,7 +99,7 @@ class Attendance:
         A device's pause ends now if it would be over `LONGEST_PAUSE_S` old at `next_batch_at`.
         """
         agent, returned = self._agent, []
-        for machine in listed(agent.roster.unreachable):
+        for machine in flagged(agent.roster.unreachable):
             # One that sits out for failed reads never stopped answering. If it had to be present
             # just now, a lost message could change the round in which it returns.
             answers = machine in agent.sitting_out or self._dispatcher.is_present(machine)
@@ -166,7 +166,7 @@ class Attendance:
         return timing.start_timeout_s, "start_timeout_s"
 
     def _not_excluded(self) -> list[int]:
-        return listed(~self._agent.roster.excluded)
+        return flagged(~self._agent.roster.excluded)
 
     def _missing(self, now: float) -> list[int]:
         wanted = self.awaited or self._not_excluded()
@@ -194,11 +194,11 @@ class Attendance:
         missing, (timeout_s, key) = self._missing(now), self._timeout(now)
         problem = f"No word from {self._names(missing)} in {timeout_s:g} s ({key})."
         if not self._anyone_is_accounted_for(now):
-            for peer in self._dispatcher.peers:
-                if peer.join_error:
-                    raise RunError(f"{peer.name} cannot take part: {peer.join_error}")
+            for contact in self._dispatcher.contacts:
+                if contact.join_error:
+                    raise RunError(f"{contact.name} cannot take part: {contact.join_error}")
             raise RunError(f"{problem} {self._advice()}")
         log.warning("%s The run goes on, and takes in each one that shows up.", problem)
         for machine in missing:
-            self._dispatcher.forget(machine)  # back to the usual interval between hellos
+            self._dispatcher.drop_session(machine)  # back to the usual interval between hellos
         self._absent, self.awaited = sorted({*self._absent, *missing}), []

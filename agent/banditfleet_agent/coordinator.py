@@ -15,7 +15,7 @@ from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.events import Event, Unreachable
 from banditfleet_agent.journal import Batch, BatchHeader, Journal, MachineBatch
 from banditfleet_agent.pace import RoundClock, SlowMachines
-from banditfleet_agent.roster import listed
+from banditfleet_agent.roster import flagged
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.protocol.messages import Answer, Hello, MessageError, Reply, Request
 from banditfleet_core.streams import machine_seed
@@ -153,9 +153,9 @@ class Coordinator:
     def run_until(self, order: RunUntil) -> None:
         self._order = order
         for id in order.started | order.down:
-            self.dispatcher.forget(self.agent.numbers[id])
+            self.dispatcher.drop_session(self.agent.numbers[id])
         started = {self.agent.numbers[id] for id in order.started}
-        excluded = set(listed(self.agent.roster.excluded))
+        excluded = set(flagged(self.agent.roster.excluded))
         excluded_for_good = excluded.difference(*self._readmit_after.values())
         self._attendance.expect(sorted(started - excluded_for_good))
 
@@ -222,7 +222,7 @@ class Coordinator:
     def _last_round(self) -> int:
         """The next batch ends at the first round after which something else must happen."""
         played = self.agent.round
-        last = min(self.agent.horizon, self._order.until)
+        last = min(self.agent.batch_limit, self._order.until)
         if (index := bisect(self._readmission_rounds, played)) < len(self._readmission_rounds):
             last = min(last, self._readmission_rounds[index])
         if self._round_cpu_s:
@@ -257,11 +257,11 @@ class Coordinator:
         self, header: BatchHeader, pool: list[int], ready: Set[int]
     ) -> BatchHeader:
         """End the batch before any ready device gets more rounds than it accepts in one request."""
-        peers, played = self.dispatcher.peers, self.agent.round
+        contacts, played = self.dispatcher.contacts, self.agent.round
         limits = {
             machine: limit
             for machine in self._devices & ready
-            if (limit := peers[machine].max_batch) and limit < header.last - played
+            if (limit := contacts[machine].max_batch) and limit < header.last - played
         }
         if not limits:
             return header
@@ -294,7 +294,7 @@ class Coordinator:
             elif is_device and timing.round_s:
                 # Asking it would leave an overdue request. Unasked and unexcused, it becomes
                 # unreachable in this very batch, whatever the timing.
-                self.dispatcher.peers[machine].slept_instead = False
+                self.dispatcher.contacts[machine].slept_instead = False
                 continue
             else:
                 pulling_s = 0
@@ -306,7 +306,7 @@ class Coordinator:
         evidence = self.agent.evidence
         return Request(
             run=self.dispatcher.run,
-            session=self.dispatcher.peers[machine].session or 0,
+            session=self.dispatcher.contacts[machine].session or 0,
             number=number,
             rounds=rounds,
             counts=evidence.record_counts[machine].tolist(),
@@ -350,7 +350,7 @@ class Coordinator:
         for machine in header.busy:
             if machine in self._overdue and not self.dispatcher.awaits(machine):
                 rounds = self._overdue.pop(machine)
-                if not self.dispatcher.peers[machine].slept_instead:
+                if not self.dispatcher.contacts[machine].slept_instead:
                     late.append(self._take_entry(machine, rounds, new_memos))
         return tuple(late)
 
@@ -364,7 +364,7 @@ class Coordinator:
             if commands is None and not self.agent.roster.unreachable[machine]:
                 if self.dispatcher.awaits(machine):
                     self._overdue[machine] = rounds
-                if machine in self._overdue or self.dispatcher.peers[machine].slept_instead:
+                if machine in self._overdue or self.dispatcher.contacts[machine].slept_instead:
                     excused.append(machine)
         return tuple(excused)
 

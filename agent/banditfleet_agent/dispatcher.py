@@ -75,7 +75,7 @@ class _PendingRequest:
 
 
 @dataclass
-class _Peer:
+class _Contact:
     """What the dispatcher knows of one machine."""
 
     name: str
@@ -119,7 +119,7 @@ class Dispatcher:
         self.woken: dict[int, None] = {}  # an ordered set: the devices not asked since they woke
         self.drops = Drops(log)
         self.wake_at = 0.0
-        self.peers = [_Peer(name, hello) for name, hello in hellos.items()]
+        self.contacts = [_Contact(name, hello) for name, hello in hellos.items()]
         self._pending: dict[int, _PendingRequest] = {}
         self._last_answer_at = -math.inf  # from any machine
         self._events: list[tuple[type[Event], str, str]] = []  # each one's type, machine and text
@@ -130,7 +130,7 @@ class Dispatcher:
         return bool(self._pending)
 
     def is_present(self, machine: int) -> bool:
-        return self.peers[machine].session is not None
+        return self.contacts[machine].session is not None
 
     def awaits(self, machine: int) -> bool:
         """Whether a question to this machine still waits for its answer."""
@@ -160,15 +160,15 @@ class Dispatcher:
         """
         self.answers.pop(machine, None)
         self.woken.pop(machine, None)
-        peer = self.peers[machine]
-        peer.slept_instead = self.is_asleep(machine, now)
-        if machine in self.aside or peer.slept_instead:
+        contact = self.contacts[machine]
+        contact.slept_instead = self.is_asleep(machine, now)
+        if machine in self.aside or contact.slept_instead:
             return
         self._pending[machine] = _PendingRequest(
             question, check, now, now + timeout_s, timeout_s / RESENDS_PER_DEADLINE
         )
-        peer.recent_questions.append(question.number)
-        peer.health.requests += 1
+        contact.recent_questions.append(question.number)
+        contact.health.requests += 1
         self._send(machine, now)
 
     def withdraw(self, machine: int) -> None:
@@ -180,7 +180,7 @@ class Dispatcher:
         """Let the machine miss its deadline now, because it is known that no answer can come."""
         if pending := self._pending.get(machine):
             pending.deadline = -math.inf
-        self.forget(machine)
+        self.drop_session(machine)
 
     def extend(self, seconds: float) -> None:
         """Give every open question this much more time."""
@@ -189,35 +189,35 @@ class Dispatcher:
 
     def postpone(self, machine: int, seconds: float) -> None:
         """Do not count this time against the machine: the agent had not yet sent its message."""
-        self.peers[machine].sent_at += seconds
+        self.contacts[machine].sent_at += seconds
         if pending := self._pending.get(machine):
             pending.asked_at += seconds
             pending.deadline += seconds
 
-    def forget(self, machine: int, timeout_s: float = math.inf) -> None:
+    def drop_session(self, machine: int, timeout_s: float = math.inf) -> None:
         """Drop the machine's session, and send it hellos until it is present again.
 
         A caller that will wait only `timeout_s` says so, and enough hellos then fit in that time.
         """
-        peer = self.peers[machine]
-        peer.session = peer.other_session = None
-        peer.longest_hello_interval_s = min(_LONGEST_HELLO_S, timeout_s / RESENDS_PER_DEADLINE)
-        peer.hello_interval_s = min(_FIRST_HELLO_S, peer.longest_hello_interval_s)
-        peer.sent_at = peer.wakes_at = self.wake_at = -math.inf
+        contact = self.contacts[machine]
+        contact.session = contact.other_session = None
+        contact.longest_hello_interval_s = min(_LONGEST_HELLO_S, timeout_s / RESENDS_PER_DEADLINE)
+        contact.hello_interval_s = min(_FIRST_HELLO_S, contact.longest_hello_interval_s)
+        contact.sent_at = contact.wakes_at = self.wake_at = -math.inf
 
     def set_aside(self, machine: int, event_type: type[Event], reason: str, now: float) -> None:
         """Stop asking the machine and listening to it for a while, twice as long each time."""
-        peer = self.peers[machine]
-        self.aside[machine] = now + peer.next_aside_s
-        text = f"{reason}, so it is set aside for {peer.next_aside_s:g} s"
+        contact = self.contacts[machine]
+        self.aside[machine] = now + contact.next_aside_s
+        text = f"{reason}, so it is set aside for {contact.next_aside_s:g} s"
         self.add_event(event_type, machine, text)
-        peer.next_aside_s = min(2 * peer.next_aside_s, _LONGEST_ASIDE_S)
+        contact.next_aside_s = min(2 * contact.next_aside_s, _LONGEST_ASIDE_S)
         self._pending.pop(machine, None)
-        self.forget(machine)
+        self.drop_session(machine)
 
     def add_event(self, event_type: type[Event], machine: int, text: str) -> None:
         """Keep an event until the coordinator, which knows the round, takes it."""
-        self._events.append((event_type, self.peers[machine].name, text))
+        self._events.append((event_type, self.contacts[machine].name, text))
 
     def take_events(self, round: int) -> list[Event]:
         kept, self._events = self._events, []
@@ -236,50 +236,50 @@ class Dispatcher:
 
     def drop(self, machine: int, reason: MessageError) -> None:
         """Count and log an invalid message from this machine."""
-        self.peers[machine].health.dropped += 1
-        self.drops.add(self.peers[machine].name, reason)
+        self.contacts[machine].health.dropped += 1
+        self.drops.add(self.contacts[machine].name, reason)
 
     def report_failed_read(self, machine: int, reason: str) -> None:
-        peer = self.peers[machine]
-        if reason not in peer.read_errors and len(peer.read_errors) < _MOST_READ_ERRORS:
-            peer.read_errors.add(reason)
-            log.warning("%s has a failed read: %s", peer.name, printable(reason))
+        contact = self.contacts[machine]
+        if reason not in contact.read_errors and len(contact.read_errors) < _MOST_READ_ERRORS:
+            contact.read_errors.add(reason)
+            log.warning("%s has a failed read: %s", contact.name, printable(reason))
 
     def tick(self, now: float) -> None:
         """Send the resends and hellos that are due, and drop the questions past their deadline."""
         if now < self.wake_at:
             return
-        for machine, peer in enumerate(self.peers):
+        for machine, contact in enumerate(self.contacts):
             pending = self._pending.get(machine)
             if pending and now >= pending.deadline:
                 del self._pending[machine]
-                self.forget(machine)
+                self.drop_session(machine)
             elif now >= self._next_action_at(machine):
                 self.aside.pop(machine, None)
                 if pending:
-                    peer.resend_s = 2 * min(peer.resend_s, pending.longest_resend_s)
+                    contact.resend_s = 2 * min(contact.resend_s, pending.longest_resend_s)
                     # Switch sessions only once the current one has failed to answer, so that a
                     # second machine with the same id cannot displace one that works.
-                    if peer.other_session is not None:
-                        peer.session, peer.other_session = peer.other_session, None
-                elif peer.session is None:
-                    doubled_s = 2 * peer.hello_interval_s
-                    peer.hello_interval_s = min(doubled_s, peer.longest_hello_interval_s)
+                    if contact.other_session is not None:
+                        contact.session, contact.other_session = contact.other_session, None
+                elif contact.session is None:
+                    doubled_s = 2 * contact.hello_interval_s
+                    contact.hello_interval_s = min(doubled_s, contact.longest_hello_interval_s)
                 self._send(machine, now)
-        soonest = min(map(self._next_action_at, range(len(self.peers))))
+        soonest = min(map(self._next_action_at, range(len(self.contacts))))
         if self._pending:  # each answer that comes can make the other resends due sooner
             soonest = min(soonest, now + _LONGEST_LULL_S)
         self.wake_at = max(soonest, now + _SHORTEST_RESEND_S / 4)
 
     def _next_action_at(self, machine: int) -> float:
         """When `tick` must next send to this machine, or give up on its question."""
-        peer = self.peers[machine]
+        contact = self.contacts[machine]
         if machine in self.aside:
             return self.aside[machine]
         if (pending := self._pending.get(machine)) is None:
-            interval_s = peer.hello_interval_s if peer.session is None else HEARTBEAT_S
-            return max(peer.sent_at + interval_s, peer.wakes_at)
-        resend_s = min(peer.resend_s, pending.longest_resend_s)
+            interval_s = contact.hello_interval_s if contact.session is None else HEARTBEAT_S
+            return max(contact.sent_at + interval_s, contact.wakes_at)
+        resend_s = min(contact.resend_s, pending.longest_resend_s)
         # While a large fleet's answers still stream in, the missing ones are probably queued at the
         # broker. Resends would lengthen that queue, and the broker might never catch up. So in the
         # first half of its time a question also waits for a lull: a time with no answer from any
@@ -287,101 +287,105 @@ class Dispatcher:
         lull_s = max(min(resend_s, _LONGEST_LULL_S), len(self._pending) * _BROKER_S_PER_REQUEST)
         lull_at = max(self._last_answer_at, pending.asked_at) + lull_s
         halfway = (pending.asked_at + pending.deadline) / 2
-        resend_at = max(peer.sent_at + resend_s, min(lull_at, halfway))
+        resend_at = max(contact.sent_at + resend_s, min(lull_at, halfway))
         return min(resend_at, pending.deadline)
 
     def _send(self, machine: int, now: float) -> None:
         """Send the machine its question, if it has one and is present, and otherwise a hello."""
-        peer, pending = self.peers[machine], self._pending.get(machine)
-        if pending and peer.session is not None:
-            if pending.question.session != peer.session:
-                pending.question = pending.question.model_copy(update={"session": peer.session})
+        contact, pending = self.contacts[machine], self._pending.get(machine)
+        if pending and contact.session is not None:
+            if pending.question.session != contact.session:
+                pending.question = pending.question.model_copy(update={"session": contact.session})
             if pending.sends:
-                peer.health.resends += 1
+                contact.health.resends += 1
             pending.sends += 1
             self.outbox.append((machine, pending.question))
         else:
             self._send_hello(machine, now)
-        peer.sent_at = now
+        contact.sent_at = now
         self.wake_at = min(self.wake_at, self._next_action_at(machine))
 
     def _send_hello(self, machine: int, now: float) -> None:
-        self.peers[machine].hello_sent_at = now
-        self.outbox.append((machine, self.peers[machine].hello))
+        self.contacts[machine].hello_sent_at = now
+        self.outbox.append((machine, self.contacts[machine].hello))
 
     def _on_presence(self, machine: int, presence: Presence, now: float) -> None:
-        peer = self.peers[machine]
+        contact = self.contacts[machine]
         if not presence.online:
             return  # a will can arrive after its machine is back, so only deadlines are trusted
         if presence.sleep_s:
             self._on_sleep(machine, presence.sleep_s, now)
             return
-        if now < peer.wakes_at:  # it has woken early
-            peer.wakes_at = self.wake_at = -math.inf
+        if now < contact.wakes_at:  # it has woken early
+            contact.wakes_at = self.wake_at = -math.inf
         if presence.error:
-            if peer.join_error is None:
-                peer.join_error = printable(presence.error)
-                log.warning("%s cannot take part: %s", peer.name, peer.join_error)
+            if contact.join_error is None:
+                contact.join_error = printable(presence.error)
+                log.warning("%s cannot take part: %s", contact.name, contact.join_error)
         elif presence.run != self.run:  # it has had no hello from this run yet
-            if now - peer.hello_sent_at >= _SHORTEST_RESEND_S:
+            if now - contact.hello_sent_at >= _SHORTEST_RESEND_S:
                 self._send_hello(machine, now)
         else:
-            peer.max_batch = presence.max_batch
+            contact.max_batch = presence.max_batch
             if self.asleep.pop(machine, None) is not None:
                 self.woken[machine] = None
-            if peer.session is None:
-                peer.session = presence.session
+            if contact.session is None:
+                contact.session = presence.session
                 if machine in self._pending:
                     self._send(machine, now)
-            elif presence.session != peer.session:
-                peer.other_session = presence.session
+            elif presence.session != contact.session:
+                contact.other_session = presence.session
 
     def _on_sleep(self, machine: int, sleep_s: float, now: float) -> None:
-        peer = self.peers[machine]
+        contact = self.contacts[machine]
         if pending := self._pending.pop(machine, None):
             # The question and this message may have crossed on the way. But a device that has had
             # the question for half of its time has ignored it, which counts as a missed deadline.
-            peer.slept_instead = now < (pending.asked_at + pending.deadline) / 2
-        self.forget(machine)
+            contact.slept_instead = now < (pending.asked_at + pending.deadline) / 2
+        self.drop_session(machine)
         self.woken.pop(machine, None)
-        peer.wakes_at = now + sleep_s
+        contact.wakes_at = now + sleep_s
         self.asleep[machine] = now + _SLOW_TIMER * sleep_s + _BOOT_S
 
     def _on_answer(self, machine: int, answer: Answer, now: float) -> None:
-        peer, pending = self.peers[machine], self._pending.get(machine)
+        contact, pending = self.contacts[machine], self._pending.get(machine)
         if answer.run != self.run:
             raise MessageError(f"run: {answer.run} is another run")
         if pending is None or answer.number != pending.question.number:
-            if answer.number not in peer.recent_questions:
+            if answer.number not in contact.recent_questions:
                 raise MessageError(f"number: request {answer.number} is stale or was never sent")
-            peer.health.repeats += 1
+            contact.health.repeats += 1
             self._last_answer_at = now
             return
         pending.check(answer)
         del self._pending[machine]
         self.answers[machine] = answer
-        peer.took_s = now - pending.asked_at
+        contact.took_s = now - pending.asked_at
         self._last_answer_at = now
         if pending.sends == 1:  # Karn's rule: after a resend, which copy was answered is unknown
-            self._add_round_trip(peer, now - peer.sent_at)
-        if peer.other_session not in (None, answer.session):  # so both sessions are alive
-            self._on_duplicate_id(peer)
+            self._add_round_trip(contact, now - contact.sent_at)
+        if contact.other_session not in (None, answer.session):  # so both sessions are alive
+            self._on_duplicate_id(contact)
         if isinstance(answer, Reply) and answer.error:
             self.report_failed_read(machine, answer.error)
         if isinstance(answer, Reply) and answer.clamped:
-            if not peer.health.clamped:
-                log.warning("%s has readings outside its reward_range, and clamps them.", peer.name)
-            peer.health.clamped += answer.clamped
+            if not contact.health.clamped:
+                log.warning(
+                    "%s has readings outside its reward_range, and clamps them.", contact.name
+                )
+            contact.health.clamped += answer.clamped
 
-    def _add_round_trip(self, peer: _Peer, round_trip_s: float) -> None:
+    def _add_round_trip(self, contact: _Contact, round_trip_s: float) -> None:
         """Update the moving average as TCP does, and resend after three times that average."""
-        peer.health.add_round_trip(round_trip_s)
-        average_s = peer.round_trip_s or round_trip_s
-        peer.round_trip_s = average_s + (round_trip_s - average_s) / 8
-        peer.resend_s = max(3 * peer.round_trip_s, _SHORTEST_RESEND_S)
+        contact.health.add_round_trip(round_trip_s)
+        average_s = contact.round_trip_s or round_trip_s
+        contact.round_trip_s = average_s + (round_trip_s - average_s) / 8
+        contact.resend_s = max(3 * contact.round_trip_s, _SHORTEST_RESEND_S)
 
-    def _on_duplicate_id(self, peer: _Peer) -> None:
-        peer.other_session = None
-        peer.duplicates_seen += 1
-        if peer.duplicates_seen == _DUPLICATES_TO_WARN:
-            log.warning("Two machines answer to the id %s. Give each an id of its own.", peer.name)
+    def _on_duplicate_id(self, contact: _Contact) -> None:
+        contact.other_session = None
+        contact.duplicates_seen += 1
+        if contact.duplicates_seen == _DUPLICATES_TO_WARN:
+            log.warning(
+                "Two machines answer to the id %s. Give each an id of its own.", contact.name
+            )

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banditfleet_agent.saving import Saved, arrays, fill
+from banditfleet_agent.saving import Saved, arrays, restore_arrays
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats, Ints
 
-FROZEN = 32  # this many equal rewards in a row suggest a frozen sensor
+FROZEN_AFTER = 32  # this many equal rewards in a row suggest a frozen sensor
 
 _STREAK = np.dtype([("machine", np.int32), ("command", np.int32), ("length", np.int32)])
 
@@ -71,7 +71,7 @@ class Evidence(NamedTuple):
         judge them: its peers' pulls from that time are gone, and the check may have changed the
         record by which it picked these commands.
         """
-        # Failed reads go straight into the record, as `start_check` would have put them there.
+        # Failed reads go straight into the record, as `start_period` would have put them there.
         self._count(machine, *_as_arrays(commands, rewards), self.record_counts)
         self.checked_counts[machine] = self.record_counts[machine]
         self.checked_sums[machine] = self.record_sums[machine]
@@ -88,9 +88,9 @@ class Evidence(NamedTuple):
         return int(sum(self.counts[machine].tolist()) + self.failures.item(machine))
 
     def frozen_at(self, machine: int) -> float | None:
-        """The machine's last reward, if its last `FROZEN` were all equal."""
+        """The machine's last reward, if its last `FROZEN_AFTER` were all equal."""
         reward, times = self.repeats[machine].tolist()
-        return float(reward) if times >= FROZEN else None
+        return float(reward) if times >= FROZEN_AFTER else None
 
     def save(self) -> Saved:
         log, (streaks, pulls) = self.log, self.log.size
@@ -98,7 +98,7 @@ class Evidence(NamedTuple):
         return arrays(self) | {"log": arrays(used)}
 
     def restore(self, saved: Saved) -> None:
-        fill(arrays(self), saved)
+        restore_arrays(arrays(self), saved)
         for name, array in arrays(self.log).items():
             array[: len(saved["log"][name])] = saved["log"][name]
 
@@ -205,7 +205,7 @@ def _log_streak(log: Log, machine: int, command: int, length: int) -> int:
     return first
 
 
-def start_check(evidence: Evidence) -> None:
+def start_period(evidence: Evidence) -> None:
     """Call this after a check. It empties the log, to collect the pulls for the next check.
 
     It also adds the failed reads to the record, as rewards of 0, so that a policy moves on from a

@@ -47,7 +47,7 @@ class Batch(NamedTuple):
     late: tuple[MachineBatch, ...] = ()
 
 
-def settled(batches: Iterable[Batch]) -> Iterator[Batch]:
+def place_late_entries(batches: Iterable[Batch]) -> Iterator[Batch]:
     """The batches in order, with each late entry moved to the batch that asked for it."""
     held_back = deque[Batch]()  # from the oldest batch that may still get a late entry
     awaited: dict[int, tuple[Batch, int]] = {}  # by machine: its silent entry's batch and index

@@ -84,8 +84,8 @@ class SlowMachines:
             pulls = {m: count for m, count in pulls.items() if m not in self._devices}
         if not pulls:
             return
-        peers = self._dispatcher.peers
-        self._took_s.update({machine: peers[machine].took_s for machine in pulls})
+        contacts = self._dispatcher.contacts
+        self._took_s.update({machine: contacts[machine].took_s for machine in pulls})
         paced_s = self._timing.round_s * (batch.header.last - batch.header.first + 1)
         self._report_straggler(pulls, paced_s)
         self._set_dawdlers_aside(pulls, now)
@@ -97,7 +97,7 @@ class SlowMachines:
         for machine in (entry.machine for entry in batch.late if entry.commands is not None):
             self._late_in_a_row[machine] += 1
             if self._late_in_a_row[machine] == _LATE_IN_A_ROW:
-                took_s = self._dispatcher.peers[machine].took_s
+                took_s = self._dispatcher.contacts[machine].took_s
                 text = (
                     f"it takes {took_s:.3g} s to reply, which is longer than a round. "
                     "Its readings count, and it is selected less often"
@@ -123,7 +123,7 @@ class SlowMachines:
         if usual_delay_s < max(_NOTICEABLE_DELAY_S, self._total_s / 2):
             return
         self._reported_stragglers.add(slowest)
-        max_batch = self._dispatcher.peers[slowest].max_batch
+        max_batch = self._dispatcher.contacts[slowest].max_batch
         limit = f", and accepts only {max_batch} in a request" if max_batch else ""
         text = (
             f"it sets the fleet's pace: it took {took_s[slowest]:.3g} s for a request of "

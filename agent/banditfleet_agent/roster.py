@@ -56,12 +56,12 @@ class Roster(NamedTuple):
     @property
     def pool(self) -> list[int]:
         """The selectable machines."""
-        return listed(self.selectable)
+        return flagged(self.selectable)
 
     @property
     def missing(self) -> list[int]:
         """The machines that are unreachable but not excluded."""
-        return listed(self.unreachable & ~self.excluded)
+        return flagged(self.unreachable & ~self.excluded)
 
     def status(self, machine: int) -> Status:
         if self.excluded[machine]:
@@ -71,7 +71,7 @@ class Roster(NamedTuple):
         return "unreachable" if self.unreachable[machine] else "active"
 
 
-def listed(flags: Flags) -> list[int]:
+def flagged(flags: Flags) -> list[int]:
     """The numbers of the machines whose flag is set."""
     machines: list[int] = flags.nonzero()[0].tolist()
     return machines
@@ -85,7 +85,7 @@ def new_roster(machines: int) -> Roster:
     return roster
 
 
-def lose(roster: Roster, machine: int) -> None:
+def mark_silent(roster: Roster, machine: int) -> None:
     """Pause a machine that has missed its deadline."""
     _pause(roster, machine, _CHECKS_TO_FORGIVE_SILENCE)
 
@@ -138,7 +138,7 @@ def readmit(roster: Roster, machine: int, after_round: int) -> None:
     roster.readmissions[machine] += 1
 
 
-def has_served(roster: Roster, machine: int, round: int, readmit_after: int) -> bool:
+def readmission_is_due(roster: Roster, machine: int, round: int, readmit_after: int) -> bool:
     """Whether a convicted machine has waited long enough to be readmitted automatically.
 
     Call this at every check, because the first call after the verdict starts the wait. The wait is
@@ -152,7 +152,7 @@ def has_served(roster: Roster, machine: int, round: int, readmit_after: int) -> 
     return bool(round >= roster.readmit_at[machine])
 
 
-def pass_check(roster: Roster) -> None:
+def finish_check(roster: Roster) -> None:
     """Count a check, and stop selecting the machines that are now excluded or unreachable."""
     roster.checks[0] += 1
     for machine in range(len(roster.selectable)):

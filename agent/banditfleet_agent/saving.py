@@ -26,7 +26,7 @@ def arrays(table: Any) -> dict[str, NDArray[Any]]:
     return {name: each for name, each in table._asdict().items() if isinstance(each, np.ndarray)}
 
 
-def fill(targets: Mapping[str, NDArray[Any]], saved: Saved) -> None:
+def restore_arrays(targets: Mapping[str, NDArray[Any]], saved: Saved) -> None:
     """Overwrite each target, in place, with the saved array of the same name."""
     for name, target in targets.items():
         if target.shape != saved[name].shape:

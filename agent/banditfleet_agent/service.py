@@ -102,7 +102,7 @@ class AgentService:
         self._coordinator, self._fleet = coordinator, fleet
         self._dispatcher = coordinator.dispatcher
         self._timeout_s = timeout_s
-        ids = [peer.name for peer in coordinator.dispatcher.peers]
+        ids = [contact.name for contact in coordinator.dispatcher.contacts]
         self._request_topics = [machine_topic(fleet, id, "request") for id in ids]
         self._senders = {machine_topic(fleet, id, "report"): m for m, id in enumerate(ids)}
         self._own_topic = agent_topic(fleet)

@@ -45,11 +45,11 @@ class Timing:
 class MachinePolicy:
     """A machine's policy. Machines with the same policy and settings share one instance."""
 
-    told: Policy  # as the hello describes it to the machine
+    in_hello: Policy  # as the hello describes it to the machine
     own: UserPolicy | None = None  # set if it is a user's own code
 
 
-class Draw(NamedTuple):
+class PanelDraw(NamedTuple):
     """The fleet from which the panel, a large fleet's fixed set of peers, was last drawn."""
 
     number: int  # 0 for the run's first draw, and 1, 2, … for those after changes of the fleet
@@ -74,22 +74,22 @@ class AgentSettings:
     runs_user_code: bool = False  # whether any emulated machine runs a user's own code
     # These two are set only if the run has been resumed with changes.
     most_machines: int = 0  # the size of its largest fleet so far
-    changed_draw: Draw | None = None
+    changed_draw: PanelDraw | None = None
     modules: UserModules = field(default_factory=UserModules, compare=False)  # for users' rules
     # A record's verdicts, if the record is only being read. Reading must not run users' code, so
     # the verdicts that depend on that code are taken from here.
     recorded: Sequence[Convicted] | None = None
 
     def policy_of(self, machine: str) -> Policy:
-        return self.policies[machine].told if machine in self.policies else self.policy
+        return self.policies[machine].in_hello if machine in self.policies else self.policy
 
     def judges_like(self, other: "AgentSettings") -> bool:
         """Whether these have the same machines, h and rounds as `other`, and so judge alike."""
         return (self.machines, self.h, self.rounds) == (other.machines, other.h, other.rounds)
 
     @property
-    def draw(self) -> Draw:
-        return self.changed_draw or Draw(0, self.machines, self.exclusion.honest)
+    def draw(self) -> PanelDraw:
+        return self.changed_draw or PanelDraw(0, self.machines, self.exclusion.honest)
 
     @property
     def judges_by_user_code(self) -> bool:

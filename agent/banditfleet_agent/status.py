@@ -74,7 +74,7 @@ class RecentRewards:
         """
         agent, (older_counts, older_sums) = self._agent, self._older
         trusted = ~(agent.roster.excluded | agent.roster.suspect)
-        for machine in roster.listed(agent.roster.readmissions > 0):
+        for machine in roster.flagged(agent.roster.readmissions > 0):
             trusted[machine] &= agent.rules.probation(machine) == 0
         counts = (agent.evidence.counts - older_counts)[trusted].sum(axis=0)
         sums = (agent.evidence.sums - older_sums)[trusted].sum(axis=0)

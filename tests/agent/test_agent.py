@@ -39,7 +39,7 @@ def test_the_ground_truth_changes_no_decision(tmp_path):
 
 
 def close(agent, *entries):
-    header = BatchHeader(agent.round + 1, agent.horizon)
+    header = BatchHeader(agent.round + 1, agent.batch_limit)
     agent.open(header)
     return agent.close(Batch(header, list(entries)))
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from banditfleet.tasks.fleet.verify.invariants import check_run
-from banditfleet_agent.journal import settled
+from banditfleet_agent.journal import place_late_entries
 from tests.support.chaos import Weather
 from tests.support.devices import ARMS
 from tests.support.greenhouse import Greenhouse, Sensor
@@ -46,7 +46,7 @@ def test_rounds_keep_to_the_clock_beside_a_sleeper_a_slow_reader_and_a_dead_devi
 def test_a_late_reading_is_listed_under_the_round_that_asked_for_it(tmp_path):
     _, history = play(tmp_path, {"slow": Sensor(read_s=2.5)}, rounds=64)
     late = [entry for batch in history.batches() for entry in batch.late]
-    batches = list(settled(history.batches()))
+    batches = list(place_late_entries(history.batches()))
     assert [batch.header.first for batch in batches] == list(range(1, 65))
     assert len(late) > 10
     assert all(entry in batches[entry.rounds[0] - 1].entries for entry in late)

@@ -56,7 +56,7 @@ def test_clamped_readings_count_once_for_each_accepted_reply(dispatcher, caplog)
         reply = Reply(run="a", session=5, number=number, commands=[0], rewards=[1.0], clamped=1)
         dispatcher.receive(0, reply, 0.0)
         dispatcher.receive(0, reply, 0.0)
-    assert dispatcher.peers[0].health.clamped == 2
+    assert dispatcher.contacts[0].health.clamped == 2
     assert caplog.messages == ["porch has readings outside its reward_range, and clamps them."]
 
 
@@ -86,14 +86,14 @@ def test_a_large_fleet_behind_a_slow_broker_is_not_drowned_in_copies():
                 dispatcher.receive(machine, answer(question.number), now)
             del dispatcher.outbox[:500]
         assert len(dispatcher.answers) == 1_000
-    assert not any(peer.health.resends for peer in dispatcher.peers)
+    assert not any(contact.health.resends for contact in dispatcher.contacts)
 
 
 def test_a_second_copy_of_an_answer_is_a_repeat_and_not_a_fault(dispatcher):
     ask(dispatcher)
     dispatcher.receive(0, answer(), 0.1)
     dispatcher.receive(0, answer(), 0.1)
-    health = dispatcher.peers[0].health
+    health = dispatcher.contacts[0].health
     assert (health.repeats, health.dropped) == (1, 0)
 
 

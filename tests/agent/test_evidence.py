@@ -3,7 +3,7 @@ from itertools import groupby
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet_agent.evidence import new_evidence, start_check
+from banditfleet_agent.evidence import new_evidence, start_period
 from tests.support.numerics import agent_settings
 
 REWARDS = st.sampled_from([None, 0.0, 1.0])
@@ -13,7 +13,7 @@ def test_a_failed_read_joins_the_record_only_after_the_check_and_never_the_total
     evidence = new_evidence(agent_settings(2, 3, 2))
     evidence.add(1, [1, 2, 3, 4], [0, 2, 2, 1], [0.5, 1.0, 0.25, None])
     assert evidence.record_counts.tolist() == [[0, 0, 0], [1, 0, 2]]
-    start_check(evidence)
+    start_period(evidence)
     assert evidence.record_counts.tolist() == [[0, 0, 0], [1, 1, 2]]
     assert evidence.counts.tolist() == [[0, 0, 0], [1, 0, 2]]
     assert evidence.sums.tolist() == evidence.record_sums.tolist() == [[0, 0, 0], [0.5, 0, 1.25]]

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from banditfleet_agent.roster import lose, may_return, new_roster, pass_check, take_back
+from banditfleet_agent.roster import finish_check, mark_silent, may_return, new_roster, take_back
 from banditfleet_core.protocol.messages import Policy
 from tests.support.scripted import Script, changing, paying
 
@@ -11,11 +11,11 @@ GOOD = paying(0.8, 0.5, 0.1)
 
 
 def checks_sat_out(roster, machine):
-    lose(roster, machine)
-    pass_check(roster)
+    mark_silent(roster, machine)
+    finish_check(roster)
     waited = 0
     while not may_return(roster, machine):
-        pass_check(roster)
+        finish_check(roster)
         waited += 1
     take_back(roster, machine, after_round=0)
     return waited
@@ -23,10 +23,10 @@ def checks_sat_out(roster, machine):
 
 def test_a_silent_machine_stays_in_the_pool_until_the_next_check():
     roster = new_roster(3)
-    lose(roster, 1)
+    mark_silent(roster, 1)
     assert (roster.pool, roster.status(1)) == ([0, 1, 2], "unreachable")
     assert not may_return(roster, 1)
-    pass_check(roster)
+    finish_check(roster)
     assert roster.pool == [0, 2]
 
 
@@ -41,7 +41,7 @@ def test_a_long_clean_spell_is_forgiven():
     for _ in range(3):
         checks_sat_out(roster, 1)
     for _ in range(3 * 1_024):
-        pass_check(roster)
+        finish_check(roster)
     assert checks_sat_out(roster, 1) == 0
 
 
@@ -50,15 +50,15 @@ def test_each_miss_makes_the_next_pause_longer_with_good_checks_between():
     for _ in range(6):
         waits.append(checks_sat_out(roster, 1))
         for _ in range(100):
-            pass_check(roster)
+            finish_check(roster)
     assert waits == [0, 1, 3, 7, 15, 31]
 
 
 def test_an_excluded_machine_never_returns():
     roster = new_roster(3)
-    lose(roster, 1)
+    mark_silent(roster, 1)
     roster.excluded[1] = True
-    pass_check(roster)
+    finish_check(roster)
     assert (may_return(roster, 1), roster.status(1)) == (False, "excluded")
 
 

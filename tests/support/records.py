@@ -65,6 +65,8 @@ def recorded(folder, scenario, until=math.inf, silent=lambda id, round: False, n
                 if heard and (response := machines[number].receive(message)):
                     dispatcher.receive(number, response, now)
             now = now + 0.2 if outbox else max(now, wake_at)  # time must pass for a probe to go out
-        record.database.write_health({peer.name: peer.health for peer in dispatcher.peers})
+        record.database.write_health(
+            {contact.name: contact.health for contact in dispatcher.contacts}
+        )
         record.write_summary(task.summary("interrupted"), final=coordinator.finished)
     return folder

@@ -37,7 +37,7 @@ class Script:
             back = [
                 m for m, read in enumerate(self.machines) if read and may_return(agent.roster, m)
             ]
-            header = BatchHeader(agent.round + 1, agent.horizon, returned=tuple(back))
+            header = BatchHeader(agent.round + 1, agent.batch_limit, returned=tuple(back))
             header, readmit = header._replace(readmitted=tuple(readmit)), ()
             entries = [self._answer(*selected) for selected in agent.open(header).items()]
             self.events += agent.close(Batch(header, entries))

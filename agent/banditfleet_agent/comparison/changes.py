@@ -30,7 +30,7 @@ from banditfleet_agent.comparison.state import (
     learnt_by_machine,
 )
 from banditfleet_agent.saving import Kept, move_rows
-from banditfleet_agent.settings import AgentSettings, Draw
+from banditfleet_agent.settings import AgentSettings, PanelDraw
 
 
 def following(settings: AgentSettings, before: AgentSettings) -> AgentSettings:
@@ -38,7 +38,7 @@ def following(settings: AgentSettings, before: AgentSettings) -> AgentSettings:
     had_panel, has_panel = (len(s.machines) > MOST_WITHOUT_A_PANEL for s in (before, settings))
     draw = before.draw
     if has_panel and not (had_panel and set(before.machines) <= set(settings.machines)):
-        draw = Draw(draw.number + 1, settings.machines, settings.exclusion.honest)
+        draw = PanelDraw(draw.number + 1, settings.machines, settings.exclusion.honest)
     most = max(before.most_machines, len(before.machines), len(settings.machines))
     return replace(settings, most_machines=most, changed_draw=draw)
 

@@ -171,8 +171,8 @@ def _note_policies(settings: AgentSettings, machines: NDArray[np.void]) -> None:
     for row, name in zip(machines, settings.machines, strict=True) if settings.policies else ():
         if policy := settings.policies.get(name):
             number, exploration = (
-                POLICY_NUMBERS.get(policy.told.name, OWN_POLICY),
-                policy.told.exploration,
+                POLICY_NUMBERS.get(policy.in_hello.name, OWN_POLICY),
+                policy.in_hello.exploration,
             )
             if (own := policy.own) and own.has_index:
                 number = UNJUDGED

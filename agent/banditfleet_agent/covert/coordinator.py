@@ -107,7 +107,7 @@ class CovertCoordinator:
             self._asked_at = now
         request = PullRequest(
             run=self.dispatcher.run,
-            session=self.dispatcher.peers[_MACHINE].session or 0,
+            session=self.dispatcher.contacts[_MACHINE].session or 0,
             number=self.strategy.ledger.pulls,
             arm=self.strategy.arm,
         )

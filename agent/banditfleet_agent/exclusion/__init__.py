@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from banditfleet_agent.events import Event, Excluded, Suspected
-from banditfleet_agent.evidence import Evidence, leading_command, mean_reward, start_check
+from banditfleet_agent.evidence import Evidence, leading_command, mean_reward, start_period
 from banditfleet_agent.roster import Roster
 from banditfleet_agent.saving import Kept, Saved
 from banditfleet_agent.settings import AgentSettings
@@ -38,9 +38,9 @@ class Rules:
         """Apply the rules, and mark the convicted in the roster. Call it at each `next_check`."""
         return []
 
-    def start_check(self) -> None:
+    def start_period(self) -> None:
         """Call this after the check that ends a period, to begin collecting pulls for the next."""
-        start_check(self._evidence)
+        start_period(self._evidence)
 
     def readmit(self, machine: int, after_round: int) -> None:
         """Lift a verdict. Only the calibrated rules can give a machine a clean record."""

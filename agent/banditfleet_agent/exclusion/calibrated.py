@@ -32,11 +32,11 @@ from banditfleet_agent.comparison.state import (
     user_rules,
 )
 from banditfleet_agent.events import Convicted, Event, SecondChance, Undecided
-from banditfleet_agent.evidence import FROZEN, Evidence, is_silent, mean_reward, start_check
+from banditfleet_agent.evidence import FROZEN_AFTER, Evidence, is_silent, mean_reward, start_period
 from banditfleet_agent.exclusion import Rules
-from banditfleet_agent.roster import Roster, listed
+from banditfleet_agent.roster import Roster, flagged
 from banditfleet_agent.rules import outvoted, trailing
-from banditfleet_agent.saving import Kept, Saved, fill
+from banditfleet_agent.saving import Kept, Saved, restore_arrays
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats
 from banditfleet_core.registry import UserSteps, discover, switch
@@ -166,7 +166,7 @@ class CalibratedRules(Rules):
         self._users = user_rules(settings)
         self._recorded = self._verdicts_of_user_code()
         self._find, self._apply, self._measure = find_verdicts, apply_verdicts, measure_nearness
-        self._start = start_check
+        self._start = start_period
         if settings.recorded is not None:
             return  # the reader of a record calls `prepare` with the rounds that it has
         if len(settings.machines) > _MOST_MACHINES_INTERPRETED:
@@ -190,7 +190,7 @@ class CalibratedRules(Rules):
             link_user_code(self._state)
             self._find = compiled_for(find_verdicts, self._state, 0)
             self._apply = compiled_for(apply_verdicts, self._state, 0, 0)
-            self._start = compiled_for(start_check, self._evidence)
+            self._start = compiled_for(start_period, self._evidence)
             nearness = np.ones(len(self._settings.machines))
             if len(nearness) > _MOST_MACHINES_INTERPRETED:  # otherwise it is quick enough
                 self._measure = compiled_for(measure_nearness, self._state, nearness)
@@ -212,20 +212,20 @@ class CalibratedRules(Rules):
         for machine, event in self._recorded.get(round, {}).items():
             if judged[machine] and state.machines[machine]["rule"] == NO_RULE:
                 state.machines[machine]["rule"] = rule_names(self._settings).index(event.rule)
-        convicted = listed(judged & (state.machines["rule"] != NO_RULE))
+        convicted = flagged(judged & (state.machines["rule"] != NO_RULE))
         self._reasons.update({machine: self._explain(round, machine) for machine in convicted})
-        suspects = listed(self._roster.suspect)
+        suspects = flagged(self._roster.suspect)
         self._apply(state, round, len(convicted) + self._has_changed)
         self._has_changed = False
         replaced = [machine for machine in suspects if self._roster.excluded[machine]]
         events = [self._verdict(round, m, *self._reasons[m]) for m in convicted + replaced]
-        cleared = listed(judged & (state.machines["cleared"] != NOTHING))
+        cleared = flagged(judged & (state.machines["cleared"] != NOTHING))
         events += (self._second_chance(round, machine) for machine in cleared)
         if not (convicted or self._told_undecided) and np.count_nonzero(state.raised):
             events += self._undecided(round)
         return events
 
-    def start_check(self) -> None:
+    def start_period(self) -> None:
         self._start(self._evidence)
 
     def readmit(self, machine: int, after_round: int) -> None:
@@ -246,7 +246,7 @@ class CalibratedRules(Rules):
         }
 
     def restore(self, saved: Saved) -> None:
-        fill(learnt(self._state), saved["state"])
+        restore_arrays(learnt(self._state), saved["state"])
         self._history.restore(saved["history"])
         self._reasons = {machine: tuple(reason) for machine, *reason in saved["reasons"]}
         self._told_undecided, self._has_changed = saved["told_undecided"], saved["has_changed"]
@@ -292,7 +292,7 @@ class CalibratedRules(Rules):
             reason, figures = guarded(f"{name}: explain", _explain_as_user)(module, verdict)
         if (reward := self._evidence.frozen_at(machine)) is not None:
             verb = "may be" if reward in (0, 1) else "is"  # a sound 0/1 arm can repeat too
-            reason += f"; its last {FROZEN} rewards were all {reward:.4g}"
+            reason += f"; its last {FROZEN_AFTER} rewards were all {reward:.4g}"
             reason += f", so it {verb} frozen or stuck"
             figures["frozen_at"] = reward
         return name, reason, figures

@@ -14,7 +14,7 @@ from banditfleet_agent.events import Event
 from banditfleet_agent.evidence import Evidence, leading_command, mean_reward
 from banditfleet_agent.exclusion import Rules, next_multiple
 from banditfleet_agent.roster import Roster
-from banditfleet_agent.saving import Saved, fill
+from banditfleet_agent.saving import Saved, restore_arrays
 from banditfleet_agent.settings import AgentSettings, Exclusion
 from banditfleet_core.arrays import Floats, Ints
 
@@ -201,7 +201,7 @@ class PaperRules(Rules):
         return {**self._arrays(), "lines": sorted(self._lines_used)}
 
     def restore(self, saved: Saved) -> None:
-        fill(self._arrays(), saved)
+        restore_arrays(self._arrays(), saved)
         self._lines_used = set(saved["lines"])
 
     def _arrays(self) -> dict[str, Ints]:

@@ -168,7 +168,7 @@ class AgentHost:
 
     def _health(self) -> dict[str, Health]:
         dispatcher = self._hosted.coordinator.dispatcher
-        health = {peer.name: peer.health for peer in dispatcher.peers}
+        health = {contact.name: contact.health for contact in dispatcher.contacts}
         health[""] = Health(dropped=dispatcher.drops.counts[STRANGER])
         earlier = self._earlier_health
         return earlier | {id: new + earlier.get(id, Health()) for id, new in health.items()}

@@ -167,9 +167,9 @@ class StatusService:
             self._told_excluded[machine] = excluded[machine]
             if self._ids[machine] in self._agent.settings.devices:
                 why = self._board.reason(machine) or "a rule convicted it"
-                peer, told = dispatcher.peers[machine], why if excluded[machine] else None
-                peer.hello = peer.hello.model_copy(update={"excluded": told})
-                dispatcher.outbox.append((machine, peer.hello))
+                contact, told = dispatcher.contacts[machine], why if excluded[machine] else None
+                contact.hello = contact.hello.model_copy(update={"excluded": told})
+                dispatcher.outbox.append((machine, contact.hello))
                 self._service.link.wake()
 
     def _answer(self, payload: bytes) -> None:

@@ -97,7 +97,7 @@ def play_at_random(agent, chance, rewards):
     pulls = {machine: [] for machine in range(len(agent.settings.machines))}
     end = agent.round + agent.settings.period
     while agent.round < end:
-        header = BatchHeader(agent.round + 1, chance.randint(agent.round + 1, agent.horizon))
+        header = BatchHeader(agent.round + 1, chance.randint(agent.round + 1, agent.batch_limit))
         entries = []
         for machine, rounds in agent.open(header).items():
             commands = [chance.randrange(len(agent.settings.arms)) for _ in rounds]

@@ -25,8 +25,8 @@ from banditfleet.updates import Progress
 from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.events import Event, Injected, RunResumed, Status
 from banditfleet_agent.exclusion import Standings
-from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch, settled
-from banditfleet_agent.roster import listed
+from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch, place_late_entries
+from banditfleet_agent.roster import flagged
 from banditfleet_agent.status import statuses
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.protocol.messages import NO_ARM
@@ -119,7 +119,7 @@ class FleetRun:
     def missing(self) -> set[str]:
         """The machines that were silent when the record ended."""
         agent = self.coordinator.agent
-        silent = set(listed(agent.roster.unreachable)) - agent.sitting_out
+        silent = set(flagged(agent.roster.unreachable)) - agent.sitting_out
         return {self._plan.machine_ids[machine] for machine in silent}
 
     def progress(self) -> FleetProgress:
@@ -196,7 +196,7 @@ def read_pulls(record: Record) -> Iterator[Pulls]:
     renumbering = deque(
         (round, [places[id] for id in before.machine_ids]) for round, before in record.plan.changes
     )
-    for batch in settled(record.database.batches()):
+    for batch in place_late_entries(record.database.batches()):
         while renumbering and renumbering[0][0] < batch.header.first:
             renumbering.popleft()
         if renumbering:

@@ -13,7 +13,7 @@ from banditfleet.tasks.fleet.summary import Scorekeeper
 from banditfleet_agent import roster
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.events import Convicted, Event, Unreachable
-from banditfleet_agent.evidence import start_check
+from banditfleet_agent.evidence import start_period
 from banditfleet_agent.journal import Batch
 from banditfleet_agent.saving import Saved
 from banditfleet_agent.settings import AgentSettings
@@ -44,18 +44,18 @@ class EarlierRules:
 
     def replay(self, agent: Agent, batch: Batch) -> None:
         first, last = batch.header[:2]
-        agent.admit(batch.header)
-        agent.count(batch)
+        agent.apply_header(batch.header)
+        agent.add_batch(batch)
         # Under those rules, failed reads could make a machine unreachable in any batch.
         for entry in batch.entries:
             lost = (first - 1, agent.settings.machines[entry.machine]) in self._lost
             if lost and not agent.roster.unreachable[entry.machine]:
-                roster.lose(agent.roster, entry.machine)
+                roster.mark_silent(agent.roster, entry.machine)
         if agent.check_is_due or last == self.until:
             agent.evidence.new_failures[:] = 0
-            start_check(agent.evidence)
+            start_period(agent.evidence)
         if agent.check_is_due:
-            agent.pass_check(self._verdicts.get(last, ()))
+            agent.finish_check(self._verdicts.get(last, ()))
         if last == self.until:
             agent.rules.take_over()
 
@@ -87,7 +87,7 @@ class RebuiltAgent:
         changes = self._plan.changes[:most]
         while self._changes < len(changes) and changes[self._changes].round <= self.agent.round:
             self._changes += 1
-            self.agent = self.agent.changed(self._settings())
+            self.agent = self.agent.with_settings(self._settings())
 
     def save(self) -> Saved:
         saved = {"changes": self._changes, "agent": self.agent.save()}

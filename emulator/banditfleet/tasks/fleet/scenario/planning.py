@@ -536,7 +536,7 @@ def _plan_policies(
             raise ScenarioError(f"{key}.name", "a device runs only the built-in policies; name one")
         if policy is not shared or policy.own:
             policies[id] = policy
-    return shared.told, policies
+    return shared.in_hello, policies
 
 
 def _read_code(key: str, name: str, modules: UserModules) -> dict[str, Any]:

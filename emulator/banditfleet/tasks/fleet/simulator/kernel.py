@@ -27,7 +27,7 @@ from banditfleet_agent import roster
 from banditfleet_agent.comparison.pairs import ones
 from banditfleet_agent.comparison.readmission import readmit
 from banditfleet_agent.comparison.state import NOTHING, State
-from banditfleet_agent.evidence import Evidence, add_silent_streak, add_streak, start_check
+from banditfleet_agent.evidence import Evidence, add_silent_streak, add_streak, start_period
 from banditfleet_agent.exclusion import calibrated, next_multiple, paper
 from banditfleet_agent.selection import BLOCK, draw
 from banditfleet_core.arrays import Floats, Ints
@@ -181,7 +181,7 @@ def _play_machine(
         if turns > 0:
             add_silent_streak(state.evidence, machine, turns)
             if not state.roster.unreachable[machine]:
-                roster.lose(state.roster, machine)
+                roster.mark_silent(state.roster, machine)
         return
     _pull_arms(
         state.machines[machine]["policy"],
@@ -214,7 +214,7 @@ def _check(setup: Setup, fleet: RunState, state: State, round: int) -> None:
             for machine in playing:
                 state.roster.excluded[machine] = lines[machine] > 0
     if due:
-        start_check(evidence)
+        start_period(evidence)
     for machine in range(len(fleet.machines)):
         own, checked = fleet.machines[machine], state.machines[machine]
         if own["excluded_at"] == 0 and state.roster.excluded[machine]:
@@ -223,9 +223,9 @@ def _check(setup: Setup, fleet: RunState, state: State, round: int) -> None:
         fleet.progress[0]["second_chances"] += second_chance
         if second_chance or (due and evidence.failures[machine] > 0):
             _refresh_indices(fleet, state, machine)
-    roster.pass_check(state.roster)
+    roster.finish_check(state.roster)
     for machine in range(len(fleet.machines) if setup.readmit_after else 0):
-        if roster.has_served(state.roster, machine, round, setup.readmit_after):
+        if roster.readmission_is_due(state.roster, machine, round, setup.readmit_after):
             _readmit(fleet, state, machine, round)
 
 

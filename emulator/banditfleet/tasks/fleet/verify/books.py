@@ -70,7 +70,7 @@ class Reported:
                 record_counts[command] += 1
                 record_sums[command] += reward
 
-    def start_check(self) -> None:
+    def start_period(self) -> None:
         """At a check, each failed read joins the record as a pull that earned nothing."""
         while self.failed:
             self.record_counts[self.failed.pop()] += 1
@@ -246,21 +246,21 @@ class Books:
                     if event.command in (None, command):
                         own.record_counts[command], own.record_sums[command] = 0, 0.0
         if self.round % self.plan.agent.period == 0:
-            self._start_check()
+            self._start_period()
         if at_check:
             self.pool.difference_update(self.excluded, self.unreachable)
         for id in unasked:
             self._readmit(id)
 
-    def _start_check(self) -> None:
+    def _start_period(self) -> None:
         for own in self.reported.values():
-            own.start_check()
+            own.start_period()
 
     def _take_changes(self) -> None:
         while self._plans and self._plans[0][0] <= self.round:
             before, self.plan = self.plan, self._plans.popleft()[1]
             if not self.plan.agent.judges_like(before.agent):
-                self._start_check()
+                self._start_period()
             self.pool.intersection_update(self.plan.machines)
             self.unreachable.intersection_update(self.plan.machines)
             for id in self.plan.machines.keys() - before.machines:
