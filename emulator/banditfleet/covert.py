@@ -1,4 +1,4 @@
-"""Covert best-arm identification: its bounds, its simulator and its warden. See docs/covert.md."""
+"""Covert best-arm identification: bounds, simulator and warden. See docs/reference/covert.md."""
 
 from banditfleet.tasks.covert.simulation import simulate_seeds
 from banditfleet.tasks.covert.summary import Aggregate, CovertSummary, Exponent, aggregate, exponent

@@ -63,3 +63,10 @@ def test_the_home_page_lists_every_page():
     docs = ROOT / "docs"
     home = (docs / "index.md").read_text(encoding="utf-8")
     assert [p for p in docs.glob("*/*.md") if f"({p.relative_to(docs)})" not in home] == []
+
+
+def test_every_page_that_the_source_names_exists():
+    sources = ROOT.glob("*/banditfleet*/**/*.py")
+    named = {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).is_file()] == []

@@ -103,7 +103,7 @@ def mosquitto(folder, settings):
 
 
 def by_the_manual(folder):
-    """ca.crt, and broker.crt and broker.key for localhost, by the recipe in docs/brokers.md."""
+    """ca.crt, and broker.crt and broker.key for localhost, as in docs/guides/brokers.md."""
     page = (Path(__file__).parents[2] / "docs/guides/brokers.md").read_text(encoding="utf-8")
     recipe = re.search(r"```sh\n(openssl .*?)```", page, re.DOTALL)[1]
     recipe = recipe.replace("broker.example.org", "localhost")

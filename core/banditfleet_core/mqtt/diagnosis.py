@@ -118,6 +118,6 @@ def _certificate_fix(code: int) -> str:
     if 78 <= code <= 94:  # the checks of X509_V_FLAG_X509_STRICT
         return (
             "From 3.13 on, Python refuses certificates that lack the extensions of RFC 5280. "
-            "Make them again, by the recipe under Certificates in docs/brokers.md."
+            "Make them again, by the recipe under Certificates in docs/guides/brokers.md."
         )
     return "Name its authority's certificate in BANDITFLEET_CA_FILE, or use a new device file."

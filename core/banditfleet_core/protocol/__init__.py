@@ -1,4 +1,4 @@
-"""The protocol (docs/protocol.md), and its limits. Input that exceeds one is refused."""
+"""The protocol (docs/reference/protocol.md), and its limits. Input that exceeds one is refused."""
 
 MAX_MACHINES = 10_000
 MAX_ARMS = 1_000

@@ -1,4 +1,4 @@
-"""Every message of the protocol, as JSON over MQTT 3.1.1. See docs/protocol.md."""
+"""Every message of the protocol, as JSON over MQTT 3.1.1. See docs/reference/protocol.md."""
 
 import functools
 import operator

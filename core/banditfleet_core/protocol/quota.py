@@ -1,4 +1,4 @@
-"""How much one machine may send. See "Rate limit" in docs/protocol.md."""
+"""How much one machine may send. See "Rate limit" in docs/reference/protocol.md."""
 
 MESSAGES_PER_S = 100
 BYTES_PER_S = 256 * 1024

@@ -1,4 +1,4 @@
-"""The retained message from which other programs learn how a fleet is. See docs/operating.md."""
+"""The retained status of a fleet, for other programs. See docs/reference/operating.md."""
 
 from typing import Literal
 

@@ -1,1 +1,1 @@
-"""The terminal, HTML and notebook parts that both tasks use. See docs/reports.md."""
+"""The terminal, HTML and notebook parts that both tasks use. See docs/guides/reports.md."""

@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a run or a sweep. See docs/reports.md."""
+"""One self-contained HTML page about a run or a sweep. See docs/guides/reports.md."""
 
 import json
 from collections import Counter

@@ -136,7 +136,7 @@ class StatusService:
             self._unheard_s = -math.inf
             log.warning(
                 "The broker does not carry %s, so `status` and `readmit` will not work. Give the "
-                "agent a second connection and the topics in docs/brokers.md, or run "
+                "agent a second connection and the topics in docs/reference/brokers.md, or run "
                 "`banditfleet credentials` again.",
                 self._topic,
             )

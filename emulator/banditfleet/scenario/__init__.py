@@ -1,1 +1,1 @@
-"""Scenario files, checked and resolved into plans. See docs/scenarios.md."""
+"""Scenario files, checked and resolved into plans. See docs/reference/scenarios.md."""

@@ -1,4 +1,4 @@
-"""`serve`: a real sensor as a machine, on any board that runs Linux. See docs/devices.md."""
+"""`serve`: a real sensor as a machine, on any board that runs Linux. See docs/guides/devices.md."""
 
 import asyncio
 import inspect

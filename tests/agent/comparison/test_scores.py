@@ -1,4 +1,4 @@
-"""The scores against docs/rules.md written out plainly, one pair and one stake at a time."""
+"""The scores against docs/internals/comparisons.md written out one stake at a time."""
 
 import math
 import random

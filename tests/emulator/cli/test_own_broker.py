@@ -1,4 +1,4 @@
-"""A user's own Mosquitto, set up as docs/brokers.md says, through the real commands."""
+"""A user's own Mosquitto, set up as docs/guides/brokers.md says, through the real commands."""
 
 import asyncio
 import os
