@@ -79,6 +79,6 @@ def test_a_verdict_hides_an_absence_until_it_is_lifted():
 
 def test_the_manual_lists_every_kind_that_is_recorded():
     page = (Path(__file__).parents[2] / "docs/reference/runs.md").read_text()
-    table = page.partition("| Event |")[2].partition("\n\n")[0]
-    first_cells = " ".join(line.split("|")[1] for line in table.splitlines())
+    section = page.partition("## Events")[2].partition("\n#")[0]
+    first_cells = " ".join(re.findall(r"^\|(.*?)\|", section, re.MULTILINE))
     assert set(re.findall("`(.+?)`", first_cells)) == EVENT_TYPES.keys() - {Drifted.kind}

@@ -48,7 +48,7 @@ def read_document(path: Path) -> Document:
     if len(text) > MAX_SCENARIO_CHARS:
         raise InputError(
             f"{path}: a scenario has at most {MAX_SCENARIO_CHARS:,} characters; "
-            "give like machines one entry with a count"
+            "give identical machines one entry with a count"
         )
     try:
         return parse_toml(text)
@@ -165,7 +165,7 @@ def override(document: Document, key: str, value: object) -> None:
         elif isinstance(node, list) or slot in node:
             del node[slot]
         else:
-            # Removing a key that is not there may be a typing error. As None, it gets validated.
+            # The key is not there, so it may be misspelt. Store None, so that validation sees it.
             node[slot] = None
 
 

@@ -73,7 +73,7 @@ def play_warden(grid: Grid, plan: CovertPlan) -> dict[str, Any]:
 
 
 def ground_truth(plan: CovertPlan) -> dict[str, Any]:
-    """Nothing, since the grid's scenario is enough to load the plan again."""
+    """Empty: `row` and `figures` can load the plan again from the grid's scenario."""
     return {}
 
 

@@ -231,11 +231,11 @@ def test_the_census_counts_the_machines_in_each_kind_of_trouble():
     happenings += [(3, "fault", "broker"), (4, "excluded", "b")]
     events = [happening(*each) for each in happenings]
     axis = charts.exact("round", 0, 6)
-    assert {curve.label: curve.y for curve in report.census(events, 6, axis).curves} == {
+    assert {curve.label: curve.y for curve in report.inactive_chart(events, 6, axis).curves} == {
         "unreachable": [0, 0, 1, 2, 1, 0, 0],
         "excluded": [0, 0, 0, 0, 0, 1, 1],
     }
-    assert report.census([], 6, axis) is None
+    assert report.inactive_chart([], 6, axis) is None
 
 
 @given(st.lists(st.floats(-1e19, 1e19) | st.just(math.nan), max_size=4))

@@ -85,5 +85,5 @@ def test_machines_that_share_means_share_a_table(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 300 * 200 * 50 * 8 / 2
-    monkeypatch.setattr("banditfleet.tasks.fleet.summary._MOST_OWN_CELLS", 10**9)
+    monkeypatch.setattr("banditfleet.tasks.fleet.summary._MOST_CELLS_UNSHARED", 10**9)
     assert simulate_seeds(plan, [1])[0].regret == pytest.approx(shared.regret, rel=1e-12)

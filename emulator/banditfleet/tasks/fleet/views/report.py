@@ -36,7 +36,7 @@ from banditfleet_core.arrays import Floats
 
 TEMPLATE = Path(__file__).with_name("template.html")
 
-FEW_MACHINES = 30  # a larger fleet shows its worst, and folds the others away
+FEW_MACHINES = 30  # a larger fleet lists its worst machines, and collapses the rest
 OPEN_ROWS = 12
 OPEN_VERDICTS = 6
 MOST_CHARTED_VERDICTS = 100
@@ -81,7 +81,7 @@ def page(record: Record) -> dict[str, Any]:
         "tiles": _tiles(summary),
         "course": _course(summary, scan, rounds, events),
         "timeline": timeline_rows(ids, events, summary.rounds, rounds),
-        "census": None if few else census(events, summary.rounds, rounds),
+        "census": None if few else inactive_chart(events, summary.rounds, rounds),
         "machines": _machine_table(summary, ids, _noises(plan, events)),
         "verdicts": len(verdicts),
         "explanations": [
@@ -288,7 +288,7 @@ def timeline_rows(
     return table
 
 
-def census(events: Sequence[Event], rounds: int, axis: Axis) -> Chart | None:
+def inactive_chart(events: Sequence[Event], rounds: int, axis: Axis) -> Chart | None:
     """How many machines were not active, over time. None if all always were."""
     moments = np.unique(np.linspace(0, rounds, 400).round())
     counts: dict[str, Floats] = defaultdict(lambda: np.zeros(len(moments)))
