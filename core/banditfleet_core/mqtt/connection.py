@@ -56,8 +56,8 @@ class _FastClient(Client):
     """A paho client that skips paho's own work on a message at QoS 0, as nearly all of them are.
 
     Paho makes several objects and locks for each. With that work, a run takes 1.2 to 1.3 times
-    the CPU time. Skipping it needs three private names, so paho's minor version is pinned:
-    `_out_packet`, `_packet_read` and `_sock_recv`.
+    the CPU time. Skipping it needs three private names: `_out_packet`, `_packet_read` and
+    `_sock_recv`. A fourth, `_sock_send`, mends a fault of paho's. So its minor version is pinned.
     """
 
     def __init__(self, deliver: Callable[[str, bytes], None], **options: Any) -> None:
@@ -67,7 +67,7 @@ class _FastClient(Client):
         self._packet_for_paho = io.BytesIO()
 
     def write_packets(self, data: bytearray) -> None:
-        """Through paho's queue, which keeps the order and holds what the socket has no room for."""
+        """Send them through paho's queue, which keeps the order and waits for a full socket."""
         if data and len(self._out_packet) < _MAX_QUEUED:
             entry: Any = {"command": 0, "packet": data, "pos": 0, "to_process": len(data)}
             self._out_packet.append(entry)
@@ -95,6 +95,15 @@ class _FastClient(Client):
     def _sock_recv(self, bufsize: int) -> bytes:
         return self._packet_for_paho.read(bufsize)
 
+    def _sock_send(self, buf: bytes | bytearray) -> int:
+        """Paho's WebSocket returns 0 when the socket had room for only part of a frame.
+
+        Paho would then drop the packet and garble the next ones. This error makes it try again.
+        """
+        if sent := super()._sock_send(buf):
+            return sent
+        raise BlockingIOError
+
 
 class Connection:
     """It calls `deliver` with each message that comes, and never waits to send one.
@@ -116,6 +125,7 @@ class Connection:
         self._deliver, self._on_drop = deliver, on_drop
         self._loop = asyncio.get_running_loop()
         self._fd: int | None = None  # the socket, while the loop watches it
+        self._aborted = False
         self._changed = asyncio.Event()  # the broker has answered, or the connection has ended
         self._refusal: RefusedError | None = None
         self._awaited: int | None = None  # the id of the packet whose acknowledgement is awaited
@@ -129,6 +139,7 @@ class Connection:
             client_id=endpoint.client_id.replace("*", secrets.token_hex(10)),
             transport="websockets" if endpoint.websocket_path else "tcp",
         )
+        client.on_socket_open = self._on_socket_open
         client.connect_timeout = TIMEOUT_S
         client.max_inflight_messages = 0  # no limit
         client.max_queued_messages = _MAX_QUEUED
@@ -214,6 +225,7 @@ class Connection:
 
     def abort(self) -> None:
         """Break the connection as a network does, with no goodbye to the broker."""
+        self._aborted = True
         self._on_socket_close()
         if sock := self._client.socket():
             sock.close()
@@ -238,7 +250,7 @@ class Connection:
         self._keep_alive()
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
-        """It also returns when the connection ends."""
+        """Wait until the condition holds, or the connection ends."""
         while self._fd is not None and not condition():
             self._changed.clear()
             await self._changed.wait()
@@ -275,10 +287,18 @@ class Connection:
         self._write_rest_later()
 
     def _keep_alive(self) -> None:
-        """MQTT lets a ping be half a keepalive late. Checking less often spares a large fleet."""
+        """Let paho send a ping if one is due, or notice that the last one got no answer.
+
+        MQTT lets a ping be half a keepalive late, and a check each second would slow a big fleet.
+        """
         self._timer = self._loop.call_later(self._endpoint.keepalive_s / 8, self._keep_alive)
         self._client.loop_misc()
         self._write_rest_later()
+
+    def _on_socket_open(self, client: Client, data: None, sock: Any) -> None:
+        """Cancelling `open` does not stop the thread that connects. This stops it logging in."""
+        if self._aborted:
+            sock.close()
 
     def _on_connect(
         self, client: Client, data: None, flags: object, code: ReasonCode, *_: object

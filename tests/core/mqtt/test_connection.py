@@ -103,6 +103,29 @@ async def test_a_burst_of_small_messages_arrives_whole(site, monkeypatch, scheme
     assert sorted(heard) == sorted(sent)
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+async def test_messages_that_are_larger_than_the_socket_arrive_whole(site, monkeypatch, scheme):
+    def with_small_buffer(*arguments, connect=socket.create_connection, **options):
+        sock = connect(*arguments, **options)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16_384)
+        return sock
+
+    monkeypatch.setattr(socket, "create_connection", with_small_buffer)
+    monkeypatch.setenv("BANDITFLEET_CA_FILE", site.ca_file)
+    sent, heard = [("topic", bytes([number]) * 100_000) for number in range(4)], []
+    urls = {each: f"{each}://localhost:{port}" for each, port in site.ports.items()}
+    async with (
+        # Mosquitto 2.0 takes many seconds to send this much over a WebSocket.
+        connected(endpoint(urls["mqtt"], "agent"), ["topic"], 60) as listener,
+        connected(endpoint(urls[scheme], "agent"), [], 60) as link,
+        asyncio.timeout(60),
+    ):
+        link.post_all(sent)
+        while len(heard) < len(sent):
+            heard += await listener.receive(60)
+    assert heard == sent
+
+
 async def test_a_websocket_link_can_be_cut_and_healed(site):
     async with connected(endpoint(f"ws://127.0.0.1:{site.ports['ws']}", "a"), ["t"], 60) as link:
         link.cut()

@@ -1,7 +1,10 @@
 import asyncio
 import logging
+import socket
+import threading
 import time
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -144,6 +147,40 @@ async def test_a_process_logs_in_only_a_few_at_a_time(monkeypatch):
             await links[-1].receive(60)
         for link in links:
             link.cut()
+
+
+async def test_a_link_that_is_closed_while_it_connects_never_logs_in(monkeypatch):
+    """Its will would later tell the agent that a device is offline."""
+    connecting, closed = threading.Event(), threading.Event()
+
+    def slowly(*arguments, connect=socket.create_connection, **options):
+        connecting.set()
+        closed.wait(60)
+        return connect(*arguments, **options)
+
+    monkeypatch.setattr(socket, "create_connection", slowly)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"mqtt://127.0.0.1:{server.getsockname()[1]}"
+        async with Link(endpoint(url, AGENT_USER), [], log=log, will=lambda: (TOPIC, b"gone")):
+            await asyncio.to_thread(connecting.wait, 60)
+        closed.set()
+        server.settimeout(60)
+        with server.accept()[0] as accepted:
+            accepted.settimeout(60)
+            assert accepted.recv(1024) == b""
+
+
+async def test_a_link_whose_pings_get_no_answer_connects_again():
+    logins = asyncio.Queue()
+    async with (
+        fake_broker(logins) as way_in,
+        Link(replace(way_in, keepalive_s=1), [], log=log),
+        asyncio.timeout(60),
+    ):
+        reader, writer = await logins.get()
+        writer.write(CONNACK)
+        assert await reader.read() == packet(0xC0)  # one ping, and then the end of the stream
+        await logins.get()
 
 
 async def test_dropped_messages_are_counted_and_not_kept_for_ever(monkeypatch):
