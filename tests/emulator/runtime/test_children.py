@@ -41,6 +41,19 @@ async def test_a_crash_is_an_error_that_names_the_log(processes, tmp_path):
     assert "ZeroDivisionError" in (tmp_path / "job.log").read_text()
 
 
+class Unreadable:
+    def __reduce__(self):
+        return divmod, (1, 0)
+
+
+async def test_a_message_that_a_child_cannot_handle_ends_it_with_the_reason(processes, tmp_path):
+    child = await processes.start(Job("calculator", calculate, tmp_path / "job.log"))
+    child.send(Unreadable())
+    async with asyncio.timeout(60):
+        assert "crashed with ZeroDivisionError" in str((await child.receive()).result)
+        assert await child.receive() is None
+
+
 async def test_the_exit_code_tells_how_a_child_ended(processes):
     exits, killed = [await processes.start(Job("calculator", calculate)) for _ in range(2)]
     exits.send((os._exit, 7))

@@ -152,7 +152,7 @@ async def _run_job(end: socket.socket) -> None:
     work = asyncio.create_task(_work(job, parent))
     parent.on_stop = work.cancel
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: parent.on_stop())
-    listening = asyncio.create_task(_listen(parent))
+    listening = asyncio.create_task(_listen(job, parent, work))
     await asyncio.wait([work])
     if not work.cancelled():
         channel.send(Done(work.result()))
@@ -161,10 +161,14 @@ async def _run_job(end: socket.socket) -> None:
     sys.stdout.flush()
 
 
-async def _listen(parent: Parent) -> None:
-    while (command := await parent.channel.receive()) is not None:
-        parent.on_command(command)
-    parent.on_stop()
+async def _listen(job: Job, parent: Parent, work: asyncio.Task[object]) -> None:
+    try:
+        while (command := await parent.channel.receive()) is not None:
+            parent.on_command(command)
+        parent.on_stop()
+    except Exception as error:  # the job would go on, and the parent would wait for its answer
+        parent.channel.send(Done(_log_failure(job, error)))
+        work.cancel()
 
 
 async def _work(job: Job, parent: Parent) -> object:
@@ -175,13 +179,18 @@ async def _work(job: Job, parent: Parent) -> object:
             log_to(logging.StreamHandler())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         return await job.work(parent)
-    except BanditfleetError as error:
+    except Exception as error:
+        return _log_failure(job, error)
+
+
+def _log_failure(job: Job, error: Exception) -> BanditfleetError:
+    """Returns the error to send to the parent."""
+    if isinstance(error, BanditfleetError):
         log.error("%s", error, exc_info=error.__cause__)
         return error
-    except Exception as error:
-        log.exception("Crashed.")
-        where = f"in {job.log}" if job.log else "above"
-        return RunError(f"A process crashed with {error!r}. The details are {where}.")
+    log.error("Crashed.", exc_info=error)
+    where = f"in {job.log}" if job.log else "above"
+    return RunError(f"A process crashed with {error!r}. The details are {where}.")
 
 
 def collect_rarely() -> None:

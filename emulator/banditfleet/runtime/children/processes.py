@@ -51,8 +51,8 @@ class Processes:
         ours, theirs = socket.socketpair()
         # Our copy stays open until the answer: macOS breaks a socket that is closed in transit.
         with theirs:
+            self._channels.append(channel := await Channel.open(ours))
             pid = await self._ask(_FORK, theirs.fileno())
-        self._channels.append(channel := await Channel.open(ours))
         return _Process(channel, job, pid, partial(self._ask, pid))
 
     async def aclose(self) -> None:
