@@ -86,6 +86,7 @@ nav:
           - internals/delivery.md
           - internals/record.md
           - internals/comparisons.md
+          - internals/compiling.md
           - internals/covert.md
           - internals/judging.md
       - Measurements:

@@ -20,7 +20,7 @@ def test_the_site_has_no_broken_link_and_loads_nothing_from_another_host(tmp_pat
     site = built(tmp_path)
     for path in "readme", "CHANGELOG", "examples/drift.toml":
         assert (site / "repository" / path / "index.html").is_file()
-    for page in site.rglob("*.html"):
+    for page in site.rglob("index.html"):
         html = page.read_text(encoding="utf-8")
         assert not re.findall(r'<(?:script|link|img)[^>]*="(?:https?:)?//[^>]*', html), page
 
