@@ -24,7 +24,6 @@ from banditfleet_machines.noise import Noise
 MAX_STATE_BYTES = 24_000  # compressed. In base64, it leaves room for the memo's other fields.
 _MAX_UNPACKED_BYTES = 1_032 * MAX_STATE_BYTES  # zlib compresses at most 1,032 to 1
 _UNCHANGED = False  # saved in place of the state of an object that is as it was created
-_PULLS_BETWEEN_SIZE_CHECKS = 1_024
 
 
 @dataclass(unsafe_hash=True)  # a frozen dataclass takes three times as long to create
@@ -172,8 +171,6 @@ class UserObjects:
         assert policy
         if policy.learns and number and not any(counts):  # a second chance has cleared the record
             policy.start_afresh()
-        if number % _PULLS_BETWEEN_SIZE_CHECKS == 0:
-            self.save([])  # a simulation sends no replies, but must stop where a run would
         history = History(tuple(counts), tuple(sums), round, self._rounds, self._policy_key, number)
         return policy.ask("command", history)
 
@@ -186,8 +183,6 @@ class UserObjects:
         round: int,
         number: int,
     ) -> int:
-        if number % _PULLS_BETWEEN_SIZE_CHECKS == 0:
-            self.save([])
         history = History(tuple(counts), tuple(sums), round, self._rounds, self._noise_key, number)
         return attack.ask("pull", command, history)
 
@@ -200,7 +195,10 @@ class UserObjects:
         return 0
 
     def save(self, memory: list[float]) -> str | None:
-        """The objects' states and a policy file's memory, as text. None if there is nothing."""
+        """The objects' states and a policy file's memory, as text. None if there is nothing.
+
+        Raises `RunError` if a state is too large, or is not plain data.
+        """
         if not (self._all or memory):
             return None
         names = " and ".join(each.name for each in self._all) or "the policy"

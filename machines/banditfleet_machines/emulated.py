@@ -1,11 +1,12 @@
 """An emulated machine's pulls. Its policy picks a command, noise may change it, and an arm pays."""
 
+import logging
 import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import count, groupby, repeat
 from typing import Any
 
@@ -13,8 +14,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from banditfleet_core.arrays import Floats
+from banditfleet_core.errors import RunError
 from banditfleet_core.policies import commander
 from banditfleet_core.protocol.messages import NO_ARM, Hello, MessageError, Request, Reward, Round
+from banditfleet_core.service_log import printable
 from banditfleet_core.streams import derive
 from banditfleet_core.usercode import policies as userpolicy
 from banditfleet_core.usercode.loading import UserModules
@@ -56,6 +59,7 @@ class _Memo(BaseModel):
     injected: tuple[Round, Noise] | None = None
     last: Reward | None = None  # kept only if a noise needs it, since the agent stores each change
     state: str | None = None  # of the user's policy and attacks
+    unsaved: str | None = None  # in place of a state that could not be saved: when, and why
 
     def spent_on(self, noise: NoiseParams) -> int:
         return self.spent if self.spent_since == noise.first else 0
@@ -90,6 +94,11 @@ def _as_memory(numbers: list[float]) -> "memoryview[float]":
     return memoryview(array("d", numbers))
 
 
+@cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("banditfleet.machine").warning("%s", text)
+
+
 class EmulatedBandit(Bandit):
     """A `Bandit` whose pulls depend only on its settings, the hello and the request."""
 
@@ -110,7 +119,7 @@ class EmulatedBandit(Bandit):
         seed = int(hello.seed, 16)
         self._take_policy(hello)
         self._objects = settings.create_objects(hello.rounds, seed)
-        self._state: str | None = None
+        self._saved: tuple[str | None, str | None] = None, None  # the last `state` and `unsaved`
         if hello.run != self._run:
             self._pending = None
         self._run, self._rounds = hello.run, hello.rounds
@@ -150,18 +159,36 @@ class EmulatedBandit(Bandit):
 
     def play(self, request: Request) -> ReplyBody:
         memo = self._recall(request)
-        if memo.state != self._state:  # it has restarted, or its last reply was not counted
-            saved = self._objects.restore(memo.state)
-            self._memory = _as_memory(saved or [0.0] * len(self._memory))
+        if (memo.state, memo.unsaved) != self._saved:
+            self._restore(memo)  # it has restarted, or its last reply was not counted
         counts, sums = list(request.counts), list(request.sums)
         reply = ReplyBody(commands=[], rewards=[], pulled=[])
         for stretch, phase, rounds in self._spans(request.rounds):
             first = request.first_pull + len(reply.commands)
             self._pull(stretch, phase, rounds, first, counts, sums, memo, reply)
-        memo.state = self._state = self._objects.save(list(self._memory))
-        kept = memo.spent or memo.injected or memo.state or memo.last is not None
+        memo.state, memo.unsaved = self._saved = self._save(request.rounds[-1])
+        kept = memo.spent or memo.injected or any(self._saved) or memo.last is not None
         text = memo.model_dump_json(exclude_defaults=True) if kept else None
         return reply._replace(memo=text)
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether its last reply held all of its state."""
+        return self._saved[1] is None
+
+    def _save(self, round: int) -> tuple[str | None, str | None]:
+        """A memo's `state` and `unsaved`. A run goes on without the state until it needs it."""
+        try:
+            return self._objects.save(list(self._memory)), None
+        except RunError as error:
+            _warn_once(f"{error}. Otherwise a restart, a missed deadline or a resume ends the run.")
+            return None, f"It cannot go on from round {round:,}. {error}"
+
+    def _restore(self, memo: _Memo) -> None:
+        if memo.unsaved:
+            raise RunError(printable(memo.unsaved, most=1_000))
+        memory = self._objects.restore(memo.state)
+        self._memory = _as_memory(memory or [0.0] * len(self._memory))
 
     def _spans(self, rounds: list[int]) -> list[tuple[int, int, list[int]]]:
         """Split the rounds wherever the noise or the means change: (stretch, phase, rounds)."""

@@ -107,12 +107,26 @@ def test_what_update_has_learnt_outlasts_reboots_and_lost_replies(tmp_path_facto
             "returns no dict, and it has no __setstate__",
         ),
         ("self.masked = numpy.ma.zeros(2)", "it holds a MaskedArray"),
-        ("1 / 0", r"mine:Mine.update failed: ZeroDivisionError.*line 10"),
     ],
 )
-def test_an_update_that_cannot_be_kept_is_named(tmp_path, more, complaint):
-    with pytest.raises(RunError, match=complaint):
-        learner(tmp_path, more).play(1)
+@pytest.mark.parametrize("mishap", ["reboot", "lost reply"])
+def test_a_state_that_cannot_be_saved_stops_a_machine_once_it_is_needed(
+    tmp_path, more, complaint, mishap
+):
+    player = learner(tmp_path, more)
+    commands = player.play(5).commands + player.play(5).commands
+    if mishap == "reboot":
+        player.reboot()
+    else:
+        player.bandit.play(player.request(4))
+    with pytest.raises(RunError, match=f"cannot go on from round 10.*{complaint}"):
+        player.play(1)
+    assert commands == learner(tmp_path).play(10).commands
+
+
+def test_a_failing_update_is_named(tmp_path):
+    with pytest.raises(RunError, match=r"mine:Mine.update failed: ZeroDivisionError.*line 10"):
+        learner(tmp_path, "1 / 0").play(1)
 
 
 KEPT_OTHERWISE = {
@@ -186,12 +200,14 @@ def test_an_object_that_never_changes_adds_nothing_to_a_reply(tmp_path):
     )
 
 
-def test_a_change_that_cannot_be_kept_is_named(tmp_path):
+def test_a_change_that_cannot_be_saved_gets_one_warning(tmp_path, caplog):
     player = without_update(
         tmp_path, "self.box = __import__('types').SimpleNamespace(n=0)", "self.box.n += 1; return 0"
     )
-    with pytest.raises(RunError, match="cannot be saved: it holds a SimpleNamespace"):
-        player.play(1)
+    player.play(1)
+    player.play(1)
+    [warning] = caplog.messages
+    assert "cannot be saved: it holds a SimpleNamespace" in warning
 
 
 def test_a_memo_can_name_no_code(tmp_path):

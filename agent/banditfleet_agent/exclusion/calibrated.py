@@ -40,7 +40,7 @@ from banditfleet_agent.saving import Kept, Saved, restore_arrays
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Floats
 from banditfleet_core.registry import UserSteps, discover, switch
-from banditfleet_core.usercode.calling import guarded, read_only
+from banditfleet_core.usercode.calling import describe, read_only
 
 # A run within both limits is checked in plain Python, since loading Numba would take longer.
 _MOST_MACHINES_INTERPRETED = 20
@@ -142,12 +142,18 @@ def _exclude(state: State) -> None:
 def _explain_as_user(rule: ModuleType, verdict: Verdict) -> Explanation:
     """What a user's `explain` says, or a stock sentence if the rule has none.
 
-    Its figures go under a key of their own, so that the report never takes them for ours.
+    A mistake in it does not stop the run, since the verdict stands and the simulator, which
+    explains nothing, would go on. Its figures go under a key of their own, so that the report
+    never takes them for ours.
     """
-    answer: Any = getattr(rule, "explain", lambda _: "your own rule holds for it")(verdict)
-    sentence, figures = (answer, {}) if isinstance(answer, str) else answer
+    stock = "your own rule holds for it"
+    try:
+        answer: Any = getattr(rule, "explain", lambda _: stock)(verdict)
+        sentence, figures = (answer, {}) if isinstance(answer, str) else answer
+        text = json.dumps(figures, default=lambda number: number.tolist(), allow_nan=False)
+    except (Exception, SystemExit) as error:
+        sentence, text = f"{stock}, and its explain failed: {describe(error)}", "{}"
     leader = int(verdict.state.machines[verdict.machine]["leader"])
-    text = json.dumps(figures, default=lambda number: number.tolist(), allow_nan=False)
     return str(sentence), {
         "span": [1, verdict.round],
         "command": leader,
@@ -289,7 +295,7 @@ class CalibratedRules(Rules):
             reason, figures = RULES[name].explain(verdict)
         else:
             module = self._users[number - _RULE_COUNT].module
-            reason, figures = guarded(f"{name}: explain", _explain_as_user)(module, verdict)
+            reason, figures = _explain_as_user(module, verdict)
         if (reward := self._evidence.frozen_at(machine)) is not None:
             verb = "may be" if reward in (0, 1) else "is"  # a sound 0/1 arm can repeat too
             reason += f"; its last {FROZEN_AFTER} rewards were all {reward:.4g}"

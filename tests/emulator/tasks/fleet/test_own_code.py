@@ -219,6 +219,14 @@ def test_a_rule_may_explain_itself_by_a_sentence_alone(tmp_path, folder):
     assert "it came first" in cli("run", path, "--out", tmp_path / "run")
 
 
+def test_a_mistake_in_explain_is_shown_and_changes_no_result(tmp_path):
+    (tmp_path / "mine.py").write_text(FILES["terse.py"].replace('"it came first"', "1 / 0"))
+    path = scenario(tmp_path, rounds=64, exclusion={"extra_rules": ["mine.py"]})
+    shown = cli("run", path, "--out", tmp_path / "run")
+    assert "explain failed: ZeroDivisionError: division by zero (mine.py, line 6)" in shown
+    assert banditfleet.load(tmp_path / "run").summary == played(path)
+
+
 def test_a_sweep_keeps_each_file_that_it_compares(tmp_path, folder):
     vary = {"policy.name": ["smallest.py", "thompson.py"]}
     sweep = banditfleet.simulate(scenario(folder, rounds=50), vary=vary, out=tmp_path)

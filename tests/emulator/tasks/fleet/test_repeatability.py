@@ -5,6 +5,7 @@ import pytest
 import banditfleet
 from banditfleet import InputError, RunError
 from banditfleet.scenario.loading import check_own_code, load
+from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.commands import write
 
 HEAD = "import functools, itertools, random, time\nimport numpy as np\n"
@@ -50,14 +51,29 @@ def scenario(folder, role, step, *, create="pass", top="", rounds=5_000):
 @pytest.mark.parametrize(
     ("top", "step", "complaint"),
     [
-        ("", "return np.random.default_rng().integers(3)", "two results for one seed"),
-        ("", "return random.Random().randrange(3) if round > 1_000 else 0", "two results"),
+        ("", "return np.random.default_rng().integers(3)", "a generator with no seed"),
+        ("", "return random.Random().randrange(3) if round > 1_000 else 0", "with no seed"),
+        ("", "return hash(str(time.time_ns())) % 3", "two results for one seed"),
+        ("", "return random.randrange(3) if round < 0 else 0", r"global generator \(mine.py, line"),
+        (
+            "def f(): return [np.random.rand() for _ in 'a']",
+            "return f() if round < 0 else 0",
+            "line 3",
+        ),
         ("", "return int(random.random() < 1e-9)", "draws from Python's random module"),
         ("", "from numpy.random import rand; return int(rand() < 0)", "draws from numpy.random"),
-        ("RNG = np.random.default_rng()", "return 0", "gives mine.RNG another value each time"),
-        ("RNG = random.Random(1)", "return int(RNG.random() < 0)", "changes mine.RNG"),
+        (
+            "ARMS = np.random.randint(2, size=99)",
+            "return ARMS[round % 99]",
+            "mine.ARMS another value",
+        ),
+        ("RNG = random.Random(1)", "return RNG.randrange(3)", "changes mine.RNG"),
         ("n = 0", "global n; n += 1; return int(n > 1_000)", "changes mine.n, which a restart"),
-        ("def f(seen=[]): seen.append(1)", "f(); return 0", "a default argument of mine.f"),
+        (
+            "def f(seen=[]): seen += [1]; return len(seen)",
+            "return f() % 3",
+            "a default argument of mine.f",
+        ),
     ],
 )
 def test_a_draw_or_a_global_that_escapes_the_seed_is_refused(tmp_path, role, top, step, complaint):
@@ -70,8 +86,23 @@ def test_a_draw_or_a_global_that_escapes_the_seed_is_refused(tmp_path, role, top
     ("create", "step", "complaint"),
     [
         ("self.rng = np.random.default_rng()", "return 0", "different each time it is created"),
-        ("self.arm = random.randrange(3)", "return self.arm", "different each time it is created"),
-        ("Mine.seen = []", "self.seen.append(1); return 0", "changes mine.Mine.seen"),
+        ("self.arm = random.randrange(3)", "return self.arm", "draws from a global generator"),
+        ("self.arm = hash(str(time.time_ns())) % 3", "return self.arm", "different each time"),
+        (
+            "Mine.seen = []",
+            "self.seen.append(1); return len(self.seen) % 3",
+            "changes mine.Mine.seen",
+        ),
+        (
+            "pass",
+            "return random.Random().randrange(3) if history.pulls > 999 else 0",
+            "with no seed",
+        ),
+        (
+            "pass",
+            "import random as r; return r.randrange(3) if history.pulls > 999 else 0",
+            "imports random",
+        ),
         ("self.arms = (n % 3 for n in range(9999))", "return next(self.arms)", "machine restarts"),
     ],
 )
@@ -88,6 +119,11 @@ def test_an_object_that_a_restart_would_change_is_refused(tmp_path, role, create
         ("", "pass", "return np.random.default_rng(history.random.getrandbits(32)).integers(3)"),
         ("np.random.seed(0); ORDER = np.random.permutation(3)", "pass", "return ORDER[round % 3]"),
         ("arm = functools.cache(lambda n: n % 3)", "pass", "return arm(round)"),
+        ("START = time.time()", "self.start = time.time()", "return round % 3"),
+        ("CACHE = {}", "pass", "return CACHE.setdefault(round % 9, round % 3)"),
+        ("LOG = []", "pass", "LOG.append(round); return round % 3"),
+        ("def demo(): return random.random()", "pass", "return history.random.randrange(3)"),
+        ("def f(r): return r or random.Random()", "pass", "return f(history.random).randrange(3)"),
         ("", "pass", "self.seconds = time.perf_counter(); return round % 3"),
     ],
 )
@@ -120,7 +156,7 @@ def test_an_installed_class_that_counts_in_its_class_is_refused(tmp_path, name):
 def test_run_and_simulate_both_refuse_and_leave_no_folder_in_the_way(tmp_path, role):
     path = scenario(tmp_path, role, "return np.random.default_rng().integers(3)")
     for play in banditfleet.run, banditfleet.simulate:
-        with pytest.raises(InputError, match="two results for one seed"):
+        with pytest.raises(InputError, match="a generator with no seed"):
             play(path, out=tmp_path / "out")
         assert not list(tmp_path.glob("out/*.*"))
 
@@ -131,14 +167,26 @@ def test_an_error_that_only_the_dry_run_meets_stops_nothing(tmp_path):
     assert banditfleet.simulate(path).runs[0].pulls == 2_000
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        "self.kept += history.random.randbytes(100); return 0",
-        "self.kept = history.random.randbytes(30_000) if 900 < round < 1_100 else b''; return 0",
-    ],
-)
-def test_simulate_stops_where_a_run_could_not_keep_the_state(tmp_path, step):
-    path = scenario(tmp_path, "policy class", step, create="self.kept = b''", rounds=1_200)
+LARGE_FOR_A_WHILE = "self.kept = history.random.randbytes(30_000 * (100 < round < 200)); return 0"
+
+
+def with_outage(folder, down, up, at):
+    path = scenario(folder, "policy class", LARGE_FOR_A_WHILE, rounds=400)
+    faults = [{"at": at, "do": verb, "target": "good-1"} for verb in (down, up)]
+    return load(path, overrides={"faults": faults})
+
+
+def test_a_state_may_be_too_large_while_nothing_needs_it(tmp_path):
+    plan = with_outage(tmp_path, "kill", "restart", at=300)
+    assert banditfleet.simulate(plan).runs == [inprocess.play(plan)]
+
+
+@pytest.mark.parametrize("play", [banditfleet.simulate, inprocess.play])
+def test_a_restart_stops_a_machine_whose_state_is_too_large(tmp_path, play):
     with pytest.raises(RunError, match="has outgrown the 24,000"):
-        banditfleet.simulate(path)
+        play(with_outage(tmp_path, "kill", "restart", at=150))
+
+
+def test_simulate_stops_at_any_outage_that_may_need_such_a_state(tmp_path):
+    with pytest.raises(RunError, match="has outgrown the 24,000"):
+        banditfleet.simulate(with_outage(tmp_path, "partition", "heal", at=150))

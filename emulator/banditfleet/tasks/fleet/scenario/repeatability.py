@@ -3,9 +3,13 @@
 Such code either draws from a generator that the seed does not fix, or keeps state outside its
 object. That state is lost when a machine restarts, and some ways of running share it between
 machines. Both are found by behaviour: each policy and attack makes a few hundred pulls in a dry
-run, twice, and the results must agree. A fault that no dry run reaches is not found.
+run, twice, and the results must agree.
+
+Some signs are only a *doubt*: a global that changes may be a counter, or only a cache. Code that
+raises a doubt gets more and longer dry runs, and is refused if any of them differ.
 """
 
+import dis
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +17,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
-from types import FunctionType, ModuleType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,15 +29,22 @@ from banditfleet_agent.roster import new_roster
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.protocol.messages import Hello, MessageError, Policy, Request
+from banditfleet_core.registry import USER_STEPS
 from banditfleet_core.usercode.loading import UserModules, digest
 from banditfleet_machines import plaindata
 from banditfleet_machines.custom import UserObject
 from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
 
 _PULLS = 300  # in a dry run, besides one for each arm
-_RESTARTS_AFTER = 1, 10, 40, 100, 200  # pulls
-_CREATIONS, _CREATING_S = 20, 1.0  # a class is created so often, or for so long
+_PULLS_IN_DOUBT = 20_000
+_RESTARTS_AFTER = 1, 10, 40, 100, 200, *range(1_000, _PULLS_IN_DOUBT, 1_000)  # pulls
+_REPEATS = 20  # of what may be the toss of a coin, since two tosses often agree
+_CREATING_S = 1.0  # the longest time to spend on creating a class again and again
 _RULE_MACHINES = 5
+_CALLED_ONCE = "exploration", "memory", "prepare"  # a file's functions besides its steps
+
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+_MAKE_GENERATORS = random.Random, np.random.RandomState, np.random.default_rng
 
 _DRAW = "Draw from history.random in a class, and from the key in a file"
 _KEEP = "Keep state in self in a class, and in turn.memory in a file"
@@ -44,14 +56,22 @@ class _Code(NamedTuple):
     role: str  # "policy", "attack" or "rule"
     name: str
     options: Mapping[str, Any]
-    # One dry run, with restarts or without. It yields once it is set up, and then its results.
-    play: Callable[[bool], Iterator[object]]
+    play: Callable[[int, bool], Iterator[object]]
+    """A dry run of so many pulls, with restarts or without. It yields once when it is set up."""
+
+    @property
+    def is_file(self) -> bool:
+        return self.name.endswith(".py")
+
+    def results(self, pulls: int = _PULLS, *, restarts: bool = False) -> list[object]:
+        return _until_error(self.play(pulls, restarts))
 
 
 class _DryRun(NamedTuple):
     results: list[object]
     generators: list[str]  # the global ones that it used
     changed: list[str]  # globals, class attributes and default arguments
+    changed_for_all: list[str]  # those of them that all machines in a process share
 
 
 def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
@@ -59,12 +79,11 @@ def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
     modules, arms = agent.modules, len(agent.arms)
     with modules.importable():
         for code in _own_code(agent, bandits):
-            key = modules.identity, code.role, code.name, repr(code.options), arms, agent.rounds
-            if key not in _passed:
-                _check_imports(code.name, modules)
-                if not code.name.endswith(".py"):
-                    _check_creation(code, modules, arms)
-                _check_dry_runs(code, modules)
+            # A sweep compiles a file, and compiled code has no clock and no global that it can
+            # change, whatever its settings are. So one try of a file stands for all.
+            setting = None if code.is_file else (repr(code.options), arms, agent.rounds)
+            if (key := (modules.identity, code.role, code.name, setting)) not in _passed:
+                _check_code(code, modules, arms)
                 _passed.add(key)
 
 
@@ -86,48 +105,26 @@ def _own_code(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> Iterat
         yield _Code("rule", name, {}, partial(_play_rule, name, agent))
 
 
-def _check_imports(name: str, modules: UserModules) -> None:
-    first, second = modules.import_afresh(name), modules.import_afresh(name)
-    if first != second and (differing := _differences(_shared_data(first), _shared_data(second))):
-        raise InputError(
-            f"{name} gives {differing[0]} another value each time it is imported, so a seed would "
-            f"not fix the run. {_DRAW}"
-        )
-
-
-def _check_creation(code: _Code, modules: UserModules, arms: int) -> None:
-    """Many times over, since two draws of a coin often agree."""
-    give_up_at = time.monotonic() + _CREATING_S
-    with suppress(RunError):  # the run itself reports that
-        made = UserObject(code.name, modules, code.options, arms)
-        first = digest(made.instance)
-        for _ in range(_CREATIONS):
-            made.start_afresh()
-            if digest(made.instance) != first:
-                raise InputError(
-                    f"{code.name} is different each time it is created, so a seed would not fix "
-                    "the run. Draw only from history.random. If an attribute such as a time "
-                    "changes no result, leave it out in __getstate__"
-                )
-            if time.monotonic() > give_up_at:
-                break
-
-
-def _check_dry_runs(code: _Code, modules: UserModules) -> None:
+def _check_code(code: _Code, modules: UserModules, arms: int) -> None:
+    doubts = [*_compare_imports(code, modules), *_compare_creations(code, modules, arms)]
     first = _dry_run(code, modules)
     # Another thread may happen to use a generator during one dry run, so it takes two.
     if first.generators and _dry_run(code, modules).generators:
         raise InputError(
             f"{code.name} draws from {first.generators[0]}, which no seed fixes. {_DRAW}"
         )
-    if first.changed:
+    if first.changed_for_all:
         raise InputError(
-            f"{code.name} changes {first.changed[0]}, which a restart would lose and which "
+            f"{code.name} changes {first.changed_for_all[0]}, which a restart would lose and which "
             f"machines could share. {_KEEP}"
         )
-    if first.results == _until_error(code.play(True)):
+    doubts += (f"changes {name}, which a restart would lose. {_KEEP}" for name in first.changed)
+    doubts += _find_draws(code, modules)
+    if doubts and not _always_plays_alike(code, first.results):
+        raise InputError(f"{code.name} {doubts[0]}")
+    if first.results == code.results(restarts=True):
         return
-    if first.results == _until_error(code.play(False)):
+    if first.results == code.results():
         raise InputError(f"{code.name} plays differently after its machine restarts. {_KEEP}")
     raise InputError(
         f"{code.name} gave two results for one seed. It may draw from a generator of its own, "
@@ -135,14 +132,108 @@ def _check_dry_runs(code: _Code, modules: UserModules) -> None:
     )
 
 
+def _always_plays_alike(code: _Code, first: list[object]) -> bool:
+    if any(code.results() != first for _ in range(_REPEATS)):
+        return False
+    return code.results(_PULLS_IN_DOUBT) == code.results(_PULLS_IN_DOUBT, restarts=True)
+
+
+def _compare_imports(code: _Code, modules: UserModules) -> Iterator[str]:
+    """Yields a doubt for each global that differs between two imports."""
+    first, second = modules.import_afresh(code.name), modules.import_afresh(code.name)
+    for name in _differences(_module_data(first), _module_data(second)) if first != second else ():
+        doubt = f"gives {name} another value each time it is imported, so a seed would not fix "
+        doubt += f"the run. {_DRAW}"
+        if code.is_file:  # all its dry runs would use one import
+            raise InputError(f"{code.name} {doubt}")
+        yield doubt
+
+
+def _compare_creations(code: _Code, modules: UserModules, arms: int) -> Iterator[str]:
+    """Yields a doubt if two new objects of a class differ. Their generators may not."""
+    if code.is_file:
+        return
+    doubt = f"is different each time it is created, so a seed would not fix the run. {_DRAW}"
+    give_up_at = time.monotonic() + _CREATING_S
+    with suppress(RunError):  # the run itself reports that
+        made = UserObject(code.name, modules, code.options, arms)
+        first, generators = digest(made.instance), _own_generators(made.instance)
+        for _ in range(_REPEATS):
+            made.start_afresh()
+            if _own_generators(made.instance) != generators:
+                raise InputError(f"{code.name} {doubt}")
+            if digest(made.instance) != first:
+                yield doubt
+            if time.monotonic() > give_up_at:
+                break
+
+
 def _dry_run(code: _Code, modules: UserModules) -> _DryRun:
     """Without restarts. Setting up is not watched, since a module may seed a global generator."""
-    steps = code.play(False)
+    steps = code.play(_PULLS, False)
     results, watched = _until_error(islice(steps, 1)), modules.in_use(code.name)
-    generators, data = _global_generators(), _shared_data(watched)
+    # Each machine has its own copy of a class's modules, if they lie beside the scenario.
+    shared = [each for each in watched if code.is_file or each.__name__ not in modules.paths]
+
+    def look() -> tuple[dict[str, bytes], ...]:
+        return _global_generators(), _module_data(watched), _module_data(shared)
+
+    before = look()
     results += _until_error(steps)
-    used = _differences(generators, _global_generators())
-    return _DryRun(results, used, _differences(data, _shared_data(watched)))
+    return _DryRun(results, *map(_differences, before, look()))
+
+
+def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
+    """Refuse a draw from a global generator even in a branch that no dry run takes.
+
+    Yields a doubt where the text cannot tell, as for a generator with no seed that is a default.
+    """
+    watched = modules.in_use(code.name)
+    packages = {module.__name__.partition(".")[0] for module in watched}
+    functions = _entry_points(code, watched[0])
+    for function in functions:
+        for step, used in _steps_with_globals(function.__code__, function.__globals__):
+            line = step.positions and step.positions.lineno
+            place = f"{Path(function.__code__.co_filename).name}, line {line}"
+            if isinstance(getattr(used, "__self__", None), random.Random | np.random.RandomState):
+                raise InputError(
+                    f"{code.name} draws from a global generator ({place}), which no seed fixes. "
+                    f"{_DRAW}"
+                )
+            if step.opname == "CALL" and any(used is each for each in _MAKE_GENERATORS):
+                yield f"makes a generator with no seed ({place}). {_DRAW}"
+            if step.opname == "IMPORT_NAME" and step.argval.startswith(("random", "numpy")):
+                yield f"gave two results for one seed, and imports {step.argval} ({place}). {_DRAW}"
+            is_new = isinstance(used, FunctionType) and used not in functions
+            if is_new and (used.__module__ or "").partition(".")[0] in packages:
+                functions.append(used)
+
+
+def _entry_points(code: _Code, module: ModuleType) -> list[FunctionType]:
+    """The functions of a file that banditfleet calls, or all methods of a class."""
+    if code.is_file:
+        members = [vars(module).get(name) for name in (*USER_STEPS, *_CALLED_ONCE)]
+    else:
+        bases = getattr(module, code.name.partition(":")[2]).__mro__
+        members = [getattr(each, "__func__", each) for b in bases for each in vars(b).values()]
+    return [each for each in members if isinstance(each, FunctionType)]
+
+
+def _steps_with_globals(
+    code: CodeType, names: Mapping[str, Any]
+) -> Iterator[tuple[dis.Instruction, Any]]:
+    """Each instruction, with the global or `module.name` that it loads or calls with nothing."""
+    used = None
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            used = names.get(step.argval)
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(used, ModuleType):
+            used = getattr(used, step.argval, None)
+        elif step.opname not in ("PUSH_NULL", "PRECALL", "CALL") or step.arg:
+            used = None
+        yield step, used
+        if isinstance(step.argval, CodeType):  # a lambda, a comprehension or an inner function
+            yield from _steps_with_globals(step.argval, names)
 
 
 def _until_error(steps: Iterator[object]) -> list[object]:
@@ -157,7 +248,7 @@ def _until_error(steps: Iterator[object]) -> list[object]:
 
 
 def _play_machine(
-    settings: BanditSettings, agent: AgentSettings, restarts: bool
+    settings: BanditSettings, agent: AgentSettings, pulls: int, restarts: bool
 ) -> Iterator[object]:
     """Play the agent's part for one machine. With `restarts`, a new one answers each request."""
     if own := settings.custom_policy:  # a copy calls the file's `exploration` and `memory` again
@@ -167,11 +258,11 @@ def _play_machine(
     bandit = EmulatedBandit(settings)
     bandit.join(hello)
     yield None
-    rounds = _some_rounds(agent.rounds, _PULLS + arms)
-    cuts = [0, *(pulls for pulls in _RESTARTS_AFTER if pulls < len(rounds)), len(rounds)]
+    rounds = _some_rounds(agent.rounds, pulls + arms)
+    cuts = [0, *(cut for cut in _RESTARTS_AFTER if cut < len(rounds)), len(rounds)]
     counts, sums, memo = [0] * arms, [0.0] * arms, None
     for start, end in pairwise(cuts):
-        if restarts and start:
+        if restarts and start and bandit.can_restart:
             bandit = EmulatedBandit(settings)
             bandit.join(hello)
         request = Request(
@@ -202,7 +293,7 @@ def _some_rounds(rounds: int, pulls: int) -> list[int]:
     return [*range(1, early + 1), *late.tolist()]
 
 
-def _play_rule(name: str, agent: AgentSettings, restarts: bool) -> Iterator[object]:
+def _play_rule(name: str, agent: AgentSettings, pulls: int, restarts: bool) -> Iterator[object]:
     """Ask a rule about a few machines with ever longer records. A rule has nothing to restart."""
     machines = agent.machines[:_RULE_MACHINES]
     exclusion = replace(agent.exclusion, extra_rules=[name], honest=1)
@@ -210,9 +301,9 @@ def _play_rule(name: str, agent: AgentSettings, restarts: bool) -> Iterator[obje
     state = new_state(small, new_evidence(small), new_roster(len(machines)))
     [rule], means = user_rules(small), np.linspace(0, 1, len(machines))[:, np.newaxis]
     yield None
-    for pulls in np.geomspace(1, agent.rounds, _PULLS // len(machines), dtype=int):
-        state.evidence.counts[:] = state.evidence.record_counts[:] = pulls
-        state.evidence.sums[:] = state.evidence.record_sums[:] = pulls * means
+    for count in np.geomspace(1, agent.rounds, pulls // len(machines), dtype=int):
+        state.evidence.counts[:] = state.evidence.record_counts[:] = count
+        state.evidence.sums[:] = state.evidence.record_sums[:] = count * means
         yield [rule.plain["holds"](state, machine) for machine in range(len(machines))]
 
 
@@ -223,7 +314,12 @@ def _global_generators() -> dict[str, bytes]:
     }
 
 
-def _shared_data(modules: Iterable[ModuleType]) -> dict[str, bytes]:
+def _own_generators(instance: object) -> bytes:
+    attributes = getattr(instance, "__dict__", {}).values()
+    return digest([each for each in attributes if isinstance(each, _GENERATORS)])
+
+
+def _module_data(modules: Iterable[ModuleType]) -> dict[str, bytes]:
     """The plain data in the modules' globals, class attributes and default arguments."""
     found = {}
     for module in modules:

@@ -96,14 +96,15 @@ class Callbacks:
         self._noises = list(enumerate(timeline(bandit.noises), int(row["stretch"])))
         self._boot()
 
-    def reboot(self) -> None:
-        """Make new instances, with only the state that a restarted machine gets back."""
-        saved = self.objects.save([])
-        self._boot()
-        self.objects.restore(saved)
+    def come_back(self, *, reboots: bool) -> None:
+        """After an outage, go on with only the state that the agent would hand back."""
+        saved = self._objects.save([])
+        if reboots:
+            self._boot()
+        self._objects.restore(saved)
 
     def _boot(self) -> None:
-        self.objects = objects = self._create()
+        self._objects = objects = self._create()
         counts, sums = self._record
         attacks = {at: objects.attacks[noise] for at, (_, noise) in self._noises if noise.is_class}
         ask_policy, ask_attack = objects.command, objects.pull

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from banditfleet.scenario.faults import UNDOES
 from banditfleet.simulation.grid import SimulatedRun
 from banditfleet.simulation.workers import map_seeds
 from banditfleet.tasks.fleet.regret import regret
@@ -157,16 +158,15 @@ def _play_compiled(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event)
     setup, world = tables.setup, tables.world
     fleet, state = tables.run_state(seed), tables.agent_state(seed)
     callbacks = _callbacks(plan, seed, fleet, state)
-    boots = [f for f in reversed(plan.faults) if f.verb.boots] if callbacks else []
+    returns = [f for f in reversed(plan.faults) if f.do in UNDOES] if callbacks else []
     step = max(_SLICE_CELLS // fleet.indices.size, 1)
     played, excluded = 0, state.roster.excluded
     while played < setup.rounds and not (excluded.all() or abandoned.is_set()):
-        while boots and boots[-1].at == played:
-            callbacks[boots.pop().target].reboot()
-        until = min(played + step, boots[-1].at if boots else setup.rounds)
+        while returns and returns[-1].at == played:
+            fault = returns.pop()
+            callbacks[fault.target].come_back(reboots=fault.verb.boots)
+        until = min(played + step, returns[-1].at if returns else setup.rounds)
         played = _kernel()(setup, world, fleet, state, played, until)
-        for each in callbacks.values():
-            each.objects.save([])  # it raises where `run` would, on a state that cannot be kept
     tally = Tally(
         outcome="all-excluded" if excluded.all() else "completed",
         rounds=played,
