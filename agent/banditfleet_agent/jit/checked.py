@@ -394,6 +394,14 @@ for _name in (
     *("asinh", "acosh", "atanh"),
 ):
     _check_domain(getattr(math, _name))
+_natural_log = VERSIONS[math.log]
+
+
+@_checked(math.log)
+def _log(x, base=None):
+    if base is None:
+        return lambda x: _natural_log(x)
+    return lambda x, base: _natural_log(x) / _natural_log(base)
 
 
 @_checked(sum)
@@ -430,6 +438,15 @@ def _accept_sequences(function):
 
 for _name in "argmax", "argmin", "max", "min", "sum", "mean":
     _accept_sequences(getattr(np, _name))
+
+
+@overload(np.array, jit_options=OPTIONS, strict=False)
+@overload(np.asarray, jit_options=OPTIONS, strict=False)
+def _as_array(values):
+    """Not for `turn.memory`, since `np.asarray` would let the caller write to it."""
+    if isinstance(values, types.MemoryView) and not values.mutable:
+        return lambda values: np.array(list(values))
+    return None
 
 
 @overload(operator.contains, jit_options=OPTIONS)

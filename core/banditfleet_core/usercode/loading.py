@@ -243,9 +243,19 @@ def _take_imported(names: Collection[str]) -> dict[str, ModuleType]:
 
 
 def _code_and_constants(module: ModuleType) -> tuple[object, ...]:
-    values = (value for key, value in vars(module).items() if not key.startswith("__"))
-    source = getattr(module.__loader__, "source", None)
-    return module.__file__, source, *(digest(value) for value in values if not callable(value))
+    constants = []
+    for key, value in vars(module).items():
+        if isinstance(value, FunctionType):
+            constants.append((value.__defaults__, value.__kwdefaults__, *_closed_over(value)))
+        elif not (key.startswith("__") or callable(value)):
+            constants.append(value)
+    return module.__file__, getattr(module.__loader__, "source", None), *map(digest, constants)
+
+
+def _closed_over(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value
+            yield cell.cell_contents
 
 
 def digest(value: object) -> bytes:

@@ -30,6 +30,7 @@ OF_NUMBERS = [
     *(f"math.{name}(a)" for name in ("sin", "tan", "acos", "cosh", "tanh", "atanh", "erf")),
     *("math.gamma(a)", "math.lgamma(a)", "math.atan2(a, b)", "math.ldexp(a, 3)"),
     *("logarithm(a)", "kl(a / 16, b / 16)", "operator.truediv(a, b)", "twice(a)"),
+    "math.log(a, b)",
 ]
 HEADER = """
 import math, operator
@@ -131,6 +132,7 @@ STATEMENTS = {  # each with whether compiled code gives its result, for n = 3
     "sums[0] = 1.0\nreturn 0": False,
     "return sum(sums) + max(sums) + min(sums) + (0.2 in sums) + sums[-1]": True,
     "return np.argmax(sums) + np.max(sums)": True,
+    "return np.argmax(np.asarray(sums) / np.array(sums)[::-1])": True,
     "try:\n    return 2 ** (n * 30) % 7\nexcept Exception:\n    return -1": False,
     "try:\n    return 6 / n\nexcept ZeroDivisionError:\n    return -1": True,
     "return ~(n > 0)": False,

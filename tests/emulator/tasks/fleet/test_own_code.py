@@ -272,6 +272,21 @@ def test_an_edit_to_what_a_file_imports_or_reads_takes_effect(tmp_path, folder):
         assert played(with_helper(tmp_path, bonus, scale)) == played(scenario(folder, policy=same))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def choose(policy, turn):\n    return pick()\ndef pick(arm=read()):\n    return arm\n",
+        "def always(arm):\n    return lambda policy, turn: arm\nchoose = always(read())\n",
+    ],
+)
+def test_an_edit_to_data_that_only_a_function_holds_takes_effect(tmp_path, source):
+    read = f"def read():\n    return int(Path({str(tmp_path)!r}, 'arm.txt').read_text())\n"
+    (tmp_path / "mine.py").write_text(f"from pathlib import Path\n{read}{source}")
+    for arm in "1", "2":
+        (tmp_path / "arm.txt").write_text(arm)
+        assert played(scenario(tmp_path, policy={"name": "mine.py"}, rounds=9)).best_arm == arm
+
+
 def test_an_edit_reaches_no_run_that_has_begun(tmp_path):
     source = "class Mine:\n    def command(self, history):\n        return {}\n"
     (tmp_path / "mine.py").write_text(source.format(1))

@@ -133,6 +133,13 @@ def test_a_sound_class_is_played(tmp_path, top, create, step):
     assert banditfleet.simulate(path).runs[0].pulls == 800
 
 
+def test_a_changed_global_that_made_no_difference_gets_a_warning(tmp_path, caplog):
+    path = scenario(tmp_path, "policy class", "LOG.append(1); return 0", top="LOG = []")
+    check_own_code(load(path))
+    [warning] = caplog.messages
+    assert warning.startswith("mine:Mine changes mine.LOG, which a restart would lose.")
+
+
 class Counting:
     calls = 0
 

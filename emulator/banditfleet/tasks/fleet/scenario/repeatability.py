@@ -6,10 +6,11 @@ machines. Both are found by behaviour: each policy and attack makes a few hundre
 run, twice, and the results must agree.
 
 Some signs are only a *doubt*: a global that changes may be a counter, or only a cache. Code that
-raises a doubt gets more and longer dry runs, and is refused if any of them differ.
+raises a doubt gets more and longer dry runs. If any differ, it is refused, and the doubt says why.
 """
 
 import dis
+import logging
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -79,8 +80,8 @@ def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
     modules, arms = agent.modules, len(agent.arms)
     with modules.importable():
         for code in _own_code(agent, bandits):
-            # A sweep compiles a file, and compiled code has no clock and no global that it can
-            # change, whatever its settings are. So one try of a file stands for all.
+            # A file is tried with only one of its settings. With the others it must still compile,
+            # and compiled code can neither read the clock nor change a global.
             setting = None if code.is_file else (repr(code.options), arms, agent.rounds)
             if (key := (modules.identity, code.role, code.name, setting)) not in _passed:
                 _check_code(code, modules, arms)
@@ -122,14 +123,20 @@ def _check_code(code: _Code, modules: UserModules, arms: int) -> None:
     doubts += _find_draws(code, modules)
     if doubts and not _always_plays_alike(code, first.results):
         raise InputError(f"{code.name} {doubts[0]}")
-    if first.results == code.results(restarts=True):
-        return
-    if first.results == code.results():
-        raise InputError(f"{code.name} plays differently after its machine restarts. {_KEEP}")
-    raise InputError(
-        f"{code.name} gave two results for one seed. It may draw from a generator of its own, "
-        f"read the clock, or keep state outside its object. {_DRAW}"
-    )
+    if first.results != code.results(restarts=True):
+        if first.results == code.results():
+            raise InputError(f"{code.name} plays differently after its machine restarts. {_KEEP}")
+        raise InputError(
+            f"{code.name} gave two results for one seed. It may draw from a generator of its own, "
+            f"read the clock, or keep state outside its object. {_DRAW}"
+        )
+    if first.changed:
+        logging.getLogger("banditfleet").warning(
+            "%s changes %s, which a restart would lose. That made no difference in a dry run, but "
+            "keep it in self unless it is only a cache or a log.",
+            code.name,
+            first.changed[0],
+        )
 
 
 def _always_plays_alike(code: _Code, first: list[object]) -> bool:
@@ -142,15 +149,14 @@ def _compare_imports(code: _Code, modules: UserModules) -> Iterator[str]:
     """Yields a doubt for each global that differs between two imports."""
     first, second = modules.import_afresh(code.name), modules.import_afresh(code.name)
     for name in _differences(_module_data(first), _module_data(second)) if first != second else ():
-        doubt = f"gives {name} another value each time it is imported, so a seed would not fix "
-        doubt += f"the run. {_DRAW}"
+        doubt = f"gives {name} another value each time it is imported. {_DRAW}"
         if code.is_file:  # all its dry runs would use one import
             raise InputError(f"{code.name} {doubt}")
         yield doubt
 
 
 def _compare_creations(code: _Code, modules: UserModules, arms: int) -> Iterator[str]:
-    """Yields a doubt if two new objects of a class differ. Their generators may not."""
+    """Yields a doubt if new objects of a class differ, and refuses it if their generators do."""
     if code.is_file:
         return
     doubt = f"is different each time it is created, so a seed would not fix the run. {_DRAW}"
@@ -192,7 +198,7 @@ def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
     packages = {module.__name__.partition(".")[0] for module in watched}
     functions = _entry_points(code, watched[0])
     for function in functions:
-        for step, used in _steps_with_globals(function.__code__, function.__globals__):
+        for step, used in _instructions(function.__code__, function.__globals__):
             line = step.positions and step.positions.lineno
             place = f"{Path(function.__code__.co_filename).name}, line {line}"
             if isinstance(getattr(used, "__self__", None), random.Random | np.random.RandomState):
@@ -219,10 +225,13 @@ def _entry_points(code: _Code, module: ModuleType) -> list[FunctionType]:
     return [each for each in members if isinstance(each, FunctionType)]
 
 
-def _steps_with_globals(
+def _instructions(
     code: CodeType, names: Mapping[str, Any]
 ) -> Iterator[tuple[dis.Instruction, Any]]:
-    """Each instruction, with the global or `module.name` that it loads or calls with nothing."""
+    """Each instruction, and the global that it loads or that it calls with no arguments.
+
+    For `np.random.rand`, that is the function and not only the module `np`.
+    """
     used = None
     for step in dis.get_instructions(code):
         if step.opname == "LOAD_GLOBAL":
@@ -233,7 +242,7 @@ def _steps_with_globals(
             used = None
         yield step, used
         if isinstance(step.argval, CodeType):  # a lambda, a comprehension or an inner function
-            yield from _steps_with_globals(step.argval, names)
+            yield from _instructions(step.argval, names)
 
 
 def _until_error(steps: Iterator[object]) -> list[object]:

@@ -158,14 +158,15 @@ def _play_compiled(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event)
     setup, world = tables.setup, tables.world
     fleet, state = tables.run_state(seed), tables.agent_state(seed)
     callbacks = _callbacks(plan, seed, fleet, state)
-    returns = [f for f in reversed(plan.faults) if f.do in UNDOES] if callbacks else []
+    faults = reversed(plan.faults) if callbacks else ()
+    comebacks = [fault for fault in faults if fault.do in UNDOES or fault.verb.boots]
     step = max(_SLICE_CELLS // fleet.indices.size, 1)
     played, excluded = 0, state.roster.excluded
     while played < setup.rounds and not (excluded.all() or abandoned.is_set()):
-        while returns and returns[-1].at == played:
-            fault = returns.pop()
+        while comebacks and comebacks[-1].at == played:
+            fault = comebacks.pop()
             callbacks[fault.target].come_back(reboots=fault.verb.boots)
-        until = min(played + step, returns[-1].at if returns else setup.rounds)
+        until = min(played + step, comebacks[-1].at if comebacks else setup.rounds)
         played = _kernel()(setup, world, fleet, state, played, until)
     tally = Tally(
         outcome="all-excluded" if excluded.all() else "completed",
