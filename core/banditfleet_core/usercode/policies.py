@@ -82,10 +82,11 @@ class UserPolicy:
                 f"{self.name}: memory returned {memory!r:.60}; "
                 f"it must be an integer from 0 to {MAX_MEMORY:,}"
             )
-        ordered = self.has_index and _is_monotone(steps.plain["index"], exploration, run.rounds)
-        return LoadedPolicy(
-            steps, SimpleNamespace(**vars(run), exploration=exploration), memory, ordered
+        params = SimpleNamespace(**vars(run), exploration=exploration)
+        monotone = self.has_index and guarded(f"{self.name}: index", _is_monotone)(
+            steps.checked["index"], float(exploration), run.rounds
         )
+        return LoadedPolicy(steps, params, memory, monotone)
 
 
 class LoadedPolicy(NamedTuple):
