@@ -1,5 +1,7 @@
 """Users' code that would give one seed several results is refused, and sound code is not."""
 
+import sys
+
 import pytest
 
 import banditfleet
@@ -157,6 +159,30 @@ def test_an_installed_class_that_counts_in_its_class_is_refused(tmp_path, name):
     path = scenario(tmp_path, "policy class", "return 0")
     with pytest.raises(InputError, match=r"changes .*Counting\.calls"):
         check_own_code(load(path, overrides={"policy.name": f"{__name__}:{name}"}))
+
+
+NOTEBOOK = """
+calls, shown = [], []
+class Counting:
+    def command(self, history):
+        calls.append(1)
+        return 0
+class Sound:
+    def command(self, history):
+        meanwhile()
+        return 0
+"""
+
+
+def test_only_the_globals_that_a_notebooks_class_names_are_watched(tmp_path, monkeypatch):
+    notebook = type(sys)("__main__")
+    exec(NOTEBOOK, vars(notebook))
+    notebook.meanwhile = lambda: notebook.shown.append(1)  # as a progress callback would
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    path = scenario(tmp_path, "policy class", "return 0")
+    check_own_code(load(path, overrides={"policy.name": "__main__:Sound"}))
+    with pytest.raises(InputError, match=r"changes __main__\.calls"):
+        check_own_code(load(path, overrides={"policy.name": "__main__:Counting"}))
 
 
 @pytest.mark.parametrize("role", ["policy class", "policy file"])

@@ -71,8 +71,8 @@ class _Code(NamedTuple):
 class _DryRun(NamedTuple):
     results: list[object]
     generators: list[str]  # the global ones that it used
-    changed: list[str]  # globals, class attributes and default arguments
-    changed_for_all: list[str]  # those of them that all machines in a process share
+    changed: list[str]  # globals, class attributes and default arguments in the machine's own copy
+    changed_for_all: list[str]  # the same, in a module that all machines of a process share
 
 
 def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
@@ -178,15 +178,28 @@ def _dry_run(code: _Code, modules: UserModules) -> _DryRun:
     """Without restarts. Setting up is not watched, since a module may seed a global generator."""
     steps = code.play(_PULLS, False)
     results, watched = _until_error(islice(steps, 1)), modules.in_use(code.name)
+    if watched[0].__name__ == "__main__":
+        watched = [_part_of_notebook(watched[0], _functions(code, watched)), *watched[1:]]
     # Each machine has its own copy of a class's modules, if they lie beside the scenario.
-    shared = [each for each in watched if code.is_file or each.__name__ not in modules.paths]
+    own = [each for each in watched if not code.is_file and each.__name__ in modules.paths]
+    shared = [each for each in watched if each not in own]
 
     def look() -> tuple[dict[str, bytes], ...]:
-        return _global_generators(), _module_data(watched), _module_data(shared)
+        return _global_generators(), _module_data(own), _module_data(shared)
 
     before = look()
     results += _until_error(steps)
     return _DryRun(results, *map(_differences, before, look()))
+
+
+def _part_of_notebook(notebook: ModuleType, functions: list[FunctionType]) -> ModuleType:
+    """Its classes, and the globals that these functions name. The rest may be large, or in use."""
+    named = {name for each in functions for code in _codes(each) for name in code.co_names}
+    part = ModuleType(notebook.__name__)
+    for name, value in list(vars(notebook).items()):
+        if name in named or isinstance(value, type):
+            setattr(part, name, value)
+    return part
 
 
 def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
@@ -194,11 +207,8 @@ def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
 
     Yields a doubt where the text cannot tell, as for a generator with no seed that is a default.
     """
-    watched = modules.in_use(code.name)
-    packages = {module.__name__.partition(".")[0] for module in watched}
-    functions = _entry_points(code, watched[0])
-    for function in functions:
-        for step, used in _instructions(function.__code__, function.__globals__):
+    for function in _functions(code, modules.in_use(code.name)):
+        for step, used in _instructions(function):
             line = step.positions and step.positions.lineno
             place = f"{Path(function.__code__.co_filename).name}, line {line}"
             if isinstance(getattr(used, "__self__", None), random.Random | np.random.RandomState):
@@ -210,39 +220,48 @@ def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
                 yield f"makes a generator with no seed ({place}). {_DRAW}"
             if step.opname == "IMPORT_NAME" and step.argval.startswith(("random", "numpy")):
                 yield f"gave two results for one seed, and imports {step.argval} ({place}). {_DRAW}"
+
+
+def _functions(code: _Code, modules: list[ModuleType]) -> list[FunctionType]:
+    """A file's steps or a class's methods, and the functions of these modules that they name."""
+    if code.is_file:
+        members = [vars(modules[0]).get(name) for name in (*USER_STEPS, *_CALLED_ONCE)]
+    else:
+        bases = getattr(modules[0], code.name.partition(":")[2]).__mro__
+        members = [getattr(each, "__func__", each) for b in bases for each in vars(b).values()]
+    functions = [each for each in members if isinstance(each, FunctionType)]
+    packages = {module.__name__.partition(".")[0] for module in modules}
+    for function in functions:
+        for _, used in _instructions(function):
             is_new = isinstance(used, FunctionType) and used not in functions
             if is_new and (used.__module__ or "").partition(".")[0] in packages:
                 functions.append(used)
+    return functions
 
 
-def _entry_points(code: _Code, module: ModuleType) -> list[FunctionType]:
-    """The functions of a file that banditfleet calls, or all methods of a class."""
-    if code.is_file:
-        members = [vars(module).get(name) for name in (*USER_STEPS, *_CALLED_ONCE)]
-    else:
-        bases = getattr(module, code.name.partition(":")[2]).__mro__
-        members = [getattr(each, "__func__", each) for b in bases for each in vars(b).values()]
-    return [each for each in members if isinstance(each, FunctionType)]
-
-
-def _instructions(
-    code: CodeType, names: Mapping[str, Any]
-) -> Iterator[tuple[dis.Instruction, Any]]:
+def _instructions(function: FunctionType) -> Iterator[tuple[dis.Instruction, Any]]:
     """Each instruction, and the global that it loads or that it calls with no arguments.
 
     For `np.random.rand`, that is the function and not only the module `np`.
     """
     used = None
-    for step in dis.get_instructions(code):
-        if step.opname == "LOAD_GLOBAL":
-            used = names.get(step.argval)
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(used, ModuleType):
-            used = getattr(used, step.argval, None)
-        elif step.opname not in ("PUSH_NULL", "PRECALL", "CALL") or step.arg:
-            used = None
-        yield step, used
-        if isinstance(step.argval, CodeType):  # a lambda, a comprehension or an inner function
-            yield from _instructions(step.argval, names)
+    for code in _codes(function):
+        for step in dis.get_instructions(code):
+            if step.opname == "LOAD_GLOBAL":
+                used = function.__globals__.get(step.argval)
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(used, ModuleType):
+                used = getattr(used, step.argval, None)
+            elif step.opname not in ("PUSH_NULL", "PRECALL", "CALL") or step.arg:
+                used = None
+            yield step, used
+
+
+def _codes(function: FunctionType) -> list[CodeType]:
+    """Its code, and that of the lambdas, comprehensions and functions inside it."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += (each for each in code.co_consts if isinstance(each, CodeType))
+    return codes
 
 
 def _until_error(steps: Iterator[object]) -> list[object]:
