@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.figure import Figure
 
 from benchmarks.results import PAGE, PLOTS, write
 
@@ -21,7 +21,7 @@ def plots(docs):
 
 def test_a_quick_page_has_the_prose_and_plots_of_the_published_one(tmp_path, monkeypatch):
     # Fitting the margins draws each plot a second time, and only moves what is drawn.
-    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)
+    monkeypatch.setattr(Figure, "get_layout_engine", lambda _: None)
     write(tmp_path, quick=True)
     assert prose(tmp_path) == prose(DOCS)
     shown = re.findall(rf"{PLOTS}/(.+?)\)", (DOCS / PAGE).read_text(encoding="utf-8"))
