@@ -131,11 +131,12 @@ def export(
     if skip_damaged:
         with read_intact(folder) as (record, losses):
             pulls = export(record, out)
-        for loss in losses:
-            typer.echo(loss, err=True)
     else:
         with read(folder) as record:
             pulls = export(record, out)
+            losses = list(filter(None, [record.database.wal_warning()]))
+    for loss in losses:
+        typer.echo(loss, err=True)
     typer.echo(f"Wrote {pulls:,} pulls to {out}.", err=True)
 
 
@@ -152,7 +153,8 @@ def copy(
     _start_quickly()
     from banditfleet.record.folder import copy
 
-    copy(folder, to)
+    if warning := copy(folder, to):
+        typer.echo(warning, err=True)
     typer.echo(f"Copied {folder} to {to}.", err=True)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
-from banditfleet.record.tables import MismatchError
+from banditfleet.record.tables import PAGE_BYTES, MismatchError
 from banditfleet_core.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -22,9 +22,12 @@ T = TypeVar("T")
 # Damaged text may not be UTF-8, and a damaged length may ask for any amount of memory.
 FAILURES = sqlite3.DatabaseError, MismatchError, UnicodeDecodeError, MemoryError
 
-_WAL_VERSION_AT = 18  # this byte of the file is 2 in WAL mode: https://sqlite.org/fileformat.html
+# From https://sqlite.org/fileformat.html. A log is a header, and then frames of one page each.
+_WAL_VERSION_AT = 18  # this byte of the database is 2 in WAL mode
+_WAL_HEADER_BYTES, _FRAME_BYTES = 32, 24 + PAGE_BYTES
+
 _CHECKPOINT_PAGES = 1_000  # SQLite's default
-_LOG_BYTES = 8_000_000  # a log that a slow reader made grow is cut back to this
+_WAL_LIMIT_BYTES = 8_000_000  # once no reader needs it, a longer log is cut back to this
 _RETRY_FOR_S = 1.0
 
 
@@ -70,7 +73,7 @@ def start_wal(connection: sqlite3.Connection, path: Path, *, durable: bool) -> N
         "journal_mode = WAL",
         f"synchronous = {'FULL' if durable else 'NORMAL'}",
         f"wal_autocheckpoint = {1 if durable else _CHECKPOINT_PAGES}",
-        f"journal_size_limit = {_LOG_BYTES}",
+        f"journal_size_limit = {_WAL_LIMIT_BYTES}",
     ):
         connection.execute(f"PRAGMA {pragma}")
 
@@ -92,7 +95,8 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
     Sometimes SQLite must write before it can read, as when it undoes a commit that was cut short.
     The connection is then to a temporary copy.
     """
-    if not lacks_its_log(path):
+    # Even a read-only connection creates a missing log, and deletes the log of an empty database.
+    if not (lacks_its_wal(path) or (side_file(path, "wal").exists() and not path.stat().st_size)):
         # Where locks do not reach the agent, as from outside a virtual machine, SQLite would take
         # the agent for dead and reset its run.db-shm. `readonly_shm` keeps it from doing that.
         connection = connect(path, "mode=ro&readonly_shm=1")
@@ -113,13 +117,36 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
         return into_scratch(connect(copy))
 
 
-def lacks_its_log(path: Path) -> bool:
-    """Whether the file is in WAL mode with no log beside it, which opening it would create."""
+def lacks_its_wal(path: Path) -> bool:
+    """Whether the file is in WAL mode with no log beside it."""
     if side_file(path, "wal").exists():
         return False
     with path.open("rb") as file:
         file.seek(_WAL_VERSION_AT)
         return file.read(1) == b"\2"
+
+
+def wal_warning(path: Path, count_pages: Callable[[], int]) -> str | None:
+    """A sentence for the user, if the latest commits were in a log that is lost or damaged.
+
+    SQLite stops at a log's first bad frame without a word, and what it has read by then is a sound
+    record of fewer rounds. But each commit in the log says how many pages the database then had.
+    `count_pages` says how many can be read, and is called last since a live database grows.
+    """
+    wal, sizes = side_file(path, "wal"), []
+    if lacks_its_wal(path):
+        return (
+            f"{path} had a {wal.name} beside it, which is gone. If the folder was copied without "
+            "that file, the latest rounds may be missing."
+        )
+    with suppress(FileNotFoundError), wal.open("rb", buffering=0) as file:
+        for frame in range(_WAL_HEADER_BYTES, wal.stat().st_size, _FRAME_BYTES):
+            file.seek(frame + 4)
+            sizes.append(int.from_bytes(file.read(4)))  # 0 unless the frame ends a commit
+    pages = count_pages()
+    if sum(size > pages for size in sizes) > 1:  # one commit may be under way, or was cut short
+        return f"{wal} is damaged, as by a power cut, so the latest rounds are missing."
+    return None
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from banditfleet.record.tables import (
     FORMAT,
     LOGS,
     MAPS,
+    PAGE_BYTES,
     SCHEMA,
     START,
     MismatchError,
@@ -84,6 +85,19 @@ class Database:
         with self._explaining_errors():
             connections.start_wal(self._connection, self.path, durable=durable)
 
+    def checkpoint(self) -> int:
+        """Move what is committed into run.db. Returns the bytes that a reader keeps in the log."""
+        with self._explaining_errors():
+            [(_, in_log, moved)] = self._connection.execute("PRAGMA wal_checkpoint")
+        return int(in_log - moved) * PAGE_BYTES
+
+    def wal_warning(self) -> str | None:
+        """A sentence for the user, if the latest commits were in a log that is lost or damaged."""
+        if self.get("summary") is not None:  # which is a finished run's last commit
+            return None
+        with self._explaining_errors():
+            return connections.wal_warning(self.path, lambda: self.query("PRAGMA page_count")[0][0])
+
     def close(self) -> None:
         """Writes that were not committed are dropped."""
         with closing(self._connection):
@@ -91,14 +105,21 @@ class Database:
                 connections.end_wal(self._connection)
 
     def copy_to(self, path: Path) -> None:
-        """Write the latest commit to a new file, which needs no side file."""
-        with closing(connections.connect(path)) as copy:
-            try:
+        """Write the latest commit to a new file, which needs no side file, and check all of it."""
+        try:
+            with closing(connections.connect(path)) as copy:
                 backup = partial(self._connection.backup, copy)
                 connections.read_in_transaction(self._connection, backup)
                 copy.execute("PRAGMA journal_mode = DELETE")
-            except sqlite3.OperationalError as error:
-                raise OSError(None, str(error)) from None
+            with closing(Database(path, writable=False)) as copied:
+                copied.check()
+                copied.check_pages()
+        except sqlite3.OperationalError as error:
+            raise OSError(None, str(error)) from None
+        except FAILURES as error:
+            raise connections.explain(error, self.path, writing=False) from None
+        except DamagedError as error:
+            raise DamagedError(self.path, error.cause) from None
 
     def check(self, after: Mapping[str, Row] = {}) -> None:
         """Check every row of the logs now. A log named in `after` is checked from that row on."""

@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from banditfleet.record import legacy
 from banditfleet.record.connections import DamagedError, side_file
 from banditfleet.record.database import Database
-from banditfleet.record.snapshots import check_rows, covered
+from banditfleet.record.snapshots import covered
 from banditfleet.scenario.loading import load, load_beside
 from banditfleet.scenario.plans import SCENARIO_FILE, TRACE_FILE, Change, Plan
 from banditfleet.summary import RunSummary, Unfinished
@@ -119,36 +119,42 @@ def read(folder: Path) -> Iterator[Record]:
         yield Record(folder, recorded_plan(folder, database), database)
 
 
-def copy(source: Path, target: Path) -> None:
-    """Copy a run's folder, even while its run goes on. The copy appears whole or not at all."""
+def copy(source: Path, target: Path) -> str | None:
+    """Copy a run's folder, even while its run goes on. The copy appears whole or not at all.
+
+    Returns a warning if the source may have lost its latest rounds.
+    """
     target = expanded(target)
     with read(source) as record:
         if os.path.lexists(target):
             raise InputError(f"{target} already exists. Name a new folder for the copy.")
         if target.resolve().is_relative_to(record.folder.resolve()):
             raise InputError(f"{target} is inside {record.folder}. Name a folder outside it.")
-        # A copy of a damaged record would pass for a good backup.
-        check_rows(record.database)
-        record.database.check_pages()
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(".part", ".banditfleet-", target.parent) as drafts:
                 draft = Path(drafts, "run")
                 _copy_files(record, draft)
                 for path in *draft.rglob("*"), draft:
-                    _flush(path)
+                    if not path.is_symlink():
+                        _flush(path)
                 draft.rename(target)
             _flush(target.parent)
         except OSError as error:
+            cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
             raise RunError(
-                f"Cannot copy {record.folder} to {target}: {error.strerror}. "
-                "Make room or get permission, and repeat the command."
+                f"Cannot copy {record.folder} to {target}: {cause}. "
+                "Make room, get permission or name another folder, and repeat the command."
             ) from None
+        return record.database.wal_warning()
 
 
 def _copy_files(record: Record, draft: Path) -> None:
     """The database comes last, since it may be ahead of the other files but never behind them."""
-    _copy_tree(record.folder, draft)
+    source = record.database.path
+    side_files = (side_file(source, kind) for kind in ("wal", "shm", "journal", "backup"))
+    _copy_tree(record.folder, draft, skip={source, *side_files})
+    (draft / DATABASE_FILE).touch(source.stat().st_mode | stat.S_IWUSR)
     record.database.copy_to(draft / DATABASE_FILE)
     with closing(Database(draft / DATABASE_FILE, writable=False)) as copied:
         if copied.get("run") != record.database.get("run"):
@@ -157,17 +163,19 @@ def _copy_files(record: Record, draft: Path) -> None:
             shutil.copyfile(record.folder / SUMMARY_FILE, draft / SUMMARY_FILE)
 
 
-def _copy_tree(source: Path, target: Path) -> None:
-    """Copy all but the database's files and any drafts. Read-only files become writable."""
+def _copy_tree(source: Path, target: Path, skip: Set[Path] = frozenset()) -> None:
+    """Read-only files become writable. A link is followed only if it leads to a file."""
     target.mkdir(source.stat().st_mode | stat.S_IRWXU)
     for path in source.iterdir():
-        if path.name == DATABASE_FILE or path.match(f"{DATABASE_FILE}-*") or path.match(".*.part"):
+        if path in skip or path.match(".banditfleet-*.part"):  # a file that is being written
             continue
-        if path.is_dir():
-            _copy_tree(path, target / path.name)
-        elif path.is_file():
+        if path.is_file():
             (target / path.name).touch(path.stat().st_mode | stat.S_IWUSR)
             shutil.copyfile(path, target / path.name)
+        elif path.is_symlink():
+            (target / path.name).symlink_to(path.readlink())
+        elif path.is_dir():
+            _copy_tree(path, target / path.name)
 
 
 def _flush(path: Path) -> None:
@@ -380,7 +388,7 @@ def _check_writable(folder: Path) -> None:
 
 def _refuse_emptied(folder: Path) -> None:
     """An empty database counts as damaged if other files show that a run did take place."""
-    for name in SUMMARY_FILE, f"{LOGS}/agent.log":
+    for name in SUMMARY_FILE, f"{LOGS}/agent.log", f"{DATABASE_FILE}-wal":
         if (folder / name).exists():
             raise DamagedError(folder / DATABASE_FILE, f"it holds no run, though there is a {name}")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from banditfleet.record.connections import lacks_its_log, side_file
+from banditfleet.record.connections import lacks_its_wal, side_file
 from banditfleet.record.tables import MAPS, MismatchError, Seal, create_tables
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import Plan
@@ -54,7 +54,7 @@ def _update_facts(connection: sqlite3.Connection, path: Path) -> None:
     if (opening := facts.get("opening")) and opening[0] > played + 1:
         raise MismatchError(f"rounds {played + 1} to {opening[0] - 1} are missing")
     # An agent switched to WAL mode just before it wrote `begun`, so that went into the log.
-    if not played and not facts.get("begun") and lacks_its_log(path):
+    if not played and not facts.get("begun") and lacks_its_wal(path):
         raise MismatchError(f"its pulls are in {path.name}-wal, which is not beside it")
     updates: dict[str, object] = {"earlier_rounds": played}
     if (summary := facts.get("summary")) and "machines" in summary:

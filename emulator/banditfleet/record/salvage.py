@@ -14,17 +14,22 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from banditfleet.record.connections import FAILURES, DamagedError, connect, copied_files
+from banditfleet.record.connections import (
+    FAILURES,
+    DamagedError,
+    connect,
+    copied_files,
+    wal_warning,
+)
 from banditfleet.record.database import Database, decode_batch
 from banditfleet.record.folder import DATABASE_FILE, Record, read, recorded_plan
-from banditfleet.record.tables import START, MismatchError, PaceRow, Row, Seal, checksum
+from banditfleet.record.tables import PAGE_BYTES, START, MismatchError, PaceRow, Row, Seal, checksum
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import SCENARIO_FILE, Plan
 from banditfleet_agent.events import ScenarioChanged
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
 
-_PAGE_BYTES = 4096  # SQLite's default
 _TABLE_LEAF, _INDEX_LEAF, _INDEX_BRANCH = 13, 10, 2  # the kinds of page that hold rows
 # A value's "serial type" is 1 to 6 for an integer, 12 or more for a blob or text, or one of these.
 _FLOAT, _CONSTANTS = 7, {0: None, 8: 0, 9: 1}
@@ -36,8 +41,9 @@ def read_intact(folder: Path) -> Iterator[tuple[Record, list[str]]]:
     """A record of all the pulls that are intact, and a sentence for each part that it lacks."""
     with ExitStack() as stack:
         try:
-            record, losses = stack.enter_context(read(folder)), list[str]()
+            record = stack.enter_context(read(folder))
             record.database.check(after={"snapshot": record.database.end("snapshot")})
+            losses = list(filter(None, [record.database.wal_warning()]))
         except DamagedError as error:
             stack.close()
             record, losses = stack.enter_context(_salvaged(expanded(folder)))
@@ -51,7 +57,7 @@ def _salvaged(folder: Path) -> Iterator[tuple[Record, list[str]]]:
     with copied_files(folder / DATABASE_FILE) as path:
         with suppress(*FAILURES), closing(connect(path)) as connection:
             connection.execute("PRAGMA journal_mode = DELETE")  # moves any log into the file
-        if path.stat().st_size < _PAGE_BYTES:
+        if path.stat().st_size < PAGE_BYTES:
             raise _nothing_intact(folder)
         with (
             path.open("rb") as file,
@@ -60,6 +66,8 @@ def _salvaged(folder: Path) -> Iterator[tuple[Record, list[str]]]:
         ):
             salvage = _Salvage(_Pages(data), database)
             plan = salvage.recover(folder)
+            if warning := wal_warning(folder / DATABASE_FILE, lambda: len(data) // PAGE_BYTES):
+                salvage.losses.append(warning)
             yield Record(folder, plan, database), salvage.losses
 
 
@@ -96,21 +104,41 @@ class _Salvage:
         return plan
 
     def _facts(self) -> dict[str, Any]:
-        """A freed page may hold a fact's old value. Of those needed here, the longest is latest."""
+        """A freed page may hold an old value. Of `changes`, the longest value is the latest."""
         rows = (row for row in self._pages.rows("facts") if checksum(row[:-1]) == row[-1])
         return {name: json.loads(text) for name, text, _ in sorted(rows, key=lambda r: len(r[1]))}
 
     def _plan(self, folder: Path, facts: dict[str, Any]) -> tuple[Plan, int]:
-        """The run's plan, and the round up to which the machines' names are lost, if they are."""
-        events = filter(None, self._log("events"))
-        changes = self._database.events(row for row in events if row[2] == ScenarioChanged.kind)
+        """The run's plan, and the round up to which the machines' names are lost, if they are.
+
+        A batch numbers its machines by the scenario of its time. The facts hold every scenario,
+        and the folder only the latest.
+        """
+        rows = list(self._log("events"))
+        changes = self._database.events(r for r in rows if r and r[2] == ScenarioChanged.kind)
+        has_all_events = None not in rows
         if {"scenario", "trace"} <= facts.keys() and len(facts.get("changes", ())) >= len(changes):
-            return recorded_plan(folder, self._database), 0
+            try:
+                return recorded_plan(folder, self._database), 0
+            except InputError:  # scenario.toml was edited, or a change is lost with its event
+                if has_all_events:
+                    raise
+        plan = load(folder / SCENARIO_FILE, recorded=True)
         self.losses.append(
             f"Not checked: that {SCENARIO_FILE}, which names the machines and arms, is the run's."
         )
         moves = (e for e in changes if isinstance(e, ScenarioChanged) and (e.added or e.removed))
-        return load(folder / SCENARIO_FILE, recorded=True), max((e.round for e in moves), default=0)
+        unnamed_until = max((event.round for event in moves), default=0)
+        if not has_all_events:
+            self.losses.append(
+                "Not known: whether a device was added or removed during the run. If one was, "
+                "earlier pulls may have another machine's name."
+            )
+        for row in filter(None, self._log("batches", _is_sound_batch)):
+            batch = decode_batch(*row)
+            if any(entry.machine >= len(plan.machine_ids) for entry in batch.entries):
+                unnamed_until = max(unnamed_until, batch.header.last)
+        return plan, unnamed_until
 
     def _copy_pulls(self, table: str, unit: str, rows: Iterable[Row | None]) -> None:
         """A row of `batches` covers some rounds, and a row of `pulls` is one pull."""
@@ -129,10 +157,10 @@ class _Salvage:
             self.losses.append(f"Not known: whether the run went on after {unit} {done}.")
 
     def _leave_out(self, span: str) -> None:
-        """A slow device's reply is in a later batch than its round, and is lost with that."""
+        """A lost batch may also have held a slow device's late replies for earlier rounds."""
         row = self._database.last_row("batches")
         if row and ((batch := decode_batch(*row)).excused or batch.header.busy):
-            span += ", with any late replies for earlier rounds that came then"
+            span += ", and any late replies that arrived during them"
         self.losses.append(f"Left out: {span}.")
 
     def _copy_pace(self) -> None:
@@ -203,7 +231,7 @@ class _Pages:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         self._found: dict[str, list[tuple[Any, int, int]]] = defaultdict(list)
-        for page in range(_PAGE_BYTES, len(data), _PAGE_BYTES):  # the first holds the schema
+        for page in range(PAGE_BYTES, len(data), PAGE_BYTES):  # the first holds the schema
             for cell in self._cells(page):
                 with suppress(ValueError, IndexError, struct.error):
                     row = self._row(data[page], cell)
@@ -219,16 +247,16 @@ class _Pages:
         if kind not in (_TABLE_LEAF, _INDEX_LEAF, _INDEX_BRANCH):
             return []
         pointers, skip = (page + 12, 4) if kind == _INDEX_BRANCH else (page + 8, 0)
-        end = min(pointers + 2 * count, page + _PAGE_BYTES)
+        end = min(pointers + 2 * count, page + PAGE_BYTES)
         return [page + self._integer(at, 2) + skip for at in range(pointers, end, 2)]
 
     def _row(self, kind: int, at: int) -> Row:
         """A table's row gets its rowid as its first value. `facts` is stored as an index."""
         size, at = _varint(self._data, at)
         if kind != _TABLE_LEAF:
-            return _values(self._payload(at, size, (_PAGE_BYTES - 12) * 64 // 255 - 23))
+            return _values(self._payload(at, size, (PAGE_BYTES - 12) * 64 // 255 - 23))
         rowid, at = _varint(self._data, at)
-        values = _values(self._payload(at, size, _PAGE_BYTES - 35))
+        values = _values(self._payload(at, size, PAGE_BYTES - 35))
         has_key_column = values[0] is None  # it is stored as NULL, since the rowid holds it
         return [rowid, *(values[1:] if has_key_column else values)]
 
@@ -238,13 +266,13 @@ class _Pages:
             return self._data[at : at + size]
         if size > len(self._data):
             raise ValueError("longer than the file")
-        least_local = (_PAGE_BYTES - 12) * 32 // 255 - 23
-        local = least_local + (size - least_local) % (_PAGE_BYTES - 4)
+        least_local = (PAGE_BYTES - 12) * 32 // 255 - 23
+        local = least_local + (size - least_local) % (PAGE_BYTES - 4)
         local = local if local <= most_local else least_local
         parts, link = [self._data[at : at + local]], at + local
-        for done in range(local, size, _PAGE_BYTES - 4):
-            link = (self._integer(link, 4) - 1) * _PAGE_BYTES
-            parts.append(self._data[link + 4 : link + min(_PAGE_BYTES, 4 + size - done)])
+        for done in range(local, size, PAGE_BYTES - 4):
+            link = (self._integer(link, 4) - 1) * PAGE_BYTES
+            parts.append(self._data[link + 4 : link + min(PAGE_BYTES, 4 + size - done)])
         return b"".join(parts)
 
     def _integer(self, at: int, length: int) -> int:

@@ -102,12 +102,6 @@ def read_snapshot(database: Database) -> Snapshot | None:
     return Snapshot(ends, saved)
 
 
-def check_rows(database: Database) -> None:
-    """`Database.check`, allowing for a live agent that replaces its snapshot in the meantime."""
-    database.check(after={"snapshot": database.end("snapshot")})
-    read_snapshot(database)
-
-
 def size_of(saved: Saved) -> int:
     """The bytes in its arrays."""
     return sum(value.nbytes for _, value in flatten(saved) if isinstance(value, np.ndarray))

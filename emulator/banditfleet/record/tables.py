@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Self
 Row = Sequence[Any]
 
 FORMAT = 3  # the database's `user_version`
+PAGE_BYTES = 4096  # SQLite's default
 LOGS = "batches", "events", "pulls", "pace", "snapshot"
 MAPS = "facts", "memos"  # in these, a new row replaces the one with the same key
 START = -1, 0  # the key and the checksum that precede a log's first row

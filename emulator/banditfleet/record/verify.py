@@ -21,7 +21,7 @@ from banditfleet.record.folder import (
     hosting_of,
     read,
 )
-from banditfleet.record.snapshots import check_rows, has_true_events
+from banditfleet.record.snapshots import has_true_events, read_snapshot
 from banditfleet.summary import RunSummary
 from banditfleet.tasks import task_part
 from banditfleet_agent.events import Event
@@ -44,7 +44,7 @@ class Verification:
     """Each invariant's first violations, or None if it could not be checked."""
     finished: bool
     note: str | None = None
-    """Which verdicts were taken as recorded, and not checked."""
+    """What was taken as recorded and not checked, and whether the latest rounds may be lost."""
 
     @property
     def violations(self) -> dict[str, list[str]]:
@@ -150,7 +150,7 @@ def verify(folder: str | Path) -> Verification:
     holds no run.
     """
     folder = expanded(folder)
-    if os.path.isfile(folder / SWEEP_FILE):  # noqa: PTH113 (it never raises, so `read` can)
+    if os.path.isfile(folder / SWEEP_FILE):  # noqa: PTH113 (`Path.is_file` may raise)
         raise InputError(
             f"{folder} holds simulated runs, which keep summaries and no pulls to verify. "
             "Name a folder that `run` or `agent` wrote."
@@ -165,7 +165,9 @@ def _verify(folder: Path) -> Verification:
     # The summary comes first, so that in a live run it is never newer than the record.
     written = _summary_text(folder)
     with read(folder) as record:
-        check_rows(record.database)
+        record.database.check(after={"snapshot": record.database.end("snapshot")})
+        read_snapshot(record.database)  # which checks it, and allows for a live agent replacing it
+        record.database.check_pages()
         invariants: Invariants = task_part(record.plan.task_name, "invariants")
         summary_type = hosting_of(record.plan).SUMMARY
         try:
@@ -185,18 +187,22 @@ def _verify(folder: Path) -> Verification:
             return Verification({_FILES: [str(error)]}, finished=False)
         verification = invariants.check_run(run)
         problems = [] if has_true_events(record.database) else ["The snapshot has wrong events."]
+        is_converted = record.database.earlier_rules_until is not None
+        note = " ".join(filter(None, [verification.note, record.database.wal_warning()]))
     if stored is not None and summary is None:
         problems.append(f"The run is finished, and {SUMMARY_FILE} is missing.")
-    elif stored is not None and summary and not _agrees(summary, stored):
+    elif stored is not None and summary and not _agrees(summary, stored, is_converted):
         problems.append(f"{SUMMARY_FILE} is not the summary that {DATABASE_FILE} holds.")
-    return replace(verification, findings={_FILES: problems, **verification.findings})
+    return replace(
+        verification, findings={_FILES: problems, **verification.findings}, note=note or None
+    )
 
 
-def _agrees(summary: RunSummary, stored: object) -> bool:
-    """Whether each field in summary.json is the stored one. A converted record stores more."""
+def _agrees(summary: RunSummary, stored: object, is_converted: bool) -> bool:
+    """Whether summary.json is the stored summary. Converting a record adds fields to that."""
 
     def agrees(stated: object, stored: object) -> bool:
-        if isinstance(stated, dict) and isinstance(stored, dict):
+        if is_converted and isinstance(stated, dict) and isinstance(stored, dict):
             return all(key in stored and agrees(stated[key], stored[key]) for key in stated)
         return stated == stored
 

@@ -23,7 +23,8 @@ from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.protocol.topics import DEFAULT_FLEET
 
 _PROGRESS_EVERY_S = 0.25
-_HEALTH_EVERY_S = 5.0
+_SAVE_EVERY_S = 5.0
+_WARN_OF_WAL_BYTES = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class AgentHost:
         self._notes: list[Event] = []
         self._report_hold = True
         self._show_at = self._save_at = 0.0
+        self._warn_of_wal_bytes = _WARN_OF_WAL_BYTES
 
     def run_until(self, limit: RunUntil) -> None:
         self._hosted.coordinator.run_until(limit)
@@ -136,8 +138,9 @@ class AgentHost:
             self._status.after_step()
         now = time.monotonic()
         if self._notes or now >= self._save_at:
-            self._save_at = now + _HEALTH_EVERY_S
+            self._save_at = now + _SAVE_EVERY_S
             self._save(self._health())
+            self._checkpoint()
         if now >= self._show_at:
             self._watch(self._hosted.progress())
             # In a large fleet this takes a while, so it gets at most 2% of the time.
@@ -152,6 +155,17 @@ class AgentHost:
         self._notes = []
         self._database.write_health(health)
         self._database.commit()
+
+    def _checkpoint(self) -> None:
+        """Bring run.db itself up to date, and warn if a reader has long prevented that."""
+        if (waiting := self._database.checkpoint()) > self._warn_of_wal_bytes:
+            self._warn_of_wal_bytes = 2 * waiting
+            log.warning(
+                "Another program has a query or a transaction open on %s, so its log has grown to "
+                "%d MB. It grows until that program is done. Close it before the disk fills.",
+                self._database.path,
+                waiting // 1_000_000,
+            )
 
     def _end(self, health: dict[str, Health]) -> Ending:
         finished = self._hosted.coordinator.finished

@@ -14,8 +14,9 @@ import banditfleet
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
 from banditfleet.record.export import export
-from banditfleet.record.folder import claim, read
+from banditfleet.record.folder import claim, copy, read
 from banditfleet.record.salvage import read_intact
+from tests.support import commands
 from tests.support.commands import small
 from tests.support.records import contents, recorded
 
@@ -94,7 +95,7 @@ def test_every_reader_gives_the_true_result_or_refuses(stopped, tmp_path):
         assert all("run.db" in message for _, message in refused), seed
         if resumed in dict(refused):
             assert path.read_bytes() == damaged, seed
-        if dict(refused).keys() - {resumed}:
+        if refused:
             assert {verified, resumed} <= dict(refused).keys(), seed
             refusals += 1
     assert refusals > 200
@@ -174,17 +175,11 @@ def test_a_commit_that_was_cut_short_leaves_no_trace(stopped, tmp_path):
 
 def test_a_resume_after_a_power_cut_gives_the_true_result(stopped, tmp_path):
     """The log may end anywhere, and any page of it may never have been written."""
-    live, cut = tmp_path / "live", tmp_path / "cut"
+    killed = killed_after(152, SCENARIO, tmp_path)
     truth = resumed(shutil.copytree(stopped, tmp_path / "whole"))
-
-    def watch(id, round):
-        if round == 152 and not cut.exists():
-            shutil.copytree(live, cut)
-
-    recorded(live, SCENARIO, until=160, silent=watch)
-    log, found = (cut / "run.db-wal").read_bytes(), set()
+    log, found = (killed / "run.db-wal").read_bytes(), set()
     for seed in range(20):
-        folder, luck = shutil.copytree(cut, tmp_path / str(seed)), random.Random(seed)
+        folder, luck = shutil.copytree(killed, tmp_path / str(seed)), random.Random(seed)
         torn, hole = bytearray(log), luck.randrange(PAGE, len(log), PAGE)
         torn[hole : hole + PAGE] = bytes(PAGE)
         (folder / "run.db-wal").write_bytes(torn[: luck.randrange(len(log))])
@@ -192,7 +187,50 @@ def test_a_resume_after_a_power_cut_gives_the_true_result(stopped, tmp_path):
         assert resumed(folder) == truth, seed
         assert banditfleet.verify(folder), seed
     assert len(found) > 5
-    assert banditfleet.load(cut).summary.rounds == 152  # as after `kill -9`
+    assert banditfleet.load(killed).summary.rounds == 152  # as after `kill -9`
+
+
+def killed_after(rounds, scenario, tmp_path):
+    """A folder as `kill -9` leaves it, with all its rounds in run.db-wal."""
+
+    def watch(id, round):
+        if round == rounds and not (tmp_path / "killed").exists():
+            shutil.copytree(tmp_path / "live", tmp_path / "killed")
+
+    recorded(tmp_path / "live", scenario, until=rounds + 8, silent=watch)
+    return tmp_path / "killed"
+
+
+@pytest.mark.parametrize("flipped_at", [None, 17, 40_000])
+def test_a_lost_or_damaged_log_is_never_passed_over_in_silence(tmp_path, flipped_at):
+    killed = killed_after(800, small(rounds=1_000, batch=8), tmp_path)
+    assert banditfleet.verify(killed).note is None
+    wal = killed / "run.db-wal"
+    if flipped_at:
+        data = bytearray(wal.read_bytes())
+        data[flipped_at] ^= 1
+        wal.write_bytes(data)
+    else:
+        wal.unlink()
+    assert banditfleet.load(killed).summary.rounds < 800
+    warning = banditfleet.verify(killed).note
+    assert "run.db-wal" in warning
+    assert "the latest rounds" in warning
+    assert copy(killed, tmp_path / "copy") == warning
+    with read_intact(killed) as (_, losses):
+        assert losses == [warning]
+    done = commands.banditfleet("export", killed, "--out", "pulls.csv", cwd=tmp_path)
+    assert (done.returncode, done.stderr.splitlines()[0]) == (0, warning)
+
+
+def test_an_emptied_database_is_damaged_and_keeps_its_log(tmp_path):
+    killed = killed_after(152, SCENARIO, tmp_path)
+    (killed / "run.db").write_bytes(b"")
+    before = contents(killed)
+    for reader in loaded, resumed:
+        with pytest.raises(DamagedError):
+            reader(killed)
+    assert contents(killed) == before
 
 
 @pytest.mark.parametrize("lost", ["run.db-shm", "run.db-*"])

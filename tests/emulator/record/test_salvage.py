@@ -154,6 +154,17 @@ def test_no_pull_gets_another_machines_name_when_the_earlier_scenario_is_lost(tm
     assert "Not checked: that scenario.toml" in salvaged(folder)[1]
 
 
+@pytest.mark.parametrize("lost", ["name = 'changes'", "name IN ('changes', 'scenario')"])
+def test_a_change_that_is_lost_with_its_event_is_not_ruled_out(tmp_path, lost):
+    before, after = (with_devices(list(ids), rounds=200, h=2, arms=2) for ids in ("abx", "bc"))
+    folder = recorded(recorded(tmp_path / "run", before, until=64), after)
+    truth, _ = salvaged(folder)
+    damage(folder, f"DELETE FROM facts WHERE {lost}")
+    damage(folder, "DELETE FROM events")
+    assert rounds_left_out(folder, truth) == set(range(1, 65))  # they have a machine too many
+    assert "Not known: whether a device was added or removed" in salvaged(folder)[1]
+
+
 def test_rounds_whose_times_are_lost_get_none(tmp_path):
     folder = recorded(tmp_path / "run", small(rounds=40), until=30)
     with claim(folder, load(small(rounds=40))) as record:

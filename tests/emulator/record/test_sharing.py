@@ -1,6 +1,7 @@
 """A run can be read and copied while it goes on, by us and by any SQLite program."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -133,6 +134,36 @@ def test_a_copy_has_every_file_and_is_its_owners_to_write(tmp_path):
     assert str(banditfleet.verify(tmp_path / "copy")).endswith("The record is sound.")
 
 
+def test_a_copy_keeps_other_databases_and_links_and_the_records_permissions(tmp_path):
+    folder = recorded(tmp_path / "run", small(rounds=100))
+    (folder / "run.db").chmod(0o600)
+    (folder / "earlier").mkdir()
+    own = "earlier/run.db", "earlier/run.db-wal", "run.db-damaged", ".download.part"
+    for name in own:
+        (folder / name).write_text(name)
+    (folder / "up").symlink_to("..")
+    (folder / "broken").symlink_to("nowhere")
+    copy(folder, target := tmp_path / "copy")
+    assert tuple((target / name).read_text() for name in own) == own
+    assert [str((target / name).readlink()) for name in ("up", "broken")] == ["..", "nowhere"]
+    assert (target / "run.db").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_run_warns_of_a_reader_that_makes_its_log_grow_and_still_ends(tmp_path):
+    live, scenario = tmp_path / "live", write(tmp_path, small(rounds=10**7, batch=1))
+    with started("run", scenario, "--out", live, "--processes", 1, cwd=tmp_path) as run:
+        wait_until(lambda: recorded_round(live))
+        with closing(sqlite3.connect(f"file:{live}/run.db?mode=ro", uri=True)) as other:
+            other.execute("BEGIN")
+            [(seen,)] = other.execute("SELECT max(last) FROM batches")
+            wait_until(lambda: "its log has grown" in (live / "logs/agent.log").read_text())
+            run.send_signal(signal.SIGINT)
+            assert run.wait() == 130
+    assert banditfleet.load(live).summary.rounds > seen + 1_000
+    assert (verification := banditfleet.verify(live)), verification
+    assert verification.note is None
+
+
 @pytest.mark.parametrize(
     ("target", "words"),
     [("empty", "already exists"), ("run", "already exists"), ("run/logs/copy", "is inside")],
@@ -162,6 +193,6 @@ def test_a_damaged_run_is_not_copied(tmp_path):
     folder = recorded(tmp_path / "run", small(rounds=100))
     with closing(sqlite3.connect(folder / "run.db")) as database, database:
         database.execute("UPDATE batches SET data = x'00' WHERE first = 1")
-    with pytest.raises(banditfleet.InputError, match="is damaged"):
+    with pytest.raises(banditfleet.InputError, match=re.escape(f"{folder}/run.db is damaged")):
         copy(folder, tmp_path / "copy")
     assert list(tmp_path.iterdir()) == [folder]

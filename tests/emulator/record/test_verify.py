@@ -6,8 +6,9 @@ import pytest
 
 import banditfleet
 from tests.support import commands
-from tests.support.commands import small
-from tests.support.records import forge
+from tests.support.commands import small, write
+from tests.support.devices import scenario as with_devices
+from tests.support.records import forge, recorded
 
 pytestmark = pytest.mark.xdist_group("verified-folders")
 
@@ -141,3 +142,28 @@ def test_a_folder_with_no_pulls_is_bad_input(tmp_path):
     (tmp_path / "sweep.json").touch()
     with pytest.raises(banditfleet.InputError, match="holds simulated runs"):
         banditfleet.verify(tmp_path)
+
+
+def test_a_field_that_was_cut_out_of_summary_json_shows(fleet):
+    summary = json.loads((fleet / "summary.json").read_text())
+    del summary["machines"]["evil"]["failed"]
+    (fleet / "summary.json").write_text(json.dumps(summary))
+    assert "is not the summary that" in violations(fleet)[FILES]
+
+
+def test_a_broken_list_of_free_pages_fails_as_it_would_fail_a_resume(fleet):
+    with (fleet / "run.db").open("r+b") as file:
+        file.seek(39)  # the last byte of their number
+        file.write(b"\x55")
+    assert "its pages do not fit together" in violations(fleet)[FILES]
+
+
+def test_pulls_that_were_not_replayed_are_not_called_ok(tmp_path):
+    replayed = "emulated pulls can be replayed"
+    devices = recorded(tmp_path / "devices", with_devices(["a", "b"], rounds=70, h=2, arms=2))
+    assert banditfleet.verify(devices).findings[replayed] is None
+    (tmp_path / "mine.py").write_text("def index(total, count, exploration): return total / count")
+    own = recorded(tmp_path / "own", write(tmp_path, small(rounds=70, policy={"name": "mine.py"})))
+    verification = banditfleet.verify(own)
+    assert verification.findings[replayed] is None
+    assert "machines that run your own code are taken as recorded" in verification.note

@@ -64,6 +64,7 @@ def read_run(record: Record, events: list[Event], summary: Summary | None) -> Re
 
 def check_run(run: RecordedRun) -> Verification:
     rounds, books = EveryRoundOnce(run.plan), Books(run)
+    replay = EmulatedPullsFollow(run, books)
     shape = rounds, EveryPullOnce(rounds), LateRepliesWereAwaited(rounds)
     others = (
         NoExcludedSelected(run, books),
@@ -72,10 +73,14 @@ def check_run(run: RecordedRun) -> Verification:
         ReadmissionsAreRecorded(run, books),
         ChangesAreRecorded(run, books),
         VerdictsFollow(run, books),
-        EmulatedPullsFollow(run, books),
+        replay,
         SummaryAddsUp(run, books),
     )
     findings, notes = check_invariants(run.batches(), shape, others, books.entering), []
+    if findings[replay.name] == [] and not replay.has_replayed:
+        findings[replay.name] = None
+    if replay.with_user_code:
+        notes.append("The pulls of machines that run your own code are taken as recorded.")
     if run.plan.agent.judges_by_user_code:
         notes.append("Verdicts by your own rules, or by your own index, are taken as recorded.")
     if until := run.earlier_rules_until:
@@ -416,12 +421,14 @@ class EmulatedPullsFollow(FleetInvariant):
 
     def __init__(self, run: RecordedRun, books: Books) -> None:
         super().__init__(run, books)
+        emulated = {id: each.bandit for id, each in run.plan.machines.items() if each.bandit}
         self._bandits = {
             id: EmulatedBandit(settings)
-            for id, machine in run.plan.machines.items()
-            if (settings := machine.bandit)
-            and not (settings.custom_policy or any(n.is_custom for _, n in settings.noises))
+            for id, settings in emulated.items()
+            if not (settings.custom_policy or any(n.is_custom for _, n in settings.noises))
         }
+        self.with_user_code = emulated.keys() - self._bandits.keys()
+        self.has_replayed = False
         self._joined: FleetPlan | None = None
         self._memos: dict[str, str | None] = {}
         injections = (event for event in run.events if isinstance(event, Injected))
@@ -457,7 +464,7 @@ class EmulatedPullsFollow(FleetInvariant):
                 bandit.inject(Noise.model_validate(noise))
         except (ValueError, MessageError):
             yield f"Round {rounds[0]:,}: {id} cannot have taken the recorded noise."
-        due = bandit.play(request)
+        due, self.has_replayed = bandit.play(request), True
         self._memos[id] = due.memo
         if due[:3] != (commands, rewards, pulled):
             del self._bandits[id]  # every later pull would differ too
