@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.folder import (
@@ -241,10 +241,18 @@ def _arrays_are_close(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
     return np.allclose(ours, theirs, rtol=share, atol=1e-30, equal_nan=True)
 
 
-def differences(due: Mapping[str, Any], stated: Mapping[str, Any], at: str = "") -> Iterator[str]:
+def only_stated(expected: Mapping[str, Any], summary: BaseModel) -> dict[str, Any]:
+    """`expected`, less any field that was added to summaries after this one was written."""
+    added_since = type(summary).model_fields.keys() - summary.model_fields_set
+    return {key: value for key, value in expected.items() if key not in added_since}
+
+
+def differences(
+    expected: Mapping[str, Any], stated: Mapping[str, Any], at: str = ""
+) -> Iterator[str]:
     """A sentence for each field of a summary that is not what the record leads to."""
-    for key in {**due, **stated}:
-        ours, theirs = due.get(key), stated.get(key)
+    for key in {**expected, **stated}:
+        ours, theirs = expected.get(key), stated.get(key)
         if isinstance(ours, dict) and isinstance(theirs, dict):
             yield from differences(ours, theirs, f"{at}{key}.")
         elif not is_close(ours, theirs):

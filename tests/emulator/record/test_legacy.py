@@ -41,6 +41,11 @@ def verdicts(result):
     return [(event.round, event.machine) for event in result.events if isinstance(event, Convicted)]
 
 
+def keys_of(value):
+    """What `model_dump` must include to give the same fields, and none that were added since."""
+    return {key: keys_of(each) for key, each in value.items()} if isinstance(value, dict) else True
+
+
 def assert_sound(folder, earlier_rounds):
     """The verdicts are checked, but for those that an earlier release gave."""
     verification = banditfleet.verify(folder)
@@ -57,8 +62,7 @@ def test_a_run_opens_whole_and_is_left_as_it_was(stored, name):
     assert contents(folder) == before
     if name != "format_2/killed":
         written = json.loads((folder / "summary.json").read_text())
-        added = {"machines": {"__all__": {"failed", "readmissions"}}}
-        assert result.summary.model_dump(exclude=added) == written
+        assert result.summary.model_dump(include=keys_of(written)) == written
     rows = forge(folder, "SELECT round, kind, machine, text, detail FROM events ORDER BY 1, number")
     assert [[e.round, e.kind, e.machine, e.text, e.detail] for e in result.events] == [
         [*row[:4], json.loads(row[4])] for row in rows

@@ -13,6 +13,7 @@ from banditfleet.record.verify import (
     differences,
     is_close,
     is_finished,
+    only_stated,
 )
 from banditfleet.tasks.covert.hosting import read_pulls
 from banditfleet.tasks.covert.planning import CovertPlan
@@ -47,9 +48,9 @@ class RewardsFollow(Invariant[PullRecord]):
         elif pull.arm not in range(len(self._arms)):
             yield f"Pull {number:,} is of arm {pull.arm!r:.20}, which does not exist."
         elif not is_close(
-            due := gaussian_reward(self._arms[pull.arm], self._key, number), pull.reward
+            expected := gaussian_reward(self._arms[pull.arm], self._key, number), pull.reward
         ):
-            yield f"Pull {number:,} has the reward {pull.reward!r:.40}, and its arm gives {due}."
+            yield f"Pull {number:,} earned {pull.reward!r:.40}, and its arm gives {expected}."
 
 
 class StrategyFollows(Invariant[PullRecord]):
@@ -66,9 +67,9 @@ class StrategyFollows(Invariant[PullRecord]):
         if self._strategy.outcome:
             self._has_strayed = True
             yield f"Pull {pull.number:,} was made after the run was decided."
-        elif not is_close(list(due := self._strategy.observe(pull.reward)), list(pull)):
+        elif not is_close(list(expected := self._strategy.observe(pull.reward)), list(pull)):
             self._has_strayed = True
-            yield f"The record has {pull}, and the strategy makes {due}."
+            yield f"The record has {pull}, and the strategy makes {expected}."
 
 
 class CovertSummaryAddsUp(Invariant[PullRecord]):
@@ -93,7 +94,7 @@ class CovertSummaryAddsUp(Invariant[PullRecord]):
         run, strategy = self._run, self._strategy
         if (summary := run.summary) is None:
             return
-        due = summarize(
+        expected = summarize(
             run.plan,
             strategy.outcome or ("interrupted" if summary.finished else summary.outcome),
             strategy.best_arm,
@@ -101,10 +102,12 @@ class CovertSummaryAddsUp(Invariant[PullRecord]):
             strategy.counts,
         ).model_dump()
         resumed_at = [event.round for event in run.events if isinstance(event, RunResumed)]
-        due["resumed_at"] = (
+        expected["resumed_at"] = (
             resumed_at if summary.finished else resumed_at[: len(summary.resumed_at)]
         )
-        yield from differences(due, summary.model_dump())
+        yield from differences(
+            only_stated(expected, summary), summary.model_dump(exclude_unset=True)
+        )
 
 
 def read_run(

@@ -230,14 +230,14 @@ class Books:
         self._take_changes()
 
     def _apply_decisions(self, *, at_check: bool) -> None:
-        unasked = []
+        automatic = []
         for id, event in self._decided.get(self.round, ()):
             if isinstance(event, Convicted):
                 self.rules[id] = event.rule
             if isinstance(event, Excluded):
                 self.excluded.setdefault(id, self.round)
-            elif is_readmitted_unasked(event):
-                unasked.append(id)
+            elif is_automatic_readmission(event):
+                automatic.append(id)
             elif sits_out(event):
                 self.unreachable.add(id)
             elif isinstance(event, SecondChance):
@@ -249,7 +249,7 @@ class Books:
             self._start_period()
         if at_check:
             self.pool.difference_update(self.excluded, self.unreachable)
-        for id in unasked:
+        for id in automatic:
             self._readmit(id)
 
     def _start_period(self) -> None:
@@ -289,6 +289,6 @@ def sits_out(event: Event) -> bool:
     return isinstance(event, Unreachable) and event.cause is not None
 
 
-def is_readmitted_unasked(event: Event) -> bool:
+def is_automatic_readmission(event: Event) -> bool:
     """Whether `readmit_after` lifted a verdict, and not an operator or a scheduled fault."""
     return isinstance(event, Readmitted) and event.cause is not None

@@ -18,11 +18,17 @@ from banditfleet.record.verify import (
     differences,
     is_close,
     is_finished,
+    only_stated,
 )
 from banditfleet.tasks.fleet.resuming import EarlierRules, RebuiltAgent
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan, change_event
 from banditfleet.tasks.fleet.summary import Summary
-from banditfleet.tasks.fleet.verify.books import Books, RecordedRun, is_readmitted_unasked, sits_out
+from banditfleet.tasks.fleet.verify.books import (
+    Books,
+    RecordedRun,
+    is_automatic_readmission,
+    sits_out,
+)
 from banditfleet_agent.agent import RULE_SETS
 from banditfleet_agent.coordinator import hello
 from banditfleet_agent.events import (
@@ -43,7 +49,7 @@ from banditfleet_core.streams import derive
 from banditfleet_machines.emulated import EmulatedBandit
 from banditfleet_machines.noise import Noise
 
-_Fate = tuple[int, str | None, str]  # a round, a machine, and what became of it
+_Decision = tuple[int, str | None, str]  # a round, a machine, and what the agent decided about it
 
 _RUN = "verified"  # the run's id, as the replayed machines are told it
 
@@ -278,13 +284,15 @@ class SilenceIsRecorded(FleetInvariant):
 
     def __init__(self, run: RecordedRun, books: Books) -> None:
         super().__init__(run, books)
-        self._due: list[_Fate] = []
+        self._expected: list[_Decision] = []
 
     def before(self, batch: Batch) -> Iterator[str]:
         books, header = self.books, batch.header
-        self._due += [(header.first - 1, id, "unreachable") for id in books.named(header.absent)]
+        self._expected += [
+            (header.first - 1, id, "unreachable") for id in books.named(header.absent)
+        ]
         for id in books.named(header.returned):
-            self._due.append((header.first - 1, id, "back"))
+            self._expected.append((header.first - 1, id, "back"))
             stays_out = id in books.excluded and id not in books.named(header.readmitted)
             if stays_out or id not in books.unreachable:
                 yield f"{id} returns in round {header.first:,}, but was excluded or never away."
@@ -295,9 +303,9 @@ class SilenceIsRecorded(FleetInvariant):
                 yield f"{_span(*batch.header[:2])}: {id} pulls while unreachable."
 
     def at_the_end(self) -> Iterator[str]:
-        due = self._due + [(round, id, "unreachable") for round, id in self.books.losses]
+        expected = self._expected + [(round, id, "unreachable") for round, id in self.books.losses]
         events = (e for e in self.run.events if isinstance(e, Unreachable | Back))
-        return _compare(due, [(e.round, e.machine, e.kind) for e in events if not sits_out(e)])
+        return _compare(expected, [(e.round, e.machine, e.kind) for e in events if not sits_out(e)])
 
 
 class ReadmissionsAreRecorded(FleetInvariant):
@@ -307,7 +315,7 @@ class ReadmissionsAreRecorded(FleetInvariant):
 
     def __init__(self, run: RecordedRun, books: Books) -> None:
         super().__init__(run, books)
-        self._due: list[_Fate] = []
+        self._expected: list[_Decision] = []
 
     def before(self, batch: Batch) -> Iterator[str]:
         books, at = self.books, batch.header.first - 1
@@ -316,12 +324,14 @@ class ReadmissionsAreRecorded(FleetInvariant):
             yield f"Round {at:,}: {id} is readmitted, but had no verdict."
         scheduled = (id for round, id in books.plan.agent.readmissions if round == at)
         lifted.update(books.rules.keys() & scheduled)
-        self._due += [(at, id, "readmitted") for id in lifted]
+        self._expected += [(at, id, "readmitted") for id in lifted]
 
     def at_the_end(self) -> Iterator[str]:
         readmitted = (event for event in self.run.events if isinstance(event, Readmitted))
-        asked = (event for event in readmitted if not is_readmitted_unasked(event))
-        return _compare(self._due, [(event.round, event.machine, event.kind) for event in asked])
+        asked = (event for event in readmitted if not is_automatic_readmission(event))
+        return _compare(
+            self._expected, [(event.round, event.machine, event.kind) for event in asked]
+        )
 
 
 class ChangesAreRecorded(FleetInvariant):
@@ -338,8 +348,8 @@ class ChangesAreRecorded(FleetInvariant):
         for (_, before), (round, plan) in pairwise(self.run.plan.history):
             if round > self.books.round:
                 yield f"Round {round:,}: the scenario changes, but the record ends before."
-            elif (due := (round, change_event(plan, before, round).detail)) in recorded:
-                recorded.remove(due)
+            elif (expected := (round, change_event(plan, before, round).detail)) in recorded:
+                recorded.remove(expected)
             else:
                 yield f"Round {round:,}: the scenario changes, and no event says how."
         for round, _ in recorded:
@@ -359,37 +369,38 @@ class VerdictsFollow(FleetInvariant):
         super().__init__(run, books)
         earlier = EarlierRules(run.earlier_rules_until, run.events)
         self._rebuilt = RebuiltAgent(run.plan.as_recorded(run.events), earlier, run.last_round)
-        self._due: dict[_Fate, Any] = {}
+        self._expected: dict[_Decision, Any] = {}
         self._snapshot = run.snapshot
 
     def before(self, batch: Batch) -> Iterator[str]:
         self._rebuilt.take_changes()
         if self._rebuilt.agent.outcome is None:
-            self._due.update(_decisions(self._rebuilt.play(batch)))
+            self._expected.update(_decisions(self._rebuilt.play(batch)))
         if (saved := self._snapshot) and saved["agent"]["round"] == batch.header.last:
             self._snapshot = None
             self._rebuilt.take_changes(saved["changes"])
             stored = dict(flatten(saved))
-            for part, due in flatten(self._rebuilt.save()):
-                if not is_close(due, stored.get(part)):
+            for part, expected in flatten(self._rebuilt.save()):
+                if not is_close(expected, stored.get(part)):
                     yield f"The snapshot after round {batch.header.last:,} is wrong in {part}."
 
     def at_the_end(self) -> Iterator[str]:
         if self._snapshot:
             yield "The snapshot is of a round at which no batch ends."
-        due, last = self._due, self.run.earlier_rules_until
+        expected, last = self._expected, self.run.earlier_rules_until
         events = (
             e for e in self.run.events if not (isinstance(e, Convicted) and 0 < e.round <= last)
         )
         recorded = _decisions(events)
         for entry, detail in recorded:
-            if entry in due and not is_close(due[entry], detail):
+            if entry in expected and not is_close(expected[entry], detail):
                 yield f"Round {entry[0]:,}: the figures against {entry[1]} are wrong."
-        yield from _compare(list(due), [entry for entry, _ in recorded])
+        yield from _compare(list(expected), [entry for entry, _ in recorded])
 
 
-def _decisions(events: Iterable[Event]) -> list[tuple[_Fate, Any]]:
-    decisions: list[tuple[_Fate, Any]] = []
+def _decisions(events: Iterable[Event]) -> list[tuple[_Decision, Any]]:
+    """The events that follow from the pulls, each with its detail. Only these are compared."""
+    decisions: list[tuple[_Decision, Any]] = []
     for event in events:
         if isinstance(event, Convicted):
             what = f"{event.kind} by the rule {event.rule}"
@@ -399,7 +410,7 @@ def _decisions(events: Iterable[Event]) -> list[tuple[_Fate, Any]]:
             what = f"given a second chance on {cleared}"
         elif sits_out(event):
             what = "sitting out for its failed reads"
-        elif is_readmitted_unasked(event):
+        elif is_automatic_readmission(event):
             what = "readmitted after its wait"
         else:
             continue
@@ -464,11 +475,11 @@ class EmulatedPullsFollow(FleetInvariant):
                 bandit.inject(Noise.model_validate(noise))
         except (ValueError, MessageError):
             yield f"Round {rounds[0]:,}: {id} cannot have taken the recorded noise."
-        due, self.has_replayed = bandit.play(request), True
-        self._memos[id] = due.memo
-        if due[:3] != (commands, rewards, pulled):
+        expected, self.has_replayed = bandit.play(request), True
+        self._memos[id] = expected.memo
+        if expected[:3] != (commands, rewards, pulled):
             del self._bandits[id]  # every later pull would differ too
-            ours = zip(due.commands, due.rewards, due.pulled or (), strict=True)
+            ours = zip(expected.commands, expected.rewards, expected.pulled or (), strict=True)
             theirs = zip(commands, rewards, pulled, strict=True)
             yield next(
                 f"Round {round:,}: {id} is recorded with (command, reward, arm) = "
@@ -485,45 +496,47 @@ class SummaryAddsUp(FleetInvariant):
 
     def __init__(self, run: RecordedRun, books: Books) -> None:
         super().__init__(run, books)
-        self._due: dict[str, Any] | None = None
+        self._expected: dict[str, Any] | None = None
 
     def before(self, batch: Batch) -> tuple[()]:
         summary = self.run.summary
         # An unfinished run may have been resumed since its summary was written, and got further.
         if summary and not summary.finished and batch.header.last > summary.rounds:
-            self._due = self._due or self.books.summary()
+            self._expected = self._expected or self.books.summary()
         return ()
 
     def at_the_end(self) -> Iterator[str]:
         run = self.run
         if (summary := run.summary) is None:
             return
-        due, stated = self._due or self.books.summary(), summary.model_dump()
+        expected = only_stated(self._expected or self.books.summary(), summary)
+        for id in expected["machines"].keys() & summary.machines:
+            expected["machines"][id] = only_stated(expected["machines"][id], summary.machines[id])
+        stated = summary.model_dump(exclude_unset=True)
         if not summary.finished:
-            due["outcome"] = summary.outcome if due["outcome"] == "unfinished" else due["outcome"]
-            due["resumed_at"] = due["resumed_at"][: len(summary.resumed_at)]
+            expected["outcome"] = (
+                summary.outcome if expected["outcome"] == "unfinished" else expected["outcome"]
+            )
+            expected["resumed_at"] = expected["resumed_at"][: len(summary.resumed_at)]
             # A machine may have come or gone with the batch that was under way, and never recorded.
-            for machine in *due["machines"].values(), *stated["machines"].values():
+            for machine in *expected["machines"].values(), *stated["machines"].values():
                 machine["status"] = machine["status"].replace("unreachable", "active")
         if summary.rounds <= run.earlier_rules_until:
-            # Its release had no outcome "no-pulls", and did not count failed reads.
-            due["outcome"] = due["outcome"].replace("no-pulls", "completed")
-            for id, written in summary.machines.items():
-                if id in due["machines"] and "failed" not in written.model_fields_set:
-                    stated["machines"][id]["failed"] = due["machines"][id]["failed"]
+            # Its release had no outcome "no-pulls".
+            expected["outcome"] = expected["outcome"].replace("no-pulls", "completed")
         if summary.pulls + summary.missed != run.plan.pulls_due(summary.rounds):
             yield f"pulls + missed is {summary.pulls + summary.missed:,}, which is not rounds·h."
-        yield from differences(due, stated)
+        yield from differences(expected, stated)
 
 
 def _pairs(selection: dict[int, list[int]]) -> set[tuple[int, int]]:
     return {(round, machine) for machine, rounds in selection.items() for round in rounds}
 
 
-def _compare(due: list[_Fate], recorded: list[_Fate]) -> Iterator[str]:
-    for round, id, what in Counter(recorded) - Counter(due):
+def _compare(expected: list[_Decision], recorded: list[_Decision]) -> Iterator[str]:
+    for round, id, what in Counter(recorded) - Counter(expected):
         yield f"Round {round:,}: {id} is recorded as {what}, which the pulls do not bear out."
-    for round, id, what in Counter(due) - Counter(recorded):
+    for round, id, what in Counter(expected) - Counter(recorded):
         yield f"Round {round:,}: {id} should be recorded as {what}, and is not."
 
 
