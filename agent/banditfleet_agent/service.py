@@ -33,7 +33,7 @@ STRANGER = "a sender outside the fleet"
 
 _FIRST_ECHO_S = 5.0  # for the agent's first announcement to come back
 _SIGN_OFF_S = 2.0  # for the machines to answer that the run has ended
-_WATCHED = 128  # the first requests go at QoS 1: a sample could long miss a broker's rate limit
+_WATCHED = 128  # this many first requests go at QoS 1: sampling would notice a rate limit too late
 _decode_announcement: Decoder[Announcement] = Decoder.of(Announcement)
 _REWARDS = re.compile(rb'"rewards"\s*:\s*\[([^][]+)\]')
 
@@ -41,8 +41,7 @@ _REWARDS = re.compile(rb'"rewards"\s*:\s*\[([^][]+)\]')
 class BrokerClock:
     """The clock for deadlines. It stops `trust_s` after the broker was last proven to work.
 
-    So when the broker dies or freezes, or the agent itself does, no machine takes the blame. In
-    this file, `real` is the time by `time.monotonic`, and `now` is the time by this clock.
+    So when the broker dies or freezes, or the agent itself does, no machine takes the blame.
     """
 
     def __init__(self, trust_s: float) -> None:
@@ -51,18 +50,18 @@ class BrokerClock:
         self._now = 0.0
         self._read_at = 0.0
 
-    def prove(self, real: float) -> None:
+    def prove(self, monotonic: float) -> None:
         """The broker has just carried a message."""
-        self.read(real)
-        self.proven_at = real
+        self.read(monotonic)
+        self.proven_at = monotonic
 
-    def is_running(self, real: float) -> bool:
-        return self.proven_at is not None and real < self.proven_at + self._trust_s
+    def is_running(self, monotonic: float) -> bool:
+        return self.proven_at is not None and monotonic < self.proven_at + self._trust_s
 
-    def read(self, real: float) -> float:
+    def read(self, monotonic: float) -> float:
         if self.proven_at is not None:
-            self._now += max(min(real, self.proven_at + self._trust_s) - self._read_at, 0)
-        self._read_at = real
+            self._now += max(min(monotonic, self.proven_at + self._trust_s) - self._read_at, 0)
+        self._read_at = monotonic
         return self._now
 
 
@@ -153,33 +152,33 @@ class AgentService:
             wait_s = 0.0
             while not (self._coordinator.finished or self._stopping):
                 messages = await self.link.receive(wait_s)
-                real = time.monotonic()
+                monotonic = time.monotonic()
                 for topic, payload in messages:
-                    self._hear(topic, payload, real)
-                self._announce(real)
-                wait_s = self._announce_at - real
+                    self._hear(topic, payload, monotonic)
+                self._announce(monotonic)
+                wait_s = self._announce_at - monotonic
                 if self._clock.proven_at is not None:
-                    wait_s = min(wait_s, self._step(real))
+                    wait_s = min(wait_s, self._step(monotonic))
                 after_step()
             if self._coordinator.finished:
                 await self._announce_end()
 
-    def _step(self, real: float) -> float:
+    def _step(self, monotonic: float) -> float:
         """Let the coordinator act, and send its messages. Returns how long to wait for more."""
-        now = self._clock.read(real)
-        for machine in {machine for machine, _ in self._held}:
-            self._dispatcher.postpone(machine, now - self._stepped_at)  # it has not been asked yet
-        self._stepped_at = now
-        self._dispatcher.tick(now)
-        wake_at = min(self._coordinator.step(now), self._dispatcher.wake_at)
+        broker_time = self._clock.read(monotonic)
+        for machine in {machine for machine, _ in self._held}:  # these have not been asked yet
+            self._dispatcher.postpone(machine, broker_time - self._stepped_at)
+        self._stepped_at = broker_time
+        self._dispatcher.tick(broker_time)
+        wake_at = min(self._coordinator.step(broker_time), self._dispatcher.wake_at)
         if self._dispatcher.aside.keys() != self._muted:
             self._resubscribe()
         if self._dispatcher.outbox or self._held:
-            self._send(real)
-        wait_s = wake_at - now if self._clock.is_running(real) else math.inf
-        return min(wait_s, self._throttle.wait_s(real)) if self._held else wait_s
+            self._send(monotonic)
+        wait_s = wake_at - broker_time if self._clock.is_running(monotonic) else math.inf
+        return min(wait_s, self._throttle.wait_s(monotonic)) if self._held else wait_s
 
-    def _send(self, real: float) -> None:
+    def _send(self, monotonic: float) -> None:
         if self._dropped != self.link.dropped:
             if not self._dropped:
                 log.warning(
@@ -188,13 +187,13 @@ class AgentService:
                     self.link.endpoint.url,
                 )
             self._dropped = self.link.dropped
-            self._throttle.slow_down(real)
+            self._throttle.slow_down(monotonic)
         for machine, message in self._dispatcher.outbox:
             self._held[machine, type(message)] = message.encode()
         self._dispatcher.outbox.clear()
         leaving, watched = [], self._requests < _WATCHED
         for machine, kind in list(self._held):
-            if not self._throttle.take(real):
+            if not self._throttle.take(monotonic):
                 break
             self._quotas[machine].ask(len(payload := self._held.pop((machine, kind))))
             leaving.append((self._request_topics[machine], payload))
@@ -207,14 +206,15 @@ class AgentService:
         heard = [topic for topic, machine in self._senders.items() if machine not in self._muted]
         self.link.resubscribe([self._own_topic, *heard])
 
-    def _announce(self, real: float) -> None:
+    def _announce(self, monotonic: float) -> None:
         if self._connections != self.link.connections:
-            self._connections, self._announce_at, self._unheard = self.link.connections, real, 0
-            self._joined_at = min(self._joined_at, real)
+            self._connections = self.link.connections
+            self._announce_at, self._unheard = monotonic, 0
+            self._joined_at = min(self._joined_at, monotonic)
             self._dispatcher.extend(2 * MAX_BACKOFF_S)  # the machines may be reconnecting too
-        if real < self._announce_at:
+        if monotonic < self._announce_at:
             return
-        self._announce_at = real + self._interval_s
+        self._announce_at = monotonic + self._interval_s
         self._unheard += self.link.up
         self.link.post(self._own_topic, self._announcement.encode())
         limit_s = _FIRST_ECHO_S if self._clock.proven_at is None else self._timeout_s
@@ -225,15 +225,15 @@ class AgentService:
                 "read and write it in the broker's access list."
             )
 
-    def _hear(self, topic: str, payload: bytes, real: float) -> None:
+    def _hear(self, topic: str, payload: bytes, monotonic: float) -> None:
         machine = self._senders.get(topic)
         try:
             if machine is not None:
-                self._hear_machine(machine, payload, real)
+                self._hear_machine(machine, payload, monotonic)
             elif topic == self._own_topic:
-                self._hear_announcement(_decode_announcement(payload), real)
+                self._hear_announcement(_decode_announcement(payload), monotonic)
             else:
-                self._hear_stranger(topic, payload, real)
+                self._hear_stranger(topic, payload, monotonic)
                 raise MessageError(f"the scenario has no machine {machine_of(topic)!r:.120}")
         except MessageError as error:
             if machine is None:
@@ -241,23 +241,23 @@ class AgentService:
             else:
                 self._dispatcher.drop(machine, error)
 
-    def _hear_stranger(self, topic: str, payload: bytes, real: float) -> None:
+    def _hear_stranger(self, topic: str, payload: bytes, monotonic: float) -> None:
         """Tell a machine that its id is not in the fleet, or stop listening if it floods."""
-        if self._strangers_quota.spend(_size(payload), real):
+        if self._strangers_quota.spend(_size(payload), monotonic):
             self._strangers_quota = Quota()
             log.warning("%.120r floods the fleet's topics.", machine_of(topic))
             self._resubscribe()
-        elif self._is_presence(payload, online=True) and self._throttle.take(real):
+        elif self._is_presence(payload, online=True) and self._throttle.take(monotonic):
             requests = f"{topic.removesuffix('report')}request"
             self.link.post(requests, Refusal(run=self._dispatcher.run).encode())
 
-    def _hear_machine(self, machine: int, payload: bytes, real: float) -> None:
+    def _hear_machine(self, machine: int, payload: bytes, monotonic: float) -> None:
         if machine in self._dispatcher.aside:
             return
-        now = self._clock.read(real)
-        if self._quotas[machine].spend(_size(payload), real):
+        broker_time = self._clock.read(monotonic)
+        if self._quotas[machine].spend(_size(payload), monotonic):
             reason = "it sends more than the protocol's rate limit allows"
-            self._dispatcher.set_aside(machine, Flooding, reason, now)
+            self._dispatcher.set_aside(machine, Flooding, reason, broker_time)
             self._resubscribe()  # at once, since a flood can keep the agent from ever taking a step
             return
         try:
@@ -269,22 +269,22 @@ class AgentService:
             self._dispatcher.report_failed_read(machine, "a reward is not a number from 0 to 1")
         if not isinstance(message, Presence) or message.online:  # a will comes from the broker
             self.heard_at[machine] = time.time()
-        self._dispatcher.receive(machine, message, now)
+        self._dispatcher.receive(machine, message, broker_time)
 
-    def _hear_announcement(self, announcement: Announcement, real: float) -> None:
+    def _hear_announcement(self, announcement: Announcement, monotonic: float) -> None:
         if announcement.session == self._announcement.session:
             self._announcement = self._announcement.model_copy(update={"new": False})
             self._unheard = 0
-            self._clock.prove(real)
+            self._clock.prove(monotonic)
         elif announcement.session != self._rival_session:
             # Of two agents, the one whose announcement the broker carried first stays. So does one
             # that has run for a while. The other waits a little before it gives way, since an agent
             # that has just died may still have one announcement on its way.
             came_first = announcement.new and not self._announcement.new
-            stays = came_first or real > self._joined_at + _FIRST_ECHO_S
+            stays = came_first or monotonic > self._joined_at + _FIRST_ECHO_S
             self._rival_session = announcement.session
-            self._give_way_at = math.inf if stays else real + 0.5
-        elif real > self._give_way_at and not announcement.ended:
+            self._give_way_at = math.inf if stays else monotonic + 0.5
+        elif monotonic > self._give_way_at and not announcement.ended:
             raise RunError(
                 f'Another agent is running the fleet "{self._fleet}" on this broker. Stop it, or '
                 'give this one a name of its own with --set fleet="NAME".'
@@ -298,11 +298,11 @@ class AgentService:
         # After a resume that found the run over, nobody has been heard yet, so all are awaited.
         awaited = set(filter(self._dispatcher.is_present, staying)) or set(staying)
         give_up_at, send_at = time.monotonic() + _SIGN_OFF_S, 0.0
-        while awaited & staying and (real := time.monotonic()) < give_up_at:
-            if real >= send_at:
-                send_at = real + _SIGN_OFF_S / 10
+        while awaited & staying and (monotonic := time.monotonic()) < give_up_at:
+            if monotonic >= send_at:
+                send_at = monotonic + _SIGN_OFF_S / 10
                 self.link.post_all([(self._request_topics[machine], end) for machine in staying])
-            for topic, payload in await self.link.receive(send_at - real):
+            for topic, payload in await self.link.receive(send_at - monotonic):
                 if topic in self._senders and self._is_presence(payload, online=False):
                     staying.discard(self._senders[topic])
         self.link.post(self._own_topic, last_announcement)

@@ -81,7 +81,7 @@ def parse_listen(listen: str) -> tuple[str, int]:
 
 
 def secured(settings: BrokerSettings, loopback_port: int = 0) -> BrokerSettings:
-    """Make the port a TLS port, with a plain one on loopback beside it, unless it is loopback."""
+    """If other computers can reach the port, give it TLS and add a plain port on loopback."""
     if ip_address(settings.host).is_loopback:
         return settings
     port = settings.port

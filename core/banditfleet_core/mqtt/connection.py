@@ -33,7 +33,7 @@ SAMPLE_EVERY = 31
 """One message in this many goes at QoS 1. It is a prime, so that each machine gets its turn."""
 
 MAX_DROPS = 1_000
-"""Paho keeps each message that the broker drops. Ending the connection at this many frees them."""
+"""Paho keeps each message that the broker drops. After this many, reconnect to free them."""
 
 _MAX_QUEUED = 3 * MAX_MACHINES  # packets that wait for room in the socket, or for a PUBACK
 _WRITE_BYTES = 16 * 1024  # small messages leave together, up to about this much
