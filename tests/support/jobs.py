@@ -1,6 +1,7 @@
 """Jobs for children. They are in a module of their own, since a child must be able to import it."""
 
 import asyncio
+import os
 
 
 async def calculate(parent):
@@ -14,4 +15,15 @@ async def calculate(parent):
 
 async def confirm_faults(parent):
     parent.on_command = parent.channel.send
+    await asyncio.Event().wait()
+
+
+async def report_faults(parent):
+    """Like `confirm_faults`, and it also sends its process id with each fault's verb."""
+
+    def confirm(fault):
+        parent.channel.send((os.getpid(), fault.do))
+        parent.channel.send(fault)
+
+    parent.on_command = confirm
     await asyncio.Event().wait()

@@ -3,8 +3,9 @@
 A verb is a row of `VERBS` in `scenario/faults.py`, and its action is here. With those two it works
 in scenarios, in pytest and in `chaos`, on emulated machines, programs and containers alike.
 
-A verb whose row says `boots` needs no action: the supervisor starts the target again. Verbs that
-act on a player or a verdict are part of the plan, and never get here.
+A verb whose row says `boots` needs no action: the supervisor kills the target if it is running, and
+starts it again. Verbs that act on neither a process nor a link are part of the plan, and never get
+here.
 """
 
 import signal
@@ -41,6 +42,11 @@ def apply_to_link(fault: Fault, wire: Wire, connection: Cuttable) -> None:
             connection.heal()
         case _:
             raise NotImplementedError(f'Add the action of "{fault.do}" to {__name__}.')
+
+
+def ends_outage(fault: Fault) -> bool:
+    """Whether it brings back a machine that an earlier fault took down."""
+    return fault.is_machine_outage and not fault.verb.undone_by
 
 
 def takes_off_network(fault: Fault) -> bool:

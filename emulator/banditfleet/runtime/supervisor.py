@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
 from banditfleet.runtime.children import Backend, Child, Done, Job, Work
-from banditfleet.runtime.faults import SIGNALS, is_link_setting, takes_off_network
+from banditfleet.runtime.faults import SIGNALS, ends_outage, is_link_setting, takes_off_network
 from banditfleet.runtime.programs import Exited, describe_exit, log_name
 from banditfleet.scenario.faults import VERBS, Fault
 from banditfleet_broker.listeners import BrokerSettings
@@ -62,7 +62,7 @@ class _State:
 
 
 class Supervisor:
-    """Close it before the back ends, or it would take their clean-up for a series of deaths.
+    """Close it before the back ends, or it would report each child that they end as a failure.
 
     `on_message` gets what the children send, and what their jobs return. It also gets a `Died`, or
     the `BanditfleetError`, when a machine's child fails. If the broker or the agent fails, the
@@ -172,10 +172,12 @@ class Supervisor:
             await self._change_link(child, fault)
             return
         if fault.verb.boots:
+            if not child.gone:
+                await self._signal(child, replace(fault, do="kill"))
             await self._states[child].start_again()
         else:
             await self._signal(child, fault)
-        if fault.is_machine_outage and not fault.verb.undone_by:
+        if fault.verb.boots or ends_outage(fault):
             # The machine is back, and has lost or missed the changes to its link.
             for setting in self._link_settings.get(fault.target, {}).values():
                 await self._hand_over(self.hosts[fault.target], setting)
@@ -196,7 +198,7 @@ class Supervisor:
         state = self._states[child]
         if is_link_setting(fault):
             self._link_settings.setdefault(fault.target, {})[fault.do] = fault
-        if fault.is_machine_outage and not fault.verb.undone_by:
+        if ends_outage(fault):
             await child.set_network(connected=True)
         if not state.is_frozen:
             await self._hand_over(child, fault)
@@ -211,7 +213,7 @@ class Supervisor:
         await self._reply(child, self._patience_s)
 
     async def _reply(self, child: Child, within_s: float) -> Any:
-        """None if a machine's child is gone, since the run goes on without it."""
+        """Wait for its reply. None if a machine's child has gone, since the run then goes on."""
         state = self._states[child]
         hung = f"The process of {state.name} has hung for {within_s:g} s; its log is {state.log}."
         timer = asyncio.get_running_loop().call_later(within_s, self.stop, hung)
@@ -224,7 +226,7 @@ class Supervisor:
     # Listening
 
     async def _listen(self, child: Child, logged_bytes: int) -> None:
-        """`logged_bytes` is how much of its log was there before it started."""
+        """Handle its messages and its exit. Its log had `logged_bytes` before it started."""
         state = self._states[child]
         while (message := await child.receive()) is not None:
             if isinstance(message, Listening | Fault):

@@ -11,10 +11,10 @@ import pytest
 from banditfleet.runtime.children import Done, Job
 from banditfleet.runtime.children.processes import Processes
 from banditfleet.runtime.supervisor import Died, RunOverError, Supervisor
-from banditfleet.scenario.faults import Fault
+from banditfleet.scenario.faults import VERBS, Fault
 from banditfleet_core.errors import RunError
 from tests.support.commands import is_alive
-from tests.support.jobs import calculate, confirm_faults
+from tests.support.jobs import calculate, confirm_faults, report_faults
 
 
 @pytest.fixture
@@ -85,6 +85,19 @@ async def test_only_an_exit_that_no_fault_caused_is_a_death(processes, tmp_path)
         log = tmp_path / "machines.log"
         assert await heard.get() == Died(f"The process of a has died; its log is {log}.", None)
         assert supervisor.has_died("a")
+
+
+async def test_a_verb_that_boots_replaces_a_running_child_and_restores_its_link(
+    processes, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(VERBS, "reboot", VERBS["restart"])
+    heard = []
+    async with aclosing(Supervisor(tmp_path, heard.append, 60)) as supervisor:
+        before = await supervisor.start(processes, "machines", report_faults, ["a"])
+        await supervisor.apply(Fault(0, "set-link", "a"))
+        await supervisor.apply(Fault(0, "reboot", "a"))
+        assert before.gone
+        assert heard == [(before.pid, "set-link"), (supervisor.hosts["a"].pid, "set-link")]
 
 
 async def test_a_fault_on_a_machine_that_hangs_is_not_waited_for_for_ever(processes, tmp_path):

@@ -23,7 +23,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path, PosixPath
 
-from banditfleet.runtime.children import Channel, Child, Job, run_child
+from banditfleet.runtime.children import Channel, Child, Done, Job, run_child
 from banditfleet_core.errors import RunError
 from banditfleet_core.files import expanded
 
@@ -37,6 +37,7 @@ CONFINEMENT = {"cap_drop": "ALL", "security_opt": "no-new-privileges:true"}
 
 _RUN_JOB = ("banditfleet", "container", "job")  # it calls `run_child_in_container`
 _CHECK_S = 30
+_READY_S = 120
 _POLL_S = 0.05
 _LAST_LINES = 12
 _CHUNK_BYTES = 65_536
@@ -49,7 +50,7 @@ docker rm --force --volumes $(docker ps --all --quiet --filter "label=$1")
 docker network rm $(docker network ls --quiet --filter "label=$1")
 """
 
-# Python 3.13 pickles a path as a class that the image's Python does not have.
+# Python 3.13 pickles a path as a class that the image's older Python does not have.
 copyreg.pickle(PosixPath, lambda path: (expanded, (str(path),)))  # type: ignore[arg-type,return-value]
 
 
@@ -102,7 +103,7 @@ class Containers:
         self._label = f"{LABEL}={self._run_name}"
         self._numbers = count(1)
         self._built: dict[Path, str] = {}  # the companions' images, by their folders
-        self._children: list[Child] = []
+        self._channels: list[Channel] = []
         self._attached: dict[str, Process] = {}  # by container: `docker start`, which exits with it
         self._watchers: list[asyncio.Task[None]] = []
         waited_on, self._keep_open = os.pipe()
@@ -141,20 +142,20 @@ class Containers:
             await self._make("network", "connect", other, name)
         ours, theirs = socket.socketpair()
         with theirs:
+            self._channels.append(channel := await Channel.open(ours))
             await self._attach(name, theirs, job.log)
         # The log is on the host, and `docker start` copies the container's standard error to it.
         inside = replace(job, log=Path("/dev/stderr"))
-        child = _ContainerChild(await Channel.open(ours), inside, name, network, self._attached)
-        self._children.append(child)
-        if container.companion and await child.receive() is not None:
+        child = _ContainerChild(channel, inside, name, network, self._attached)
+        if container.companion and await _is_ready(child, name):
             child.signalled = await self._start_companion(container.companion, name, job.log)
         return child
 
     async def aclose(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
-        for child in self._children:
-            child.channel.close()
+        for channel in self._channels:
+            channel.close()
         os.close(self._keep_open)
         await asyncio.to_thread(self._cleaner.wait)
         for process in self._attached.values():
@@ -203,7 +204,11 @@ class Containers:
             )
 
     async def _make(self, *arguments: str) -> None:
-        """The command holds the clean-up's pipe open too, so the clean-up finds what it makes."""
+        """Run a `docker` command that makes a container or a network, or joins the two.
+
+        The command inherits the clean-up's pipe. So even if this process is killed meanwhile, the
+        clean-up starts only after the command has finished, and finds what it made.
+        """
         await _docker(*arguments, holding=[self._keep_open])
 
     def _full_name(self, name: str) -> str:
@@ -235,6 +240,18 @@ class _ContainerChild(Child):
             self._connected = connected
             command = "connect" if connected else "disconnect"
             await _docker("network", command, self._network, self._name)
+
+
+async def _is_ready(child: Child, name: str) -> bool:
+    """Wait for its first message. False if it exits instead."""
+    try:
+        async with asyncio.timeout(_READY_S):
+            message = await child.receive()
+    except TimeoutError:
+        raise RunError(f"The container {name} has hung for {_READY_S} s at its start.") from None
+    if isinstance(message, Done):  # its job has failed
+        raise RunError(str(message.result))
+    return message is not None
 
 
 async def _build(folder: Path) -> str:
