@@ -64,8 +64,6 @@ class Link:
         self._will = will
         self._inbox: deque[tuple[str, bytes]] = deque(maxlen=backlog)
         self._woken = asyncio.Event()
-        self._wake_at = math.inf
-        self._alarm: asyncio.TimerHandle | None = None
         self._healed = asyncio.Event()
         self._healed.set()
         self._connection: Connection | None = None
@@ -80,9 +78,6 @@ class Link:
     async def __aexit__(self, *_: object) -> None:
         """Returns once the broker has read all that was posted, or has had its time to."""
         self._connecting.cancel()
-        if self._alarm:
-            self._alarm.cancel()
-            self._alarm = None
         await asyncio.gather(self._connecting, return_exceptions=True)
 
     @property
@@ -125,14 +120,15 @@ class Link:
         self._healed.set()
 
     async def receive(self, timeout_s: float) -> list[tuple[str, bytes]]:
-        """The topics and payloads that came. It returns early, maybe with none, at any `wake`."""
+        """Wait for messages, as topics and payloads. The list may be empty after any `wake`."""
         if timeout_s <= 0 or self._woken.is_set():
             await asyncio.sleep(0)
         else:
-            self._wake_at = asyncio.get_running_loop().time() + timeout_s
-            if self._alarm is None or self._alarm.when() > self._wake_at:
-                self._set_alarm()
-            await self._woken.wait()
+            alarm = asyncio.get_running_loop().call_later(timeout_s, self.wake)
+            try:
+                await self._woken.wait()
+            finally:
+                alarm.cancel()
         self._woken.clear()
         if self._connecting.done():
             self._connecting.result()  # raises the reason why it gave up
@@ -145,22 +141,9 @@ class Link:
         self._woken.set()
 
     def deliver(self, topic: str, payload: bytes) -> None:
-        """Of a payload that is too large, it keeps just enough to show that."""
+        """Queue a message for `receive`. Too large a payload is cut to one byte over the limit."""
         self._inbox.append((topic, payload[: MAX_PAYLOAD_BYTES + 1]))
         self.wake()
-
-    def _set_alarm(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm = asyncio.get_running_loop().call_at(self._wake_at, self._ring, self._wake_at)
-
-    def _ring(self, set_for: float) -> None:
-        """Most waits end early. Putting one alarm off costs less than a new one for each wait."""
-        self._alarm = None
-        if self._wake_at > set_for:
-            self._set_alarm()
-        else:
-            self.wake()
 
     def _count_drop(self) -> None:
         self.dropped += 1
