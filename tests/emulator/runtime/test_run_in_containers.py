@@ -3,11 +3,13 @@
 import json
 import signal
 import sys
+from contextlib import aclosing
 
 import pytest
 
 import banditfleet
-from banditfleet.runtime.children.containers import LABEL
+from banditfleet.runtime.children import Job
+from banditfleet.runtime.children.containers import LABEL, Container, Containers, UserContainer
 from tests.support.commands import recorded_round, small, started, wait_until, write
 from tests.support.containers import SENSOR, compose_command, device_image, docker
 
@@ -107,3 +109,13 @@ def test_a_device_that_exits_is_reported_with_its_code_and_last_line(image, tmp_
     scenario = small(h=1, machines=[{"id": "porch", "image": image, "command": command}])
     with pytest.raises(banditfleet.RunError, match=r'porch exited with code 3.*"no radio"'):
         banditfleet.run(scenario, out=tmp_path / "out", compose=True)
+
+
+async def test_a_job_that_fails_before_its_companion_starts_gives_its_error(image, tmp_path):
+    companion = UserContainer("device", image, ("true",), {})
+    (folder := tmp_path / "image").mkdir()
+    (folder / "Dockerfile").write_text(f"FROM {image}\n")
+    async with aclosing(Containers({"job": Container("relay", companion=companion)})) as containers:
+        await containers.prepare(folder)
+        with pytest.raises(banditfleet.RunError, match="crashed with TypeError"):
+            await containers.start(Job("job", len, tmp_path / "job.log"))
