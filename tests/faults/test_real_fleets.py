@@ -12,10 +12,9 @@ import pytest
 
 import banditfleet
 from banditfleet import RunError
+from banditfleet.record.folder import claim, hosting_of
 from banditfleet.runtime.children import allow_open_files
 from banditfleet.scenario.loading import load
-from banditfleet.tasks.fleet.simulator import inprocess
-from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.service import AgentService
 from banditfleet_core.mqtt.endpoint import local_secret
 from banditfleet_core.protocol.messages import End, Injection, Reply
@@ -145,11 +144,11 @@ async def test_a_slow_subscriber_and_a_backlog_of_repeats_cost_no_pull(start_fle
     assert health(fleet)["good-1"].repeats > 100
 
 
-async def test_a_denied_publish_is_found_out_at_the_start(broker_kind):
+async def test_a_denied_publish_is_found_out_at_the_start(broker_kind, tmp_path):
     """The agent is given a login that may not use its topics, which Mosquitto never admits."""
     plan = load(small())
-    coordinator = Coordinator(plan.agent, "run", inprocess._NoJournal(), print)
-    with Broker(broker_kind) as broker:
+    with claim(tmp_path / "out", plan) as record, Broker(broker_kind) as broker:
+        coordinator = hosting_of(plan).open_run(record).coordinator
         way_in = broker.endpoint(OPERATOR_USER)
         service = AgentService(coordinator, way_in, "default", deadline_s=10, timeout_s=600)
         with pytest.raises(RunError, match=r"banditfleet/default/.*access list"):
