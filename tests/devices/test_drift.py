@@ -91,16 +91,16 @@ def test_two_faulty_machines_are_caught_and_no_others(fault, sky):
     assert convicted(sky, *[verdicts.FAULTS[fault]] * 2) == [["bad-1", "bad-2"]] * RUNS
 
 
-@pytest.mark.parametrize("sky", verdicts.PRECISE_SKIES)
+@pytest.mark.parametrize("sky", verdicts.PRECISE_DRIFTS)
 @pytest.mark.parametrize("fault", [name for name in verdicts.PRECISE_FAULTS if name != "frozen"])
 def test_a_precise_sensor_is_caught_unless_within_the_tolerance(fault, sky):
-    keys, noise = verdicts.PRECISE_SKIES[sky], verdicts.PRECISE_FAULTS[fault]
+    keys, noise = verdicts.PRECISE_DRIFTS[sky], verdicts.PRECISE_FAULTS[fault]
     caught = [] if fault == "offset +0.04" else ["bad-1"]
     assert convicted(keys, noise, rounds=verdicts.PRECISE_ROUNDS) == [caught] * RUNS
 
 
 def test_a_frozen_sensor_is_caught_once_the_true_value_moves():
-    keys, noise = verdicts.PRECISE_SKIES["Nights of 720"], verdicts.PRECISE_FAULTS["frozen"]
+    keys, noise = verdicts.PRECISE_DRIFTS["Nights of 720"], verdicts.PRECISE_FAULTS["frozen"]
     assert convicted(keys, noise, rounds=verdicts.PRECISE_ROUNDS) == [["bad-1"]] * RUNS
 
 
