@@ -64,6 +64,27 @@ def test_a_run_fails_at_once_when_every_machine_has_died(tmp_path):
         banditfleet.run(scenario, out=tmp_path / "out")
 
 
+def test_code_that_no_seed_fixes_is_refused_before_there_is_a_folder(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\nclass Unseeded:\n    command = lambda *_: os.urandom(1)[0] % 2"
+    )
+    scenario = write(tmp_path, small(policy={"name": "mine:Unseeded"}))
+    with pytest.raises(banditfleet.InputError, match="two results for one seed"):
+        banditfleet.run(scenario, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_class_that_hangs_does_not_hang_its_caller(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import signal\nclass Stuck:\n    command = lambda *_: signal.pause()"
+    )
+    keys = small(policy={"name": "mine:Stuck"}, start_timeout_s=2, deadline_s=0.2)
+    updates = []
+    with pytest.raises(banditfleet.RunError, match="No word from"):
+        banditfleet.run(write(tmp_path, keys), out=tmp_path / "out", watch=updates.append)
+    assert "it was not checked" in updates[0].text
+
+
 def test_bad_input_is_an_input_error(tmp_path):
     with pytest.raises(banditfleet.InputError, match="rounds"):
         banditfleet.run(small(rounds=0), out=tmp_path)

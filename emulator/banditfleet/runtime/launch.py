@@ -16,7 +16,7 @@ from banditfleet.record.folder import LOGS, claim, new_folder
 from banditfleet.result import Result, load
 from banditfleet.runtime import PRELOADED, brokers, services
 from banditfleet.runtime.agent import Ending, Held, Lose, Stop, agent_job
-from banditfleet.runtime.children import Backend, allow_open_files
+from banditfleet.runtime.children import Backend, Job, Parent, allow_open_files
 from banditfleet.runtime.children.containers import Containers, check_docker
 from banditfleet.runtime.children.processes import Processes
 from banditfleet.runtime.faults import is_link_setting
@@ -72,7 +72,7 @@ class Launch:
     ) -> None:
         if processes is not None and processes < 1:
             raise InputError(f"processes is {processes}. Give 1 or more.")
-        check_own_code(plan)
+        check_own_code(plan, dry_runs=False)
         for id, program in plan.programs.items():
             if not program.is_container:
                 check_command(f"machines.{id}.command", program)
@@ -102,7 +102,13 @@ class Launch:
 
     async def __aenter__(self) -> Self:
         allow_open_files(len(self.plan.machine_ids))
-        await self._check_broker()  # first, so that a run that cannot start leaves no folder
+        # These come first, so that a run that cannot start leaves no folder.
+        await self._check_broker()
+        try:
+            await self._dry_run_own_code()
+        except BaseException:
+            await self._local.aclose()
+            raise
         self.folder = expanded(self._out) if self._out else new_folder()
         with claim(self.folder, self.plan) as record:
             self.plan = record.plan
@@ -183,6 +189,25 @@ class Launch:
             serving.check(replace(self.own_broker, kind="embedded"))  # the image has Mosquitto
         else:
             serving.check(self.own_broker)
+
+    async def _dry_run_own_code(self) -> None:
+        """In a child, since the code may crash or hang. The run itself then reports that."""
+        if not (self.plan.classes or self.plan.files):
+            return
+        child = await self._local.start(Job("dry-runs", partial(_dry_runs_job, self.plan)))
+        limit_s = self.plan.timing.start_timeout_s
+        try:
+            done = await asyncio.wait_for(child.receive(), limit_s)
+        except TimeoutError:
+            await child.signal(signal.SIGKILL)
+            text = (
+                f"The dry runs of your own code took over {limit_s:g} s (start_timeout_s). The run "
+                "goes on, but it was not checked that the seed fixes its result."
+            )
+            self._watch(Notice(text))
+        else:
+            if done and isinstance(done.result, InputError):
+                raise done.result
 
     async def _start(self, backends: AsyncExitStack) -> None:
         if not self.own_broker:
@@ -339,3 +364,12 @@ class Launch:
         except Exception as error:
             self._watch_error = self._watch_error or error
             self.supervisor.stop()
+
+
+async def _dry_runs_job(plan: Plan, parent: Parent) -> InputError | None:
+    """Returns the refusal, since one that is raised would be logged as well."""
+    try:
+        check_own_code(plan)
+    except InputError as refusal:
+        return refusal
+    return None
