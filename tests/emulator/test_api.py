@@ -54,10 +54,8 @@ def test_an_error_in_watch_stops_the_run_and_reaches_the_caller(tmp_path):
 
 
 def test_a_run_fails_at_once_when_every_machine_has_died(tmp_path):
-    # The check before a run plays the class in this process, before the run has a folder.
-    has_begun = f"os.path.exists({str(tmp_path / 'out')!r})"
     (tmp_path / "mine.py").write_text(
-        f"import os\nclass Fatal:\n    command = lambda *_: os._exit(1) if {has_begun} else 0"
+        "import os\nclass Fatal:\n    command = lambda *_: os._exit(1)"
     )
     scenario = write(tmp_path, small(policy={"name": "mine:Fatal"}, start_timeout_s=3_600))
     with pytest.raises(banditfleet.RunError, match=r"machines\.log\. No machine is left"):
