@@ -113,7 +113,7 @@ def test_a_device_that_exits_is_reported_with_its_code_and_last_line(image, tmp_
 
 async def test_a_job_that_fails_before_its_companion_starts_gives_its_error(image, tmp_path):
     companion = UserContainer("device", image, ("true",), {})
-    (folder := tmp_path / "image").mkdir()
+    (folder := tmp_path / "ours").mkdir()
     (folder / "Dockerfile").write_text(f"FROM {image}\n")
     async with aclosing(Containers({"job": Container("relay", companion=companion)})) as containers:
         await containers.prepare(folder)
