@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
-from banditfleet.record.tables import PAGE_BYTES, MismatchError
+from banditfleet.record.tables import MismatchError
 from banditfleet_core.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -24,9 +24,9 @@ FAILURES = sqlite3.DatabaseError, MismatchError, UnicodeDecodeError, MemoryError
 
 # From https://sqlite.org/fileformat.html. A log is a header, and then frames of one page each.
 _WAL_VERSION_AT = 18  # this byte of the database is 2 in WAL mode
-_WAL_HEADER_BYTES, _FRAME_BYTES = 32, 24 + PAGE_BYTES
+_WAL_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24
 
-_CHECKPOINT_PAGES = 1_000  # SQLite's default
+_CHECKPOINT_BYTES = 4_000_000
 _WAL_LIMIT_BYTES = 8_000_000  # once no reader needs it, a longer log is cut back to this
 _RETRY_FOR_S = 1.0
 
@@ -62,6 +62,11 @@ def _decoding(connection: sqlite3.Connection) -> sqlite3.Connection:
     return connection
 
 
+def page_bytes(connection: sqlite3.Connection) -> int:
+    [(size,)] = connection.execute("PRAGMA page_size")
+    return int(size)
+
+
 def start_wal(connection: sqlite3.Connection, path: Path, *, durable: bool) -> None:
     """A `durable` commit waits for the disk, and then goes from the log into run.db at once."""
     # If a reader on another account made these first, the agent might not be allowed to write them.
@@ -72,7 +77,7 @@ def start_wal(connection: sqlite3.Connection, path: Path, *, durable: bool) -> N
         "fullfsync = ON",  # on macOS, a plain fsync stops at the disk's cache
         "journal_mode = WAL",
         f"synchronous = {'FULL' if durable else 'NORMAL'}",
-        f"wal_autocheckpoint = {1 if durable else _CHECKPOINT_PAGES}",
+        f"wal_autocheckpoint = {1 if durable else _CHECKPOINT_BYTES // page_bytes(connection)}",
         f"journal_size_limit = {_WAL_LIMIT_BYTES}",
     ):
         connection.execute(f"PRAGMA {pragma}")
@@ -126,7 +131,7 @@ def lacks_its_wal(path: Path) -> bool:
         return file.read(1) == b"\2"
 
 
-def wal_warning(path: Path, count_pages: Callable[[], int]) -> str | None:
+def wal_warning(path: Path, page_bytes: int, count_pages: Callable[[], int]) -> str | None:
     """A sentence for the user, if the latest commits were in a log that is lost or damaged.
 
     SQLite stops at a log's first bad frame without a word, and what it has read by then is a sound
@@ -140,7 +145,7 @@ def wal_warning(path: Path, count_pages: Callable[[], int]) -> str | None:
             "that file, the latest rounds may be missing."
         )
     with suppress(FileNotFoundError), wal.open("rb", buffering=0) as file:
-        for frame in range(_WAL_HEADER_BYTES, wal.stat().st_size, _FRAME_BYTES):
+        for frame in range(_WAL_HEADER_BYTES, wal.stat().st_size, _FRAME_HEADER_BYTES + page_bytes):
             file.seek(frame + 4)
             sizes.append(int.from_bytes(file.read(4)))  # 0 unless the frame ends a commit
     pages = count_pages()

@@ -69,6 +69,7 @@ class Database:
                 raise
 
     def create(self, facts: dict[str, Any]) -> None:
+        self.execute(f"PRAGMA page_size = {PAGE_BYTES}")
         self.execute("BEGIN")
         with self._explaining_errors():
             create_tables(self._connection)
@@ -89,14 +90,18 @@ class Database:
         """Move what is committed into run.db. Returns the bytes that a reader keeps in the log."""
         with self._explaining_errors():
             [(_, in_log, moved)] = self._connection.execute("PRAGMA wal_checkpoint")
-        return int(in_log - moved) * PAGE_BYTES
+            return int(in_log - moved) * connections.page_bytes(self._connection)
 
     def wal_warning(self) -> str | None:
         """A sentence for the user, if the latest commits were in a log that is lost or damaged."""
         if self.get("summary") is not None:  # which is a finished run's last commit
             return None
         with self._explaining_errors():
-            return connections.wal_warning(self.path, lambda: self.query("PRAGMA page_count")[0][0])
+            return connections.wal_warning(
+                self.path,
+                connections.page_bytes(self._connection),
+                lambda: self.query("PRAGMA page_count")[0][0],
+            )
 
     def close(self) -> None:
         """Writes that were not committed are dropped."""

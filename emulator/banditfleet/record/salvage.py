@@ -9,7 +9,7 @@ import json
 import mmap
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,24 @@ from banditfleet.record.connections import (
 )
 from banditfleet.record.database import Database, decode_batch
 from banditfleet.record.folder import DATABASE_FILE, Record, read, recorded_plan
-from banditfleet.record.tables import PAGE_BYTES, START, MismatchError, PaceRow, Row, Seal, checksum
+from banditfleet.record.tables import (
+    EARLIER_PAGE_BYTES,
+    LOGS,
+    PAGE_BYTES,
+    START,
+    MismatchError,
+    PaceRow,
+    Row,
+    Seal,
+    checksum,
+)
 from banditfleet.scenario.loading import load
 from banditfleet.scenario.plans import SCENARIO_FILE, Plan
 from banditfleet_agent.events import ScenarioChanged
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
 
+_PAGE_SIZES = EARLIER_PAGE_BYTES, PAGE_BYTES  # the first wins a tie
 _TABLE_LEAF, _INDEX_LEAF, _INDEX_BRANCH = 13, 10, 2  # the kinds of page that hold rows
 # A value's "serial type" is 1 to 6 for an integer, 12 or more for a blob or text, or one of these.
 _FLOAT, _CONSTANTS = 7, {0: None, 8: 0, 9: 1}
@@ -64,9 +75,12 @@ def _salvaged(folder: Path) -> Iterator[tuple[Record, list[str]]]:
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
             closing(Database(path.with_name("intact.db"), writable=True)) as database,
         ):
-            salvage = _Salvage(_Pages(data), database)
+            # The header that states the size of a page may be lost, so both sizes are tried.
+            tries = {size: _Salvage(_Pages(data, size), database) for size in _PAGE_SIZES}
+            size = max(tries, key=lambda size: tries[size].count_intact())
+            salvage = tries[size]
             plan = salvage.recover(folder)
-            if warning := wal_warning(folder / DATABASE_FILE, lambda: len(data) // PAGE_BYTES):
+            if warning := wal_warning(folder / DATABASE_FILE, size, lambda: len(data) // size):
                 salvage.losses.append(warning)
             yield Record(folder, plan, database), salvage.losses
 
@@ -89,10 +103,13 @@ class _Salvage:
             with suppress(MismatchError):
                 self._seal = Seal.from_rows([row[1:]])
 
+    def count_intact(self) -> int:
+        return sum(row is not None for table in LOGS for row in self._log(table))
+
     def recover(self, folder: Path) -> Plan:
         self._database.create(facts := self._facts())
         plan, unnamed_until = self._plan(folder, facts)
-        batches = self._log("batches", _is_sound_batch)
+        batches = self._log("batches")
         self._copy_pulls(
             "batches", "round", (row for row in batches if not row or row[0] > unnamed_until)
         )
@@ -134,7 +151,7 @@ class _Salvage:
                 "Not known: whether a device was added or removed during the run. If one was, "
                 "earlier pulls may have another machine's name."
             )
-        for row in filter(None, self._log("batches", _is_sound_batch)):
+        for row in filter(None, self._log("batches")):
             batch = decode_batch(*row)
             if any(entry.machine >= len(plan.machine_ids) for entry in batch.entries):
                 unnamed_until = max(unnamed_until, batch.header.last)
@@ -181,13 +198,11 @@ class _Salvage:
         if is_lost and (self._seal or known_until):
             leave_out(None)
 
-    def _log(
-        self, table: str, is_sound: Callable[[Row, Row | None], bool] = lambda row, before: False
-    ) -> Iterator[Row | None]:
+    def _log(self, table: str) -> Iterator[Row | None]:
         """A log's intact rows in order, with None wherever some are or may be missing.
 
         A row's checksum starts from that of the row before, which may be damaged or lost.
-        `is_sound` may then accept the row on other grounds. It also gets the last intact row.
+        A batch can then be accepted on other grounds.
         """
         before: Row | None = None
         key, crc = START
@@ -197,7 +212,7 @@ class _Salvage:
                 continue
             if (computed := checksum(row, crc)) != stated:
                 follows_damaged = any(checksum(row, each) == stated for each in from_damaged)
-                if not (follows_damaged or is_sound(row, before)):
+                if not (follows_damaged or (table == "batches" and _is_sound_batch(row, before))):
                     from_damaged = stated, computed
                     continue
                 yield None
@@ -228,10 +243,10 @@ def _is_sound_batch(row: Row, before: Row | None) -> bool:
 class _Pages:
     """Every row in a database file that can be decoded, whatever tree its page belongs to."""
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data = data
+    def __init__(self, data: mmap.mmap, page_bytes: int) -> None:
+        self._data, self._page_bytes = data, page_bytes
         self._found: dict[str, list[tuple[Any, int, int]]] = defaultdict(list)
-        for page in range(PAGE_BYTES, len(data), PAGE_BYTES):  # the first holds the schema
+        for page in range(page_bytes, len(data), page_bytes):  # the first holds the schema
             for cell in self._cells(page):
                 with suppress(ValueError, IndexError, struct.error):
                     row = self._row(data[page], cell)
@@ -247,16 +262,16 @@ class _Pages:
         if kind not in (_TABLE_LEAF, _INDEX_LEAF, _INDEX_BRANCH):
             return []
         pointers, skip = (page + 12, 4) if kind == _INDEX_BRANCH else (page + 8, 0)
-        end = min(pointers + 2 * count, page + PAGE_BYTES)
+        end = min(pointers + 2 * count, page + self._page_bytes)
         return [page + self._integer(at, 2) + skip for at in range(pointers, end, 2)]
 
     def _row(self, kind: int, at: int) -> Row:
         """A table's row gets its rowid as its first value. `facts` is stored as an index."""
         size, at = _varint(self._data, at)
         if kind != _TABLE_LEAF:
-            return _values(self._payload(at, size, (PAGE_BYTES - 12) * 64 // 255 - 23))
+            return _values(self._payload(at, size, (self._page_bytes - 12) * 64 // 255 - 23))
         rowid, at = _varint(self._data, at)
-        values = _values(self._payload(at, size, PAGE_BYTES - 35))
+        values = _values(self._payload(at, size, self._page_bytes - 35))
         has_key_column = values[0] is None  # it is stored as NULL, since the rowid holds it
         return [rowid, *(values[1:] if has_key_column else values)]
 
@@ -266,13 +281,15 @@ class _Pages:
             return self._data[at : at + size]
         if size > len(self._data):
             raise ValueError("longer than the file")
-        least_local = (PAGE_BYTES - 12) * 32 // 255 - 23
-        local = least_local + (size - least_local) % (PAGE_BYTES - 4)
+        least_local = (self._page_bytes - 12) * 32 // 255 - 23
+        local = least_local + (size - least_local) % (self._page_bytes - 4)
         local = local if local <= most_local else least_local
         parts, link = [self._data[at : at + local]], at + local
-        for done in range(local, size, PAGE_BYTES - 4):
-            link = (self._integer(link, 4) - 1) * PAGE_BYTES
-            parts.append(self._data[link + 4 : link + min(PAGE_BYTES, 4 + size - done)])
+        for done in range(local, size, self._page_bytes - 4):
+            link = (self._integer(link, 4) - 1) * self._page_bytes
+            if not 0 < link < len(self._data):
+                raise ValueError("goes on in a page that the file does not have")
+            parts.append(self._data[link + 4 : link + min(self._page_bytes, 4 + size - done)])
         return b"".join(parts)
 
     def _integer(self, at: int, length: int) -> int:

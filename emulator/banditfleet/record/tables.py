@@ -17,7 +17,9 @@ from typing import Any, NamedTuple, Self
 Row = Sequence[Any]
 
 FORMAT = 3  # the database's `user_version`
-PAGE_BYTES = 4096  # SQLite's default
+# A commit logs whole pages, though it changes few bytes of each. Small pages leave less to flush.
+PAGE_BYTES = 1024
+EARLIER_PAGE_BYTES = 4096  # in a run that release 0.3.0 or an earlier one began
 LOGS = "batches", "events", "pulls", "pace", "snapshot"
 MAPS = "facts", "memos"  # in these, a new row replaces the one with the same key
 START = -1, 0  # the key and the checksum that precede a log's first row

@@ -24,7 +24,7 @@ from banditfleet_core.protocol.topics import DEFAULT_FLEET
 
 _PROGRESS_EVERY_S = 0.25
 _SAVE_EVERY_S = 5.0
-_WARN_OF_WAL_BYTES = 50_000_000
+_WARN_OF_WAL_BYTES = 10_000_000
 
 
 @dataclass(frozen=True)

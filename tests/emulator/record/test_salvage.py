@@ -5,6 +5,7 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -28,9 +29,14 @@ SCENARIOS = {
 }
 
 
-@pytest.fixture(scope="module", params=SCENARIOS)
+@pytest.fixture(scope="module", params=[*product(SCENARIOS, [1024, 4096])], ids=str)
 def original(request, tmp_path_factory):
-    return recorded(tmp_path_factory.mktemp("run"), SCENARIOS[request.param])
+    scenario, page_bytes = request.param
+    folder = recorded(tmp_path_factory.mktemp("run"), SCENARIOS[scenario])
+    if page_bytes == 4096:  # as in a run that 0.3.0 began
+        with closing(sqlite3.connect(folder / "run.db")) as database:
+            database.executescript("PRAGMA page_size = 4096; VACUUM")
+    return folder
 
 
 @pytest.fixture

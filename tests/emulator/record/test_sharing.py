@@ -178,11 +178,11 @@ def test_a_copy_overwrites_nothing(tmp_path, target, words):
 
 
 def test_the_command_copies_all_or_on_a_full_disk_nothing(tmp_path):
-    def fill_at_20_kb():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    def fill_at_5_kb():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5_000, 5_000))
 
     folder = recorded(tmp_path / "run", small(rounds=100))
-    failed = commands.banditfleet("copy", "run", "copy", cwd=tmp_path, preexec_fn=fill_at_20_kb)
+    failed = commands.banditfleet("copy", "run", "copy", cwd=tmp_path, preexec_fn=fill_at_5_kb)
     assert (failed.returncode, len(failed.stderr.splitlines())) == (1, 1)
     assert list(tmp_path.iterdir()) == [folder]
     assert commands.banditfleet("copy", "run", "copy", cwd=tmp_path).returncode == 0
