@@ -6,13 +6,14 @@ that every commit rewrites. It says where each log ends, and what the checksums 
 add up to. See docs/internals/record.md.
 """
 
-import json
 import sqlite3
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
+
+from pydantic_core import from_json, to_json
 
 Row = Sequence[Any]
 
@@ -121,11 +122,11 @@ class Seal:
             raise MismatchError(f"in {table}, a row is missing or out of date")
 
     def to_row(self) -> Row:
-        text = json.dumps(vars(self))
+        text = to_json(vars(self)).decode()
         return text, checksum([text])
 
     @classmethod
     def from_rows(cls, rows: Sequence[Row]) -> Self:
         if len(rows) != 1 or checksum(rows[0][:1]) != rows[0][1]:
             raise MismatchError("its seal is broken")
-        return cls(**json.loads(rows[0][0]))
+        return cls(**from_json(rows[0][0]))
