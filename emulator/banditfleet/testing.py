@@ -307,7 +307,7 @@ class Fleet:
         if fault.verb.acts_on == "verdict":
             await operating.readmit(self.endpoint(OPERATOR_USER), self.name, target)
         self._write_replay(fault)
-        if fault.verb.acts_on == "player":
+        if fault.verb.acts_on == "noise":
             await self._inject(fault)
         elif fault.needs_launcher:
             applying = self._apply_mid_batch(fault) if mid_batch else self._launch.apply(fault)
@@ -397,7 +397,9 @@ class Fleet:
         """A scenario's checks, with errors that name the call, and those that only a test needs."""
         plan, target, outages = self.plan, fault.target, self._launch.outages
         later = (f for f in plan.faults if f.at > fault.at and f.target == target)
-        if fault.is_machine_outage and any(f.is_machine_outage or f.verb.reconnects for f in later):
+        if fault.starts_or_ends_outage and any(
+            f.starts_or_ends_outage or f.verb.returns_at_once for f in later
+        ):
             raise InputError(
                 f'The scenario still has faults for "{target}". '
                 "Advance past them, or take them out of it."
@@ -408,7 +410,7 @@ class Fleet:
             key, problem = error.args
             detail = problem if key in ("do", "target") else f"{key} {problem}"
             raise InputError(f'{_method_name(fault.do)}("{target}"): {detail}') from None
-        if fault.verb.acts_on == "player" and (outage := outages.down.get(target)):
+        if fault.verb.acts_on == "noise" and (outage := outages.down.get(target)):
             raise InputError(f'"{target}" is down from a {outage.do}. Bring it back first.')
         if mid_batch and not fault.on_service:
             raise InputError("mid_batch is only for the broker and the agent. Leave it out.")

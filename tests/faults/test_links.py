@@ -74,7 +74,7 @@ async def test_the_seed_alone_says_when_a_link_silences_a_program(start_fleet, t
 def test_which_links_the_simulator_warns_of(link, matters):
     from_the_start = load(small(), overrides={"machines.good-1.link": link})
     later = load(small(faults=[fault(5, "set-link", link=link)]))
-    assert bool(from_the_start.unsimulated()) == bool(later.unsimulated()) == matters
+    assert bool(from_the_start.simulator_warning()) == bool(later.simulator_warning()) == matters
 
 
 def test_a_sweep_names_the_setting_whose_link_it_ignores():

@@ -321,7 +321,7 @@ def _check_resumable(folder: Path, plan: Plan, database: Database) -> tuple[Plan
     keys = plan.differences(recorded)
     if changed := bool(keys and is_same_task):
         plan = plan.with_changes((*recorded.changes, Change(played, recorded)))
-        keys = plan.fixed_differences(recorded, played)
+        keys = plan.forbidden_changes(recorded, played)
     if keys := keys + _edited_modules(plan, recorded):
         raise InputError(
             f"{folder} holds {'a finished' if summary else 'an unfinished'} run of a different "

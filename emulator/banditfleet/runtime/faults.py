@@ -46,7 +46,7 @@ def apply_to_link(fault: Fault, wire: Wire, connection: Cuttable) -> None:
 
 def ends_outage(fault: Fault) -> bool:
     """Whether it brings back a machine that an earlier fault took down."""
-    return fault.is_machine_outage and not fault.verb.undone_by
+    return fault.starts_or_ends_outage and not fault.verb.undone_by
 
 
 def takes_off_network(fault: Fault) -> bool:
@@ -56,4 +56,6 @@ def takes_off_network(fault: Fault) -> bool:
 
 def is_link_setting(fault: Fault) -> bool:
     """Whether it holds until the next fault with its verb, even if its machine is restarted."""
-    return fault.verb.acts_on == "link" and not (fault.is_machine_outage or fault.verb.reconnects)
+    return fault.verb.acts_on == "link" and not (
+        fault.starts_or_ends_outage or fault.verb.returns_at_once
+    )

@@ -290,7 +290,7 @@ class Launch:
         settings: dict[tuple[str, str], Fault] = {}
         while self.round and self._schedule and self._schedule[0].at <= self.round:
             fault = self._schedule.popleft()
-            if fault.is_machine_outage:
+            if fault.starts_or_ends_outage:
                 outages[fault.target] = fault
             elif is_link_setting(fault):
                 settings[fault.target, fault.do] = fault

@@ -24,21 +24,19 @@ SERVICES = ("broker", "agent")
 class Verb(NamedTuple):
     """What a fault's `do` means, for all code that checks, draws or follows faults."""
 
-    acts_on: Literal["process", "link", "player", "verdict"]
-    """The supervisor applies a fault on a process or a link. A machine changes its own player's
-    noise, and the agent lifts a verdict, since both read the schedule from the plan."""
+    acts_on: Literal["process", "link", "noise", "verdict"]
+    """The supervisor applies a fault on a process or a link. A machine changes its own noise, and
+    the agent lifts a verdict, since both read the schedule from the plan."""
     undone_by: str | None = None  # the verb that brings its target back, if it takes it down
     services: bool = False  # the broker and the agent can be its target, for `for_s` seconds
     boots: bool = False  # the target starts afresh, with nothing in memory
-    reconnects: bool = (
-        False  # the target stays up, and the next round waits until it has reconnected
-    )
+    returns_at_once: bool = False  # the target drops out briefly, and the next round waits for it
     needs: str | None = None  # the key of its required argument
     takes: str | None = None  # the key of its optional argument
 
     @property
     def interrupts(self) -> bool:
-        return self.undone_by is not None or self.reconnects
+        return self.undone_by is not None or self.returns_at_once
 
 
 VERBS = {
@@ -48,9 +46,9 @@ VERBS = {
     "thaw": Verb("process"),
     "partition": Verb("link", undone_by="heal", takes="direction"),
     "heal": Verb("link"),
-    "disconnect": Verb("link", reconnects=True),
+    "disconnect": Verb("link", returns_at_once=True),
     "set-link": Verb("link", needs="link"),
-    "set-noise": Verb("player", needs="noise"),
+    "set-noise": Verb("noise", needs="noise"),
     "readmit": Verb("verdict"),
 }
 UNDOES = {verb.undone_by: do for do, verb in VERBS.items() if verb.undone_by}
@@ -85,10 +83,10 @@ class Fault:
 
     @property
     def needs_launcher(self) -> bool:
-        return self.verb.acts_on not in ("player", "verdict")
+        return self.verb.acts_on not in ("noise", "verdict")
 
     @property
-    def is_machine_outage(self) -> bool:
+    def starts_or_ends_outage(self) -> bool:
         """Whether it takes a machine down or brings one back."""
         return not self.on_service and (self.do in UNDOES or self.verb.undone_by is not None)
 
@@ -105,9 +103,9 @@ class Outages:
         self.started = set(started)
 
     def follow(self, fault: Fault) -> None:
-        if fault.verb.reconnects:
+        if fault.verb.returns_at_once:
             self.started.add(fault.target)
-        if not fault.is_machine_outage:
+        if not fault.starts_or_ends_outage:
             return
         if fault.verb.undone_by:
             self.down[fault.target] = fault
@@ -179,7 +177,7 @@ def _check_machine(
 ) -> None:
     """A machine has one outage at a time. Only the matching verb ends it, as thaw ends freeze."""
     id = fault.target
-    if id in devices and fault.verb.acts_on == "player":
+    if id in devices and fault.verb.acts_on == "noise":
         raise FaultError("target", f'"{id}" is a real device; choose an emulated machine')
     if id in hardware and fault.verb.acts_on != "verdict":
         raise FaultError(
@@ -193,7 +191,7 @@ def _check_machine(
         )
     if (
         outage
-        and (fault.is_machine_outage or fault.verb.reconnects)
+        and (fault.starts_or_ends_outage or fault.verb.returns_at_once)
         and fault.do != outage.verb.undone_by
     ):
         raise FaultError(

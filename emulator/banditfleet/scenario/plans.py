@@ -111,7 +111,7 @@ class Plan(ABC):
     def with_changes(self, changes: tuple[Change, ...]) -> Self:
         return replace(self, changes=changes)
 
-    def fixed_differences(self, before: Self, played: int) -> list[str]:
+    def forbidden_changes(self, before: Self, played: int) -> list[str]:
         """The keys that differ from `before` and may not, in a run resumed after round `played`."""
         return self.differences(before)
 
@@ -153,7 +153,7 @@ class Plan(ABC):
         """
         return None
 
-    def unsimulated(self) -> str | None:
+    def simulator_warning(self) -> str | None:
         """A warning, if the simulator leaves something out that could change the summary."""
         return None
 

@@ -79,7 +79,7 @@ def _warnings(grid: Grid, plans: list[Plan]) -> Iterator[str]:
     for variant, plan in zip(grid.variants, plans, strict=True):
         if variant.placement == 0:
             cell = settings_text(variant.settings)
-            for warning in filter(None, [plan.breach(), plan.unsimulated()]):
+            for warning in filter(None, [plan.breach(), plan.simulator_warning()]):
                 yield f"{cell}: {warning}" if cell else warning
 
 

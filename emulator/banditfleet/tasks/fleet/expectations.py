@@ -65,7 +65,7 @@ def _active(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Itera
 def _caught_within(
     plan: FleetPlan, summary: Summary, events: Sequence[Event]
 ) -> Iterator[Expectation]:
-    turned_after, took = plan.turns(events), {}
+    turned_after, took = plan.last_honest_rounds(events), {}
     limits = plan.expect.caught_within or {}
     first_excluded = {id: machine.excluded_at for id, machine in summary.machines.items()}
     first_excluded |= {

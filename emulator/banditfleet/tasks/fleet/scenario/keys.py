@@ -137,7 +137,7 @@ class ExclusionKeys(Table):
 
 
 class MachineKeys(Table):
-    """One machine, or a group of like machines."""
+    """One machine, or a group of identical machines."""
 
     id: Name = Field(description="The machine's name.")
     count: Machines | None = Field(None, description="Makes a group: id-1, id-2 and so on.")

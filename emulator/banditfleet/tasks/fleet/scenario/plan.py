@@ -100,7 +100,7 @@ class FleetPlan(Plan):
         before = cast(FleetPlan, changes[-1].before)
         return replace(self, changes=changes, agent=following(self.agent, before.agent))
 
-    def fixed_differences(self, before: Self, played: int) -> list[str]:
+    def forbidden_changes(self, before: Self, played: int) -> list[str]:
         free = {
             *_MAY_CHANGE,
             *(_MAY_CHANGE_WITH_DEVICES if _added_or_removed(self, before) else ()),
@@ -162,7 +162,7 @@ class FleetPlan(Plan):
     def breach(self, injected: Iterable[Fault] = ()) -> str | None:
         return premise.breach(self.agent, self.bandits, injected, has_trace=bool(self.trace))
 
-    def unsimulated(self) -> str | None:
+    def simulator_warning(self) -> str | None:
         links = [(id, machine.link) for id, machine in self.machines.items()]
         links += [(fault.target, fault.link) for fault in self.faults]
         risky = {link for link in {link for _, link in links} if link and self._is_risky(link)}
@@ -196,7 +196,7 @@ class FleetPlan(Plan):
     def with_seed(self, seed: int) -> Self:
         return replace(super().with_seed(seed), agent=replace(self.agent, seed=seed))
 
-    def turns(self, events: Iterable[Event]) -> dict[str, int]:
+    def last_honest_rounds(self, events: Iterable[Event]) -> dict[str, int]:
         """The last honest round of each machine that gets a noise, scheduled or injected."""
         found = {
             id: at for id, each in self.machines.items() if (at := each.turns_after) is not None

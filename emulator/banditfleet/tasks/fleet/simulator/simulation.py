@@ -72,7 +72,7 @@ def is_compiled(plan: FleetPlan) -> bool:
 
 def faulty_machines(plan: FleetPlan) -> dict[str, int]:
     """The machines that turn faulty before the run ends, each with its last honest round."""
-    return {id: at for id, at in plan.turns(()).items() if at < plan.agent.rounds}
+    return {id: at for id, at in plan.last_honest_rounds(()).items() if at < plan.agent.rounds}
 
 
 def _prepared(plan: FleetPlan) -> Tables:

@@ -203,7 +203,7 @@ def _stops(plan: FleetPlan, points: list[int]) -> Records:
     stops += (
         (fault.at, DOWN if fault.verb.undone_by else UP, numbers[fault.target])
         for fault in plan.faults
-        if fault.is_machine_outage
+        if fault.starts_or_ends_outage
     )
     stops += ((at, READMIT, numbers[id]) for at, id in plan.agent.readmissions)
     return np.array([*sorted(stops, key=lambda stop: stop[0]), (MAX_ROUNDS + 1, END, 0)], _STOP)

@@ -68,7 +68,7 @@ def page(record: Record) -> dict[str, Any]:
     rounds = explanations.round_axis(plan, 0, summary.rounds)
     active = [id for id, machine in summary.machines.items() if machine.status == "active"]
     pooled = [("all active", active)] if active and not few else []  # to compare the worst with
-    turns = plan.turns(events)
+    turns = plan.last_honest_rounds(events)
     return {
         "plan": plan,
         "summary": summary,
@@ -149,7 +149,7 @@ def _against_ground_truth(
         return
     faulty = {
         id
-        for id, turn in plan.turns(events).items()
+        for id, turn in plan.last_honest_rounds(events).items()
         if turn < (summary.machines[id].excluded_at or summary.rounds)
     }
     if honest := [id for id in summary.excluded if id not in faulty]:
