@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, compress
 from threading import Event
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from banditfleet.simulation.estimates import Estimate, largest_mean, mean, media
 from banditfleet.simulation.grid import Cell, CurveKind, Grid, SimulatedRun, Variant
 from banditfleet.simulation.result import settings_text
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+from banditfleet.tasks.fleet.scenario.repeatability import play_watched
 from banditfleet.tasks.fleet.simulator import simulation
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet_core.errors import InputError
@@ -83,7 +85,8 @@ def play(plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None) -> list
         return simulation.simulate_with_curves(plan, seeds, abandoned)
     with plan.modules.importable():  # a Dask worker's other threads may play other scenarios
         plan.check_repeatable()
-        return simulation.simulate_with_curves(plan, seeds, abandoned)
+        simulate = partial(simulation.simulate_with_curves, plan, seeds, abandoned)
+        return play_watched(plan.agent, simulate)
 
 
 def ground_truth(plan: FleetPlan) -> dict[str, Any]:

@@ -194,6 +194,20 @@ def test_run_and_simulate_both_refuse_and_leave_no_folder_in_the_way(tmp_path, r
         assert not list(tmp_path.glob("out/*.*"))
 
 
+def test_a_late_draw_by_a_library_is_refused_once_the_run_shows_it(tmp_path):
+    step = "return int(stats.randint.rvs(0, 3)) if history.pulls > 1_000 else 0"
+    path = scenario(tmp_path, "policy class", step, top="from scipy import stats", rounds=2_000)
+    check_own_code(load(path))
+    with pytest.raises(InputError, match=r"a library that it calls, draws from numpy\.random"):
+        banditfleet.simulate(path)
+
+
+def test_a_late_draw_that_changes_no_result_is_allowed(tmp_path):
+    step = "history.pulls > 1_000 and stats.randint.rvs(0, 3); return 0"
+    path = scenario(tmp_path, "policy class", step, top="from scipy import stats", rounds=2_000)
+    assert banditfleet.simulate(path).runs[0].regret == pytest.approx(0, abs=1e-6)
+
+
 def test_an_error_that_only_the_dry_run_meets_stops_nothing(tmp_path):
     step = "assert round == history.pulls + 1; return 0"  # a dry run skips rounds
     path = scenario(tmp_path, "policy class", step, rounds=1_000)

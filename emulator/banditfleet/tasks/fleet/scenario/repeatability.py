@@ -20,7 +20,7 @@ from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,8 @@ from banditfleet_core.usercode.loading import UserModules, digest
 from banditfleet_machines import plaindata
 from banditfleet_machines.custom import UserObject
 from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
+
+T = TypeVar("T")
 
 _PULLS = 300  # in a dry run, besides one for each arm
 _PULLS_IN_DOUBT = 20_000
@@ -86,6 +88,25 @@ def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
             if (key := (modules.identity, code.role, code.name, setting)) not in _passed:
                 _check_code(code, modules, arms)
                 _passed.add(key)
+
+
+def play_watched(agent: AgentSettings, play: Callable[[], list[T]]) -> list[T]:
+    """Play whole runs, and refuse them if they depend on a global generator.
+
+    This finds what the dry runs cannot: a library that draws only after many pulls. Another thread
+    may have used the generator, so the runs are refused only if they differ when played again.
+    """
+    before = _global_generators()
+    runs = play()
+    used = _differences(before, _global_generators())
+    if used and (key := (agent.modules.identity, *used)) not in _passed:
+        if any(first != second for first, second in zip(runs, play(), strict=False)):
+            raise InputError(
+                f"One of your classes, or a library that it calls, draws from {used[0]}, which no "
+                f"seed fixes. {_DRAW}"
+            )
+        _passed.add(key)
+    return runs
 
 
 def _own_code(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> Iterator[_Code]:
