@@ -86,7 +86,7 @@ def play(plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None) -> list
     with plan.modules.importable():  # a Dask worker's other threads may play other scenarios
         plan.check_repeatable()
         simulate = partial(simulation.simulate_with_curves, plan, seeds, abandoned)
-        return play_watched(plan.agent, simulate)
+        return play_watched(plan.modules, repr(plan.resolved), simulate)
 
 
 def ground_truth(plan: FleetPlan) -> dict[str, Any]:

@@ -90,16 +90,17 @@ def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
                 _passed.add(key)
 
 
-def play_watched(agent: AgentSettings, play: Callable[[], list[T]]) -> list[T]:
+def play_watched(modules: UserModules, setting: str, play: Callable[[], list[T]]) -> list[T]:
     """Play whole runs, and refuse them if they depend on a global generator.
 
     This finds what the dry runs cannot: a library that draws only after many pulls. Another thread
     may have used the generator, so the runs are refused only if they differ when played again.
+    Once they have agreed, no later runs of that `setting` are played twice.
     """
     before = _global_generators()
     runs = play()
     used = _differences(before, _global_generators())
-    if used and (key := (agent.modules.identity, *used)) not in _passed:
+    if used and (key := (modules.identity, setting)) not in _passed:
         if any(first != second for first, second in zip(runs, play(), strict=False)):
             raise InputError(
                 f"One of your classes, or a library that it calls, draws from {used[0]}, which no "
