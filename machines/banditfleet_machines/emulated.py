@@ -38,11 +38,6 @@ class BanditSettings:
     custom_policy: UserPolicy | None = None
     modules: UserModules = field(default_factory=UserModules)
 
-    @property
-    def has_files(self) -> bool:
-        own = self.custom_policy
-        return bool(own and own.is_file) or any(noise.is_file for _, noise in self.noises)
-
     def create_objects(self, rounds: int, machine_seed: int) -> UserObjects:
         noises, arms = (noise for _, noise in self.noises), self.rewards.means.shape[1]
         keys = policy_key(machine_seed), stream_keys(machine_seed)[0]
