@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -20,7 +20,7 @@ from numba.extending import overload, register_jitable
 from banditfleet_agent.jit import internals
 from banditfleet_core import streams
 from banditfleet_core.registry import Switch, switch_of
-from banditfleet_core.usercode.calling import call_back
+from banditfleet_core.usercode.calling import call_back, names_in
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -80,14 +80,6 @@ def register_with_callees(function: FunctionType) -> None:
     """Let compiled code call `function`, which stays a plain function for Python."""
     for each in _reached_from(function):
         _register(each)
-
-
-def names_in(function: FunctionType) -> list[str]:
-    """The names of all globals and attributes that a function uses."""
-    codes = [function.__code__]
-    for code in codes:  # a comprehension has its own
-        codes += (each for each in code.co_consts if isinstance(each, CodeType))
-    return [name for code in codes for name in code.co_names]
 
 
 def _values_used_by(function: FunctionType) -> Iterator[object]:

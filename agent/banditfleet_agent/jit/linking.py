@@ -13,14 +13,13 @@ from numba.extending import register_jitable
 from banditfleet_agent.jit import checked, internals
 from banditfleet_agent.jit.compiling import (
     HAND_COMPILED,
-    names_in,
     register_with_callees,
 )
 from banditfleet_agent.jit.translating import translate
 from banditfleet_core import distributions, streams
 from banditfleet_core.errors import InputError
 from banditfleet_core.registry import USER_STEPS, UserSteps, switch_of
-from banditfleet_core.usercode.calling import is_users, read_only
+from banditfleet_core.usercode.calling import is_users, names_in, read_only
 
 # The random draws check their own arguments, and their integers are meant to wrap around.
 _COMPILED_UNCHECKED = streams.__name__, distributions.__name__

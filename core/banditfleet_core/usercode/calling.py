@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn, TypeVar, get_args
 
 import numpy as np
@@ -138,6 +138,19 @@ def call_back(address: int, arguments: tuple[float, ...]) -> int:
     Whoever took the `id` must keep the function alive.
     """
     return int(ctypes.cast(int(address), ctypes.py_object).value(*arguments))
+
+
+def code_objects(function: FunctionType) -> list[CodeType]:
+    """Its code, and that of the lambdas, comprehensions and functions inside it."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += (each for each in code.co_consts if isinstance(each, CodeType))
+    return codes
+
+
+def names_in(function: FunctionType) -> list[str]:
+    """The names of all globals and attributes that a function uses."""
+    return [name for code in code_objects(function) for name in code.co_names]
 
 
 def is_users(function: FunctionType) -> bool:

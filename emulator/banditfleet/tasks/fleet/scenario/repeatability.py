@@ -19,7 +19,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -31,6 +31,7 @@ from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.protocol.messages import Hello, MessageError, Policy, Request
 from banditfleet_core.registry import USER_STEPS
+from banditfleet_core.usercode.calling import code_objects, names_in
 from banditfleet_core.usercode.loading import UserModules, digest
 from banditfleet_machines import plaindata
 from banditfleet_machines.custom import UserObject
@@ -216,7 +217,7 @@ def _dry_run(code: _Code, modules: UserModules) -> _DryRun:
 
 def _part_of_notebook(notebook: ModuleType, functions: list[FunctionType]) -> ModuleType:
     """Its classes, and the globals that these functions name. The rest may be large, or in use."""
-    named = {name for each in functions for code in _codes(each) for name in code.co_names}
+    named = {name for each in functions for name in names_in(each)}
     part = ModuleType(notebook.__name__)
     for name, value in list(vars(notebook).items()):
         if name in named or isinstance(value, type):
@@ -267,7 +268,7 @@ def _instructions(function: FunctionType) -> Iterator[tuple[dis.Instruction, Any
     For `np.random.rand`, that is the function and not only the module `np`.
     """
     used = None
-    for code in _codes(function):
+    for code in code_objects(function):
         for step in dis.get_instructions(code):
             if step.opname == "LOAD_GLOBAL":
                 used = function.__globals__.get(step.argval)
@@ -276,14 +277,6 @@ def _instructions(function: FunctionType) -> Iterator[tuple[dis.Instruction, Any
             elif step.opname not in ("PUSH_NULL", "PRECALL", "CALL") or step.arg:
                 used = None
             yield step, used
-
-
-def _codes(function: FunctionType) -> list[CodeType]:
-    """Its code, and that of the lambdas, comprehensions and functions inside it."""
-    codes = [function.__code__]
-    for code in codes:
-        codes += (each for each in code.co_consts if isinstance(each, CodeType))
-    return codes
 
 
 def _until_error(steps: Iterator[object]) -> list[object]:
