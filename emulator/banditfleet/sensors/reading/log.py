@@ -5,10 +5,12 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
 from itertools import chain
 from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,6 +22,9 @@ from banditfleet.sensors.reading.sheet import FileSheet, FrameSheet, Sheet
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.files import expanded
 from banditfleet_core.names import listing, lookalikes
+
+Source: TypeAlias = str | PathLike[str] | Sequence[str | PathLike[str]] | pd.DataFrame
+"""A file, a folder, several of either, or a data frame."""
 
 MIN_SENSORS = 3  # to compare; of two that disagree, either could be wrong
 
@@ -38,6 +43,8 @@ class SensorLog:
     columns: dict[str, str]  # the headings chosen: "time", and in a long log "machine" and "value"
     notes: tuple[str, ...]  # what was skipped or assumed, a sentence each
     lapses: tuple[Ints, ...] = ()  # for each machine of a long log: the times of rows with no value
+    name: str = "the table"  # or the file's or the folder's name, or "3 files"
+    files: tuple[Path, ...] = ()  # every file that was read
 
     @property
     def on_change(self) -> bool:
@@ -69,10 +76,11 @@ def _without_nan(times: Ints, values: Floats) -> tuple[Ints, Floats, Ints]:
 
 
 def read_log(
-    source: str | PathLike[str] | pd.DataFrame,
+    source: Source,
     *,
     time: str | None = None,
     time_format: str | None = None,
+    zone: str | None = None,
     machine: str | None = None,
     value: str | None = None,
     only: Iterable[str] = (),
@@ -107,13 +115,16 @@ def read_log(
     chosen = {"time": "+".join(roles.time)}
     if roles.machine:
         chosen |= {"machine": "+".join(roles.machine), "value": roles.values[0]}
-    return log_of({name: readings[name] for name in sensors}, rows.zone, chosen, sheet.notes())
+    log = log_of({name: readings[name] for name in sensors}, rows.zone, chosen, sheet.notes())
+    if isinstance(source, pd.DataFrame):
+        return log
+    return replace(log, name=Path(sheet.name).name, files=(Path(sheet.name),))
 
 
-def _open(source: str | PathLike[str] | pd.DataFrame) -> Sheet:
+def _open(source: Source) -> Sheet:
     if isinstance(source, pd.DataFrame):
         return FrameSheet(source)
-    sheet = FileSheet(expanded(source))
+    sheet = FileSheet(expanded(source if isinstance(source, str | PathLike) else source[0]))
     sheet.skip_rows_without(set(sheet.headings), _MAX_SHARE_TOO_SHORT)
     return sheet
 
