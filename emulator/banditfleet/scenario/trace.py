@@ -11,8 +11,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,9 +27,10 @@ from banditfleet_core.protocol import MAX_ARMS, MAX_MACHINES, MAX_NAME_CHARS
 from banditfleet_machines.rewards import Replay
 
 if TYPE_CHECKING:
+    from banditfleet.sensors.reading.cells import NameColumn
     from banditfleet.sensors.reading.columns import Roles
     from banditfleet.sensors.reading.log import SensorLog
-    from banditfleet.sensors.reading.rows import NameColumn, Rows, Series
+    from banditfleet.sensors.reading.rows import Rows, Series
     from banditfleet.sensors.reading.sheet import FileSheet
 
 _SECOND = 10**9
@@ -108,7 +110,9 @@ def read_trace(path: Path, options: Options | None = None) -> Trace:
             digest.update(np.nan_to_num(course.rewards[machine], nan=-1.0).tobytes())
         rewards[machine] = Replay.of(by_arm)
     notes = tuple(f"{path.name}: {note}" for note in sheet.notes())
-    doubt = _names_cut_alike(rows)
+    doubt = _names_cut_alike(rows) or _mixed_units(rows)
+    if not doubt and course:
+        doubt = _misread_times(rows, roles)
     if not doubt and "reward" not in options.columns:
         doubt = _split_by_decimal_commas(sheet, roles)
     return Trace(
@@ -119,13 +123,13 @@ def read_trace(path: Path, options: Options | None = None) -> Trace:
 def _read_rows(path: Path, options: Options) -> tuple["FileSheet", "Roles", "Rows"]:
     from banditfleet.sensors.reading.columns import TRACE_HEADINGS, Columns, Hints
     from banditfleet.sensors.reading.rows import read_rows
-    from banditfleet.sensors.reading.sheet import FileSheet
+    from banditfleet.sensors.reading.sheet import FileSheet, as_utf8, read_file
 
     given = {"value" if key == "reward" else key: text for key, text in options.columns.items()}
     time_format = given.pop("time_format", None)
     hints, has_range = Hints(given, time_format, _option), options.reward_range is not None
     expected = [given.get(role, usual) for role, usual in TRACE_HEADINGS.items()]
-    sheet = FileSheet(path, expected)
+    sheet = FileSheet(str(path), as_utf8(str(path), read_file(path)), expected)
     for heading in expected:
         if [each.lower() for each in sheet.header].count(heading.lower()) > 1:
             raise sheet.error(f'two columns are called "{heading}"; rename one')
@@ -265,8 +269,8 @@ def _course(series: _ByMachineAndArm, arms: list[str], rows: "Rows", roles: "Rol
     columns = {"time": "+".join(roles.time)}
     if roles.machine:
         columns["machine"] = roles.machine[0]
-    log = log_of(readings, rows.zone, columns, ())
-    steps = on_steps(log, hold_slow=True)
+    log = log_of(readings, rows.times.zone, columns, ())
+    steps = on_steps(log)
     sensors = tuple((id, arm) for id, by_arm in series.items() for arm in by_arm)
     on_grid = dict(zip(sensors, steps.values.T, strict=False))  # see `_names_cut_alike`
     rewards = {id: np.column_stack([on_grid[id, arm] for arm in arms]) for id in series}
@@ -281,6 +285,44 @@ def _names_cut_alike(rows: "Rows") -> str | None:
     return (
         f'{rows.sheet.name}: several headings begin with "{names.most_common(1)[0][0]}", '
         f"and a name has at most {MAX_NAME_CHARS} characters; shorten them"
+    )
+
+
+def _mixed_units(rows: "Rows") -> str | None:
+    """The error for columns in related units, such as W and kW, which a trace does not convert."""
+    from banditfleet.sensors.reading.units import conversion, usual_spelling
+
+    units = dict.fromkeys(rows.values, "")
+    units |= {h: usual_spelling(each.names[0]) for h, each in rows.units.items() if h in units}
+    columns = {unit: heading for heading, unit in units.items()}
+    for one, other in combinations(columns, 2):
+        if conversion(one, other) not in (None, (1.0, 0.0)):
+            return (
+                f'{rows.sheet.name}: "{columns[one]}" is in {one or "plain numbers"} and '
+                f'"{columns[other]}" in {other or "plain numbers"}; write all in one unit'
+            )
+    return None
+
+
+def _misread_times(rows: "Rows", roles: "Roles") -> str | None:
+    """The error for times whose intervals `judge`, which guesses less, reads otherwise; or None."""
+    from banditfleet.sensors.reading.cells import NO_TIME
+    from banditfleet.sensors.reading.clocks import read_times
+
+    sheet, own = rows.sheet, rows.times
+    try:
+        careful = replace(roles, rules=roles.rules._replace(for_trace=False))
+        others = read_times(sheet, careful, sheet.read(roles.time), rows.machines).ns
+        both = rows.kept & (others != NO_TIME)
+        if np.all(np.abs(np.diff(others[both] - own.ns[both])) < _SECOND // 1000):
+            return None
+    except InputError:
+        pass
+    example = _option("time_format", "%y/%m/%d %H:%M")
+    return (
+        f"{sheet.name}: the times under {sheet.quoted(roles.time)} would be misread, for their "
+        "unit, the order of their dates, their zone or a clock's reset; write them as in "
+        f"2026-05-14T10:30+02:00, or give their format, as in {example}"
     )
 
 

@@ -9,9 +9,9 @@ goes to `--time-format`: each new spelling could change how a stored run's trace
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
-from functools import cache
+from functools import cache, lru_cache, reduce
 from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -39,7 +39,19 @@ _NUMBER_AND_UNIT = re.compile(
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # such as 1,234
 _TO_ASCII = {ord("−"): ord("-")} | {code + 0xFEE0: code for code in range(33, 127)}  # full width
 _MAX_NUMBER_CHARS = 60
+_CACHED_CELLS = 4_096
 _CLEAR_VOTE = 1_000_000  # for a decimal mark, by a cell such as 21,5; an ambiguous cell has 1
+
+
+class NameColumn(NamedTuple):
+    codes: Ints  # by row: its place in `names`, or -1 if its cell is no name
+    names: list[str]
+
+
+class Numbers(NamedTuple):
+    values: Floats  # NaN where a cell holds no number
+    unreadable: Flags  # the cells that are not empty, yet hold no number
+    units: NameColumn | None = None  # what each value is in, if any cell has a unit
 
 
 def decimal_mark(cells: Iterable[str], separator: str) -> DecimalMark:
@@ -59,18 +71,25 @@ def decimal_mark(cells: Iterable[str], separator: str) -> DecimalMark:
     return "," if votes[","] > votes["."] else "."
 
 
+@lru_cache(_CACHED_CELLS)
 def is_number(cell: str) -> bool:
     return not math.isnan(_number_and_unit(cell, "either")[0])
 
 
 def to_numbers(
-    column: pd.Series, mark: DecimalMark, *, percent_as_fraction: bool = False
-) -> tuple[Floats, Flags]:
-    """Each cell's number or else NaN, and which cells are unreadable: not empty, yet no number."""
+    column: pd.Series,
+    mark: DecimalMark,
+    *,
+    percent_as_fraction: bool = False,
+    as_written: bool = False,
+) -> Numbers:
+    """The numbers come in the column's usual unit, or with `as_written` each in its own."""
     if pd.api.types.is_numeric_dtype(column):
         values = column.to_numpy(np.float64, na_value=np.nan)
         infinite = np.isinf(values)
-        return (np.where(infinite, np.nan, values) if infinite.any() else values), infinite
+        if infinite.any():
+            return Numbers(np.where(infinite, np.nan, values), infinite)
+        return Numbers(values, np.broadcast_to(False, len(values)))  # which takes no memory
     codes, distinct = pd.factorize(column)
     cells = [*distinct, ""]  # the code of a missing cell is -1
 
@@ -81,10 +100,14 @@ def to_numbers(
             return fraction, ""
         return _number_and_unit(cell, mark)
 
-    counts = np.bincount(codes % len(cells), minlength=len(cells)).tolist()
-    numbers = _in_one_unit([read(cell) for cell in cells], counts)
+    pairs = [read(cell) for cell in cells]
+    if not as_written:
+        pairs = _in_one_unit(pairs, np.bincount(codes % len(cells), minlength=len(cells)).tolist())
+    numbers = np.array([number for number, _ in pairs])
     filled = np.array([bool(str(cell).strip()) for cell in cells])
-    return numbers[codes], (filled & np.isnan(numbers))[codes]
+    places, units = pd.factorize(np.array([unit for _, unit in pairs], dtype=object))
+    unit_column = NameColumn(places[codes], list(units)) if any(units) else None
+    return Numbers(numbers[codes], (filled & np.isnan(numbers))[codes], unit_column)
 
 
 def _percent_as_fraction(cell: str) -> float:
@@ -131,7 +154,7 @@ def _float(text: str) -> float:
     return number if math.isfinite(number) else math.nan
 
 
-def _in_one_unit(read: list[tuple[float, str]], counts: list[int]) -> Floats:
+def _in_one_unit(read: list[tuple[float, str]], counts: list[int]) -> list[tuple[float, str]]:
     """Converts a column to its usual unit, as when Grafana writes 900 W and then 1.2 kW.
 
     `counts` says how often each cell occurs. A cell in an unrelated unit gives NaN.
@@ -143,7 +166,7 @@ def _in_one_unit(read: list[tuple[float, str]], counts: list[int]) -> Floats:
     base = usual[1:] if usual[:1] in _UNIT_PREFIXES and usual[1:] and units[usual[1:]] else usual
     scales = {prefix + base: scale for prefix, scale in _UNIT_PREFIXES.items() if base}
     scales |= dict.fromkeys([base, ""] if base else ["", "°C", "°F", "%"], 1.0)
-    return np.array([number * scales.get(unit, math.nan) for number, unit in read])
+    return [(number * scales.get(unit, math.nan), base) for number, unit in read]
 
 
 # Times
@@ -169,6 +192,7 @@ _DATE_OF_EIGHT_DIGITS = re.compile(r"(19\d\d|20\d\d)(0[1-9]|1[0-2])([0-3]\d)")
 _DATE_OF_THREE_NUMBERS = re.compile(
     r"(?:[^\W\d]+,? )?(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d?)\.?"
 )
+_SHORT_DATE = re.compile(r"\d\d([-/.])\d\d?\1\d\d?")
 _DATE_WITH_MONTH_NAME = re.compile(
     r"(?=.*\d\D+\d).*(?<![a-z])(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)", re.I
 )
@@ -191,7 +215,10 @@ _ZONE_HOURS = {
     "PDT": -7,
 }
 _SECONDS_IN = {r"\bms\b|milli": 1e-3, r"\bmin": 60.0, r"\bh\b|hour": 3600.0, r"\bdays?\b": 86400.0}
+_SECONDS_IN_FINER = {r"\bns\b|nano": 1e-9, r"\b[uµμ]s(ec)?\b|micro": 1e-6, r"\bmsec": 1e-3}
+_FROM_THE_START = r"\bs\b|\bsec|elapsed|uptime|runtime"  # in seconds, unless another unit is named
 _EXCEL_1970, _EXCEL_2100 = 25_569, 73_051  # Excel's numbers for 1 January of those years
+_UNIX_1985, _UNIX_2100 = 5e8, 4.1e9
 _MAX_TIME_CHARS = 80
 _DATE_CODES, _YEAR_CODES = {*"dmbBjUWV"}, {*"YyGxc"}  # of strptime
 
@@ -201,6 +228,16 @@ class Times(NamedTuple):
     zone: tzinfo | None
     note: str | None = None  # what was assumed
     elapsed: bool = False  # they count from the logger's start
+    dated: bool = True  # False if they are elapsed, or times of day alone
+    abbreviation: str = ""  # of a zone that the cells name, but whose offset is not known
+
+
+class TimeRules(NamedTuple):
+    order: DateOrder | None = None
+    time_format: str | None = None
+    for_trace: bool = True  # keep to the guesses that stored runs were made with
+    other_days: Sequence[str] = ()  # the dates in titles and other files, to settle the order
+    day: str | None = None  # the date in the file's name, for times of day alone
 
 
 class DateOrderError(ValueError):
@@ -223,6 +260,7 @@ def has_date_and_clock(cell: str) -> bool:
     return _date_and_clock(cell)[1] != "" and has_date(cell)
 
 
+@lru_cache(_CACHED_CELLS)
 def is_time(cell: str) -> bool:
     """Whether the cell is a date, a time of day or both. A bare number does not count."""
     is_dated = len(cell) <= _MAX_TIME_CHARS and has_date(cell) and not cell.isdigit()
@@ -257,35 +295,63 @@ def fits_format(cell: str, time_format: str) -> bool:
     return bool(_strptime([cell], time_format)[0] != NO_TIME)
 
 
-def to_times(
-    column: pd.Series,
-    heading: str,
-    mark: DecimalMark,
-    order: DateOrder | None,
-    time_format: str | None,
-) -> Times:
-    """Reads each distinct cell once: by `time_format`, or else by how most of them look."""
+def unsettled_days(cells: Iterable[str]) -> set[str]:
+    """The dates among the cells in which the order of day, month and year is open."""
+    days = {_date_and_clock(cell)[0] for cell in cells if not cell[:4].isdigit()}
+    return {day for day in days if _DATE_OF_THREE_NUMBERS.fullmatch(day)}
+
+
+def written_zone(cell: str) -> str:
+    """The offset or the abbreviation after a cell's time of day, or else ""."""
+    if cell.endswith("Z") and cell[-2:-1].isdigit():
+        return "Z"
+    return (match[6] or "") if (match := _CLOCK.search(cell)) else ""
+
+
+def join_times(cells: pd.DataFrame, time_format: str | None) -> pd.Series:
+    """Joins columns with spaces. With no format, three or more are a year, a month, a day, …"""
+    if len(cells.columns) == 1:
+        return cells.iloc[:, 0]
+    first, *others = (cells[each].astype(str).str.strip() for each in cells)
+    if time_format or len(others) == 1:
+        return reduce(lambda a, b: a + " " + b, others, first)
+    if len(others) == 3:  # an hour with no minute
+        others.append(pd.Series("00", cells.index))
+    for mark, part in zip("-- ::", others, strict=False):
+        first = first + mark + (part.str.zfill(2) if mark == ":" else part)
+    return first
+
+
+def to_times(column: pd.Series, heading: str, mark: DecimalMark, rules: TimeRules) -> Times:
+    """Reads each distinct cell once: by the time format, or else by how most of them look."""
     if pd.api.types.is_datetime64_any_dtype(column):
         index = pd.DatetimeIndex(column)
         return Times(_nanoseconds(index), index.tz)
     if pd.api.types.is_timedelta64_dtype(column):
-        return Times(column.to_numpy("timedelta64[ns]").view(np.int64), None)
+        return Times(column.to_numpy("timedelta64[ns]").view(np.int64), None, dated=False)
     codes, distinct = pd.factorize(column)
     cells = pd.Series(distinct, dtype=object)
     some = [str(cell).strip() for cell in cells.iloc[:: len(cells) // 100 + 1]]
     dated = True
-    if time_format:
+    if time_format := rules.time_format:
         dated = bool({*re.findall("%(.)", time_format)} & _YEAR_CODES)
         times = _from_format(cells, time_format, dated=dated)
     elif 2 * sum(map(is_number, some)) > len(some):
-        times = _from_numbers(to_numbers(cells.infer_objects(), mark)[0], heading)
+        numbers = to_numbers(cells.infer_objects(), mark).values
+        times = (_from_numbers if rules.for_trace else _from_numbers_and_heading)(numbers, heading)
     elif any(map(_ISO.fullmatch, some)):
-        times = _from_iso(cells, order)
+        times = _from_iso(cells, rules)
     else:
         dated = any(map(has_date, some))
-        times = _from_text(cells, order, dated=dated)
+        times = _from_text(cells, rules, dated=dated)
     ns = np.append(times.ns, NO_TIME)[codes]  # the code of a missing cell is -1
-    return times._replace(ns=ns if dated else _continue_past_midnight(ns))
+    if dated:
+        return times._replace(ns=ns)
+    ns = _continue_past_midnight(ns)
+    if rules.day and (midnight := _midnight(rules.day, day_first=True)) != NO_TIME:
+        note = "The times have no date, so it is taken from the file's name."
+        return Times(np.where(ns == NO_TIME, NO_TIME, ns + midnight), times.zone, note)
+    return Times(ns, times.zone, dated=False)
 
 
 def continue_past_restarts(times: Times) -> Times:
@@ -334,11 +400,11 @@ def _from_format(cells: pd.Series, time_format: str, *, dated: bool) -> Times:
     )
 
 
-def _from_iso(cells: pd.Series, order: DateOrder | None) -> Times:
+def _from_iso(cells: pd.Series, rules: TimeRules) -> Times:
     """pandas reads ISO 8601 quickly. The few cells that it cannot read go the slow way."""
     ns = _strptime(cells, "ISO8601")
     others = ns == NO_TIME
-    rest = _from_text(cells[others], order, dated=True)
+    rest = _from_text(cells[others], rules, dated=True)
     ns[others] = rest.ns
     return Times(ns, _zone(cells, ns, _written_offset), rest.note)
 
@@ -355,28 +421,65 @@ def _from_numbers(numbers: Floats, heading: str) -> Times:
                 return Times(ns, None)
     words = re.sub(r"[\W_]+", " ", heading.lower())
     unit = next((each for name, each in _SECONDS_IN.items() if re.search(name, words)), None)
-    zone, note = None, None
-    if low >= 5e8:  # Unix time, in s, ms, µs or ns
-        seconds, zone = numbers / 1000 ** int(np.log10(middle / 1e8) // 3), UTC
-    elif _EXCEL_1970 < low <= middle < _EXCEL_2100 and ("date" in words or (known % 1).any()):
-        seconds = np.round((numbers - _EXCEL_1970) * 86_400)
-    else:
-        seconds = numbers * (unit or 1.0)
-        note = f'"{heading}" holds no dates, so times count from 1 January 1970'
-        note += "." if unit else ", in seconds."
+    if low >= _UNIX_1985:
+        return _from_unix(numbers, middle)
+    if _EXCEL_1970 < low <= middle < _EXCEL_2100 and ("date" in words or (known % 1).any()):
+        return Times(_from_seconds(np.round((numbers - _EXCEL_1970) * 86_400)), None)
+    return _from_elapsed(numbers, heading, unit)
+
+
+def _from_numbers_and_heading(numbers: Floats, heading: str) -> Times:
+    """As `_from_numbers`, but a unit in the heading wins over what their size suggests."""
+    known = numbers[~np.isnan(numbers)]
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", heading).lower()
+    units = _SECONDS_IN_FINER | _SECONDS_IN | {_FROM_THE_START: 1.0}
+    unit = next((each for name, each in units.items() if re.search(name, words)), None)
+    low, middle = np.quantile(known, [0.02, 0.5], method="lower")
+    # A clock that was reset gives small numbers, far below the Unix times of the other rows.
+    large, small = known[known >= _UNIX_1985], known[known < _UNIX_1985]
+    if len(large) > 0.1 * len(known) and len(small) > 0 and 10 * small.max() < large.min():
+        return _from_unix(numbers, float(np.median(large)))
+    if unit and unit < 86_400 and middle * unit < _UNIX_2100:
+        if low * unit >= _UNIX_1985 and not re.search("elapsed|uptime|runtime", words):
+            return Times(_from_seconds(numbers * unit), UTC)
+        return _from_elapsed(numbers, heading, unit)
+    if _EXCEL_1970 < low <= middle < _EXCEL_2100 and not unit and "date" not in words:
+        # Excel's days move by odd fractions, and a stopwatch by whole seconds or by tenths.
+        in_tenths = np.allclose(known, known.round(1), rtol=0, atol=1e-6)
+        if in_tenths or (len(known) > 1 and np.median(np.abs(np.diff(known))) > 0.9):
+            return _from_elapsed(numbers, heading, None)
+    times = _from_numbers(numbers, heading)
+    if times.zone and middle < 1e9:
+        note = f'"{heading}" is read as Unix time, in the last century. If it is the time since '
+        return times._replace(note=note + 'the start, put its unit in the heading, as in "millis".')
+    return times
+
+
+def _from_unix(numbers: Floats, usual: float) -> Times:
+    """The size of a usual one tells whether they are in s, ms, µs or ns."""
+    return Times(_from_seconds(numbers / 1000 ** int(np.log10(usual / 1e8) // 3)), UTC)
+
+
+def _from_elapsed(numbers: Floats, heading: str, unit_s: float | None) -> Times:
+    note = f'"{heading}" holds no dates, so times count from 1 January 1970'
+    note += "." if unit_s else ", in seconds."
+    return Times(_from_seconds(numbers * (unit_s or 1.0)), None, note, elapsed=True, dated=False)
+
+
+def _from_seconds(seconds: Floats) -> Ints:
     in_range = np.abs(seconds) < 9e9
     microseconds = np.round(np.where(in_range, seconds, 0) * 1e6).astype(np.int64)
-    return Times(np.where(in_range, microseconds * 1000, NO_TIME), zone, note, bool(note))
+    return np.where(in_range, microseconds * 1000, NO_TIME)
 
 
-def _from_text(cells: pd.Series, order: DateOrder | None, *, dated: bool) -> Times:
+def _from_text(cells: pd.Series, rules: TimeRules, *, dated: bool) -> Times:
     """A log has few distinct dates and few distinct times of day, so each is read once."""
     parts = [_date_and_clock(str(cell)[:_MAX_TIME_CHARS].strip()) for cell in cells]
     day_codes, days = pd.factorize(np.array([day for day, _ in parts], dtype=object))
     clock_codes, clocks = pd.factorize(np.array([clock for _, clock in parts], dtype=object))
     note = None
     if dated:
-        midnights, note = _midnights(list(days), order, several_a_day=len(clocks) > 2)
+        midnights, note = _settled_midnights(list(days), rules, several_a_day=len(clocks) > 2)
     else:
         midnights = np.array([NO_TIME if day else 0 for day in days], np.int64)
     read = [_read_clock(clock)[0] if clock or dated else NO_TIME for clock in clocks]
@@ -405,13 +508,13 @@ def _read_clock(text: str) -> tuple[int, int | None]:
         return NO_TIME, None
     if match[5]:
         hour = hour % 12 + 12 * (match[5] in "Pp")
-    offset_s = _offset_s(match[6] or "")
+    offset_s = zone_offset_s(match[6] or "")
     seconds = 3600 * hour + 60 * minute + second - (offset_s or 0)
     return seconds * SECOND + int((match[4] or "")[:9].ljust(9, "0")), offset_s
 
 
 @cache
-def _offset_s(zone: str) -> int | None:
+def zone_offset_s(zone: str) -> int | None:
     if match := re.search(r"([-+])([01]?\d):?(\d\d)?$", zone):
         return int(f"{match[1]}1") * (3600 * int(match[2]) + 60 * int(match[3] or 0))
     return 3600 * _ZONE_HOURS[zone] if zone in _ZONE_HOURS else None
@@ -425,20 +528,61 @@ def _written_offset(cell: str) -> timedelta | None:
 def _zone(
     cells: pd.Series, ns: Ints, offset_of: Callable[[str], timedelta | None]
 ) -> tzinfo | None:
-    """The zone of a sample of the cells.
-
-    If their offset changes, as with summer time, it is the first named zone that changes likewise.
-    """
+    """The zone of a sample of the cells."""
     known = np.flatnonzero(ns != NO_TIME)
     offsets = {}
     for place in [*known[:: len(known) // 100 + 1], *known[-1:]]:
         if (offset := offset_of(str(cells.iloc[place]).strip())) is not None:
             offsets[int(ns[place])] = offset
+    return zone_of(offsets)
+
+
+def zone_of(offsets: Mapping[int, timedelta | None]) -> tzinfo | None:
+    """The zone that has these offsets at these times.
+
+    If they change, as with summer time, it is the first named zone that changes likewise.
+    """
     if len({*offsets.values()}) > 1:
         for zone in map(ZoneInfo, sorted(available_timezones())):
             if all(moment(at, zone).utcoffset() == offset for at, offset in offsets.items()):
                 return zone
-    return timezone(offsets[min(offsets)]) if offsets else None
+    return timezone(offsets[min(offsets)] or timedelta()) if offsets else None
+
+
+def _settled_midnights(
+    days: list[str], rules: TimeRules, *, several_a_day: bool
+) -> tuple[Ints, str | None]:
+    """As `_midnights`. For `judge`, the year may also come first, and other dates have a say."""
+    if rules.for_trace or rules.order or not days:
+        return _midnights(days, rules.order, several_a_day=several_a_day)
+    marks = {*re.findall("[-/.]", days[0])}
+    every = list(dict.fromkeys([*(day for day in rules.other_days if marks & {*day}), *days]))
+    if _has_year_first(every) and any(_SHORT_DATE.fullmatch(day) for day in days):
+        note = f"Dates such as {every[0]} are read year first, which keeps the days together."
+        return np.array([_midnight(f"20{day}", day_first=True) for day in days], np.int64), note
+    try:
+        return _midnights(days, None, several_a_day=several_a_day)
+    except DateOrderError as doubt:
+        try:
+            midnights, inferred = _midnights(every, None, several_a_day=several_a_day)
+        except DateOrderError:
+            raise doubt from None
+        return midnights[pd.Index(every).get_indexer(days)], inferred
+
+
+def _has_year_first(days: list[str]) -> bool:
+    """Whether dates such as 26/05/14 lie much closer together if the first number is the year."""
+    short = {day for day in days if _SHORT_DATE.fullmatch(day)}
+    if 2 * len(short) <= len({*days}):
+        return False
+
+    def fit(century: str, day_first: bool) -> tuple[int, float]:
+        read = {_midnight(century + day, day_first=day_first) for day in short} - {NO_TIME}
+        return len(read), max(read, default=0) - min(read, default=0)
+
+    count, span = fit("20", True)
+    others = fit("", True), fit("", False)
+    return all(count > n or (count == n and 2 * span < other) for n, other in others)
 
 
 def _midnights(
@@ -465,6 +609,7 @@ def _midnights(
     return (day_first if consecutive[0] else month_first), note
 
 
+@lru_cache(_CACHED_CELLS)
 def _midnight(text: str, *, day_first: bool) -> int:
     try:
         if match := _DATE_OF_THREE_NUMBERS.fullmatch(text):

@@ -5,8 +5,11 @@ each machine. What the user did not name is found by its heading and by a sample
 """
 
 import re
+import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import tzinfo
 from itertools import pairwise, takewhile
 from typing import cast, get_args
 
@@ -16,6 +19,8 @@ import pandas as pd
 from banditfleet.sensors.reading.cells import (
     NO_VALUE,
     DateOrder,
+    DateOrderError,
+    TimeRules,
     check_time_format,
     fits_format,
     has_date,
@@ -23,11 +28,21 @@ from banditfleet.sensors.reading.cells import (
     is_number,
     is_time,
     is_unix_time,
+    join_times,
     may_be_time,
+    to_times,
+)
+from banditfleet.sensors.reading.quantities import (
+    DEVICE_HEALTH,
+    MIN_SENSORS,
+    is_identifier,
+    likeliest,
+    quantity_of,
 )
 from banditfleet.sensors.reading.sheet import Sheet
+from banditfleet_core.arrays import Flags
 from banditfleet_core.errors import InputError
-from banditfleet_core.names import nearest
+from banditfleet_core.names import listing, nearest
 
 EXAMPLE_TIME_FORMAT = "%d.%m.%Y %H:%M"
 TRACE_HEADINGS = {"machine": "machine", "arm": "arm", "value": "reward"}  # by role
@@ -48,26 +63,18 @@ _BOOKKEEPING = (
     "entryid record index no nr row result table start stop latitude longitude lat lon elevation "
     "status round pulled seq sequence unnamed0 epoch serial serialnumber"
 )
+_EXPORTS = (  # the headings that show a program's export, and the others that it adds
+    ({"created_at", "entry_id"}, {"latitude", "longitude", "elevation", "status"}),  # ThingSpeak
+    ({"result", "table", "_time"}, {"_start", "_stop"}),  # InfluxDB
+)
 _PART_OF_TIME_HEADING = re.compile(r"time|date|millis|elapsed|seconds|minutes|hours|zeit|unix")
 
-# What a name says that a sensor measures.
-_QUANTITY_PATTERNS = {
-    "battery": r"batt|(?<![a-z])v?bat(?![a-z])|volt",
-    "signal": r"rssi|linkquality|signal",
-    "humidity": r"humid|feucht|(?<![a-z])(hum|rh)(?![a-z])",
-    "pressure": r"pressure|hpa",
-    "CO2": r"co2",
-    "light": r"illuminance|lux",
-    "temperature": r"temp|°[cf]",
-    "on or off": r"^(binary_sensor|switch|light|input_boolean|automation)\..*",
-    **{  # these words may also name a place, so they count only at the end of a name
-        word: rf"(?<![a-z]){word}(.?speed|fall)?(_\d+)?$"
-        for word in ("power", "energy", "current", "wind", "rain", "moisture", "uptime")
-    },
-}
-DEVICE_HEALTH = {"battery", "signal", "uptime"}  # logged beside what a device is there to measure
-
 _ROWS_TO_REPEAT = 200  # in a sample of this many rows, some machine's name must come twice
+
+
+def option(name: str, text: str) -> str:
+    """An option of `judge`, as it is typed in a shell."""
+    return f"--{name.replace('_', '-')} {shlex.quote(text)}"
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,7 @@ class Hints:
     time_format: str | None
     option: Callable[[str, str], str]
     """Spells an option as this user would type it: ("time", "Date") may give `--time Date`."""
+    zone: tzinfo | None = None
 
 
 @dataclass(frozen=True)
@@ -86,12 +94,13 @@ class Roles:
 
     hints: Hints
     time: tuple[str, ...]  # several are joined, such as a date and a time of day
-    date_order: DateOrder | None
+    rules: TimeRules
     machine: tuple[str, ...]  # several are joined; with none, each column of values is a machine
     values: tuple[str, ...]
     arm: str | None = None
     quantity: str | None = None  # says what each row measures; only one quantity is read
     wanted_quantity: str | None = None
+    unit: str | None = None  # says what unit each row's value is in
     may_restart: bool = False  # where elapsed time starts again, it is counted on
     side_by_side: Mapping[str, Sequence[str]] | None = None
     """For logs pasted side by side: the columns of values, by the column of their own times."""
@@ -99,11 +108,14 @@ class Roles:
     @property
     def names(self) -> list[str]:
         """The columns that hold names."""
-        return [*self.machine, *filter(None, [self.arm, self.quantity])]
+        return [*self.machine, *filter(None, [self.arm, self.quantity, self.unit])]
 
 
 class Columns:
-    """Gives a sheet's columns their roles, one after another. A column can have only one."""
+    """Gives a sheet's columns their roles, one after another. A column can have only one.
+
+    A trace's columns must be chosen as they always were, so later rules are for `judge` only.
+    """
 
     def __init__(self, sheet: Sheet, hints: Hints) -> None:
         self._sheet, self._hints = sheet, hints
@@ -114,6 +126,7 @@ class Columns:
         self._free = list(sheet.headings)  # those with no role yet
         self._time: tuple[str, ...] = ()
         self._date_order: DateOrder | None = None
+        self._for_trace, self._among_files = True, False
         if (time_format := hints.time_format) is not None:
             try:
                 check_time_format(time_format)
@@ -124,31 +137,37 @@ class Columns:
                     f"give strptime codes, as in {example}"
                 ) from None
 
-    def for_judging(self, choose_sensors: Callable[[list[str]], list[str]]) -> Roles:
-        """One quantity through time. `choose_sensors` picks among a wide table's columns."""
+    def for_judging(
+        self, choose_sensors: Callable[[list[str]], list[str]], *, among_files: bool = False
+    ) -> Roles:
+        """One quantity through time. `choose_sensors` picks among a wide table's columns.
+
+        `among_files` says that the log has other files, so this one may be a single sensor's.
+        """
+        self._for_trace, self._among_files = False, among_files
         self._choose_time(required_by="judge")
         wanted = self._hints.headings.get("value")
         if not (machine := self._sensor()):
-            if wanted:
+            if wanted and not among_files:
                 raise self._no_machine()
-            sensors = choose_sensors(self._numbers())
+            if wanted and not self._find(wanted):
+                problem = f'no column "{wanted:.100}" among {self._sheet.quoted()}'
+                raise self._sheet.no_log(
+                    f"{problem}; give {self._hints.option('value', 'HEADING')}"
+                )
+            sensors = self._values() if wanted else choose_sensors(self._wide_sensors())
             roles = self._roles((), sensors)
             return replace(roles, may_restart=True, side_by_side=self._side_by_side(sensors))
         quantity = _known(self.labels(), _QUANTITY) or _known(self._free, "arm field")
         quantity = quantity and self._take(quantity)
         if wanted and quantity and not self._find(wanted):  # it names a quantity, not a column
-            values = self._likely_values()
+            value = self._reading(machine)
         else:
-            values, wanted = self._values(), None
-        values = [each for each in values if quantity_of(each) not in DEVICE_HEALTH] or values
-        if not values:
-            raise self._ask(f"no column of numbers among {self._sheet.quoted()}", "value")
-        if len(values) > 1:
-            problem = f"any of {self._sheet.quoted(values)} could hold the readings"
-            raise self._ask(problem, "value", values[0])
+            value, wanted = self._named("value") or self._reading(machine), None
+        roles = self._roles(machine, [value])
         if quantity and quantity.lower() == "unit_of_measurement":
-            quantity = None
-        return replace(self._roles(machine, values), quantity=quantity, wanted_quantity=wanted)
+            return replace(roles, unit=quantity)
+        return replace(roles, quantity=quantity, wanted_quantity=wanted)
 
     def for_trace(self, *, in_order: bool, has_range: bool) -> Roles:
         """Rewards by machine and arm. The headings machine, arm and reward mean what they say."""
@@ -192,7 +211,8 @@ class Columns:
         ]
 
     def _roles(self, machine: Sequence[str], values: Sequence[str]) -> Roles:
-        return Roles(self._hints, self._time, self._date_order, tuple(machine), tuple(values))
+        rules = TimeRules(self._date_order, self._hints.time_format, self._for_trace)
+        return Roles(self._hints, self._time, rules, tuple(machine), tuple(values))
 
     # The time
 
@@ -213,7 +233,7 @@ class Columns:
         else:
             problem = f"{required_by} needs times, and finds none among {headings}"
             fix = f"spell out unusual times as in {option('time_format', EXAMPLE_TIME_FORMAT)}"
-        raise self._sheet.error(f"{problem}; {fix}, or give {option('time', 'HEADING')}")
+        raise self._sheet.no_log(f"{problem}; {fix}, or give {option('time', 'HEADING')}")
 
     def _likely_time(self) -> list[str]:
         """One column; a date and a time of day; a year, a month, a day and so on; or none."""
@@ -292,17 +312,21 @@ class Columns:
 
     def _machine(self) -> str | None:
         """None for a wide table."""
-        if found := self._named("machine") or _known(self._unclaimed(), "machine"):
+        found = self._named("machine") or _known(self._unclaimed(), "machine")
+        if found and not (found in self._free and self._is_sensor(found)):
             return self._take(found)
         numbers, labels, ids = self._numbers(), self.labels(), self._ids()
         if len(self._sheet.sample[self._sheet.headings[0]]) >= _ROWS_TO_REPEAT:
             labels = [n for n in labels if self._distinct_cells(n) < len(self._filled[n])]
         known = _known([*labels, *ids], _MACHINE, _NAME_SUFFIXES)
-        if known and (len(numbers) <= 3 or self._distinct_cells(known) > 2):
+        has_names = known and (len(numbers) <= 3 or self._distinct_cells(known) > 2)
+        if known and has_names and not self._is_sensor(known):
             return self._take(known)
-        is_long = len(numbers) < 3 or self._hints.headings.get("value") or self._times_repeat()
-        if not is_long:
-            return None
+        has_one_value = len(numbers) < 3 or self._hints.headings.get("value")
+        if not (has_one_value and not self._among_files) and not self._times_repeat():
+            labels = [] if self._for_trace else self._labels_of_sensors(labels, numbers)
+            if not labels:
+                return self._single_machine(numbers) if has_one_value else None
         # No heading tells, so it is the column whose names group the rows most finely.
         candidates = [each for each in labels if not _known([each], _QUANTITY)] or labels
         has_values_beside_ids = len(ids) < len(numbers) or self._times_repeat()
@@ -315,11 +339,56 @@ class Columns:
         if len({self._grouping(each) for each in candidates}) > 1:
             problem = f"any of {self._sheet.quoted(candidates)} could name the machines"
             raise self._ask(problem, "machine", candidates[0])
-        if candidates:
-            return self._take(candidates[0])
-        # A long table of a single machine has one name throughout, and one column of numbers.
-        single = _known(self._free, _MACHINE, ("", "id")) if len(numbers) == 1 else None
-        return single and self._take(single)
+        return self._take(candidates[0]) if candidates else self._single_machine(numbers)
+
+    def _single_machine(self, numbers: list[str]) -> str | None:
+        """A long table of a single machine has one name throughout, and one column of numbers."""
+        single = _known(self._free, _MACHINE, ("", "id"))
+        if single and not self._for_trace and self._mostly(single, is_number):
+            single = single if self._distinct_cells(single) == 1 and len(numbers) > 1 else None
+        has_value = self._among_files and self._hints.headings.get("value")
+        return self._take(single) if single and (len(numbers) == 1 or has_value) else None
+
+    def _is_sensor(self, heading: str) -> bool:
+        """Whether a column with a heading such as "feed" holds readings, and not names."""
+        others = [each for each in self._numbers() if each != heading][:20]
+        if self._for_trace or len(others) < 2 or self._times_repeat():
+            return False
+        if self._has_fractions(heading):
+            return True
+        sample = pd.DataFrame({each: self._sheet.sample[each] for each in [heading, *others]})
+        likeness = sample.apply(pd.to_numeric, errors="coerce").corr().iloc[0, 1:]
+        return bool((likeness > 0.8).sum() >= 2)
+
+    def _labels_of_sensors(self, labels: list[str], numbers: list[str]) -> list[str]:
+        """The labels that name sensors, in a table that could be wide by its other columns.
+
+        Such names come in blocks, each of which starts the time anew. Or they take turns, and the
+        table has too few columns of one quantity to be wide.
+        """
+        could_be_wide = max(Counter(map(quantity_of, numbers)).values(), default=0) >= MIN_SENSORS
+        found = []
+        for label in filter(self._repeats, labels):
+            names = np.array(self._sheet.sample[label], dtype=object)
+            changes = names[1:] != names[:-1]
+            if changes.sum() < 2 * self._distinct_cells(label):
+                if self._time_turns_back(changes):
+                    found.append(label)
+            elif changes.mean() > 0.3 and not could_be_wide:
+                found.append(label)
+        return found
+
+    def _time_turns_back(self, changes: Flags) -> bool:
+        """Whether it runs against the file's direction at most of these steps of the sample."""
+        cells = pd.DataFrame({each: self._sheet.sample[each] for each in self._time})
+        rules = TimeRules(self._date_order, self._hints.time_format, for_trace=False)
+        column, mark = join_times(cells, rules.time_format), self._sheet.decimal_mark
+        try:
+            times = to_times(column, self._time[0], mark, rules)
+        except DateOrderError:
+            times = to_times(column, self._time[0], mark, rules._replace(order="day-first"))
+        directions = np.sign(np.diff(times.ns.astype(float)))
+        return bool(np.mean(directions[changes] * directions.sum() < 0) >= 0.5)
 
     def _ids(self) -> list[str]:
         """The columns of whole numbers that could be names."""
@@ -334,19 +403,62 @@ class Columns:
         """The columns that could hold a long table's values."""
         return [named] if (named := self._named("value")) else self._likely_values()
 
+    def _reading(self, machine: Sequence[str]) -> str:
+        """The column of a long log's readings. The other columns of numbers are noted."""
+        every = [each for each in self._free if self._filled[each] and self._holds_numbers(each)]
+        values = self._likely_values() or every
+        values = [each for each in values if self._filled[each]] or values
+        values = [each for each in values if not self._identifies(each, machine)] or values
+        values = [each for each in values if quantity_of(each) not in DEVICE_HEALTH] or values
+        if not values:
+            raise self._ask(f"no column of numbers among {self._sheet.quoted()}", "value")
+        if len(values) > 1:
+            problem = f"any of {self._sheet.quoted(values)} could hold the readings"
+            raise self._ask(problem, "value", likeliest(values))
+        if others := [each for each in every if each != values[0]]:
+            self._sheet.note(f'The readings are those under "{values[0]}", not {listing(others)}.')
+        return self._take(values[0])
+
+    def _identifies(self, heading: str, machine: Sequence[str]) -> bool:
+        """Whether it holds whole numbers that label a sensor, such as its channel."""
+        if not self._mostly(heading, str.isdigit, share=0.9) or quantity_of(heading):
+            return False
+        return is_identifier(heading) or self._determines(machine[-1], heading)
+
+    def _wide_sensors(self) -> list[str]:
+        """Every free column of numbers, except those that a known program adds to its exports."""
+        headings = {*self._sheet.headings}
+        own = {each for marks, more in _EXPORTS if marks <= headings for each in marks | more}
+        numbers = list(filter(self._holds_numbers, self._unclaimed()))
+        if added := [each for each in numbers if each in own and self._filled[each]]:
+            self._sheet.note(f"Left out, since they count or label the rows: {listing(added)}.")
+        return [each for each in numbers if each not in own]
+
     def _likely_values(self) -> list[str]:
         with_a_number = (each for each in self._free if self._mostly(each, is_number, share=0))
         return [known] if (known := _known(with_a_number, _VALUE)) else self._numbers()
 
     def _numbers(self) -> list[str]:
-        """The free columns of readings. One that is empty in the sample may just be sparse."""
+        """The free columns that seem to hold readings."""
         return [
             each
             for each in self._unclaimed()
-            if (self._mostly(each, is_number, share=0.1) or not self._filled[each])
-            and not (_is_bookkeeping(each) or self._is_row_number(each))
+            if self._holds_numbers(each)
+            and not (self._keeps_books(each) or self._is_row_number(each))
             and not self._mostly(each, is_unix_time)
         ]
+
+    def _holds_numbers(self, heading: str) -> bool:
+        """A column that is empty in the sample may just be sparse."""
+        return self._mostly(heading, is_number, share=0.1) or not self._filled[heading]
+
+    def _keeps_books(self, heading: str) -> bool:
+        if self._for_trace or quantity_of(heading) == "position":
+            return _is_bookkeeping(heading)
+        return _is_bookkeeping(heading) and not self._has_fractions(heading)
+
+    def _has_fractions(self, heading: str) -> bool:
+        return self._mostly(heading, lambda cell: bool(re.match(r"-?\d+[.,]0*[1-9]", cell)), 0.3)
 
     def _is_row_number(self, heading: str) -> bool:
         first = self._sheet.sample[heading][:12]
@@ -393,7 +505,12 @@ class Columns:
     def _mostly(self, heading: str, test: Callable[[str], bool], share: float = 0.5) -> bool:
         cells = self._filled[heading]
         some = cells[:: len(cells) // 20 + 1]
-        return sum(map(test, some)) > share * len(some)
+        needed = int(share * len(some)) + 1
+        for left, cell in zip(range(len(some), 0, -1), some, strict=True):
+            if not 0 < needed <= left:  # the rest cannot change the answer
+                break
+            needed -= test(cell)
+        return needed <= 0
 
     def _distinct_cells(self, heading: str) -> int:
         return len(set(self._filled[heading]))
@@ -417,18 +534,6 @@ class Columns:
     def _grouping(self, heading: str) -> tuple[int, ...]:
         """Equal for two columns that group the rows alike, such as an id and a name."""
         return tuple(pd.factorize(np.array(self._sheet.sample[heading], dtype=object))[0])
-
-
-def quantity_of(name: str) -> str:
-    """What a sensor or a column measures, by the last word in its name that tells; or else ""."""
-    found = [
-        (match.end(), quantity)
-        for quantity, pattern in _QUANTITY_PATTERNS.items()
-        for match in re.finditer(pattern, name.lower())
-    ]
-    if found:
-        return max(found)[1]
-    return "a percentage" if "%" in name else ""
 
 
 def _known(headings: Iterable[str], words: str, suffixes: Iterable[str] = ("",)) -> str | None:

@@ -1,13 +1,12 @@
 """A log: the readings of sensors that measure one quantity, through time."""
 
-import fnmatch
+import os
 import re
-import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
-from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
@@ -15,23 +14,25 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from banditfleet.sensors.reading.cells import moment
-from banditfleet.sensors.reading.columns import DEVICE_HEALTH, Columns, Hints, quantity_of
-from banditfleet.sensors.reading.rows import read_rows
-from banditfleet.sensors.reading.sheet import FileSheet, FrameSheet, Sheet
+from banditfleet.sensors.reading.cells import moment, unsettled_days
+from banditfleet.sensors.reading.choice import choose_sensors, matching
+from banditfleet.sensors.reading.clocks import parse_zone
+from banditfleet.sensors.reading.columns import Columns, Hints, Roles, option
+from banditfleet.sensors.reading.files import Files, Found
+from banditfleet.sensors.reading.joining import Part, join, merged, shared_zone
+from banditfleet.sensors.reading.quantities import MIN_SENSORS as MIN_SENSORS
+from banditfleet.sensors.reading.rows import Rows, Series, read_rows
+from banditfleet.sensors.reading.sheet import FrameSheet, NoLogError, printable
+from banditfleet.sensors.reading.units import Readings, in_shared_units, unit_in, usual_spelling
 from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
 from banditfleet_core.names import listing, lookalikes
 
 Source: TypeAlias = str | PathLike[str] | Sequence[str | PathLike[str]] | pd.DataFrame
 """A file, a folder, several of either, or a data frame."""
 
-MIN_SENSORS = 3  # to compare; of two that disagree, either could be wrong
-
-_MAX_SHARE_TOO_SHORT = 0.05  # of all rows
-_STATISTIC = re.compile(
-    r"average|avg|mean|median|min(imum)?|max(imum)?|sum|total|st\.?d(ev)?", re.I
-)
+_MAX_NOTES_ON_FILES = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,90 +87,138 @@ def read_log(
     only: Iterable[str] = (),
 ) -> SensorLog:
     """Reads the sensors that `judge` compares. The arguments are `judge`'s."""
-    sheet = _open(source)
     globs = [only] if isinstance(only, str) else list(only)
-    hints = Hints({"time": time, "machine": machine, "value": value}, time_format, _option)
-    columns = Columns(sheet, hints)
-    roles = columns.for_judging(lambda sensors: _matching(sensors, globs) or sensors)
-    readings: dict[str, tuple[Ints, Floats]] = {}
+    headings = {"time": time, "machine": machine, "value": value}
+    hints = Hints(headings, time_format, option, None if zone is None else parse_zone(zone))
+    if isinstance(source, pd.DataFrame):
+        place, name, files = "the data frame", "the table", []
+        found, passed_over = [Found(FrameSheet(place, source), (name,), True)], []
+    else:
+        paths = [*map(expanded, [source] if isinstance(source, str | PathLike) else source)]
+        opened = Files(paths, value)
+        found, passed_over, files = opened.found, opened.passed_over, opened.read
+        place = name = f"{len(files):,} files"
+        if len(paths) == 1:
+            place, name = str(paths[0]), printable(Path(os.path.abspath(paths[0])).name)  # noqa: PTH100
+
+    parts, notes = _read_parts(found, hints, globs, passed_over)
+    if not parts:
+        raise (
+            passed_over[0]
+            if passed_over
+            else InputError(f"{place}: there is no log; name a file, or a folder that holds some")
+        )
+    shown_in = shared_zone(parts)
+    readings, globs = join(place, parts, globs, notes)
+    readings = dict(zip(readings, in_shared_units([*readings.values()], notes), strict=True))
+    columns = parts[0].columns
+    sensors = choose_sensors(place, readings, globs, notes, wide="machine" not in columns)
+    if pair := lookalikes(sensors):
+        notes.append(f'"{pair[0]}" and "{pair[1]}" count as two sensors, though they look alike.')
+    chosen = {each: (readings[each].times, readings[each].values) for each in sensors}
+    log = log_of(chosen, shown_in, columns, dict.fromkeys(notes))
+    return replace(log, name=name, files=tuple(files))
+
+
+def _read_parts(
+    found: list[Found], hints: Hints, globs: Sequence[str], passed_over: list[NoLogError]
+) -> tuple[list[Part], list[str]]:
+    """What each sheet holds, and the notes on them. It empties `found`, to free their bytes."""
+    several = len(found) > 1
+
+    @contextmanager
+    def unless_no_log(each: Found) -> Iterator[None]:
+        try:
+            yield
+        except NoLogError as error:
+            if each.is_named:
+                raise
+            passed_over.insert(0, error)  # it came nearer to being a log than those before
+
+    def choose(sensors: list[str]) -> list[str]:  # of several files, a glob may pick some
+        return ([] if several else matching(sensors, globs)) or sensors
+
+    planned, days = [], set[str]()
+    while found:
+        with unless_no_log(each := found.pop()):
+            columns = Columns(
+                each.sheet, replace(hints, headings={**hints.headings, **each.sheet.roles})
+            )
+            roles = columns.for_judging(choose, among_files=several)
+            labels = [] if roles.machine else columns.labels(constant=True)
+            planned.append((each, roles, labels))
+            days |= unsettled_days(each.sheet.title.split())
+            for heading in roles.time if several else ():
+                days |= unsettled_days(each.sheet.sample[heading])
+
+    parts, without_numbers, files_by_note = [], set[str](), defaultdict(list)
+    while planned:
+        each, roles, labels = planned.pop()
+        with unless_no_log(each):
+            rules = roles.rules._replace(
+                other_days=sorted(days), day=_day_in(each.route) if several else None
+            )
+            part, empty = _read_part(each, replace(roles, rules=rules))
+            parts.append(part)
+            without_numbers |= {*labels, *empty}
+            for note in each.sheet.notes():
+                files_by_note[note].append(each.sheet.name)
+
+    notes = [
+        note if len(names) == len(parts) else f"{listing(names, 2)}: {note}"
+        for note, names in files_by_note.items()
+    ]
+    notes = _at_most(notes) + _at_most([f"Passed over {error}." for error in passed_over])
+    without_numbers -= {name for part in parts for name in part.readings}
+    if without_numbers and not globs:
+        notes.append(f"Left out, since they hold no number: {listing(sorted(without_numbers))}.")
+    return parts, notes
+
+
+def _at_most(notes: list[str]) -> list[str]:
+    more = len(notes) - _MAX_NOTES_ON_FILES
+    return notes if more < 2 else [*notes[:-more], f"There are {more:,} more notes of that kind."]
+
+
+def _day_in(route: Sequence[str]) -> str | None:
+    """The date in a file's name, or in its folders'."""
+    days = re.findall(r"(?<!\d)(20\d\d)[-_./]?([01]\d)[-_./]?([0-3]\d)(?!\d)", "/".join(route[-3:]))
+    return "-".join(days[-1]) if days else None
+
+
+def _read_part(found: Found, roles: Roles) -> tuple[Part, list[str]]:
+    """Also gives the sensors that have no reading."""
+    sheet, readings, notes = found.sheet, {}, list[str]()
     for rows in read_rows(sheet, roles):
         if rows.machines:  # each row of a long log is a reading, so an empty cell is a loss too
             (heading,) = roles.values
             empty = rows.kept & np.isnan(rows.values[heading]) & ~rows.unreadable[heading]
             sheet.note_skipped(rows.lines[empty], "cell", "with no number")
             rows.skip_rare_names(np.where(rows.kept, rows.machines.codes, -1))
-        readings |= {s.machine or s.heading: (s.times, s.values) for s in rows.series()}
-
-    found = [name for name, (_, values) in readings.items() if not np.isnan(values).all()]
-    if not found:
-        raise sheet.error(f"no readings under {sheet.quoted()}; a reading is a time and a number")
-    for glob in globs:
-        if not _matching(found, [glob]):
-            raise sheet.error(f"--only {glob!r} matches none of {listing(found)}")
-    sensors = _matching(found, globs) if globs else _of_one_quantity(sheet, found)
-    seen = [*readings, *([] if roles.machine else columns.labels(constant=True))]
-    if not globs and (without_numbers := sorted({*seen} - {*found})):
-        sheet.note(f"Left out, since they hold no number: {listing(without_numbers, 5)}.")
-    if pair := lookalikes(sensors):
-        sheet.note(f'"{pair[0]}" and "{pair[1]}" count as two sensors, though they look alike.')
-    chosen = {"time": "+".join(roles.time)}
+        for series in rows.series():
+            readings[series.machine or series.heading] = merged(_by_unit(rows, series), notes)
+    for note in notes:
+        sheet.note(note)
+    filled = {name: each for name, each in readings.items() if not np.isnan(each.values).all()}
+    if not filled:
+        raise sheet.no_log(f"no readings under {sheet.quoted()}; a reading is a time and a number")
+    columns = {"time": "+".join(roles.time)}
     if roles.machine:
-        chosen |= {"machine": "+".join(roles.machine), "value": roles.values[0]}
-    log = log_of({name: readings[name] for name in sensors}, rows.zone, chosen, sheet.notes())
-    if isinstance(source, pd.DataFrame):
-        return log
-    return replace(log, name=Path(sheet.name).name, files=(Path(sheet.name),))
+        columns |= {"machine": "+".join(roles.machine), "value": roles.values[0]}
+    ends = [time for each in filled.values() for time in (each.times[0], each.times[-1])]
+    clock = rows.times._replace(ns=np.array([min(ends), max(ends)]))
+    return Part(sheet.name, found.route, filled, clock, columns), [*readings.keys() - filled.keys()]
 
 
-def _open(source: Source) -> Sheet:
-    if isinstance(source, pd.DataFrame):
-        return FrameSheet(source)
-    sheet = FileSheet(expanded(source if isinstance(source, str | PathLike) else source[0]))
-    sheet.skip_rows_without(set(sheet.headings), _MAX_SHARE_TOO_SHORT)
-    return sheet
-
-
-def _option(name: str, text: str) -> str:
-    return f"--{name.replace('_', '-')} {shlex.quote(text)}"
-
-
-def _matching(names: Iterable[str], globs: Sequence[str]) -> list[str]:
-    return [n for n in names if n in globs or any(fnmatch.fnmatchcase(n, glob) for glob in globs)]
-
-
-def _of_one_quantity(sheet: Sheet, names: Sequence[str]) -> list[str]:
-    """The sensors of the one quantity that, by their names, enough of them measure."""
-    # A column "mean" is a statistic of the sensors, unless several columns are called that.
-    sensors = [name for name in names if not _STATISTIC.fullmatch(name) or f"{name} (2)" in names]
-    by_quantity = defaultdict(list)
-    for name in sensors if len(sensors) >= MIN_SENSORS else names:
-        by_quantity[quantity_of(name)].append(name)
-    # A sensor whose name tells nothing may measure anything, and most often temperature.
-    unknown = by_quantity.pop("", [])
-    if len(unknown) >= MIN_SENSORS:
-        by_quantity["temperature"] += unknown
-    common = [each for each, members in by_quantity.items() if len(members) >= MIN_SENSORS]
-    common = [each for each in common if each not in DEVICE_HEALTH] or common
-    if len(by_quantity) > 1 and len(common) != 1:
-        examples = listing(members[0] for members in by_quantity.values())
-        glob = _example_glob(by_quantity, common)
-        raise sheet.error(
-            f"the sensors measure different things, by names such as {examples}; "
-            f"choose those of one kind with --only, such as --only '{glob}'"
-        )
-    kept = {*unknown, *by_quantity[next(iter(common or by_quantity), "")]}
-    if others := sorted({*names} - kept):
-        sheet.note(
-            f"Left out, since they measure something else: {listing(others, 5)}. "
-            "--only chooses the sensors."
-        )
-    return [name for name in names if name in kept]
-
-
-def _example_glob(by_quantity: Mapping[str, list[str]], quantities: Sequence[str]) -> str:
-    """A glob that picks just the sensors of one of the quantities, by a word in their names."""
-    for members in (by_quantity[each] for each in quantities):
-        for word in re.findall(r"[^\W\d_]+", members[0]):
-            if fnmatch.filter(chain(*by_quantity.values()), f"*{word}*") == members:
-                return f"*{word}*"
-    return "*temp*"
+def _by_unit(rows: Rows, series: Series) -> list[Readings]:
+    """A sensor's readings in each unit that its cells have, or else in that of its heading."""
+    caption = rows.sheet.captions.get(series.heading, "")
+    whole = Readings(series.times, series.values, unit_in(f"{series.heading} {caption}"), caption)
+    if not (units := rows.units.get(series.heading)):
+        return [whole]
+    codes, names = units.codes[series.rows], [*map(usual_spelling, units.names), ""]
+    return [
+        Readings(whole.times[own], whole.values[own], names[code] or whole.unit, caption)
+        for code in np.unique(codes)
+        for own in [codes == code]
+    ]

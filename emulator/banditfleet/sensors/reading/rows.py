@@ -1,34 +1,20 @@
 """Reads the chosen columns of a sheet into tidy rows: a time, a machine, an arm and values."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from datetime import tzinfo
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from banditfleet.sensors.reading.cells import (
-    NO_TIME,
-    DateOrder,
-    DateOrderError,
-    Times,
-    continue_past_restarts,
-    to_numbers,
-    to_times,
-)
-from banditfleet.sensors.reading.columns import EXAMPLE_TIME_FORMAT, Roles
+from banditfleet.sensors.reading.cells import NO_TIME, NameColumn, Times, to_numbers
+from banditfleet.sensors.reading.clocks import read_times
+from banditfleet.sensors.reading.columns import Roles
+from banditfleet.sensors.reading.quantities import likeliest
 from banditfleet.sensors.reading.sheet import Sheet
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.names import check_name, from_cell, listing
-
-_MAX_SPANS_AWAY = 20  # a time further than this many of the log's spans from it is no time
-
-
-class NameColumn(NamedTuple):
-    codes: Ints  # by row: its place in `names`, or -1 if its cell is no name
-    names: list[str]
 
 
 class Series(NamedTuple):
@@ -48,13 +34,14 @@ class Rows:
 
     sheet: Sheet
     lines: Ints
-    times: Ints  # in ns since 1970, or NO_TIME; all 0 if times were not read
-    zone: tzinfo | None
+    times: Times  # all 0 if times were not read
     machines: NameColumn | None
     arms: NameColumn | None
-    values: dict[str, Floats]  # by heading; NaN where a cell holds no number
-    unreadable: dict[str, Flags]  # by heading: the cells that hold something else than a number
     kept: Flags  # False for a row that is skipped
+    # By heading, the parts of `Numbers`:
+    values: dict[str, Floats] = field(default_factory=dict)
+    unreadable: dict[str, Flags] = field(default_factory=dict)
+    units: dict[str, NameColumn] = field(default_factory=dict)
 
     def skip(self, rows: Flags, why: str) -> None:
         self.sheet.note_skipped(self.lines[rows & self.kept], "row", why)
@@ -83,12 +70,14 @@ class Rows:
                 column.names[column.codes[rows[0]]] if column else None
                 for column in (self.machines, self.arms)
             )
-            times = self.times[rows]  # a wide table's sensors share these
+            times = self.times.ns[rows]  # a wide table's sensors share these
+            is_whole = len(rows) == len(self.lines)  # then the columns need no copy
             if (times[1:] < times[:-1]).any():
                 order = np.argsort(times, kind="stable")
-                rows, times = rows[order], times[order]
+                rows, times, is_whole = rows[order], times[order], False
             for heading, values in self.values.items():
-                yield Series(machine, arm, heading, rows, times, values[rows])
+                own = np.ascontiguousarray(values) if is_whole else values[rows]
+                yield Series(machine, arm, heading, rows, times, own)
 
 
 def read_rows(
@@ -120,25 +109,33 @@ def _tidy(
     *,
     fractions: bool,
 ) -> Rows:
+    machines = _read_names(cells, roles.machine) if roles.machine else None
     times = Times(np.zeros(len(cells), np.int64), None)
     if time:
-        times = _read_times(sheet, roles, cells, time)
-    machines = _read_names(cells, roles.machine) if roles.machine else None
+        times = read_times(sheet, roles, cells[list(time)], machines)
     arms = _read_names(cells, [roles.arm]) if roles.arm else None
     timeless, nameless = times.ns == NO_TIME, np.zeros(len(cells), bool)
     for column in filter(None, [machines, arms]):
         nameless |= column.codes < 0
     # A blank row lacks both, but nothing is lost with it, so it gets no note.
     kept = np.ones(len(cells), bool)
-    lacking = cells.loc[timeless | nameless, [*time, *roles.names, *headings]]
-    kept[timeless | nameless] = (lacking.notna() & (lacking != "")).any(axis=1)
+    if (timeless | nameless).any():
+        lacking = cells.loc[timeless | nameless, [*time, *roles.names, *headings]]
+        kept[timeless | nameless] = (lacking.notna() & (lacking != "")).any(axis=1)
 
-    rows = Rows(sheet, cells.index.to_numpy(), times.ns, times.zone, machines, arms, {}, {}, kept)
+    rows = Rows(sheet, cells.index.to_numpy(), times, machines, arms, kept)
     rows.skip(timeless, "with no time, or one far from all others")
     rows.skip(nameless, "with no machine or no arm" if arms else "with no machine's name")
     mark = "either" if fractions else sheet.decimal_mark
     for heading in headings:
-        values, unreadable = to_numbers(cells[heading], mark, percent_as_fraction=fractions)
+        values, unreadable, units = to_numbers(
+            cells[heading],
+            mark,
+            percent_as_fraction=fractions,
+            as_written=not roles.rules.for_trace,
+        )
+        if units := units or (_read_names(cells, [roles.unit]) if roles.unit else None):
+            rows.units[heading] = units
         rows.values[heading], rows.unreadable[heading] = values, unreadable
         sheet.note_skipped(rows.lines[unreadable & rows.kept], "cell", "with no number")
     return rows
@@ -157,7 +154,7 @@ def _of_one_quantity(sheet: Sheet, roles: Roles, cells: pd.DataFrame, heading: s
     if wanted is None or wanted not in names:
         raise sheet.error(
             f'by "{heading}", the rows measure {listing(quantities) or "nothing"}; '
-            f"give {roles.hints.option('value', next(iter(quantities), 'HEADING'))}"
+            f"give {roles.hints.option('value', likeliest(quantities or ['HEADING']))}"
         )
     return cells[codes == names.index(wanted)]
 
@@ -175,54 +172,3 @@ def _read_names(cells: pd.DataFrame, headings: Sequence[str]) -> NameColumn:
             continue
         place_of_code[code] = places.setdefault(name, len(places))
     return NameColumn(place_of_code[codes], list(places))
-
-
-def _read_times(sheet: Sheet, roles: Roles, cells: pd.DataFrame, headings: Sequence[str]) -> Times:
-    """A time far from all others, as after a clock's reset, counts as none."""
-    time_format, option = roles.hints.time_format, roles.hints.option
-    column, heading = _join_times(cells, headings, time_format), "+".join(headings)
-    try:
-        times = to_times(column, heading, sheet.decimal_mark, roles.date_order, time_format)
-    except DateOrderError as error:
-        day, month = (option("time", order) for order in get_args(DateOrder))
-        raise sheet.error(
-            f"the file does not settle whether the day or the month comes first in {error}; "
-            f"give {day} or {month}"
-        ) from None
-    if roles.may_restart and times.elapsed:
-        times = continue_past_restarts(times)
-
-    known = times.ns[times.ns != NO_TIME]
-    unread = column[times.ns == NO_TIME].dropna().astype(str)
-    unread = unread[unread.str.strip() != ""]
-    if len(known) < max(len(unread), 1):
-        problem = f'"{heading}" holds {next(iter(unread), "")[:40]!r}, which '
-        if time_format:
-            problem += f"does not fit {option('time_format', time_format)}; correct its codes"
-        else:
-            example = option("time_format", EXAMPLE_TIME_FORMAT)
-            problem += f"is not a time such as 2024-03-11 10:00; spell it out as in {example}"
-        line = next(iter(unread.index), None)
-        raise sheet.error(f"{problem}, or give {option('time', 'HEADING')}", line)
-
-    low, high = np.quantile(known[:: len(known) // 10_000 + 1], [0.05, 0.95])
-    if len(known) >= 20 and high > low:
-        reach = _MAX_SPANS_AWAY * (high - low)
-        times.ns[(times.ns < low - reach) | (times.ns > high + reach)] = NO_TIME
-    if times.note:
-        sheet.note(times.note)
-    return times
-
-
-def _join_times(cells: pd.DataFrame, headings: Sequence[str], time_format: str | None) -> pd.Series:
-    """Joins columns with spaces. With no format, three or more are a year, a month, a day, …"""
-    if len(headings) == 1:
-        return cells[headings[0]]
-    first, *others = (cells[each].astype(str).str.strip() for each in headings)
-    if time_format or len(others) == 1:
-        return reduce(lambda a, b: a + " " + b, others, first)
-    if len(others) == 3:  # an hour with no minute
-        others.append(pd.Series("00", cells.index))
-    for mark, part in zip("-- ::", others, strict=False):
-        first = first + mark + (part.str.zfill(2) if mark == ":" else part)
-    return first

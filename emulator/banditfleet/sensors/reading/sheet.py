@@ -14,39 +14,41 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
-from charset_normalizer import CharsetMatch, from_bytes
 
-from banditfleet.sensors.reading.cells import (
-    NO_VALUE,
-    DecimalMark,
-    decimal_mark,
-    is_number,
-    is_time,
+from banditfleet.sensors.reading.cells import NO_VALUE, DecimalMark, decimal_mark, is_number
+from banditfleet.sensors.reading.layout import (
+    INFLUX_ANNOTATIONS,
+    LAYOUT_LINES,
+    cells_of,
+    find_layout,
+    headings_of,
+    whole_header,
 )
 from banditfleet_core.arrays import Flags, Ints
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import unreadable
 from banditfleet_core.names import listing
 
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
+
 MAX_BYTES = 2_000_000_000
 MAX_COLUMNS = 20_000
-MAX_TITLE_LINES = 50
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ENCODINGS += ["cp1252", "cp1251", "cp932", "latin_1"]  # Latin-1 accepts any bytes
 _BINARY_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"SQLite format", b"PAR1")
-_SEPARATORS = "\t;|,"  # the comma comes last, since it may be a decimal mark
-_INFLUX_ANNOTATIONS = ("#group", "#datatype", "#default")
-_TIME_HEADING = re.compile("time|date|zeit|datum|fecha|created|changed|epoch", re.I)
-_LAYOUT_LINES = MAX_TITLE_LINES + 30  # the layout is found from this many lines,
-_LAYOUT_CELLS = 16  # and from this many cells of each
 _MAX_SHARE_TOO_LONG = 0.05  # of all rows; beyond it the file is malformed, not just damaged
 _SAMPLE_CELLS = 6_000
-_LINES_AT_ONCE = 20_000
+_BYTES_AT_ONCE = 1 << 18  # what the processor's cache holds
+
+
+class NoLogError(InputError):
+    """The file holds no readings through time. In a folder, it is passed over."""
 
 
 class Sheet(ABC):
@@ -61,6 +63,9 @@ class Sheet(ABC):
     def __init__(self) -> None:
         self._skipped = defaultdict[tuple[str, str], list[Ints]](list)
         self._remarks: list[str] = []
+        self.captions: dict[str, str] = {}  # by heading: the cells below it, such as a unit
+        self.title = ""  # the lines above the header
+        self.roles: dict[str, str] = {}  # headings by role, where the file's format settles them
 
     @abstractmethod
     def read(self, texts: Sequence[str], numbers: Sequence[str] = ()) -> pd.DataFrame:
@@ -89,9 +94,15 @@ class Sheet(ABC):
             sentences.append(f"Skipped {what}, at {where}.")
         return sentences + self._remarks
 
+    def place(self, line: int) -> str:
+        return f"{self._row_word} {line}"
+
     def error(self, problem: str, line: int | None = None) -> InputError:
-        place = f"{self.name}, {self._row_word} {line}" if line else self.name
+        place = f"{self.name}, {self.place(line)}" if line else self.name
         return InputError(f"{place}: {problem}")
+
+    def no_log(self, problem: str) -> NoLogError:
+        return NoLogError(f"{self.name}: {problem}")
 
     def quoted(self, headings: Iterable[str] | None = None) -> str:
         """These headings, or else all, as a list for a message."""
@@ -99,13 +110,14 @@ class Sheet(ABC):
 
 
 class FrameSheet(Sheet):
-    """A user's data frame. An index that holds more than row numbers becomes a column."""
+    """A data frame. An index that holds more than row numbers becomes a column."""
 
     _row_word = "row"
 
-    def __init__(self, frame: pd.DataFrame) -> None:
+    def __init__(self, name: str, frame: pd.DataFrame, lines: Sequence[int] | None = None) -> None:
+        """`lines` has each row's line, if the frame was made from a text file."""
         super().__init__()
-        self.name = "the data frame"
+        self.name = name
         if not isinstance(frame.index, pd.RangeIndex) or frame.index.name:
             unnamed_times = isinstance(frame.index, pd.DatetimeIndex) and not frame.index.name
             frame = frame.reset_index(
@@ -116,41 +128,59 @@ class FrameSheet(Sheet):
         self.headings = _distinct(list(names))
         self._frame = frame.set_axis(self.headings, axis=1).reset_index(drop=True)
         if frame.empty:
-            raise self.error("it has no rows")
+            raise self.no_log("it has no rows")
+        if lines is not None:
+            self._frame.index, self._row_word = np.asarray(lines), "line"
         self.sample = _as_text(self._frame.iloc[_sample_rows(len(frame), len(self.headings))])
 
     def read(self, texts: Sequence[str], numbers: Sequence[str] = ()) -> pd.DataFrame:
-        return self._frame[[*texts, *numbers]]
+        frame = self._frame[[*texts, *numbers]]
+        # A list or a dict in a cell cannot be hashed, as the readers of cells need.
+        for heading in frame.columns[frame.dtypes == np.object_]:
+            if pd.api.types.infer_dtype(frame[heading]).startswith(("mixed", "unknown")):
+                frame = frame.assign(**{heading: frame[heading].map(str, na_action="ignore")})
+        return frame
 
 
 class FileSheet(Sheet):
     """A CSV file. Lines count from 1 in all that it gives out, and from 0 within."""
 
-    def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
-        """If one of the first lines has all the `expected` headings, that line is the header."""
+    def __init__(
+        self, name: str, text: bytes, expected: Collection[str] = (), *, tall_header: bool = False
+    ) -> None:
+        """`text` comes from `as_utf8`.
+
+        If one of the first lines has all the `expected` headings, that line is the header.
+        With `tall_header`, the rows next to the header may add to the headings.
+        """
         super().__init__()
-        self.name = str(path)
-        self._data = _read_as_utf8(path)
+        self.name, self._data = name, text
         self._starts = _line_starts(self._data)
         count = len(self._starts) - 1
-        layout = _find_layout([self._line(n) for n in range(min(count, _LAYOUT_LINES))], expected)
-        if layout is None:
-            raise self.error("no table of numbers; it needs a header, and a row for each reading")
+        first_lines = [self._line(n) for n in range(min(count, LAYOUT_LINES))]
+        if (layout := find_layout(first_lines, expected)) is None:
+            raise self.no_log("no table of numbers; it needs a header, and a row for each reading")
         if len(layout.headings) > MAX_COLUMNS:
             raise self.error(f"more than {MAX_COLUMNS:,} columns; keep fewer")
         self.separator = layout.separator
         self.header = layout.headings  # as the file has them, so some may be empty or equal
-        self._widths = np.concatenate([np.diff(at) + 1 for _, at in self._find(self.separator)])
+        self.title = "".join(first_lines[: layout.header_line or 0])
+        self._own_headings = _distinct(self.header)
+        if tall_header:
+            headings, captions = whole_header(first_lines, layout)
+            self._own_headings = _distinct(headings)
+            self.captions = dict(zip(self._own_headings, captions, strict=True))
+        self._widths = self._count(self.separator) + 1
         self.header_width = int(self._widths[layout.header_line or 0])
         self._is_row: Flags = np.arange(count) >= layout.first_row
         self._continues: Flags = np.zeros(count, bool)  # a quoted cell of the line before goes on
         self._lines_under = self._find_headers(layout.key_heading)
         self._skip_malformed_rows()
-        every_heading = (heading for header in self._lines_under for heading in _distinct(header))
+        every_heading = (each for header in self._lines_under for each in self._headings(header))
         self.headings = list(dict.fromkeys(every_heading))
         rows = np.flatnonzero(self._is_row)
         if not len(rows):
-            raise self.error("no rows below the header; add one for each reading")
+            raise self.no_log("no rows below the header; add one for each reading")
         self.row_widths = pd.Series(self._widths[rows], rows + 1)  # the number of cells, by line
         sampled = np.zeros(count, bool)
         sampled[rows[_sample_rows(len(rows), len(self.headings))]] = True
@@ -169,7 +199,7 @@ class FileSheet(Sheet):
         """
         short = np.zeros_like(self._is_row)
         for header, lines in self._lines_under.items():
-            places = (at for at, each in enumerate(_distinct(header), 1) if each in headings)
+            places = (at for at, each in enumerate(self._headings(header), 1) if each in headings)
             short |= lines & self._is_row & (self._widths < max(places, default=0))
         if short.sum() <= max(max_share * self._is_row.sum(), 1):
             self._is_row &= ~short
@@ -180,21 +210,32 @@ class FileSheet(Sheet):
     def _line(self, number: int) -> str:
         return self._data[self._starts[number] : self._starts[number + 1]].decode()
 
-    def _find(self, character: str) -> Iterator[tuple[Ints, Ints]]:
-        """Finds a character, in one block of lines at a time to save memory.
+    def _headings(self, header: Sequence[str]) -> list[str]:
+        return self._own_headings if list(header) == self.header else _distinct(header)
 
-        Yields its offsets in the data, and for each line the index at which its offsets begin.
-        """
+    def _blocks(self) -> Iterator[Ints]:
+        """The starts of a few lines at a time, and the end of the last, to save memory."""
+        count = len(self._starts) - 1
+        at_once = _BYTES_AT_ONCE * count // len(self._data) + 1
+        return (self._starts[first : first + at_once + 1] for first in range(0, count, at_once))
+
+    def _count(self, character: str) -> Ints:
+        """How often each line has the character."""
         data = np.frombuffer(self._data, np.uint8)
-        for first in range(0, len(self._starts) - 1, _LINES_AT_ONCE):
-            starts = self._starts[first : first + _LINES_AT_ONCE + 1]
-            offsets = np.flatnonzero(data[starts[0] : starts[-1]] == ord(character)) + starts[0]
-            yield offsets, np.searchsorted(offsets, starts)
+        counts = [
+            np.add.reduceat(data[at[0] : at[-1]] == ord(character), at[:-1] - at[0], dtype=np.int32)
+            for at in self._blocks()
+        ]
+        return np.concatenate(counts, dtype=np.int64)
 
     def _has_irregular_quotes(self) -> Flags:
         """The lines with a quotation mark that opens within a cell, or that is not closed."""
+        if b'"' not in self._data:
+            return np.zeros_like(self._is_row)
         data, found = np.frombuffer(self._data, np.uint8), []
-        for offsets, firsts in self._find('"'):
+        for starts in self._blocks():
+            offsets = np.flatnonzero(data[starts[0] : starts[-1]] == ord('"')) + starts[0]
+            firsts = np.searchsorted(offsets, starts)
             counts = np.diff(firsts)
             lines = np.repeat(np.arange(len(counts)), counts)
             opens = (np.arange(len(offsets)) - firsts[lines]) % 2 == 0
@@ -213,15 +254,20 @@ class FileSheet(Sheet):
         header, first = tuple(self.header), int(self._is_row.argmax())
         headers = {first: header}
         key = re.compile(re.escape(key_heading.encode()) + rb'"? *[\n%b]' % self.separator.encode())
-        for match in key.finditer(self._data, self._starts[first]) if key_heading else ():
+        # A single byte is found much faster, and rows of numbers lack most letters.
+        start = int(self._starts[first])
+        may_recur = key_heading and all(
+            self._data.find(n, start) >= 0 for n in key_heading.encode()
+        )
+        for match in key.finditer(self._data, start) if may_recur else ():
             line = int(np.searchsorted(self._starts, match.start(), "right")) - 1
-            headings = tuple(_headings_of(_cells_of(self._line(line), self.separator)))
+            headings = tuple(headings_of(cells_of(self._line(line), self.separator)))
             alike = 3 * len({*headings} & {*header}) > 2 * len({*header})
             has_new_numbers = any(map(is_number, {*headings} - {*header}))
             if alike and key_heading in headings and not has_new_numbers:
                 headers[line] = headings
                 self._is_row[line] = False
-                while self._line(line := line - 1).startswith(_INFLUX_ANNOTATIONS):
+                while self._line(line := line - 1).startswith(INFLUX_ANNOTATIONS):
                     self._is_row[line] = False
         under = {each: np.zeros_like(self._is_row) for each in {*headers.values()} | {header}}
         for (start, each), end in zip(headers.items(), [*headers, None][1:], strict=True):
@@ -270,7 +316,7 @@ class FileSheet(Sheet):
 
     def _parse(self, rows: Flags, texts: Sequence[str], numbers: Sequence[str]) -> pd.DataFrame:
         frames = [
-            self._parse_under(_distinct(header), rows & lines, texts, numbers)
+            self._parse_under(self._headings(header), rows & lines, texts, numbers)
             for header, lines in self._lines_under.items()
         ]
         frame = frames[0] if len(frames) == 1 else pd.concat(frames).sort_index()
@@ -287,11 +333,11 @@ class FileSheet(Sheet):
         edges = self._starts[np.flatnonzero(np.diff(lines, prepend=False, append=False))]
         data = memoryview(self._data)
         header = self.separator.join(["_"] * len(headings)).encode() + b"\n"
-        text = b"".join([header, *(data[start:end] for start, end in edges.reshape(-1, 2))])
+        text = _Joined([memoryview(header), *(data[a:b] for a, b in edges.reshape(-1, 2))])
         try:
             with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
                 frame = pd.read_csv(
-                    io.BytesIO(text),
+                    io.BufferedReader(text),
                     sep=self.separator,
                     header=0,
                     names=headings,
@@ -310,13 +356,37 @@ class FileSheet(Sheet):
         return frame
 
 
+class _Joined(io.RawIOBase):
+    """Pieces of a file, read one after another with no copy of the whole."""
+
+    def __init__(self, pieces: list[memoryview]) -> None:
+        self._pieces = pieces[::-1]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._pieces:
+            return 0
+        piece = self._pieces.pop()
+        count = min(len(piece), len(buffer))
+        buffer[:count] = piece[:count]
+        if count < len(piece):
+            self._pieces.append(piece[count:])
+        return count
+
+
+def printable(text: str) -> str:
+    cleaned = "".join(each if each.isprintable() else " " for each in text).strip()
+    return unicodedata.normalize("NFC", cleaned)
+
+
 def _distinct(headings: Sequence[str]) -> list[str]:
     """Printable headings, with "column 3" for an empty one and "mean (2)" for a repeated one."""
     seen = Counter[str]()
     names = []
     for place, heading in enumerate(headings, 1):
-        printable = "".join(each if each.isprintable() else " " for each in heading).strip()
-        name = first = unicodedata.normalize("NFC", printable) or f"column {place}"
+        name = first = printable(heading) or f"column {place}"
         while seen[name]:
             seen[first] += 1
             name = f"{first} ({seen[first]})"
@@ -337,27 +407,47 @@ def _sample_rows(rows: int, columns: int) -> Ints:
 
 
 def _as_text(frame: pd.DataFrame) -> dict[str, list[str]]:
-    cells = frame.astype(object).where(frame.notna(), "")
-    return {heading: [str(cell).strip() for cell in cells[heading].tolist()] for heading in frame}
+    cells = frame.astype(object).to_numpy()
+    columns = np.where(pd.isna(cells), "", cells).T.tolist()
+    texts = ([str(cell).strip() for cell in column] for column in columns)
+    return dict(zip(frame.columns, texts, strict=True))
 
 
 # From bytes to lines
 
 
-def _read_as_utf8(path: Path) -> bytes:
-    """The file's text, with every line ended by a line feed."""
+def read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            too_large = path.stat().st_size > MAX_BYTES
-            data = b"" if too_large else file.read(None if path.is_file() else MAX_BYTES)
+            check_size(str(path), path.stat().st_size)
+            return file.read() if path.is_file() else read_stream(str(path), file)
     except OSError as error:
         raise unreadable(path, error) from None
-    if too_large:
-        raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes; use a part of it")
+
+
+def read_stream(name: str, stream: IO[bytes] | io.BufferedIOBase) -> bytes:
+    """Reads a pipe or a packed file, whose size is not known beforehand."""
+    whole = io.BytesIO()
+    while block := stream.read(_BYTES_AT_ONCE):
+        check_size(name, whole.tell() + len(block))
+        whole.write(block)
+    return whole.getvalue()
+
+
+def check_size(name: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{name}: larger than {MAX_BYTES:,} bytes; use a part of it")
+
+
+def as_utf8(name: str, data: bytes) -> bytes:
+    """A file's text, with every line ended by a line feed."""
     if data.startswith(_BINARY_SIGNATURES):
-        raise InputError(f"{path}: a workbook, an archive or a database; save it as CSV")
-    guesses = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    data = str(min(guesses, key=_encoding_rank)).encode()
+        raise NoLogError(f"{name}: a workbook, an archive or a database; save it as CSV")
+    if not _is_plain_utf8(data):
+        from charset_normalizer import from_bytes  # slow to load, and seldom needed
+
+        guesses = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+        data = str(min(guesses, key=_encoding_rank)).encode()
     data = data.removeprefix("\ufeff".encode())
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -368,7 +458,17 @@ def _read_as_utf8(path: Path) -> bytes:
     return data if data.endswith(b"\n") else data + b"\n"
 
 
-def _encoding_rank(guess: CharsetMatch) -> tuple[bool, float, int]:
+def _is_plain_utf8(data: bytes) -> bool:
+    """Whether it is UTF-8, does not begin as UTF-16 does, and declares no other encoding."""
+    if 0 in data[:2] or re.search(rb"(?i)coding|charset", data[:8192]):
+        return False
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
+
+
+def _encoding_rank(guess: "CharsetMatch") -> tuple[bool, float, int]:
     """The lowest wins: UTF-8, then the least garbled text, then the commonest encoding.
 
     The library's own ranking goes by language, and a log has too few words for that. Only UTF-16
@@ -380,101 +480,9 @@ def _encoding_rank(guess: CharsetMatch) -> tuple[bool, float, int]:
 
 def _line_starts(data: bytes) -> Ints:
     """The offset of each line, and then the length of the data."""
-    array, block = np.frombuffer(data, np.uint8), 1 << 22
+    array, block = np.frombuffer(data, np.uint8), _BYTES_AT_ONCE
     ends = (
         np.flatnonzero(array[at : at + block] == ord("\n")) + at + 1
         for at in range(0, len(data), block)
     )
     return np.concatenate([np.zeros(1, np.int64), *ends])
-
-
-# Finding the separator and the header
-
-
-class _Layout(NamedTuple):
-    separator: str
-    header_line: int | None  # None if the file has no header
-    headings: list[str]
-    first_row: int  # its line, past any rows of units
-    key_heading: str  # the heading to search for, to find further headers
-
-
-def _find_layout(lines: Sequence[str], expected: Collection[str]) -> _Layout | None:
-    """None if the lines hold no number and no time.
-
-    The separator is the one that gives the most numbers and times, unless some line has all the
-    `expected` headings.
-    """
-    split = {each: [_cells_of(line, each) for line in lines] for each in _SEPARATORS}
-    for number in range(min(len(lines), MAX_TITLE_LINES + 1) if expected else 0):
-        for separator in reversed(_SEPARATORS):
-            headings = _headings_of(split[separator][number])
-            by_lower_case = {heading.lower(): heading for heading in headings}
-            if all(heading.lower() in by_lower_case for heading in expected):
-                key = max((by_lower_case[heading.lower()] for heading in expected), key=len)
-                return _Layout(separator, number, headings, number + 1, key)
-    separator = max(split, key=lambda each: _count_data_cells(split[each]))
-    if not _count_data_cells(split[separator]):
-        separator = " "
-        split[" "] = [_cells_of(line.strip().removeprefix("# "), " ") for line in lines]
-    rows = split[separator]
-    return _layout_by_content(rows, separator) if _count_data_cells(rows) else None
-
-
-def _layout_by_content(rows: Sequence[list[str]], separator: str) -> _Layout:
-    """Tells data from the rest by a key column: the one with the most times, or else numbers.
-
-    Of the lines that have no time or number there, the header is the one that fits the data best.
-    """
-    times, numbers = (
-        Counter(at for row in rows for at, cell in enumerate(row[:_LAYOUT_CELLS]) if test(cell))
-        for test in (is_time, is_number)
-    )
-    has_times = 2 * max(times.values(), default=0) >= max(numbers.values(), default=0)
-    counts, is_data = (times, is_time) if has_times else (numbers, is_number)
-    key = counts.most_common(1)[0][0]
-    data = [number for number, row in enumerate(rows) if key < len(row) and is_data(row[key])]
-    width = Counter(len(rows[number]) for number in data).most_common(1)[0][0]
-    filled = max(len(_headings_of(rows[number])) for number in data if len(rows[number]) == width)
-
-    def rank_as_header(number: int) -> tuple[bool, bool, int]:
-        headings = _headings_of(rows[number])
-        count = len({*headings} - {""})
-        # Unquoted decimal commas can make the rows twice as wide as the header.
-        wide_enough = count >= 2 and len(headings) - headings.count("") >= filled // 2
-        plausible = wide_enough and headings[0] not in _INFLUX_ANNOTATIONS
-        names_the_time = key < len(headings) and bool(_TIME_HEADING.search(headings[key]))
-        fits = filled <= len(headings) <= width
-        return plausible, names_the_time and fits, min(count, filled) + fits
-
-    middle = data[len(data) // 2]  # a title may look like data, so the first says too little
-    candidates = [n for n in range(min(middle, MAX_TITLE_LINES + 1)) if n not in data]
-    header = max(candidates, key=rank_as_header, default=None)
-    if header is None or not rank_as_header(header)[0]:
-        first = next(number for number in data if len(rows[number]) == width)
-        return _Layout(separator, None, [""] * width, first, "")
-    headings = _headings_of(rows[header])
-    first = header + 1
-    while first not in data and first < middle and not any(map(is_number, rows[first])):
-        first += 1
-    return _Layout(separator, header, headings, first, headings[key] if key < len(headings) else "")
-
-
-def _cells_of(line: str, separator: str) -> list[str]:
-    reader = csv.reader(
-        [line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True
-    )
-    return [cell.strip() for cell in next(reader)]
-
-
-def _headings_of(cells: Sequence[str]) -> list[str]:
-    """A header's cells, without a comment mark and without empty ones at the end."""
-    headings = [cell.lstrip("\ufeff").strip().removeprefix("# ") for cell in cells]
-    while headings and not headings[-1]:
-        headings.pop()
-    return headings
-
-
-def _count_data_cells(rows: Sequence[list[str]]) -> int:
-    cells = (cell for row in rows if len(row) > 1 for cell in row[:_LAYOUT_CELLS])
-    return sum(is_number(cell) or is_time(cell) for cell in cells)

@@ -111,8 +111,15 @@ SAVED_BY = {
 def test_every_program_gives_the_same_log(read, program):
     log = read(SAVED_BY[program])
     assert_whole(log)
-    unused = {"ThingSpeak": "field4", "HOBO": "Stopped"}.get(program)
-    assert log.notes == ((f"Left out, since they hold no number: {unused}.",) if unused else ())
+    left_out = {
+        "InfluxDB": ["not table."],
+        "ThingSpeak": ["label the rows: entry_id.", "hold no number: field4."],
+        "ThingSpeak, in a zone": ["label the rows: entry_id."],
+        "Campbell": ["label the rows: RECORD."],
+        "HOBO": ["hold no number: Stopped.", "label the rows: #."],
+    }
+    for note, words in zip(log.notes, left_out.get(program, []), strict=True):
+        assert words in note
 
 
 @pytest.mark.parametrize(
@@ -347,11 +354,15 @@ def test_sensors_of_other_things_are_left_out(read):
 
 
 @pytest.mark.parametrize(
-    "others",
-    ["binary_sensor.door,sensor.plug_power", "Average,Min,Max", "a_battery,b_battery,c_battery"],
+    ("others", "cells"),
+    [
+        ("binary_sensor.door,sensor.plug_power", "off,{n}{n}0"),
+        ("Average,Min,Max", "{a},{a},{a}"),
+        ("a_battery,b_battery,c_battery", "3.1,2.9,0"),
+    ],
 )
-def test_what_else_a_log_often_holds_is_left_out(read, others):
-    row = "{t},{a},{b},{c}" + ",{a}" * len(others.split(","))
+def test_what_else_a_log_often_holds_is_left_out(read, others, cells):
+    row = "{t},{a},{b},{c}," + cells
     assert_whole(read(wide(f"time,a,b,c,{others}", row)))
 
 

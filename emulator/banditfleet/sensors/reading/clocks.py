@@ -1,0 +1,307 @@
+"""Reads a sheet's times, and deals with the clock that wrote them: its zone, and its resets.
+
+A trace gets none of the repairs, since they would alter the steps of stored runs.
+"""
+
+import re
+from collections.abc import Iterator
+from datetime import UTC, timedelta, timezone, tzinfo
+from typing import get_args
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+import numpy as np
+import pandas as pd
+
+from banditfleet.sensors.reading.cells import (
+    DAY,
+    NO_TIME,
+    SECOND,
+    DateOrder,
+    DateOrderError,
+    NameColumn,
+    Times,
+    continue_past_restarts,
+    join_times,
+    moment,
+    to_times,
+    written_zone,
+    zone_offset_s,
+)
+from banditfleet.sensors.reading.columns import EXAMPLE_TIME_FORMAT, Roles
+from banditfleet.sensors.reading.sheet import Sheet
+from banditfleet_core.arrays import Flags, Ints
+from banditfleet_core.errors import InputError
+from banditfleet_core.names import listing, nearest
+
+EXAMPLE_ZONE = "America/Chicago"
+
+_OFFSET = re.compile(r"(?:UTC|GMT)?([-+])(0?\d|1[0-4])(?::?([0-5]\d))?")
+_ZONE_IN_HEADING = re.compile(rf"(?<![A-Z])(?:UTC|GMT)(?:{_OFFSET.pattern})?(?![A-Z])")
+# Each of these is used in several parts of the world, but in only one beside its partner.
+_PARTNERS = {"EST": "EDT", "MST": "MDT", "PST": "PDT", "BST": "GMT"}
+
+_MAX_SPANS_AWAY = 20  # a time further than this many of the log's spans from it is far
+_MAX_STRAYS = 10  # more far times than this, close together, are a stretch of the log
+_MAX_STRAYS_IN_A_ROW = 2  # of a clock that was reset
+_ERA = 5 * 365 * DAY  # a clock that jumps back by more than this was reset
+_LATEST_RESET = pd.Timestamp("2001-02-01").value  # clocks start in 1900, 1970, 1980, 2000 or 2001
+
+
+def parse_zone(text: str) -> tzinfo:
+    if match := _OFFSET.fullmatch(text := text.strip()):
+        offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
+        return timezone(-offset if match[1] == "-" else offset)
+    try:
+        return ZoneInfo(text)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        example = nearest(text, sorted(available_timezones())) if len(text) > 4 else None
+        raise InputError(
+            f"--zone {text!r:.80} is no time zone; give a name such as {example or EXAMPLE_ZONE}, "
+            "or an offset such as +08:00"
+        ) from None
+
+
+def read_times(
+    sheet: Sheet, roles: Roles, cells: pd.DataFrame, machines: NameColumn | None
+) -> Times:
+    """The times in the columns of `cells`. A stray one, far from all others, counts as none."""
+    column, heading = join_times(cells, roles.hints.time_format), "+".join(cells.columns)
+    times = _parse(sheet, roles, column, heading)
+    if roles.may_restart and times.elapsed:
+        times = continue_past_restarts(times)
+    if times.note:
+        sheet.note(times.note)
+    if roles.rules.for_trace:
+        times.ns[_are_far(times.ns)] = NO_TIME
+        return times
+    sensors = machines.codes if machines else np.zeros(len(column), np.int64)
+    if times.dated:
+        times = _in_zone(sheet, roles, column, heading, times, sensors)
+        _count_on_past_resets(sheet, times, sensors, cells.index.to_numpy())
+    times.ns[_are_strays(times.ns)] = NO_TIME
+    return times
+
+
+def was_never_set(start: int, latest_start: int) -> bool:
+    """Whether a clock that gave the time `start` was unset, in a log that also has the other."""
+    return start < _LATEST_RESET and start < latest_start - _ERA
+
+
+def _parse(sheet: Sheet, roles: Roles, column: pd.Series, heading: str) -> Times:
+    time_format, option = roles.hints.time_format, roles.hints.option
+    try:
+        times = to_times(column, heading, sheet.decimal_mark, roles.rules)
+    except DateOrderError as error:
+        day, month = (option("time", order) for order in get_args(DateOrder))
+        raise sheet.error(
+            f"the file does not settle whether the day or the month comes first in {error}; "
+            f"give {day} or {month}"
+        ) from None
+    unread = column[times.ns == NO_TIME].dropna().astype(str)
+    unread = unread[unread.str.strip() != ""]
+    if np.count_nonzero(times.ns != NO_TIME) < max(len(unread), 1):
+        problem = f'"{heading}" holds {next(iter(unread), "")[:40]!r}, which '
+        if time_format:
+            problem += f"does not fit {option('time_format', time_format)}; correct its codes"
+        else:
+            example = option("time_format", EXAMPLE_TIME_FORMAT)
+            problem += f"is not a time such as 2024-03-11 10:00; spell it out as in {example}"
+        line = next(iter(unread.index), None)
+        raise sheet.error(f"{problem}, or give {option('time', 'HEADING')}", line)
+    return times._replace(ns=times.ns.copy())  # they may be a view of the user's data frame
+
+
+def _in_order(ns: Ints, sensors: Ints, among: Flags) -> Iterator[Ints]:
+    """For each sensor, its rows among these, from the file's older end to its newer."""
+    rows = np.flatnonzero(among)
+    known = ns[ns != NO_TIME]
+    if np.count_nonzero(known[1:] < known[:-1]) > np.count_nonzero(known[1:] > known[:-1]):
+        rows = rows[::-1]
+    return (rows[at] for at in pd.Series(rows).groupby(sensors[rows]).indices.values())
+
+
+# Zones
+
+
+def _in_zone(
+    sheet: Sheet, roles: Roles, column: pd.Series, heading: str, times: Times, sensors: Ints
+) -> Times:
+    """Puts the times that have no sure offset in the user's zone, or else leaves them local."""
+    ns, zone, known = times.ns, roles.hints.zone, times.ns != NO_TIME
+    codes, labels = _zone_labels(column, times, has_format=bool(roles.hints.time_format))
+    present = {labels[code] for code in np.flatnonzero(np.bincount(codes[known]))}
+    unsure = {
+        label
+        for label in present
+        if zone_offset_s(label) is None or _PARTNERS.get(label, label) not in present
+    }
+    if not unsure:
+        return times._replace(zone=zone or times.zone)
+    local = known & np.array([label in unsure for label in labels])[codes]
+    assumed_s = np.array([zone_offset_s(label) or 0 for label in labels])
+    ns[local] += assumed_s[codes[local]] * SECOND
+
+    own_zone, abbreviations = zone, sorted(unsure - {""})
+    if present == {""} and (match := _ZONE_IN_HEADING.search(heading)):
+        own_zone = parse_zone(match[0]) if match[1] else UTC
+    elif not zone and abbreviations and len(present - {""}) > 1:
+        example = _zone_that_writes(ns[local], [labels[code] for code in codes[local]])
+        raise sheet.error(
+            f"the times change between {listing(sorted(present - {''}))}, which does not tell "
+            f"their offsets; name the zone, as in {roles.hints.option('zone', example)}"
+        )
+    elif not zone and abbreviations:
+        sheet.note(
+            f"{abbreviations[0]} does not tell the times' offset, so they are taken as they stand. "
+            "--zone names their zone."
+        )
+        return times._replace(zone=None, abbreviation=abbreviations[0])
+    elif not zone and len(present) > 1:
+        sheet.note("Some times have no zone, and are taken to be in that of the others.")
+        own_zone = times.zone or UTC
+    if own_zone:
+        _to_utc(ns, local, own_zone, sensors, NameColumn(codes, labels))
+        if (ns[local] == NO_TIME).any():
+            sheet.note(
+                f"Some times do not exist in {own_zone}, where summer time skips them. "
+                "If the logger's clock has no summer time, give --zone its offset."
+            )
+    return times._replace(zone=zone or own_zone)
+
+
+def _zone_labels(column: pd.Series, times: Times, *, has_format: bool) -> NameColumn:
+    """The zone that each cell names. Most files have one throughout, as a sample shows."""
+    known = np.flatnonzero(times.ns != NO_TIME)
+    sample = column.iloc[[*known[:: len(known) // 200 + 1], known[-1]]]
+    labels = {written_zone(str(cell).strip()) for cell in sample}
+    if has_format or labels == {""} or all(re.search(r"^Z$|^UTC$|\d", each) for each in labels):
+        return NameColumn(np.zeros(len(column), np.int64), ["UTC" if times.zone else ""])
+    codes, cells = pd.factorize(column, use_na_sentinel=False)
+    places, names = pd.factorize(pd.Series([written_zone(str(cell).strip()) for cell in cells]))
+    return NameColumn(places[codes], list(names))
+
+
+def _to_utc(ns: Ints, local: Flags, zone: tzinfo, sensors: Ints, labels: NameColumn) -> None:
+    """Converts the local times in place.
+
+    A time in the hour that repeats in autumn belongs to the pass that its abbreviation names, or
+    else to the second once the sensor's clock has gone back.
+    """
+    local &= np.abs(ns.astype(float)) < 9e18  # pandas cannot shift a time at the end of its range
+    index = pd.DatetimeIndex(np.where(local, ns, NO_TIME).view("datetime64[ns]"))
+    either = [
+        index.tz_localize(zone, ambiguous=np.full(len(ns), summer), nonexistent="NaT").asi8
+        for summer in (True, False)
+    ]
+    first, second = np.minimum(*either), np.maximum(*either)
+    is_second = np.zeros(len(ns), bool)
+    for rows in _in_order(ns, sensors, first != second):
+        for night in np.split(rows, np.flatnonzero(np.abs(np.diff(ns[rows])) > DAY) + 1):
+            steps = np.diff(ns[night])
+            is_second[night[1:]] = (steps == 0) | np.logical_or.accumulate(steps < 0)
+        for row in rows:
+            names = [moment(each[row], zone).tzname() for each in (first, second)]
+            if (label := labels.names[labels.codes[row]]) in names:
+                is_second[row] = label == names[1]
+    ns[local] = np.where(is_second, second, first)[local]
+
+
+def _zone_that_writes(local_ns: Ints, labels: list[str]) -> str:
+    """A zone that has these abbreviations at these local times, to offer as an example."""
+    some = [*zip(local_ns, labels, strict=True)][:: len(labels) // 20 + 1]
+
+    def misses(name: str) -> tuple[int, bool]:
+        zone = ZoneInfo(name)
+        written = (moment(ns, None).replace(tzinfo=zone).tzname() != label for ns, label in some)
+        return sum(written), name.startswith("Antarctica")
+
+    best = min(sorted(available_timezones()), key=misses, default=EXAMPLE_ZONE)
+    return best if misses(best)[0] < len(some) / 2 else EXAMPLE_ZONE
+
+
+# Times far from the others
+
+
+def _are_far(ns: Ints) -> Flags:
+    known = ns[ns != NO_TIME]
+    if len(known) >= 20:
+        low, high = np.quantile(known[:: len(known) // 10_000 + 1], [0.05, 0.95])
+        if reach := _MAX_SPANS_AWAY * (high - low):
+            return np.asarray((ns != NO_TIME) & ((ns < low - reach) | (ns > high + reach)))
+    return np.zeros(len(ns), bool)
+
+
+def _are_strays(ns: Ints) -> Flags:
+    """The far times, except those that make a stretch of their own."""
+    if (far := _are_far(ns)).any():
+        near = ns[~far & (ns != NO_TIME)]
+        distinct = np.unique(ns[far])
+        apart = np.diff(distinct.astype(float)) > max(np.ptp(near.astype(float)), 2 * DAY)
+        for stretch in np.split(distinct, np.flatnonzero(apart) + 1):
+            if len(stretch) > _MAX_STRAYS:
+                far &= (ns < stretch[0]) | (ns > stretch[-1])
+    return far
+
+
+def _count_on_past_resets(sheet: Sheet, times: Times, sensors: Ints, lines: Ints) -> None:
+    """Gives the rows of a clock that was reset new times, which follow the order of the file."""
+    ns = times.ns
+    if not (reset := _were_reset(ns)).any():
+        return
+    first = int(reset.argmax())
+    cause = f"the clock says {moment(ns[first], times.zone):%Y-%m-%d}, as after a reset"
+    moved = 0
+    for rows in _in_order(ns, sensors, ns != NO_TIME):
+        steps = np.diff(ns[rows[~reset[rows]]])
+        if not reset[rows].any():
+            continue
+        if not (steps > 0).any() or np.mean(steps < 0) > 0.05:
+            if reset[rows].sum() > _MAX_STRAYS:
+                problem = f"{cause}, and the rows around it do not tell the true time"
+                line = lines[rows[reset[rows]].min()]
+                raise sheet.error(f"{problem}; correct those times, or remove their rows", line)
+            ns[rows[reset[rows]]] = NO_TIME
+            continue
+        usual = int(np.median(steps[steps > 0]))
+        edges = np.flatnonzero(np.diff(reset[rows], prepend=False, append=False))
+        for start, end in edges.reshape(-1, 2):
+            block = rows[start:end]
+            if len(block) <= _MAX_STRAYS_IN_A_ROW:
+                ns[block] = NO_TIME
+                continue
+            before = int(ns[rows[start - 1]]) if start else None
+            after = int(ns[rows[end]]) if end < len(rows) else None
+            ns[block] = _between(before, after, ns[block], usual)
+            moved += len(block)
+    if moved:
+        sheet.note(
+            f"In {moved:,} rows, first at {sheet.place(lines[first])}, {cause}. "
+            "Their times are counted on from the rows around them, so they are estimates."
+        )
+
+
+def _were_reset(ns: Ints) -> Flags:
+    """The times that lie years before the log's, where clocks start or after later rows."""
+    known = ns != NO_TIME
+    if not known.any() or int(ns.max()) - int(ns[known].min()) < _ERA:
+        return np.zeros(len(ns), bool)
+    distinct = np.unique(ns[known])
+    eras = np.split(distinct, np.flatnonzero(np.diff(distinct.astype(float)) > _ERA) + 1)
+    true = max(eras, key=lambda era: (era[0] > _LATEST_RESET and len(era) > _MAX_STRAYS, len(era)))
+    (rows,) = _in_order(ns, np.zeros(len(ns), np.int64), known)
+    after_true = np.zeros(len(ns), bool)
+    after_true[rows] = np.logical_or.accumulate((ns[rows] >= true[0]) & (ns[rows] <= true[-1]))
+    return np.asarray(known & (ns < true[0]) & (after_true | (ns < _LATEST_RESET + _ERA)))
+
+
+def _between(before: int | None, after: int | None, wrong: Ints, usual: int) -> Ints:
+    """Times for a block of rows, at the pace of its wrong ones, and between its neighbours."""
+    steps = np.diff(wrong)
+    elapsed = np.cumsum(np.r_[0, np.where((steps > 0) & (steps < _ERA), steps, usual)])
+    if after is None:
+        return np.asarray((before or 0) + usual + elapsed)
+    # A clock runs on until it is set, while nobody knows how long the power was off before.
+    times = after - usual - elapsed[-1] + elapsed
+    if before is None or times[0] > before:
+        return np.asarray(times)
+    return before + (after - before) // (len(wrong) + 1) * np.arange(1, len(wrong) + 1)

@@ -1,0 +1,190 @@
+"""Makes sheets of logs with a message on each line: JSON Lines, and mosquitto_sub's output."""
+
+import io
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice, pairwise
+
+import pandas as pd
+
+from banditfleet.sensors.reading.cells import is_number, is_time, is_unix_time
+from banditfleet.sensors.reading.columns import option
+from banditfleet.sensors.reading.quantities import MIN_SENSORS, is_incidental, likeliest
+from banditfleet.sensors.reading.sheet import (
+    MAX_COLUMNS,
+    FrameSheet,
+    NoLogError,
+    Sheet,
+    check_size,
+    printable,
+)
+from banditfleet_core.errors import InputError
+from banditfleet_core.names import listing, nearest
+
+MAX_NESTING = 20
+
+_FIRST_LINES = 1_000  # they tell the format; a broker first sends all its retained messages
+_BARE = "value"  # the key of a payload that is just a number
+_DECODER = json.JSONDecoder()
+
+_Rows = list[tuple[int, str, object]]  # the line, the time and the value
+
+
+def sheet_of_messages(name: str, text: bytes, value: str | None) -> Sheet | None:
+    """None if the text has neither form. `value` picks a key of MQTT payloads."""
+    first = [line[:200].decode(errors="ignore") for line in islice(io.BytesIO(text), _FIRST_LINES)]
+    if 2 * sum(bool(re.match(r'\s*\{\s*"', line)) for line in first[:5]) >= len(first[:5]):
+        return _json_lines(name, text)
+    if re.match(rb'\s*(\[\s*)?\{\s*"', text):
+        return _json_lines(name, text)
+    for separator in ";\t|,":
+        if _are_mqtt(first, separator):
+            return _mqtt(name, text.decode(), separator, value)
+    return None
+
+
+def _flat(text: str) -> dict[str, object]:
+    """A JSON object's values by their dotted keys. Raises ValueError if it is damaged."""
+    try:
+        found = _DECODER.raw_decode(text)[0]
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    if not isinstance(found, dict):
+        raise ValueError("no object")
+    flat = dict(_leaves(found, "", MAX_NESTING))
+    if "\\u" in text:
+        json.dumps(flat, ensure_ascii=False).encode()  # half a surrogate pair is no text
+    return flat
+
+
+def _leaves(
+    tree: dict[str, object] | list[object], prefix: str, depth: int
+) -> Iterator[tuple[str, object]]:
+    if not depth:
+        raise ValueError("nested too deeply")
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if isinstance(value, dict | list):
+            yield from _leaves(value, f"{prefix}{key}.", depth - 1)
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _json_lines(name: str, text: bytes) -> Sheet:
+    records, lines, damaged = [], [], []
+    for number, line in enumerate(io.BytesIO(text), 1):
+        try:
+            if line := line.strip():
+                records.append(_flat(line.decode()))
+                lines.append(number)
+        except ValueError:
+            damaged.append(number)
+    if len(damaged) > len(records):
+        raise NoLogError(
+            f"{name}, line {damaged[0]}: no whole JSON object of up to {MAX_NESTING} levels; "
+            "write one on each line, as jq -c '.[]' does with an array"
+        )
+    keys = dict.fromkeys(chain.from_iterable(records))
+    if len(keys) > MAX_COLUMNS:
+        raise NoLogError(f"{name}: more than {MAX_COLUMNS:,} keys; keep fewer")
+    check_size(f"{name}, as a table", 8 * len(keys) * len(records))
+    # As objects, since pandas would turn the id 17 into 17.0 if one line lacks it.
+    frame = pd.DataFrame(records, columns=list(keys), dtype=object)
+    sheet = FrameSheet(name, frame, lines)
+    sheet.note_skipped(damaged, "row", "with damaged JSON")
+    return sheet
+
+
+def _are_mqtt(lines: list[str], separator: str) -> bool:
+    """Whether they are a time, a topic and a payload, and no ordinary table of three columns."""
+    messages = [
+        parts
+        for line in lines
+        if ("{" in line or separator == ";") and len(parts := line.split(separator, 2)) == 3
+        if re.search(r"[^\W\d]", parts[1]) and (is_unix_time(parts[0]) or is_time(parts[0]))
+    ]
+    if any(payload.startswith("{") for _, _, payload in messages):
+        return True
+    has_header = not messages or not lines[0][:1].isdigit()
+    is_wider = 2 * sum(separator in payload for _, _, payload in messages) > len(messages)
+    return not has_header and not is_wider and any("/" in topic for _, topic, _ in messages)
+
+
+def _mqtt(name: str, text: str, separator: str, wanted: str | None) -> Sheet:
+    """A long table of one key's values, in which the topic names the sensor."""
+    mark = re.escape(separator)
+    heads = re.finditer(rf"^(\d[-+:./\dTZ ]{{7,40}}){mark}([^{mark}\n]+){mark}|\Z", text, re.M)
+    streams = defaultdict[tuple[str, str], _Rows](list)  # by topic and key
+    damaged, line, last_start = [], 1, 0
+    for head, following in pairwise(heads):
+        line += text.count("\n", last_start, head.start())
+        last_start = head.start()
+        payload = text[head.end() : following.start()].strip()  # it may take several lines
+        try:
+            is_json = payload.startswith("{")
+            values = _flat(payload) if is_json else {_BARE: payload.partition("\n")[0]}
+        except ValueError:
+            damaged.append(line)
+            continue
+        for key, value in values.items():
+            if not isinstance(value, str) or is_number(value):
+                streams[head[2], key].append((line, head[1], value))
+    if not streams:
+        raise NoLogError(f"{name}: no payload holds a number; subscribe to the sensors' topics")
+
+    key = wanted or _shared_key(name, streams)
+    chosen = [each for each in streams if _is_picked(*each, key)]
+    if not chosen:
+        keys = _keys(streams)
+        raise NoLogError(
+            f'{name}: no payload has a number under "{key:.100}", only under {listing(keys)}; '
+            f"give {option('value', nearest(key, keys) or likeliest(keys))}"
+        )
+    keys_of = Counter(topic for topic, _ in chosen)
+    rows = [
+        (line, time, f"{topic} {own}" if keys_of[topic] > 1 else topic, value)
+        for topic, own in chosen
+        for line, time, value in streams[topic, own]
+    ]
+    rows.sort(key=lambda row: row[0])
+    frame = pd.DataFrame([row[1:] for row in rows], columns=["time", "topic", key], dtype=object)
+    sheet = FrameSheet(name, frame, [row[0] for row in rows])
+    sheet.roles = dict(zip(("time", "machine", "value"), sheet.headings, strict=True))
+    sheet.note_skipped(damaged, "row", "with damaged JSON")
+    regular = {topic for (topic, _), own_rows in streams.items() if len(own_rows) > 2}
+    if others := sorted(map(printable, regular - keys_of.keys())):
+        sheet.note(f'Left out, since they have no "{key}": {listing(others)}.')
+    if not wanted and (
+        unused := {own for topic, own in streams.keys() - chosen if topic in keys_of}
+    ):
+        names = listing(sorted(map(printable, unused)))
+        sheet.note(f'The readings are those under "{key}", not {names}.')
+    return sheet
+
+
+def _is_picked(topic: str, key: str, wanted: str) -> bool:
+    """ "temperature" picks the key DS18B20.Temperature, and bare numbers at attic/temperature."""
+    if key == _BARE and f"/{wanted}/".lower() in f"/{topic}/".lower():
+        return True
+    return f".{key}".lower().endswith(f".{wanted}".lower())
+
+
+def _keys(streams: Mapping[tuple[str, str], _Rows]) -> Counter[str]:
+    """The last part of each key, which devices of different makes share, and how many send it."""
+    regular = [each for each, rows in streams.items() if len(rows) > 2] or streams
+    spellings: dict[str, str] = {}
+    lasts = (printable(re.sub(r"^.*\.(?=\D)", "", key)) for _, key in regular)
+    return Counter(spellings.setdefault(last.lower(), last) for last in lasts)
+
+
+def _shared_key(name: str, streams: Mapping[tuple[str, str], _Rows]) -> str:
+    counts = _keys(streams)
+    keys = [key for key, count in counts.items() if count >= MIN_SENSORS] or list(counts)
+    keys = [key for key in keys if not is_incidental(key)] or keys
+    if len(keys) > 1:
+        raise InputError(
+            f"{name}: any of the keys {listing(keys)} could hold the readings; "
+            f"give {option('value', likeliest(keys))}"
+        )
+    return keys[0]
