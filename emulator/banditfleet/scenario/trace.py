@@ -289,17 +289,19 @@ def _names_cut_alike(rows: "Rows") -> str | None:
 
 
 def _mixed_units(rows: "Rows") -> str | None:
-    """The error for columns in related units, such as W and kW, which a trace does not convert."""
+    """The error for rewards in related units, such as W and kW, which a trace does not convert."""
     from banditfleet.sensors.reading.units import conversion, usual_spelling
 
-    units = dict.fromkeys(rows.values, "")
-    units |= {h: usual_spelling(each.names[0]) for h, each in rows.units.items() if h in units}
-    columns = {unit: heading for heading, unit in units.items()}
+    columns = {"": heading for heading in rows.values if heading not in rows.units}  # by unit
+    for heading in filter(rows.units.__contains__, rows.values):
+        codes, units = rows.units[heading]
+        for code in np.unique(codes[rows.kept & ~np.isnan(rows.values[heading])]):
+            columns.setdefault(usual_spelling(units[code]), heading)
     for one, other in combinations(columns, 2):
         if conversion(one, other) not in (None, (1.0, 0.0)):
             return (
-                f'{rows.sheet.name}: "{columns[one]}" is in {one or "plain numbers"} and '
-                f'"{columns[other]}" in {other or "plain numbers"}; write all in one unit'
+                f'{rows.sheet.name}: "{columns[one]}" has {one or "plain numbers"} and '
+                f'"{columns[other]}" has {other or "plain numbers"}; write all in one unit'
             )
     return None
 

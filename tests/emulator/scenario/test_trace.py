@@ -215,6 +215,31 @@ def test_a_time_format_reads_a_trace_in_order(write):
         fleet(path, in_order=True, columns={"time_format": "%Y"})
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("t,a,b\n0,2.1 kW,900 W\n1,2.2 kW,1.1 kW\n", '"a" has kW and "b" has W; write all in'),
+        ("t,a\n0,1.1 K\n1,1.2 K\n2,950\n", '"a" has K and "a" has plain numbers'),
+        ("t,a,b\n0,20 °C,68 °F\n1,21 °C,70 °F\n", '"a" has °C and "b" has °F'),
+        ("millis,a\n600000000,1\n600060000,2\n", 'times under "millis" would be misread'),
+        ("time,a\n26/05/14 23:00,1\n26/05/15 01:00,2\n", "as in columns = { time_format ="),
+        ("time,a\n2026-11-01 01:50 CDT,1\n2026-11-01 01:00 CST,2\n", "would be misread"),
+    ],
+)
+def test_units_or_times_that_would_be_misread_are_refused_but_their_stored_run_opens(
+    write, text, message
+):
+    keys = {"rounds": 2, "h": 1, "trace": write(text), "in_order": True, "reward_range": [0, 2e3]}
+    with pytest.raises(InputError, match=message):
+        load(keys)
+    assert load(keys, recorded=True).trace.doubt
+
+
+def test_a_real_row_of_totals_is_skipped(traces):
+    read = read_trace(traces.parent / "cases" / "trace-total-row.csv")
+    assert (len(read.rewards), read.arms) == (4, ("11", "15"))
+
+
 def test_headings_that_give_one_name_are_refused_but_their_stored_run_opens(write):
     name = "x" * 100
     path = write(f"time,{name}1,{name}2\n2024-03-11 10:00,0.5,0.25\n")

@@ -166,7 +166,7 @@ def _in_one_unit(read: list[tuple[float, str]], counts: list[int]) -> list[tuple
     base = usual[1:] if usual[:1] in _UNIT_PREFIXES and usual[1:] and units[usual[1:]] else usual
     scales = {prefix + base: scale for prefix, scale in _UNIT_PREFIXES.items() if base}
     scales |= dict.fromkeys([base, ""] if base else ["", "°C", "°F", "%"], 1.0)
-    return [(number * scales.get(unit, math.nan), base) for number, unit in read]
+    return [(number * scales.get(unit, math.nan), unit and (base or unit)) for number, unit in read]
 
 
 # Times

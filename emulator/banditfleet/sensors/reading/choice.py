@@ -8,7 +8,7 @@ import fnmatch
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import TypeVar
 
 import numpy as np
@@ -76,7 +76,7 @@ def choose_sensors(
             only = _only([max(by_unit.values(), key=len)], every)
             raise InputError(
                 f"{place}: the sensors have different units, such as {units}; convert them, or "
-                f"choose those of one unit, as with {only}"
+                f"choose those of one unit with --only, such as {only}"
             )
         notes.append(f"The sensors are compared in spite of their units: {units}.")
     return names
@@ -140,7 +140,7 @@ def _summaries(names: Sequence[str], every: Mapping[str, Readings]) -> list[str]
         ]
         statistics.append(np.std(table, axis=0, ddof=int(len(table) > 1)))
         fits = np.isclose(statistics, own.values, rtol=1e-6, atol=0.51 * digit)
-        if fits.mean(axis=1).max() > 0.8:
+        if np.ptp(own.values) and fits.mean(axis=1).max() > 0.8:
             found.append(name)
     return found
 
@@ -173,7 +173,9 @@ def _other_quantities(
         some = members[:: len(members) // 20 + 1]
         unlike = [name for name in some if pack and not _is_sensor(every[name], peers, kind)]
         is_plain = kind == _OF_A_SENSOR or ({kind, main} & TECHNICAL and kind not in _INCIDENTAL)
-        if is_group and (is_plain or 2 * len(unlike) > len(some)):
+        # Serial numbers can form a family by chance, so its members must also read alike.
+        is_kind = kind == quantity_of(members[0]) or _hold_together(_peers(every, members))
+        if is_group and (is_plain or (is_kind and 2 * len(unlike) > len(some))):
             apart[kind] = members
         elif not is_group:
             apart |= {kind: unlike} if unlike else {}
@@ -285,6 +287,13 @@ def _is_sensor(readings: Readings, peers: Sequence[Readings], kind: str) -> bool
         return bool(low - (high - low) <= values[0] <= high + (high - low))
     is_loud = 4 * values.std() > (high - low) / 10 and len(np.unique(values)) > 8
     return bool(is_loud and _correlation(values[1:], values[:-1]) < 0.5)  # noise
+
+
+def _hold_together(members: Sequence[Readings]) -> bool:
+    """Whether most of them rise and fall with the next."""
+    pairs = [(_sample(one), other) for one, other in pairwise(members)]
+    likeness = [_correlation(a.values, np.interp(a.times, b.times, b.values)) for a, b in pairs]
+    return 2 * sum(each > 0.8 for each in likeness) >= len(likeness)
 
 
 def _follows(readings: Readings, peer: Readings) -> bool:

@@ -129,43 +129,45 @@ def _in_zone(
     """Puts the times that have no sure offset in the user's zone, or else leaves them local."""
     ns, zone, known = times.ns, roles.hints.zone, times.ns != NO_TIME
     codes, labels = _zone_labels(column, times, has_format=bool(roles.hints.time_format))
-    present = {labels[code] for code in np.flatnonzero(np.bincount(codes[known]))}
+    present = {labels[code] for code in np.unique(codes[known])} if labels[1:] else {*labels}
     unsure = {
         label
         for label in present
         if zone_offset_s(label) is None or _PARTNERS.get(label, label) not in present
     }
-    if not unsure:
+    in_heading = _ZONE_IN_HEADING.search(heading) if present == {""} else None
+    if not unsure or (present == {""} and not zone and not in_heading):
         return times._replace(zone=zone or times.zone)
     local = known & np.array([label in unsure for label in labels])[codes]
     assumed_s = np.array([zone_offset_s(label) or 0 for label in labels])
     ns[local] += assumed_s[codes[local]] * SECOND
 
-    own_zone, abbreviations = zone, sorted(unsure - {""})
-    if present == {""} and (match := _ZONE_IN_HEADING.search(heading)):
-        own_zone = parse_zone(match[0]) if match[1] else UTC
-    elif not zone and abbreviations and len(present - {""}) > 1:
-        example = _zone_that_writes(ns[local], [labels[code] for code in codes[local]])
-        raise sheet.error(
-            f"the times change between {listing(sorted(present - {''}))}, which does not tell "
-            f"their offsets; name the zone, as in {roles.hints.option('zone', example)}"
-        )
-    elif not zone and abbreviations:
-        sheet.note(
-            f"{abbreviations[0]} does not tell the times' offset, so they are taken as they stand. "
-            "--zone names their zone."
-        )
-        return times._replace(zone=None, abbreviation=abbreviations[0])
-    elif not zone and len(present) > 1:
+    named = sorted(present - {""})
+    if in_heading:
+        own_zone = parse_zone(in_heading[0]) if in_heading[1] else UTC
+    elif zone:
+        own_zone = zone
+    elif unsure == {""}:
         sheet.note("Some times have no zone, and are taken to be in that of the others.")
         own_zone = times.zone or UTC
-    if own_zone:
-        _to_utc(ns, local, own_zone, sensors, NameColumn(codes, labels))
-        if (ns[local] == NO_TIME).any():
-            sheet.note(
-                f"Some times do not exist in {own_zone}, where summer time skips them. "
-                "If the logger's clock has no summer time, give --zone its offset."
-            )
+    elif len(named) > 1:
+        example = _zone_that_writes(ns[local], [labels[code] for code in codes[local]])
+        raise sheet.error(
+            f"the times change between {listing(named)}, which does not tell their offsets; "
+            f"name the zone, as in {roles.hints.option('zone', example)}"
+        )
+    else:
+        sheet.note(
+            f"{named[0]} does not tell the times' offset, so they are taken as they stand. "
+            "--zone names their zone."
+        )
+        return times._replace(zone=None, abbreviation=named[0])
+    _to_utc(ns, local, own_zone, sensors, NameColumn(codes, labels))
+    if (ns[local] == NO_TIME).any():
+        sheet.note(
+            f"Some times do not exist in {own_zone}, where summer time skips them. "
+            "If the logger's clock has no summer time, give --zone its offset."
+        )
     return times._replace(zone=zone or own_zone)
 
 
@@ -210,13 +212,15 @@ def _zone_that_writes(local_ns: Ints, labels: list[str]) -> str:
     """A zone that has these abbreviations at these local times, to offer as an example."""
     some = [*zip(local_ns, labels, strict=True)][:: len(labels) // 20 + 1]
 
-    def misses(name: str) -> tuple[int, bool]:
+    def fits(name: str) -> bool:
         zone = ZoneInfo(name)
-        written = (moment(ns, None).replace(tzinfo=zone).tzname() != label for ns, label in some)
-        return sum(written), name.startswith("Antarctica")
+        return all(
+            label in ("", *(moment(ns, None).replace(tzinfo=zone, fold=n).tzname() for n in (0, 1)))
+            for ns, label in some
+        )
 
-    best = min(sorted(available_timezones()), key=misses, default=EXAMPLE_ZONE)
-    return best if misses(best)[0] < len(some) / 2 else EXAMPLE_ZONE
+    names = (name for name in sorted(available_timezones()) if not name.startswith("Antarctica"))
+    return next(filter(fits, names), EXAMPLE_ZONE)
 
 
 # Times far from the others

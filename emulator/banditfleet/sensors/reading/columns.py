@@ -150,11 +150,6 @@ class Columns:
         if not (machine := self._sensor()):
             if wanted and not among_files:
                 raise self._no_machine()
-            if wanted and not self._find(wanted):
-                problem = f'no column "{wanted:.100}" among {self._sheet.quoted()}'
-                raise self._sheet.no_log(
-                    f"{problem}; give {self._hints.option('value', 'HEADING')}"
-                )
             sensors = self._values() if wanted else choose_sensors(self._wide_sensors())
             roles = self._roles((), sensors)
             return replace(roles, may_restart=True, side_by_side=self._side_by_side(sensors))
@@ -354,7 +349,10 @@ class Columns:
         others = [each for each in self._numbers() if each != heading][:20]
         if self._for_trace or len(others) < 2 or self._times_repeat():
             return False
-        if self._has_fractions(heading):
+        is_dead = self._mostly(
+            heading, lambda cell: bool(re.fullmatch(r"-\d.*|0([.,]0+)?", cell)), 0.9
+        )
+        if is_dead or self._has_fractions(heading):
             return True
         sample = pd.DataFrame({each: self._sheet.sample[each] for each in [heading, *others]})
         likeness = sample.apply(pd.to_numeric, errors="coerce").corr().iloc[0, 1:]
@@ -476,7 +474,8 @@ class Columns:
         if found := self._find(heading):
             return self._take(found)
         problem = f'no column "{heading:.100}" among {self._sheet.quoted()}'
-        raise self._ask(problem, role, nearest(heading, self._sheet.headings) or "HEADING")
+        fix = self._hints.option(role, nearest(heading, self._sheet.headings) or "HEADING")
+        raise self._sheet.no_log(f"{problem}; give {fix}")
 
     def _joined(self, role: str, given: str) -> list[str]:
         """Takes the columns of a name such as `Date+Time`."""

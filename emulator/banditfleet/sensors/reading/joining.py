@@ -107,8 +107,8 @@ def join(
     for part, owner in zip(parts, owners, strict=True):
         for name, readings in part.readings.items():
             held[owner].setdefault(name, []).append(readings)
-        part.readings = {}  # so that each piece is freed once it is merged
-    by_owner = {owner: _merge_each(own, notes) for owner, own in held.items()}
+        part.readings = {}
+    by_owner = _merge_each(held, notes)
     if len(by_owner) == 1:
         return by_owner.popitem()[1], list(globs)
 
@@ -128,15 +128,21 @@ def join(
     }, list(globs)
 
 
-def _merge_each(pieces: dict[str, list[Readings]], notes: list[str]) -> dict[str, Readings]:
-    found: dict[str, Readings] = {}
+def _merge_each(
+    held: dict[str, dict[str, list[Readings]]], notes: list[str]
+) -> dict[str, dict[str, Readings]]:
+    """Sensors with equal times share one array of them. Each piece is freed once it is merged."""
+    found = defaultdict[str, dict[str, Readings]](dict)
     last = None
-    for name in list(pieces):
-        readings = merged(pieces.pop(name), notes)
-        if last is not None and np.array_equal(readings.times, last):
-            readings = readings._replace(times=last)  # a wide log's sensors share their times
-        found[name], last = readings, readings.times
-    return found
+    for owner, own in held.items():
+        for name in list(own):
+            readings = merged(own.pop(name), notes)
+            if last is not None and (
+                readings.times is last or np.array_equal(readings.times, last)
+            ):
+                readings = readings._replace(times=last)
+            found[owner][name], last = readings, readings.times
+    return dict(found)
 
 
 def _named(

@@ -44,6 +44,7 @@ _ENCODINGS += ["cp1252", "cp1251", "cp932", "latin_1"]  # Latin-1 accepts any by
 _BINARY_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"SQLite format", b"PAR1")
 _MAX_SHARE_TOO_LONG = 0.05  # of all rows; beyond it the file is malformed, not just damaged
 _SAMPLE_CELLS = 6_000
+_MANY_COLUMNS = 50
 _BYTES_AT_ONCE = 1 << 18  # what the processor's cache holds
 
 
@@ -334,6 +335,10 @@ class FileSheet(Sheet):
         data = memoryview(self._data)
         header = self.separator.join(["_"] * len(headings)).encode() + b"\n"
         text = _Joined([memoryview(header), *(data[a:b] for a, b in edges.reshape(-1, 2))])
+        # A sensor may be called "NA", but only a long table has names. pandas is slow to take a
+        # list for each column.
+        is_wide = len(numbers) > _MANY_COLUMNS
+        no_value = [*NO_VALUE] if is_wide else {heading: [*NO_VALUE] for heading in numbers}
         try:
             with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
                 frame = pd.read_csv(
@@ -346,7 +351,7 @@ class FileSheet(Sheet):
                     dtype=dict.fromkeys(texts, object),  # as a category, 01 may become 1
                     decimal="," if self.decimal_mark == "," else ".",
                     keep_default_na=False,
-                    na_values={heading: [*NO_VALUE] for heading in numbers},
+                    na_values=no_value,
                     skipinitialspace=True,
                     skip_blank_lines=False,
                 )
