@@ -292,11 +292,14 @@ def _mixed_units(rows: "Rows") -> str | None:
     """The error for rewards in related units, such as W and kW, which a trace does not convert."""
     from banditfleet.sensors.reading.units import conversion, usual_spelling
 
-    columns = {"": heading for heading in rows.values if heading not in rows.units}  # by unit
-    for heading in filter(rows.units.__contains__, rows.values):
-        codes, units = rows.units[heading]
-        for code in np.unique(codes[rows.kept & ~np.isnan(rows.values[heading])]):
-            columns.setdefault(usual_spelling(units[code]), heading)
+    columns: dict[str, str] = {}  # by unit
+    for heading, values in rows.values.items():
+        units = [""]
+        if column := rows.units.get(heading):
+            units = [
+                column.names[n] for n in np.unique(column.codes[rows.kept & ~np.isnan(values)])
+            ]
+        columns |= dict.fromkeys(map(usual_spelling, units), heading)
     for one, other in combinations(columns, 2):
         if conversion(one, other) not in (None, (1.0, 0.0)):
             return (

@@ -219,7 +219,7 @@ def test_a_time_format_reads_a_trace_in_order(write):
     ("text", "message"),
     [
         ("t,a,b\n0,2.1 kW,900 W\n1,2.2 kW,1.1 kW\n", '"a" has kW and "b" has W; write all in'),
-        ("t,a\n0,1.1 K\n1,1.2 K\n2,950\n", '"a" has K and "a" has plain numbers'),
+        ("t,a\n0,1.1 K\n1,1.2 K\n2,950\n", '"a" has (K|plain numbers) and "a" has'),
         ("t,a,b\n0,20 °C,68 °F\n1,21 °C,70 °F\n", '"a" has °C and "b" has °F'),
         ("millis,a\n600000000,1\n600060000,2\n", 'times under "millis" would be misread'),
         ("time,a\n26/05/14 23:00,1\n26/05/15 01:00,2\n", "as in columns = { time_format ="),

@@ -94,8 +94,10 @@ def to_numbers(
     cells = [*distinct, ""]  # the code of a missing cell is -1
 
     def read(cell: object) -> tuple[float, str]:
-        if not isinstance(cell, str):  # from a data frame, or parsed by pandas already
-            return (cell, "") if isinstance(cell, float) else _number_and_unit(str(cell), ".")
+        if isinstance(cell, float) and math.isfinite(cell):  # parsed by pandas already
+            return cell, ""
+        if not isinstance(cell, str):  # from a data frame
+            return _number_and_unit(str(cell), ".")
         if percent_as_fraction and not math.isnan(fraction := _percent_as_fraction(cell)):
             return fraction, ""
         return _number_and_unit(cell, mark)

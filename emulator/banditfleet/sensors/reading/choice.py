@@ -30,10 +30,12 @@ _STATISTIC = re.compile(
     r"average|avg|mean|median|min(imum)?|max(imum)?|sum|total|st\.?d(ev)?", re.I
 )
 _STATISTIC_SUFFIX = re.compile(r"(.{2,}?)(?:[ _.](?i:std|sd|max|min)|Std|Max|Min)")
+_SERIAL = re.compile(r"[\da-f]{6}|([\da-f]{2}:){2}", re.I)  # its letters mean nothing
 _OF_A_SENSOR = "a statistic of one sensor"  # as T1_Max is of T1
 _INCIDENTAL = {*DEVICE_HEALTH, "position", _OF_A_SENSOR}
 _REST_AT_ZERO = {"rain", "on or off"}
-_ERROR_CODES = [-127, 85, -99, -99.9, -999, -999.9, -9999, 999, 9999, -32768, 32767, 65535]
+_ERROR_CODES = [-127, -99.9, -999, -999.9, -9999, 9999, -32768, 32767, 65535]
+_PLAUSIBLE_CODES = [85, -99, 255, 999, 1023, 4095]  # also a usual charge, signal or pressure
 _SAMPLE = 2_000  # readings
 _PEERS = 5  # a sensor is compared with this many others
 _STRETCHES = 16
@@ -67,8 +69,13 @@ def choose_sensors(
         names = _leave_out(names, books, "count or label the rows", notes)
     if not globs:
         names = _leave_out(names, _summaries(names, every), "sum up the other columns", notes)
-        others = _other_quantities(place, names, every, notes)
+        others = _other_quantities(place, names, every)
         names = _leave_out(names, others, "measure something else", notes)
+        if doubted := _doubted(names, every):
+            notes.append(
+                f"Taken for sensors, though their names suggest something else: {listing(doubted)}."
+                " --only chooses the sensors."
+            )
     by_unit = _grouped({name: every[name].unit for name in names if every[name].unit})
     if len(by_unit) > 1:
         units = listing(f"{members[0]} in {unit}" for unit, members in by_unit.items())
@@ -145,9 +152,20 @@ def _summaries(names: Sequence[str], every: Mapping[str, Readings]) -> list[str]
     return found
 
 
-def _other_quantities(
-    place: str, names: Sequence[str], every: Mapping[str, Readings], notes: list[str]
-) -> list[str]:
+def _doubted(names: Sequence[str], every: Mapping[str, Readings]) -> list[str]:
+    """The sensors that may be broken, or else be what their names suggest."""
+    usual = {"", "temperature", Counter(map(quantity_of, names)).most_common(1)[0][0]}
+    odd = {name for name in names if quantity_of(name) not in usual or suggests_bookkeeping(name)}
+    peers = _peers(every, [name for name in names if name not in odd])
+    return [
+        name
+        for name in names
+        if peers and name in odd
+        if quantity_of(name) in TECHNICAL or not any(_follows(every[name], each) for each in peers)
+    ]
+
+
+def _other_quantities(place: str, names: Sequence[str], every: Mapping[str, Readings]) -> list[str]:
     """The names to leave out. Raises InputError if no one quantity stands out."""
     groups = _grouped(_kinds(names, every))
     # A sensor whose name tells nothing may measure anything, and most often temperature.
@@ -164,7 +182,6 @@ def _other_quantities(
     if len(groups[main]) == 1 and main != "temperature":
         main = ""  # no name stands out, so each is compared with the rest
     apart: dict[str, list[str]] = {}
-    doubted = []
     for kind, members in groups.items():
         if kind == main:
             continue
@@ -173,14 +190,12 @@ def _other_quantities(
         some = members[:: len(members) // 20 + 1]
         unlike = [name for name in some if pack and not _is_sensor(every[name], peers, kind)]
         is_plain = kind == _OF_A_SENSOR or ({kind, main} & TECHNICAL and kind not in _INCIDENTAL)
-        # Serial numbers can form a family by chance, so its members must also read alike.
+        # Names can form a family by chance, so its members must also read alike.
         is_kind = kind == quantity_of(members[0]) or _hold_together(_peers(every, members))
         if is_group and (is_plain or (is_kind and 2 * len(unlike) > len(some))):
             apart[kind] = members
-        elif not is_group:
-            apart |= {kind: unlike} if unlike else {}
-            kept = [name for name in members if name not in unlike]
-            doubted += [n for n in kept if not any(_follows(every[n], peer) for peer in peers)]
+        elif unlike and not is_group:
+            apart[kind] = unlike
 
     others = [name for members in apart.values() for name in members]
     rivals = [apart[kind] for kind in apart if rank(kind)[0]]
@@ -201,11 +216,6 @@ def _other_quantities(
         ]
         only = _only([alike, *rivals], every)
         raise InputError(f"{problem}; choose those of one kind with --only, such as {only}")
-    if doubted and len(names) >= MIN_SENSORS:
-        notes.append(
-            f"Taken for sensors, though their names suggest something else: {listing(doubted)}. "
-            "--only chooses the sensors."
-        )
     return others
 
 
@@ -214,7 +224,7 @@ def _kinds(names: Sequence[str], every: Mapping[str, Readings]) -> dict[str, str
     captions = {name: every[name].unit or every[name].caption for name in names}
     has_usual_caption = max(Counter(captions.values()).values()) >= MIN_SENSORS
     patterns = {name: re.sub(r"\d+", "#", name) for name in names}  # as of Spd40m and Spd60m
-    counts = Counter(patterns.values())
+    counts = Counter(patterns[name] for name in names if not _SERIAL.search(name))
     families = {pattern for pattern, count in counts.items() if count >= MIN_SENSORS}
     of_a_sensor = {
         name
@@ -275,9 +285,9 @@ def _is_sensor(readings: Readings, peers: Sequence[Readings], kind: str) -> bool
     values = readings.without_gaps().values[:_SAMPLE]
     if any(_follows(readings, peer) for peer in peers):
         return True
-    codes = _ERROR_CODES if kind in _REST_AT_ZERO else [0, *_ERROR_CODES]
-    if kind in TECHNICAL:  # 85 is a usual charge or humidity, and 999 a usual pressure
-        codes = [code for code in codes if code not in (85, 999, -99)]
+    codes = [*_ERROR_CODES, *([] if kind in TECHNICAL else _PLAUSIBLE_CODES)]
+    if kind not in _REST_AT_ZERO:
+        codes.append(0)
     if np.isin(_sample(readings).values, codes).mean() > 0.95:
         return True
     if kind in TECHNICAL | _REST_AT_ZERO or not peers or not len(values):
@@ -300,7 +310,7 @@ def _follows(readings: Readings, peer: Readings) -> bool:
     """Whether it moves with the peer throughout, or reads like it for a stretch."""
     times, own, *_ = _sample(readings)
     other = np.interp(times, peer.times, peer.values, left=np.nan, right=np.nan)
-    both = ~np.isnan(other) & ~np.isin(own, _ERROR_CODES)
+    both = ~np.isnan(other) & ~np.isin(own, _ERROR_CODES + _PLAUSIBLE_CODES)
     if both.sum() < 4:
         return False
     # Without their extremes, since one spike would outweigh all else.

@@ -40,6 +40,7 @@ from banditfleet.sensors.reading.quantities import (
     quantity_of,
 )
 from banditfleet.sensors.reading.sheet import Sheet
+from banditfleet.sensors.reading.units import conversion, usual_spelling
 from banditfleet_core.arrays import Flags
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing, nearest
@@ -160,7 +161,7 @@ class Columns:
         else:
             value, wanted = self._named("value") or self._reading(machine), None
         roles = self._roles(machine, [value])
-        if quantity and quantity.lower() == "unit_of_measurement":
+        if quantity and not wanted and self._holds_units(quantity):
             return replace(roles, unit=quantity)
         return replace(roles, quantity=quantity, wanted_quantity=wanted)
 
@@ -422,6 +423,12 @@ class Columns:
         if not self._mostly(heading, str.isdigit, share=0.9) or quantity_of(heading):
             return False
         return is_identifier(heading) or self._determines(machine[-1], heading)
+
+    def _holds_units(self, heading: str) -> bool:
+        """Whether it gives each row's unit, and is no way to tell quantities apart."""
+        units = [*map(usual_spelling, {*self._filled[heading]})]
+        are_related = all(conversion(unit, units[0]) for unit in units)
+        return _key(heading) == "unitofmeasurement" or (_key(heading) == "unit" and are_related)
 
     def _wide_sensors(self) -> list[str]:
         """Every free column of numbers, except those that a known program adds to its exports."""

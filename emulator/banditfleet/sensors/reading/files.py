@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from banditfleet.sensors.reading.messages import sheet_of_messages
+from banditfleet.sensors.reading.messages import sheet_of_json_lines, sheet_of_mqtt
 from banditfleet.sensors.reading.sheet import (
     FileSheet,
     FrameSheet,
@@ -167,8 +167,13 @@ class Files:
                 shape = read_metadata(io.BytesIO(data))
                 self._spend(name, 8 * shape.num_rows * shape.num_columns)
                 return FrameSheet(name, pd.read_parquet(io.BytesIO(data)))
+        # Before the encoding is guessed, since one binary payload would mislead the guess.
+        if messages := sheet_of_mqtt(name, data, self._value):
+            return messages
         text = as_utf8(name, data)
-        if messages := sheet_of_messages(name, text, self._value):
+        if text is not data and (messages := sheet_of_mqtt(name, text, self._value)):
+            return messages
+        if messages := sheet_of_json_lines(name, text):
             return messages
         sheet = FileSheet(name, text, tall_header=True)
         sheet.skip_rows_without(set(sheet.headings), _MAX_SHARE_TOO_SHORT)

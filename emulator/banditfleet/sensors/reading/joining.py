@@ -179,12 +179,7 @@ def _one_column_each(
             names = [name for name in names if not is_incidental(name)] or names
             left_out |= own.keys() - names
             if len(names) > 1:
-                why = "cover the same times" if dated else "have no dates to be joined by"
-                raise InputError(
-                    f"{place}: the files {why}, so each is taken for one sensor's, and any of "
-                    f"{listing(names)} could hold its readings; "
-                    f"give {option('value', likeliest(names))}"
-                )
+                raise _which_column(place, names, dated)
         if not names:
             notes.append(f"Left out {owner}, since --only picks none of its columns.")
         chosen[owner] = {name: own[name] for name in names}
@@ -192,6 +187,19 @@ def _one_column_each(
         notes.append(f"Left out of the files: {listing(sorted(left_out))}. --value picks a column.")
     unmatched = [glob for glob in globs if glob not in of_files + of_columns]
     return chosen, unmatched or ["*"] * bool(globs)
+
+
+def _which_column(place: str, headings: list[str], dated: bool) -> InputError:
+    fix = f"give {option('value', likeliest(headings))}"
+    if not dated:
+        return InputError(
+            f"{place}: the files have no dates to be joined by; judge them one at a time or, if "
+            f"each is one sensor's and they began together, {fix}"
+        )
+    return InputError(
+        f"{place}: the files cover the same times, so each is taken for one sensor's, and any of "
+        f"{listing(headings)} could hold its readings; {fix}"
+    )
 
 
 def _namings(parts: Sequence[Part]) -> Iterator[list[str]]:

@@ -27,21 +27,25 @@ MAX_NESTING = 20
 
 _FIRST_LINES = 1_000  # they tell the format; a broker first sends all its retained messages
 _BARE = "value"  # the key of a payload that is just a number
+_OBJECT = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _DECODER = json.JSONDecoder()
 
 _Rows = list[tuple[int, str, object]]  # the line, the time and the value
 
 
-def sheet_of_messages(name: str, text: bytes, value: str | None) -> Sheet | None:
-    """None if the text has neither form. `value` picks a key of MQTT payloads."""
-    first = [line[:200].decode(errors="ignore") for line in islice(io.BytesIO(text), _FIRST_LINES)]
-    if 2 * sum(bool(re.match(r'\s*\{\s*"', line)) for line in first[:5]) >= len(first[:5]):
-        return _json_lines(name, text)
-    if re.match(rb'\s*(\[\s*)?\{\s*"', text):
-        return _json_lines(name, text)
+def sheet_of_json_lines(name: str, text: bytes) -> Sheet | None:
+    """None if the text is no JSON."""
+    first = list(islice(io.BytesIO(text), 5))  # the very first may be cut
+    objects = sum(bool(_OBJECT.match(line)) for line in first)
+    return _json_lines(name, text) if _OBJECT.match(text) or 2 * objects > len(first) else None
+
+
+def sheet_of_mqtt(name: str, data: bytes, value: str | None) -> Sheet | None:
+    """None if the lines are no messages. `value` picks a key of their payloads."""
+    first = [line[:200].decode(errors="ignore") for line in islice(io.BytesIO(data), _FIRST_LINES)]
     for separator in ";\t|,":
         if _are_mqtt(first, separator):
-            return _mqtt(name, text.decode(), separator, value)
+            return _mqtt(name, data.decode("utf-8-sig", errors="replace"), separator, value)
     return None
 
 

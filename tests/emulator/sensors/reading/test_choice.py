@@ -97,9 +97,10 @@ def test_a_column_that_reads_as_its_name_says_is_left_out_and_named(read, name):
     assert read(table, only=[name, "x"]).machines == ("x", name)
 
 
-def test_a_broken_sensor_with_a_misleading_name_is_kept_with_a_note(read):
-    (note,) = read(TABLE.assign(power=0)).notes
-    assert "names suggest something else: power. --only" in note
+@pytest.mark.parametrize("name", ["power", "status"])
+def test_a_broken_sensor_with_a_misleading_name_is_kept_with_a_note(read, name):
+    (note,) = read(TABLE.assign(**{name: 0})).notes
+    assert f"names suggest something else: {name}. --only" in note
 
 
 def mast(units):
@@ -190,18 +191,18 @@ def test_all_sensors_get_one_base_unit(read, unit, is_long):
     assert log.notes[0].startswith(f"Readings in {unit} are converted to")
 
 
-@pytest.mark.parametrize("where", ["cells", "long", "headings", "a column"])
+@pytest.mark.parametrize("where", ["cells", "long", "headings", "unit", "unit_of_measurement"])
 def test_fahrenheit_is_converted(read, where):
     table, units = TABLE.assign(x=X * 1.8 + 32).set_index("time"), np.array(["°C"] * 3 + ["°F"])
     if where == "headings":
         table.columns = [f"{name} ({unit})" for name, unit in zip(table, units, strict=True)]
-    elif where != "a column":
+    elif "unit" not in where:
         table = table.astype(str) + [f" {unit}" for unit in units]
     table = table.reset_index()
-    if where in ("long", "a column"):
+    if where not in ("cells", "headings"):
         table = table.melt("time", var_name="sensor")
-    if where == "a column":
-        table["unit_of_measurement"] = units.repeat(500)
+    if "unit" in where:
+        table[where] = units.repeat(500)
     log = read(table)
     np.testing.assert_allclose(log.values[3], X)
     assert log.notes == ("Readings in °F are converted to °C.",)

@@ -264,7 +264,7 @@ TASMOTA = (
 @pytest.mark.parametrize(
     ("line", "topic", "advice"),
     [
-        ('$t;z/$n room;{"battery":90,"temperature":$v,"linkquality":7}', "z/{} room", None),
+        ('$t;z/$n Büro;{"battery":90,"temperature":$v,"linkquality":7}', "z/{} Büro", None),
         ('$t;z/$n;{"humidity":50,"temperature":$v,"x":null}', "z/{}", "value temperature"),
         (TASMOTA, "tele/{}/SENSOR", "value Temperature"),
         ("$t;$n/sensor/temp/state;$v\n$t;$n/status;online", "{}/sensor/temp/state", None),
@@ -294,6 +294,11 @@ def test_a_key_is_picked_by_its_last_parts(folder):
     assert read_log(root, value="east.T").machines == ("shed",)
     with pytest.raises(InputError, match=r'no payload has a number under "x".* give --value T$'):
         read_log(root, value="x")
+
+
+def test_json_may_hold_infinity(folder):
+    extra = b'{"time": "2026-03-05 00:00", "north": Infinity, "south": 1e999}'
+    assert_whole(read_log(folder({"log": json_lines(TABLE) + extra})))
 
 
 def encrypted():
