@@ -1,4 +1,4 @@
-"""How fast `judge` is, and how it grows: `python -m benchmarks.judge`."""
+"""`judge` against pandas, in time and in memory: `python -m benchmarks.judge`."""
 
 import os
 import subprocess
@@ -14,19 +14,34 @@ import sys, pandas
 table = pandas.read_csv(sys.argv[1], index_col=0)
 table.sub(table.median(axis=1), axis=0)
 """
+LONG_BASELINE = """
+import sys, pandas
+table = pandas.read_csv(sys.argv[1]).pivot(index="time", columns="sensor", values="value")
+table.sub(table.median(axis=1), axis=0)
+"""
 # Writes a log in which a tenth of the sensors go wrong: half by an offset, and half by freezing.
 # It runs in a process of its own, since a child's peak memory starts from its parent's.
 WRITE = """
 import sys
 from tests.support.sensor_logs import sound
-sensors, steps = map(int, sys.argv[2:])
+path, shape, sensors, steps = *sys.argv[1:3], *map(int, sys.argv[3:])
 log = sound(sensors, steps)
 for sensor in range(0, sensors, 10):
     start = steps // 10 + sensor * steps // (2 * sensors)
     fault = slice(start, start + steps // 5), f"s{sensor}"
     log.loc[fault] = -1.0 if sensor % 20 else (log.loc[fault] + 6).round(2)
-log.to_csv(sys.argv[1], index=False)
+if shape == "long":
+    log = log.melt("time", var_name="sensor").sort_values("time", kind="stable")
+log.to_csv(path, index=False)
 """
+LOGS = [
+    ("wide", 5, 500),
+    ("wide", 5, 10**6),
+    ("wide", 1_000, 10**4),
+    ("wide", 100, 10**5),
+    ("long", 20, 10**5),
+    ("wide", 100, 10**6),
+]
 
 
 def cost(*command: object) -> tuple[float, float, str]:
@@ -39,29 +54,26 @@ def cost(*command: object) -> tuple[float, float, str]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output
 
 
-def judged(log: Path, sensors: int, steps: int) -> tuple[float, float]:
-    cost(sys.executable, "-c", WRITE, log, sensors, steps)
-    seconds, memory, output = cost(*JUDGE, log, "--json")
-    assert output.count('"recovered"') == output.count('"rule"') == sensors // 10
-    return seconds, memory
-
-
-def against_pandas(measure: str, log: Path, seconds: float) -> None:
-    baseline, _, _ = cost(sys.executable, "-c", BASELINE, log)
-    at_most(f"Time against pandas, {measure}", seconds / baseline, 3, f"{seconds:.1f} s")
+def compare(log: Path, shape: str, sensors: int, steps: int) -> None:
+    """Each side's best of a few runs, taken in turn."""
+    cost(sys.executable, "-c", WRITE, log, shape, sensors, steps)
+    baseline = BASELINE if shape == "wide" else LONG_BASELINE
+    ours, theirs = [], []
+    for _ in range(1 if sensors * steps > 10**7 else 3):
+        seconds, memory, output = cost(*JUDGE, log, "--json")
+        assert output.count('"recovered"') == output.count('"rule"') == -(-sensors // 10)
+        ours.append((seconds, memory))
+        theirs.append(cost(sys.executable, "-c", baseline, log)[:2])
+    (seconds, memory), (their_seconds, their_memory) = min(ours), min(theirs)
+    size = f"{sensors:,} × {steps:,}, {shape}"
+    at_most(f"Time against pandas, {size}", seconds / their_seconds, 2, f"{seconds:.1f} s")
+    at_most(f"Peak memory against pandas, {size}", memory / their_memory, 2, f"{memory:,.0f} MB")
 
 
 def main() -> None:
-    small = Path("examples/greenhouse.csv")
-    against_pandas("5 sensors × 504 steps", small, cost(*JUDGE, small)[0])
     with TemporaryDirectory() as folder:
-        log = Path(folder, "log.csv")
-        against_pandas("1,000 sensors × 10,000 steps", log, judged(log, 1_000, 10**4)[0])
-        seconds, memory = judged(log, 100, 10**5)
-        against_pandas("100 sensors × 100,000 steps", log, seconds)
-        longer, more = judged(log, 100, 10**6)
-        at_most("Time at ten times the steps", longer / seconds, 12, f"{longer:.0f} s")
-        at_most("Peak memory at ten times the steps", more / memory, 12, f"{more:,.0f} MB")
+        for shape, sensors, steps in LOGS:
+            compare(Path(folder, "log.csv"), shape, sensors, steps)
 
 
 if __name__ == "__main__":

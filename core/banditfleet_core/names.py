@@ -78,6 +78,12 @@ def to_cell(name: str) -> str:
     return f"'{name}" if _needs_apostrophe(name) else name
 
 
+def csv_cell(name: str) -> str:
+    """`to_cell`, in quotes if a spreadsheet of any locale needs them."""
+    cell = to_cell(name)
+    return '"{}"'.format(cell.replace('"', '""')) if set(cell) & set('",;') else cell
+
+
 def from_cell(cell: str) -> str:
     """The name that `to_cell` was given."""
     return cell.removeprefix("'") if _needs_apostrophe(cell) else cell

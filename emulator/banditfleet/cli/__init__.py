@@ -84,7 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
     except MemoryError:
         sys.exit("Error: Out of memory. Use fewer machines or arms, or fewer runs at once.")
     except ModuleNotFoundError as error:
-        if (package := (error.name or "").partition(".")[0]) not in ("numba", "scipy"):
+        if (package := (error.name or "").partition(".")[0]) not in ("numba", "pandas", "scipy"):
             raise
         sys.exit(
             f"Error: This needs {package}, which a 32-bit Raspberry Pi and the containers do "

@@ -1,6 +1,7 @@
 """The `judge` command."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -11,17 +12,22 @@ from banditfleet_core.errors import InputError, RunError
 
 
 def judge(
-    file: Annotated[Path, typer.Argument(help="The log: a table of readings over time.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="The log: one or more files or folders.")
+    ],
     time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of times.")] = None,
     time_format: Annotated[
         str | None,
         typer.Option(metavar="CODES", help="Unusual times in strptime's codes: '%y/%m/%d %H:%M'."),
     ] = None,
+    zone: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The times' zone, such as Europe/Zurich.")
+    ] = None,
     machine: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column of sensors' names, if any.")
     ] = None,
     value: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column of readings, beside --machine.")
+        str | None, typer.Option(metavar="COLUMN", help="The column or key of the readings.")
     ] = None,
     only: Annotated[
         list[str] | None,
@@ -32,34 +38,53 @@ def judge(
         typer.Option(metavar="LENGTH", help="Compare once in this time, such as 30s or 10min."),
     ] = None,
     tolerance: Annotated[
-        float | None, typer.Option(help="How far sound sensors may differ, in the readings' unit.")
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="How far a sound sensor may read from the median: 0.5, or 10%."
+        ),
+    ] = None,
+    wrap: Annotated[
+        float | None, typer.Option(metavar="TURN", help="For angles: a full turn, such as 360.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page with charts.")
+    ] = None,
+    flags: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.csv", help="Also write each reading with its QARTOD flag."),
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Say which sensors in a log are bad, and since when.
 
     It needs three or more sensors that measure the same thing. The exit code is 1 if one of them is
-    faulty at the end of the log.
+    faulty or silent at the end of the log, and 2 if none could be judged.
 
     Example: banditfleet judge greenhouse.csv --out greenhouse.html
     """
+    if not find_spec("pandas"):  # an error of the installation would exit with 1
+        raise InputError(
+            "judge needs pandas, which a 32-bit Raspberry Pi does without. "
+            "Run `pip install pandas`, or use another computer."
+        )
     from banditfleet.display.terminal import Terminal
     from banditfleet.sensors.judging import judgement, wording
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out writes a web page, so name a file that ends in .html, not {out}.")
+    if flags and flags.suffix.lower() != ".csv":
+        raise InputError(f"--flags writes CSV, so name a file that ends in .csv, not {flags}.")
     found = judgement.judge(
-        file,
+        files,
         time=time,
         time_format=time_format,
+        zone=zone,
         machine=machine,
         value=value,
         only=only or (),
         step=step,
         tolerance=tolerance,
+        wrap=wrap,
     )
     if as_json:
         typer.echo(json.dumps(found.to_dict(), indent=2))
@@ -72,5 +97,10 @@ def judge(
             typer.echo(f"Wrote {found.write_page(out)}.", err=True)
         except RunError as error:  # it exits with 1, which here means a faulty sensor
             raise InputError(str(error)) from None
-    if found.faulty:
+    if flags:
+        typer.echo(f"Wrote {found.write_flags(flags)}.", err=True)
+    statuses = {sensor.status for sensor in found.machines.values()}
+    if statuses & {"faulty", "silent"}:
         raise typer.Exit(1)
+    if statuses == {"undecided"}:
+        raise typer.Exit(2)

@@ -13,7 +13,7 @@ from banditfleet.record.tables import PaceRow
 from banditfleet.scenario.plans import TRACE_FILE
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import replacing
-from banditfleet_core.names import to_cell
+from banditfleet_core.names import csv_cell
 
 HEADER = "round,machine,arm,reward,pulled\n"
 TIMED_HEADER = "round,machine,arm,reward,pulled,time\n"
@@ -72,11 +72,6 @@ def _paced_times(database: Database) -> Callable[[int], datetime | None] | None:
         return datetime.fromtimestamp(0, UTC) + since_1970
 
     return time_of if coming else None
-
-
-def csv_cell(name: str) -> str:
-    cell = to_cell(name)
-    return '"{}"'.format(cell.replace('"', '""')) if set(cell) & set('",;') else cell
 
 
 def _refuse_to_destroy(out: Path, folder: Path) -> None:

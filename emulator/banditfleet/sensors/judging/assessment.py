@@ -1,24 +1,27 @@
-"""Turns the detector's episodes into each sensor's status, in the log's own times and units."""
+"""Turns what was found by step into each sensor's status, in the log's own times and units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 
 from banditfleet.display.text import counted, named
-from banditfleet.sensors.judging.detector import RECENT, Detector, EpisodeSteps, Rule, is_quorum
-from banditfleet.sensors.judging.survey import LASTING, base_margin_of, ranges_over, survey
-from banditfleet.sensors.reading.log import SensorLog
-from banditfleet.sensors.reading.steps import Steps
-from banditfleet_core.arrays import Floats
+from banditfleet.sensors.judging.dating import Grade
+from banditfleet.sensors.judging.episodes import Span
+from banditfleet.sensors.judging.figures import fit_of, uptime_and_gaps
+from banditfleet.sensors.judging.findings import Findings
+from banditfleet.sensors.judging.frozen import ranges_over
+from banditfleet.sensors.judging.kinds import Fault, Kind, fault_of
+from banditfleet.sensors.judging.middle import SAMPLE, known, line_through, quantile
+from banditfleet.sensors.judging.scale import BRIEF, LASTING, correlation
+from banditfleet.sensors.judging.units import Clock, roughly, rounded
+from banditfleet.sensors.reading.log import MIN_SENSORS, SensorLog
 
-Status = Literal["faulty", "silent", "undecided", "recovered", "ok"]
+Status = Literal["faulty", "silent", "suspect", "undecided", "recovered", "ok"]
 
-_MISSED_READINGS = 8  # a slow sensor is silent only once it has missed this many
-_CHANCE_READINGS = 8  # a sensor may agree with the others for this many by chance
-_MOSTLY = 0.8  # the share of offsets on one side that makes a sensor read high or low
+_RECENT = 64  # a sensor is present if it has read within this many steps
+_MOST_NAMED = 3  # stretches of time in a note
 
 
 @dataclass(frozen=True)
@@ -27,235 +30,297 @@ class Episode:
 
     start: datetime
     end: datetime | None
-    rule: Rule
+    grade: Grade
+    kind: Kind
+    rule: Literal["outvoted", "frozen"]
     offset: float | None  # how far it usually read above the others' median
     text: str  # what follows the sensor's name in a sentence
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A long time in which a sensor did not read while others did."""
+
+    start: datetime
+    end: datetime
 
 
 @dataclass(frozen=True)
 class Sensor:
     status: Status
     episodes: list[Episode]
+    offset: float | None  # its mean distance above the median
+    gain: float | None  # how much it moves when the median moves by 1
+    scatter: float | None  # the standard deviation of what those two leave unexplained
+    uptime: float
+    gaps: list[Gap]
     readings: int
-    strays: int  # steps outside its episodes in which it was beyond the margin
+    compared: int  # steps in which it and another sensor read
+    strays: int  # steps outside its episodes in which it was far off
     last_reading: datetime
-    remark: str  # why it is silent or undecided
+    remark: str  # why it has its status, where no episode says so
 
 
 class Assessment:
-    """All that was found in a log, including what the page needs for its charts.
+    """All that was found in a log. A sensor is known by its place in the log."""
 
-    A *row* is a step in which some sensor read, and a *column* is a sensor's place in the log.
-    """
-
-    def __init__(self, log: SensorLog, steps: Steps, tolerance: float | None) -> None:
-        self.log, self.steps = log, steps
+    def __init__(self, log: SensorLog, found: Findings) -> None:
+        self.log, self.found, self._table = log, found, found.table
         self.start = log.moment(min(times[0] for times in log.times))
         self.end = log.moment(max(times[-1] for times in log.times))
-        self.clock = Clock(self.start, self.end, steps.step)
-        # An outage of the whole log says nothing about any sensor, so it takes no time here.
-        rows = np.flatnonzero(~np.isnan(steps.values).all(axis=1))
-        kept = slice(None) if len(rows) == len(steps.values) else rows
-        self.values, self._fresh = steps.values[kept], steps.fresh[kept]
-        self.times = steps.start + steps.step * rows
-        self.survey = survey(self.values, self._fresh, tolerance)
-        self.detector = Detector(self.values, self.survey)
-        # If most sensors fail in turn, the median of all spans far more than the quantity does,
-        # and the tolerance is too wide. Then a second pass takes the span from the sound ones.
-        sound_median = self.detector.median[self.detector.has_quorum]
-        inflated = (
-            2 * len(sound_median) > len(rows)
-            and 2 * base_margin_of(sound_median) < self.survey.base_margin
-        )
-        if inflated and tolerance is None:
-            self.survey = survey(self.values, self._fresh, None, sound_median)
-            self.detector = Detector(self.values, self.survey)
-        columns = range(len(log.machines))
-        self._other_quantity = np.array(
-            [self._measures_something_else(column) for column in columns]
-        )
-        for column in np.flatnonzero(self._other_quantity).tolist():
-            self.detector.clear(column)
-        self._date_from_last_reports()
-        self._silent = np.array([self._is_silent(column) for column in columns])
+        self.step = timedelta(microseconds=found.table.grid.step / 1000)
+        self.clock = Clock(self.start, self.end, found.table.grid.step)
+
+        self._faults: dict[tuple[int, int, int], Fault] = {}
+        median = known(found.median)
+        self._range = median.min(initial=np.inf), median.max(initial=-np.inf)
+        sensors = range(len(log.machines))
+        self.other_quantity = {each for each in sensors if self._measures_something_else(each)}
+        self.spans = [[] if each in self.other_quantity else self._spans(each) for each in sensors]
+        self._grades = [self._grade(each) for each in sensors]
+        self._silent = {each for each in sensors if self._is_silent(each)}
         self._why_all_undecided = self._why_nobody_can_be_judged()
+        self.sensors = {name: self._sensor(each) for each, name in enumerate(log.machines)}
+        self.notes = [*log.notes, *self._notes_on_sensors(), *self._notes_on_times()]
 
-        self.sensors = {name: self._sensor(column) for column, name in enumerate(log.machines)}
-        self.tolerance = float(f"{self.survey.tolerance:.12g}")
-        self.step = timedelta(microseconds=steps.step / 1000)
-        self.notes = [*log.notes, *self._notes()]
-
-    def _sensor(self, column: int) -> Sensor:
-        times, episodes = self.log.times[column], self.detector.episodes[column]
-        last = self.log.moment(times[-1])
-        status: Status = "recovered" if episodes else "ok"
-        remark = ""
-        if self._silent[column]:
-            status = "silent"
-            remark = f"has had no reading since {self.clock(last)}"
-        elif self._other_quantity[column]:
-            status = "undecided"
-            remark = (
-                "never read like the others and goes its own way, so it may measure something else"
-            )
-        elif self.detector.faulty[column]:
-            pass  # it is faulty, however little can be said of the others
-        elif self.detector.compared[column] < LASTING:
-            status, remark = "undecided", "has too few readings at the same time as the others"
-        elif self._why_all_undecided:
-            status, remark = "undecided", self._why_all_undecided
-        beyond = self.detector.beyond[:, column].copy()
-        for episode in episodes:
-            beyond[episode.start : episode.end] = False
+    def _sensor(self, sensor: int) -> Sensor:
+        times = self.log.times[sensor]
+        has_value = ~np.isnan(self._table.values[sensor])
+        compared = has_value & self.found.paired
+        count = int(np.count_nonzero(compared))
+        status, remark = self._status(sensor, count)
+        uptime, gaps = uptime_and_gaps(has_value)
         return Sensor(
-            status="faulty" if self.detector.faulty[column] else status,
-            episodes=[self._episode(column, episode) for episode in episodes],
+            status=status,
+            episodes=[self._episode(sensor, span) for span in self.spans[sensor]],
+            **fit_of(self.found, sensor, compared)._asdict(),
+            uptime=uptime,
+            gaps=[self._gap(sensor, start, stop) for start, stop in gaps.tolist()],
             readings=len(times),
-            strays=int(np.count_nonzero(beyond & self._fresh[:, column])),
-            last_reading=last,
+            compared=count,
+            strays=int(np.count_nonzero(self.found.strays(sensor))),
+            last_reading=self.log.moment(times[-1]),
             remark=remark,
         )
 
-    def _notes(self) -> list[str]:
-        notes, found = [], self.survey
-        if len(self.times) < 2 * LASTING:
+    # The status
+
+    def _status(self, sensor: int, compared: int) -> tuple[Status, str]:
+        """The status, and a remark on it."""
+        grade, spans = self._grades[sensor], self.spans[sensor]
+        if sensor in self._silent:
+            last = self.clock(self.log.moment(self.log.times[sensor][-1]))
+            return grade if grade == "faulty" else "silent", f"has had no reading since {last}"
+        if sensor in self.other_quantity:
+            why = (
+                "never read like the others and goes its own way, so it may measure something else"
+            )
+            return "undecided", why
+        if grade == "faulty" or (grade and not self._why_all_undecided):
+            lasts = any(span.lasts and span.grade == grade for span in spans)
+            return grade, "" if lasts else "keeps failing"
+        if compared < LASTING:
+            return "undecided", "has too few readings at the same time as the others"
+        if self._why_all_undecided:
+            return "undecided", self._why_all_undecided
+        return "recovered" if spans else "ok", ""
+
+    def _grade(self, sensor: int) -> Grade | None:
+        """The worst grade that still holds for the sensor."""
+        grades = {span.grade for span in self.spans[sensor] if span.lasts}
+        if self.spans[sensor] and sensor in self.found.keep_failing:
+            grades.add(self.found.keep_failing[sensor])
+        return "faulty" if "faulty" in grades else "suspect" if grades else None
+
+    def _is_silent(self, sensor: int) -> bool:
+        fresh = self._table.fresh[sensor]
+        if fresh[-min(_RECENT, len(fresh) // 4 + 1) :].any() or not fresh.any():
+            return False
+        steps = np.flatnonzero(fresh)
+        waits = np.diff(steps) if len(steps) > 1 else np.zeros(1)
+        waited = len(fresh) - steps[-1]
+        if waited <= BRIEF * np.median(waits):
+            return False
+        if np.isnan(self._table.values[sensor, -1]):
+            return True
+        # It reports only on change, so it is missed only if there was a change to report.
+        moved = ranges_over(self.found.median[steps[-1] :], self.found.scale.least_movement())
+        return moved and self._grades[sensor] != "faulty" and bool(waited > waits.max())
+
+    def _why_nobody_can_be_judged(self) -> str:
+        present = {*range(len(self.spans))} - self._silent - self.other_quantity
+        sound = sum(self._grades[sensor] != "faulty" for sensor in present)
+        # Two that agree will do, unless they are outnumbered.
+        if sound < MIN_SENSORS and not (sound == 2 and len(present) <= 4):
+            return "has too few sound peers left"
+        if any(span.lasts for span in self.found.splits):
+            return "disagrees with half of the sound sensors, and no majority says who is right"
+        for span in self.found.stalls:
+            if span.lasts:
+                return f"has not changed since {self.clock(self._moment(span.start))}, nor has any"
+        return ""
+
+    def _never_agreed(self, sensor: int) -> bool:
+        fresh, found = self._table.fresh[sensor], self.found
+        return (
+            any(
+                span.lasts and span.grade == "faulty" and fresh[: span.start].sum() < BRIEF
+                for span in found.spans[sensor]
+            )
+            and quantile(np.abs(found.offsets(sensor)), 0.25) > found.least_limit / 2
+        )
+
+    def _measures_something_else(self, sensor: int) -> bool:
+        """It never came near the others, and varies smoothly in its own way.
+
+        Noise and a stuck value do not, and a sensor that is off or drifts still follows the others.
+        """
+        if not self._never_agreed(sensor) or self.found.scale.is_still:
+            return False
+        steps = np.flatnonzero(self._table.fresh[sensor] & ~np.isnan(self.found.median))
+        own, others = self._table.values[sensor, steps], self.found.median[steps]
+        changes = np.diff(own)
+        if min(np.count_nonzero(changes > 0), np.count_nonzero(changes < 0)) < LASTING:
+            return False
+        if changes.std() > own.std() or (own.min() < others.max() and others.min() < own.max()):
+            return False
+        trend = line_through(steps.astype(float), own)(steps.astype(float))
+        return max(correlation(own, others), correlation(own - trend, others)) < 0.5
+
+    # Episodes and gaps
+
+    def _spans(self, sensor: int) -> list[Span]:
+        spans: list[Span] = []
+        for span in self.found.spans[sensor]:
+            fresh = self._table.fresh[sensor]
+            if not fresh[span.start + 1 : span.stop].any():  # it went wrong when it last reported
+                span = replace(span, start=span.start - int(fresh[span.start :: -1].argmax()))
+            if spans and self._drifted_into(sensor, spans[-1], span):
+                span = replace(span, start=spans.pop().start)
+            spans.append(span)
+        if sensor in self.found.keep_failing:
+            return spans
+        return [replace(s, grade="suspect") if self._may_be_real(sensor, s) else s for s in spans]
+
+    def _may_be_real(self, sensor: int, span: Span) -> bool:
+        """Whether it was brief and within the quantity's range, as smoke or sun at one place is."""
+        readings = known(self._table.values[sensor, span.steps][self.found.active[span.steps]])
+        if span.lasts or not 0 < len(readings) < LASTING:
+            return False
+        low, high = self._range
+        is_in_range = low <= quantile(readings) <= high
+        return is_in_range and self._fault(sensor, span).kind not in ("stuck", "dropouts")
+
+    def _drifted_into(self, sensor: int, earlier: Span, span: Span) -> bool:
+        """Whether a suspect stretch was only the start of a drift into a faulty one."""
+        return (
+            (earlier.grade, span.grade) == ("suspect", "faulty")
+            and earlier.start < span.start < earlier.stop + LASTING
+            and "drift" in (self._fault(sensor, each).kind for each in (earlier, span))
+        )
+
+    def _fault(self, sensor: int, span: Span) -> Fault:
+        if (key := (sensor, span.start, span.stop)) not in self._faults:
+            self._faults[key] = fault_of(self.found, sensor, span)
+        return self._faults[key]
+
+    def _episode(self, sensor: int, span: Span) -> Episode:
+        start = self._moment(span.start, sensor)
+        end = None
+        if not span.lasts:  # it ended with the sensor's next reading
+            missed = int(np.isnan(self._table.values[sensor, span.stop :][:SAMPLE]).argmin())
+            end = self._moment(span.stop + missed, sensor)
+        steps = slice(span.start, span.stop)
+        offsets = known(self.found.offsets(sensor, steps)[self.found.active[steps]])
+        fault = self._fault(sensor, span)
+        return Episode(
+            start=start,
+            end=end,
+            grade=span.grade,
+            kind=fault.kind,
+            rule="frozen" if span.frozen else "outvoted",
+            offset=rounded(quantile(offsets)) if len(offsets) else None,
+            text=fault.sentence(self.clock(start), self.clock(end) if end else None),
+        )
+
+    def _gap(self, sensor: int, start: int, stop: int) -> Gap:
+        """From the first step that it missed to its next reading, or to the end of the log."""
+        is_over = stop < len(self._table.places)
+        return Gap(self._moment(start), self._moment(stop, sensor) if is_over else self.end)
+
+    def _moment(self, step: int, sensor: int | None = None) -> datetime:
+        """The time of the sensor's first reading in that step, or else of another's."""
+        table = self._table
+        if sensor is None or not table.fresh[sensor, step]:
+            sensor = int(table.fresh[:, step].argmax())
+        times = self.log.times[sensor]
+        return self.log.moment(times[np.searchsorted(times, table.grid.begins(table.places[step]))])
+
+    # Notes
+
+    def _notes_on_sensors(self) -> list[str]:
+        notes, found, steps = [], self.found, len(self._table.places)
+        if steps < LASTING:
             notes.append(
-                f"The log has readings in only {counted(len(self.times), 'step')}, and a fault "
-                f"takes {LASTING} or more to show."
+                f"The log has readings in only {counted(steps, 'step')}, and it takes {LASTING} to "
+                "call a sensor ok."
             )
         names = self.log.machines
-        if never := [name for column, name in enumerate(names) if self._never_agreed(column)]:
+        if never := [
+            n for each, n in enumerate(names) if self.spans[each] and self._never_agreed(each)
+        ]:
             notes.append(
                 f"{named(never, 'sensor')} never read like the others. --only can leave out a "
                 "sensor that measures something else."
             )
-        split = self.detector.split.mean() > 0.5
-        if split or (not found.tolerance_given and found.spread > found.tolerance):
+        split = 2 * sum(span.stop - span.start for span in found.splits) > steps
+        if split or (not found.scale.tolerance and found.least_limit > 5 * found.scale.slack):
             notes.append(
-                "The sensors disagree throughout. If they measure different things, pick some "
-                "with --only. If not, say how far they may differ with --tolerance."
+                "The sensors differ so much throughout that only a gross fault would show. If they "
+                "measure different things, pick some with --only. If not, say how far they may "
+                "differ with --tolerance."
+            )
+        if found.are_totals and self._table.zeros.any():
+            notes.append("The readings are running totals, so each counts from its first.")
+        return notes
+
+    def _notes_on_times(self) -> list[str]:
+        """What befell all sensors at once, and so counts against none."""
+        found, table, notes = self.found, self._table, []
+        if count := len(found.wild_places):
+            begins = table.grid.begins(found.wild_places[0])
+            first = min(t[np.searchsorted(t, begins)] for t in self.log.times if t[-1] >= begins)
+            notes.append(
+                f"Left out {counted(count, 'step')} in which most sensors read far outside their "
+                f"range, the first at {self.clock(self.log.moment(first))}."
+            )
+        if found.stalls:
+            when = self._times(found.stalls)
+            notes.append(f"No reading changed {when}, as if the logger repeated old values.")
+        if over := [span for span in found.splits if not span.lasts]:
+            notes.append(
+                f"Half of the sensors disagreed with the other half {self._times(over)}, and no "
+                "majority says who was right."
+            )
+        waits = np.diff(table.places, prepend=table.places[0])
+        if (outages := waits > LASTING).any() and not self.log.on_change:
+            longest = int(waits.argmax())
+            length = roughly(int(waits[longest]) * table.grid.step / 1e9)
+            others = outages.sum() - 1
+            notes.append(
+                f"No sensor read for {length} after {self.clock(self._moment(longest - 1))}"
+                + (f", or in {counted(others, 'other long gap')}." if others else ".")
             )
         return notes
 
-    def _never_agreed(self, column: int) -> bool:
-        if not self.detector.faulty[column]:
-            return False
-        return bool(
-            self._fresh[: self.detector.episodes[column][-1].start, column].sum() < _CHANCE_READINGS
-        )
-
-    def _measures_something_else(self, column: int) -> bool:
-        """It never agreed, and varies smoothly in its own way, unlike noise or a stuck value."""
-        if not self._never_agreed(column):
-            return False
-        rows = np.flatnonzero(self._fresh[:, column] & ~np.isnan(self.detector.median))
-        own, others = self.values[rows, column], self.detector.median[rows]
-        changes = np.diff(own)
-        if min(np.count_nonzero(changes > 0), np.count_nonzero(changes < 0)) < LASTING:
-            return False
-        if changes.std() > own.std() or others.std() < self.survey.tolerance:
-            return False
-        # A sensor that is off, or drifts, still rises and falls with the others.
-        trend = np.polynomial.Polynomial.fit(rows, own, 1)(rows)
-        return bool(np.corrcoef(pd.Series(own - trend).rank(), others)[0, 1] < 0.5)
-
-    def _is_silent(self, column: int) -> bool:
-        recent = slice(-min(RECENT, len(self.times) // 4 + 1), None)
-        if self._fresh[recent, column].any():
-            return False
-        rows = np.flatnonzero(self._fresh[:, column])
-        gaps = np.diff(rows) if len(rows) > 1 else np.zeros(1)
-        last = rows[-1]
-        if len(self.times) - last <= _MISSED_READINGS * np.median(gaps):
-            return False
-        if np.isnan(self.values[-1, column]):
-            return True
-        # It reports only on change, so it is missed only if there was a change to report.
-        moved = ranges_over(self.detector.median[last:], 2 * self.survey.tolerance)
-        return (
-            moved and not self.detector.faulty[column] and bool(len(self.times) - last > gaps.max())
-        )
-
-    def _why_nobody_can_be_judged(self) -> str:
-        present = ~self._silent & ~self._other_quantity
-        if not is_quorum((present & ~self.detector.faulty).sum(), present.sum()):
-            return "has too few sound peers left"
-        # Is there a last part of the log in which split steps clearly outnumber the others?
-        splits = self.detector.split[~np.isnan(self.detector.median)][::-1]
-        lead = np.cumsum(2 * splits - 1)
-        if lead.max(initial=0) >= LASTING:
-            return "disagrees with half of the sound sensors, and no majority says who is right"
-        return ""
-
-    def _is_held(self, column: int, episode: EpisodeSteps) -> bool:
-        """Whether the sensor reports only on change, and reported none in this episode."""
-        return not self._fresh[episode.start : episode.end, column][1:].any()
-
-    def _date_from_last_reports(self) -> None:
-        """A sensor whose value was held throughout an episode went wrong when it last reported."""
-        for column, episodes in enumerate(self.detector.episodes):
-            for episode in episodes:
-                if self._is_held(column, episode):
-                    episode.start -= int(self._fresh[episode.start :: -1, column].argmax())
-
-    def _episode(self, column: int, episode: EpisodeSteps) -> Episode:
-        rows = slice(episode.start, episode.end)
-        readings = self.values[rows, column]
-        offsets: Floats = readings - self.detector.median[rows]
-        readings, offsets = readings[~np.isnan(readings)], offsets[~np.isnan(offsets)]
-        start = self._moment(column, episode.start)
-        held = self._is_held(column, episode)
-        end = None if episode.end is None else self._moment(column, episode.end)
-        offset = float(f"{np.median(offsets):.6g}") if len(offsets) else None
-        until = self.clock(end) if end else None
-        text = _describe(readings, offsets, held, self.clock(start), until)
-        return Episode(start, end, episode.rule, offset, text)
-
-    def _moment(self, column: int, row: int) -> datetime:
-        """The time of the sensor's own reading in that row, if it has one."""
-        times, begins = self.log.times[column], int(self.times[row])
-        if not self._fresh[row, column]:
-            return self.log.moment(begins)
-        near = times[max(np.searchsorted(times, begins) - 1, 0) :][:2]
-        return self.log.moment(near[np.abs(near - begins - self.steps.step // 2).argmin()])
-
-
-class Clock:
-    """Formats times, with the year and the seconds only if this log needs them."""
-
-    def __init__(self, start: datetime, end: datetime, step_ns: int) -> None:
-        self._year = start.year != end.year
-        self._time = "" if step_ns >= 86_400e9 else " %H:%M" if step_ns >= 60e9 else " %H:%M:%S"
-
-    def __call__(self, moment: datetime, *, year: bool = False) -> str:
-        return f"{moment.day} {moment:%b{' %Y' * (year or self._year)}{self._time}}"
-
-
-def size(number: float) -> str:
-    """The number without its sign: to three digits, or whole from 100 on."""
-    return f"{abs(number):,.0f}" if abs(number) >= 100 else f"{abs(number):.3g}"
-
-
-def _describe(readings: Floats, offsets: Floats, held: bool, start: str, end: str | None) -> str:
-    """What a sensor did, from its readings in an episode and their offsets from the median."""
-    when = f"from {start} to {end}" if end else f"since {start}"
-    usual = np.sort(readings)[len(readings) // 2]
-    if held:
-        return f"{'reported' if end else 'has reported'} no change from {usual:z.10g} {when}"
-    still = readings == usual
-    # A steady offset from a steady quantity does not move either, but that is not being stuck.
-    if not len(offsets) or (still.mean() >= 2 / 3 and np.ptp(offsets) > 0):
-        stuck = f"{'' if still.mean() >= 0.95 else 'mostly '}stuck at {usual:z.10g}"
-        if still.argmax() < LASTING or not len(offsets):
-            return f"{'was' if end else 'has been'} {stuck} {when}"
-        when += f", and got stuck at {usual:z.10g}"
-    read, offset = "read" if end else "has read", float(np.median(offsets))
-    if np.mean(offsets * offset > 0) < _MOSTLY:
-        return f"{read} about {size(np.median(np.abs(offsets)))} off the others, both ways, {when}"
-    side = "above" if offset > 0 else "below"
-    parts = np.array_split(offsets * np.sign(offset), min(4, len(offsets)))
-    trend = np.array([np.median(part) for part in parts])
-    if (np.diff(trend) > trend[-1] / 20).all() and trend[-1] > 1.5 * trend[0] > 0:
-        reached = size(np.median(parts[-1][-len(parts[-1]) // 8 :]))
-        return f"{'drifted' if end else 'has drifted'} to {reached} {side} the others {when}"
-    return f"{read} {size(offset)} {side} the others {when}"
+    def _times(self, spans: list[Span]) -> str:
+        times = [
+            f"since {self.clock(self._moment(span.start))}"
+            if span.lasts
+            else f"from {self.clock(self._moment(span.start))} to "
+            + self.clock(self._moment(span.stop))
+            for span in spans[-_MOST_NAMED:]
+        ]
+        if earlier := len(spans) - len(times):
+            times.append(counted(earlier, "time") + " before")
+        return named(times)

@@ -3,8 +3,9 @@
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,16 @@ import pandas as pd
 from banditfleet.display.text import counted, named
 from banditfleet.sensors.judging import wording
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
-from banditfleet.sensors.reading.log import MIN_SENSORS, read_log
-from banditfleet.sensors.reading.steps import on_steps, without_repeats
+from banditfleet.sensors.judging.findings import Findings
+from banditfleet.sensors.judging.flags import flags_of, write_flags
+from banditfleet.sensors.judging.scale import Tolerance
+from banditfleet.sensors.judging.table import bounded
+from banditfleet.sensors.judging.units import rounded
+from banditfleet.sensors.judging.zeros import apparent_period
+from banditfleet.sensors.reading.log import MIN_SENSORS, SensorLog, Source, read_log
+from banditfleet.sensors.reading.steps import without_repeats
 from banditfleet_core.errors import InputError
+from banditfleet_core.files import expanded
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,27 +32,35 @@ class Judgement:
     """What `judge` found. Printing it gives the command's output."""
 
     name: str
-    machines: dict[str, Sensor]
     tolerance: float
     step: timedelta
     start: datetime
     end: datetime
     columns: dict[str, str]
     notes: list[str]
+    machines: dict[str, Sensor]
     assessment: Assessment = field(compare=False)
+    log: SensorLog = field(compare=False)
 
     @property
     def faulty(self) -> list[str]:
         """The sensors that are faulty at the end of the log."""
         return [name for name, sensor in self.machines.items() if sensor.status == "faulty"]
 
+    @cached_property
+    def flags(self) -> pd.DataFrame:
+        """A row for each reading: `time`, `sensor`, `value`, and its QARTOD `flag`.
+
+        That is 1 for pass, 2 for not evaluated, 3 for suspect and 4 for fail.
+        """
+        return flags_of(self.assessment, self.log)
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        found = {"step_s": self.step.total_seconds(), **vars(self)}
-        del found["step"], found["assessment"]
-        found["machines"] = found.pop("machines")  # the longest part goes last
+        found = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
         text = json.dumps(
-            found, default=lambda x: x.isoformat() if isinstance(x, datetime) else vars(x)
+            {"step_s": found.pop("step").total_seconds(), **found},
+            default=lambda x: x.isoformat() if isinstance(x, datetime) else vars(x),
         )
         return dict(json.loads(text))
 
@@ -52,57 +68,100 @@ class Judgement:
         """Write one self-contained HTML page, with the readings and the episodes."""
         from banditfleet.sensors.judging.page import write_page  # it loads Jinja
 
-        return write_page(self.assessment, self.name, Path(path))
+        return write_page(self.assessment, self._output(path))
+
+    def write_flags(self, path: str | PathLike[str]) -> Path:
+        """Write `flags` as a CSV file. It replaces an earlier one, but no other file."""
+        write_flags(self.flags, path := self._output(path))
+        return path
+
+    def _output(self, path: str | PathLike[str]) -> Path:
+        path = expanded(path)
+        if path.exists() and any(each.exists() and path.samefile(each) for each in self.log.files):
+            raise InputError(f"{path} is the log itself, and would be lost. Name another file.")
+        return path
 
     def __repr__(self) -> str:
         return "\n".join(line.plain for line in wording.lines(self.assessment))
 
 
 def judge(
-    source: str | PathLike[str] | pd.DataFrame,
+    source: Source,
     *,
     time: str | None = None,
     time_format: str | None = None,
+    zone: str | None = None,
     machine: str | None = None,
     value: str | None = None,
     only: str | Iterable[str] = (),
     step: str | float | timedelta | None = None,
-    tolerance: float | None = None,
+    tolerance: str | float | None = None,
+    wrap: float | None = None,
 ) -> Judgement:
     """Say which of several sensors that measure one thing are bad, and since when.
 
-    `source` is a log's path, or its table. `time`, `machine` and `value` name its columns, and
-    `time_format` spells out unusual times in strptime's codes. `only` keeps the sensors that match
-    a glob. `step` is like "10min", or in seconds. `tolerance` is how far sound sensors may differ.
-    Each is chosen from the log if it is left out.
+    `source` is a log's file or folder, a list of those, or a table. `time`, `machine` and `value`
+    name its columns. `time_format` spells out unusual times in strptime's codes, and `zone` names
+    their zone. `only` keeps the sensors that match a glob. `step` is like "10min", or in seconds.
+    `tolerance` is how far a sound sensor may read from the median, in the readings' unit or like
+    "10%". Each is chosen from the log if it is left out. For angles, `wrap` is a full turn.
     """
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise InputError(f"--tolerance must be 0 or more, in the readings' unit, not {tolerance}.")
+    allowed = None if tolerance is None else _tolerance(tolerance)
     step_ns = None if step is None else _nanoseconds(step)
+    if wrap is not None and not 0 <= wrap < math.inf:
+        raise InputError(f"--wrap must be a full turn, such as 360, not {wrap:g}.")
+    if wrap and allowed and allowed.relative:
+        raise InputError("An angle has no percent. With --wrap, give --tolerance as an angle.")
     log = read_log(
-        source, time=time, time_format=time_format, machine=machine, value=value, only=only
+        source,
+        time=time,
+        time_format=time_format,
+        zone=zone,
+        machine=machine,
+        value=value,
+        only=only,
     )
-    log = without_repeats(log)
-    name = "the table" if isinstance(source, pd.DataFrame) else Path(source).name
     if len(log.machines) < MIN_SENSORS:
         raise InputError(
-            f"{name} has readings of {counted(len(log.machines), 'sensor')}: "
+            f"{log.name} has readings of {counted(len(log.machines), 'sensor')}: "
             f"{named(log.machines)}. Judging takes three or more that measure the same thing, "
             "since of two that disagree either could be wrong. If it has more, check --only, "
             "or name the column of sensors with --machine."
         )
-    assessment = Assessment(log, on_steps(log, step_ns, min_sensors=MIN_SENSORS), tolerance)
+    judged = without_repeats(bounded(log))
+    if wrap is None and (period := apparent_period(judged.values)):
+        raise InputError(
+            f"{log.name}: the readings jump by nearly {period:.5g}, as angles do when they wrap. "
+            f"If they are angles, give --wrap {period:.5g}. If not, give --wrap 0."
+        )
+    assessment = Assessment(judged, Findings(judged, step_ns, wrap or None, allowed))
+    given = allowed.size if allowed and not allowed.relative else None
     return Judgement(
-        name=name,
-        machines=assessment.sensors,
-        tolerance=assessment.tolerance,
+        name=log.name,
+        tolerance=rounded(assessment.found.least_limit) if given is None else given,
         step=assessment.step,
         start=assessment.start,
         end=assessment.end,
         columns=log.columns,
         notes=assessment.notes,
+        machines=assessment.sensors,
         assessment=assessment,
+        log=log,
     )
+
+
+def _tolerance(given: str | float) -> Tolerance:
+    text = str(given).strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise InputError(
+            "--tolerance must be 0 or more, in the readings' unit or in percent, "
+            f'such as 0.5 or 10%, not "{given}".'
+        )
+    return Tolerance(number / 100, True) if text.endswith("%") else Tolerance(number, False)
 
 
 def _nanoseconds(step: str | float | timedelta) -> int:

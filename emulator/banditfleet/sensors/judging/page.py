@@ -1,6 +1,6 @@
 """What `judge` found, as one self-contained HTML page."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,6 @@ from banditfleet.display.report import render, save
 from banditfleet.sensors.judging import wording
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
 from banditfleet_core.arrays import Floats, Ints
-from banditfleet_core.files import expanded
 
 _TEMPLATE = Path(__file__).with_name("template.html")
 _BINS = 400  # across a chart; each shows the lowest and the highest reading in its time
@@ -45,66 +44,73 @@ class Lane(NamedTuple):
     bars: list[tuple[str, float, float]]  # a CSS class, and its ends in percent
 
 
-def write_page(assessment: Assessment, log_name: str, path: Path) -> Path:
-    columns = {name: column for column, name in enumerate(assessment.sensors)}
-    sensors = wording.by_urgency(assessment)
+def write_page(assessment: Assessment, path: Path) -> Path:
+    places = {name: place for place, name in enumerate(assessment.sensors)}
+    sensors = wording.worst_first(assessment)
     troubled = [(name, sensor) for name, sensor in sensors if _is_troubled(sensor)]
-    whole = _Window(assessment, 0, len(assessment.times))
+    whole = _Window(assessment, 0, len(assessment.found.median))
     title = assessment.log.columns.get("value", "reading")
     statuses: list[str] = [sensor.status for _, sensor in sensors]
     answer = wording.answer(assessment)
     if statuses.count("faulty") == 1:
-        answer.insert(1, f"It {sensors[0][1].episodes[-1].text}.")
+        answer.insert(1, f"It {wording.why_faulty(sensors[0][1])}.")
+    drawn = [places[name] for name, _ in sensors[:_MAX_CURVES]]
     content = {
-        "name": log_name,
+        "name": assessment.log.name,
         "version": version("banditfleet"),
         "answer": answer,
         "tiles": [Tile(f"{n:,}", each) for each in wording.STATUSES if (n := statuses.count(each))],
-        "overview": _overview(whole, title, [columns[name] for name, _ in sensors[:_MAX_CURVES]]),
-        "lanes": [Lane(name, whole.bars(columns[name])) for name, _ in sensors[:_MAX_LANES]],
+        "overview": _all_sensors(whole, title, drawn, whole.readings),
+        "offsets": _all_sensors(whole, f"{title} less the median", drawn, assessment.found.offsets),
+        "lanes": [Lane(name, whole.bars(places[name])) for name, _ in sensors[:_MAX_LANES]],
         "name_chars": max(len(name) for name, _ in sensors[:_MAX_LANES]),
         "cards": [
             Card(
                 name,
                 sensor.status,
                 wording.findings(sensor),
-                _close_up(assessment, title, columns[name]),
+                _close_up(assessment, title, places[name]),
             )
             for name, sensor in troubled[:_MAX_CARDS]
         ],
         "troubled": len(troubled),
-        "rows": [
-            [
-                name,
-                each.status,
-                *(f"{n:,}" for n in (len(each.episodes), each.readings, each.strays)),
-            ]
-            for name, each in sensors
-        ],
+        "headings": wording.HEADINGS,
+        "rows": wording.table(assessment),
         "choices": wording.choices(assessment),
         "notes": assessment.notes,
     }
-    return save(render(_TEMPLATE, content), expanded(path))
+    return save(render(_TEMPLATE, content), path)
 
 
 def _is_troubled(sensor: Sensor) -> bool:
-    return sensor.status != "ok" or sensor.strays >= sensor.readings / 20
+    return sensor.status != "ok" or sensor.strays > sensor.compared / 20
 
 
 class _Window:
-    """Some rows of a log, put into the bins of a chart. Its x is in seconds from the first row."""
+    """Some steps of a log, put into the bins of a chart. Its x is in seconds from the first."""
 
     def __init__(self, assessment: Assessment, start: int, stop: int) -> None:
-        self.assessment, self.rows = assessment, slice(start, stop)
-        self._origin, self._step_s = int(assessment.times[start]), assessment.steps.step / 1e9
-        self._x: Floats = (assessment.times[start:stop] - self._origin) / 1e9
+        self.assessment, self.steps, table = assessment, slice(start, stop), assessment.found.table
+        first = min(int(times[0]) for times in assessment.log.times)
+        self._origin = first + table.grid.step * int(table.places[start])
+        self._step_s = table.grid.step / 1e9
+        self._seconds: Floats = (table.places - table.places[start]) * self._step_s
+        self._x = self._seconds[self.steps]
         self.axis = self._time_axis()
         self._width = max(self.axis.high / _BINS, self._step_s)
         self._starts: Ints = np.unique(self._x // self._width, return_index=True)[1]
 
+    def readings(self, sensor: int) -> Floats:
+        return self.as_read(self.assessment.found.table.values[sensor])
+
+    def as_read(self, values: Floats) -> Floats:
+        """Angles are drawn around their usual direction, so that north is no jump."""
+        found = self.assessment.found
+        return values + found.table.zeros[0] if found.scale.period else values
+
     def curve(self, label: str, values: Floats, style: str) -> Curve:
-        """`values` is by row of the whole log. The line breaks only at a long gap."""
-        lows, highs = (f.reduceat(values[self.rows], self._starts) for f in (np.fmin, np.fmax))
+        """`values` is by step of the whole log. The line breaks only at a long gap."""
+        lows, highs = (f.reduceat(values[self.steps], self._starts) for f in (np.fmin, np.fmax))
         x, lows, highs = (each[~np.isnan(lows)] for each in (self._x[self._starts], lows, highs))
         falling = np.diff(lows + highs, append=np.inf) < 0
         y = np.where(falling[:, None], np.c_[highs, lows], np.c_[lows, highs])
@@ -123,20 +129,21 @@ class _Window:
         shown = [y for curve in drawn for y in curve.y if low - room <= y <= high + room]
         return Chart(self.axis, charts.around(title, shown), drawn, periods=periods)
 
-    def episodes(self, column: int) -> list[tuple[float, float]]:
-        times = self.assessment.times
+    def episodes(self, sensor: int) -> list[tuple[float, float]]:
         return [
-            ((times[each.start] - self._origin) / 1e9, (times[each.end or -1] - self._origin) / 1e9)
-            for each in self.assessment.detector.episodes[column]
+            (self._seconds[span.start], self._seconds[-1 if span.lasts else span.stop])
+            for span in self.assessment.spans[sensor]
         ]
 
-    def bars(self, column: int) -> list[tuple[str, float, float]]:
-        spans = [("active", *span) for span in self._spans_with_readings(column)]
-        spans += [("episode", *span) for span in self.episodes(column)]
-        return [(kind, self.axis.at(start), self.axis.at(end)) for kind, start, end in spans]
+    def bars(self, sensor: int) -> list[tuple[str, float, float]]:
+        bars = [("active", *bar) for bar in self._times_with_readings(sensor)]
+        episodes = zip(self.assessment.spans[sensor], self.episodes(sensor), strict=True)
+        for span, bar in sorted(episodes, key=lambda each: each[0].grade == "faulty"):
+            bars.append((f"episode {span.grade}", *bar))
+        return [(kind, self.axis.at(start), self.axis.at(end)) for kind, start, end in bars]
 
-    def _spans_with_readings(self, column: int) -> Iterator[tuple[float, float]]:
-        x = self._x[~np.isnan(self.assessment.values[self.rows, column])]
+    def _times_with_readings(self, sensor: int) -> Iterator[tuple[float, float]]:
+        x = self._x[~np.isnan(self.readings(sensor)[self.steps])]
         for part in np.split(x, np.flatnonzero(np.diff(x) > self._longest_gap(x)) + 1):
             if len(part):
                 yield part[0], part[-1]
@@ -164,15 +171,17 @@ class _Window:
         return Axis(f"{clock(first, year=True)} to {clock(last, year=True)}", 0, span, labels)
 
 
-def _overview(window: _Window, title: str, columns: list[int]) -> Chart:
-    """Each sensor's readings, in another colour within its episodes."""
-    assessment = window.assessment
+def _all_sensors(
+    window: _Window, title: str, sensors: list[int], values_of: Callable[[int], Floats]
+) -> Chart:
+    """A curve for each sensor, in another colour within its episodes."""
     sound: list[Curve] = []
     wrong: list[Curve] = []
-    for column in columns:
-        values, within = assessment.values[:, column], np.zeros(len(assessment.times), bool)
-        for episode in assessment.detector.episodes[column]:
-            within[episode.start : episode.end] = True
+    for sensor in sensors:
+        values = values_of(sensor)
+        within = np.zeros(len(values), bool)
+        for span in window.assessment.spans[sensor]:
+            within[span.steps] = True
         label = "" if sound else "each sensor"
         sound.append(window.curve(label, np.where(within, np.nan, values), "c0 thin crowd"))
         if within.any():
@@ -181,17 +190,17 @@ def _overview(window: _Window, title: str, columns: list[int]) -> Chart:
     return window.chart(title, sound + wrong, [])
 
 
-def _close_up(assessment: Assessment, title: str, column: int) -> Chart:
+def _close_up(assessment: Assessment, title: str, sensor: int) -> Chart:
     """One sensor beside the median, around its episodes."""
-    values, rows = assessment.values[:, column], len(assessment.times)
-    start, stop = 0, rows
-    if episodes := assessment.detector.episodes[column]:
-        start, stop = episodes[0].start, episodes[-1].end or rows
+    median = assessment.found.median
+    start, stop = 0, len(median)
+    if spans := assessment.spans[sensor]:
+        start, stop = min(span.start for span in spans), spans[-1].steps.stop or stop
         room = max(stop - start, 100)
-        start, stop = max(start - room, 0), min(stop + room, rows)
+        start, stop = max(start - room, 0), min(stop + room, len(median))
     window = _Window(assessment, start, stop)
     curves = [
-        window.curve("median of the sound sensors", assessment.detector.median, "c0 thin"),
-        window.curve("this sensor", values, "bad thin"),
+        window.curve("median of the sound sensors", window.as_read(median), "c0 thin"),
+        window.curve("this sensor", window.readings(sensor), "bad thin"),
     ]
-    return window.chart(title, curves, window.episodes(column))
+    return window.chart(title, curves, window.episodes(sensor))

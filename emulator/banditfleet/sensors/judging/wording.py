@@ -1,62 +1,100 @@
 """What was found, in words, for the terminal and the page."""
 
+import math
 from collections.abc import Iterator
-from datetime import datetime, timedelta
 
+from rich.cells import cell_len
 from rich.text import Text
 
-from banditfleet.display.text import counted, named
-from banditfleet.sensors.judging.assessment import Assessment, Sensor, size
+from banditfleet.display.text import counted, named, shortened
+from banditfleet.sensors.judging.assessment import Assessment, Sensor
+from banditfleet.sensors.judging.units import exactly, roughly, size
 
 # Each status with its style in the terminal, the most urgent first.
 STATUSES = {
     "faulty": "bold red",
     "silent": "yellow",
+    "suspect": "bold magenta",
     "undecided": "bold yellow",
     "recovered": "magenta",
     "ok": "blue",
 }
+HEADINGS = ["sensor", "status", "offset", "gain", "scatter", "uptime", "gaps"]
+
 _MAX_EPISODES = 5
-_MAX_LINES = 30  # with more sensors than this, those with nothing to report share one line
-
-
-def _duration(step: timedelta) -> str:
-    seconds = step.total_seconds()
-    for unit, unit_s in ("d", 86_400), ("h", 3_600), ("min", 60):
-        if seconds >= unit_s and seconds % unit_s == 0:
-            return f"{seconds / unit_s:g} {unit}"
-    return f"{seconds:g} s"
+_MAX_NAME_CHARS = 60  # in the terminal's table
 
 
 def findings(sensor: Sensor) -> list[str]:
     """What there is to say about a sensor: sentences that lack only its name."""
-    texts = [each.text for each in sensor.episodes[-_MAX_EPISODES:]]
+    texts = [
+        each.text + " (suspect)" * (each.grade == "suspect" != sensor.status)
+        for each in sensor.episodes[-_MAX_EPISODES:]
+    ]
     if earlier := len(sensor.episodes) - len(texts):
         texts.insert(0, f"had {counted(earlier, 'earlier episode')}")
     if sensor.remark:
         texts.append(sensor.remark)
-    share = sensor.strays / sensor.readings
+    share = sensor.strays / max(sensor.compared, 1)
     often = f" ({share:.0%})" if share >= 0.01 else ""
     if often or (sensor.strays and not texts):
         texts.append(f"had {counted(sensor.strays, 'stray reading')}{often}")
     return texts
 
 
-def by_urgency(assessment: Assessment) -> list[tuple[str, Sensor]]:
-    """By status, and then by who failed first."""
-    order = list(STATUSES)
+def why_faulty(sensor: Sensor) -> str:
+    lasting = [each for each in sensor.episodes if each.grade == "faulty" and not each.end]
+    return lasting[0].text if lasting else sensor.remark
 
-    def urgency(item: tuple[str, Sensor]) -> tuple[int, datetime]:
-        episodes = item[1].episodes
-        return order.index(item[1].status), episodes[-1].start if episodes else assessment.end
+
+def worst_first(assessment: Assessment) -> list[tuple[str, Sensor]]:
+    """By status, and then by how far a sensor reads from the median."""
+    order, span = list(STATUSES), assessment.found.scale.span
+
+    def urgency(item: tuple[str, Sensor]) -> tuple[int, float]:
+        sensor = item[1]
+        by_gain = span / 3 * ((sensor.gain or 1) - 1)  # a third of the span is about one σ
+        distance = math.hypot(sensor.offset or 0, sensor.scatter or 0, by_gain)
+        return order.index(sensor.status), -distance
 
     return sorted(assessment.sensors.items(), key=urgency)
+
+
+def table(assessment: Assessment) -> list[list[str]]:
+    """A row for each sensor, under `HEADINGS`."""
+    # All sizes get the same decimals: enough for two digits of a tenth of the tolerance.
+    decimals = 2 - math.floor(math.log10(assessment.found.least_limit))
+    form = f"z,.{max(decimals, 0)}f" if -9 <= decimals <= 6 else "z.2g"
+
+    def cell(number: float | None, form: str) -> str:
+        return "–" if number is None else format(number, form)
+
+    return [
+        [
+            name,
+            sensor.status,
+            cell(sensor.offset, f"+{form}"),
+            cell(sensor.gain, "z.2f"),
+            cell(sensor.scatter, form),
+            f"{math.floor(sensor.uptime * 100)}%",  # so that 100% means all
+            _gaps(assessment, sensor),
+        ]
+        for name, sensor in worst_first(assessment)
+    ]
+
+
+def _gaps(assessment: Assessment, sensor: Sensor) -> str:
+    if not sensor.gaps:
+        return ""
+    seconds, gap = max(((g.end - g.start).total_seconds(), g.start) for g in sensor.gaps)
+    others = f", and {len(sensor.gaps) - 1:,} more" * (len(sensor.gaps) > 1)
+    return f"{roughly(seconds)} from {assessment.clock(gap)}{others}"
 
 
 def answer(assessment: Assessment) -> list[str]:
     """Sentences that sum it all up. The first is the headline."""
     names: dict[str, list[str]] = {status: [] for status in STATUSES}
-    for name, sensor in by_urgency(assessment):
+    for name, sensor in worst_first(assessment):
         names[sensor.status].append(name)
     everyone = len(assessment.sensors)
     if len(names["ok"]) == everyone:
@@ -66,6 +104,7 @@ def answer(assessment: Assessment) -> list[str]:
     verbs = {
         "faulty": ("is faulty", "are faulty"),
         "silent": ("has gone silent", "have gone silent"),
+        "suspect": ("is suspect", "are suspect"),
         "undecided": ("cannot be judged", "cannot be judged"),
         "recovered": ("had a fault and recovered", "had faults and recovered"),
     }
@@ -87,35 +126,50 @@ def choices(assessment: Assessment) -> dict[str, str]:
     chosen = [f'{role} in "{columns[key]}"' for key, role in roles.items() if key in columns]
     if "machine" not in columns:
         chosen.append("a column for each sensor")
-    given = assessment.survey.tolerance_given
     start, end = clock(assessment.start, year=True), clock(assessment.end, year=True)
     return {
         "Log": f"{counted(len(assessment.sensors), 'sensor')}, {start} to {end}{zone}",
         "Columns": ", ".join(chosen),
-        "Step": _duration(assessment.step),
-        "Tolerance": f"{assessment.tolerance:g}, as given"
-        if given
-        else f"{size(assessment.tolerance)}, widened when the sensors scatter",
+        "Step": exactly(assessment.step),
+        "Tolerance": _tolerance(assessment),
     }
 
 
+def _tolerance(assessment: Assessment) -> str:
+    if given := assessment.found.scale.tolerance:
+        return f"{100 * given.size:g}%, as given" if given.relative else f"{given.size:g}, as given"
+    return f"{size(assessment.found.least_limit)}, and more for a brief fault"
+
+
 def lines(assessment: Assessment) -> Iterator[Text]:
-    """The command's output."""
+    """The command's output. What matters most comes last, where a terminal shows it."""
     width = max(map(len, STATUSES)) + 2
     notes = [("Note", note) for note in assessment.notes]
     for label, text in *choices(assessment).items(), *notes:
         yield Text.assemble((label.ljust(width), "dim"), text)
     yield Text()
-    sensors, unremarkable = by_urgency(assessment), []
-    for name, sensor in sensors:
-        quiet = sensor.status == "ok" and sensor.strays < sensor.readings / 100
-        if quiet and len(sensors) > _MAX_LINES:
-            unremarkable.append(name)
-            continue
-        for number, text in enumerate(findings(sensor) or [""]):
-            status = ("" if number else sensor.status).ljust(width), STATUSES[sensor.status]
-            yield Text.assemble(status, (name, "bold"), f" {text}".rstrip())
-    if unremarkable:
-        yield Text.assemble(("ok".ljust(width), STATUSES["ok"]), ", ".join(unremarkable))
+    yield from _table_lines(table(assessment))
     yield Text()
+    said = False
+    for name, sensor in worst_first(assessment):
+        for number, text in enumerate(findings(sensor)):
+            status = ("" if number else sensor.status).ljust(width), STATUSES[sensor.status]
+            yield Text.assemble(status, (name, "bold"), f" {text}")
+            said = True
+    if said:
+        yield Text()
     yield Text(" ".join(answer(assessment)), "bold")
+
+
+def _table_lines(rows: list[list[str]]) -> Iterator[Text]:
+    headings = HEADINGS if any(row[-1] for row in rows) else [*HEADINGS[:-1], ""]
+    rows = [headings, *([shortened(name, _MAX_NAME_CHARS), *rest] for name, *rest in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for number, (name, status, *figures, gaps) in enumerate(rows):
+        rest = "  ".join(["", *map(str.rjust, figures, widths[2:]), gaps]).rstrip()
+        yield Text.assemble(
+            name + " " * (widths[0] + 2 - cell_len(name)),
+            (status.ljust(widths[1]), STATUSES.get(status, "")),
+            rest,
+            style="" if number else "dim",
+        )

@@ -1,12 +1,13 @@
 """Puts sensors with their own clocks and rates on one grid of equal time steps."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from banditfleet.sensors.reading.cells import DAY, SECOND
 from banditfleet.sensors.reading.log import SensorLog
-from banditfleet_core.arrays import Flags, Floats, Ints
+from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.errors import InputError
 
 MAX_CELLS = 250_000_000  # steps × machines
@@ -14,6 +15,19 @@ MAX_CELLS = 250_000_000  # steps × machines
 _ROUND_SECONDS = (1, 2, 5, 10, 15, 20, 30, 60, 120, 300, 600, 900, 1200, 1800, 3600, DAY // SECOND)
 _SAMPLE = 20_000  # readings, from which to tell how a sensor reports
 _MIN_CHANGES = 12  # fewer tell nothing about that
+_NEVER = 2**61  # as a step
+
+
+class Grid(NamedTuple):
+    start: int  # in ns since 1970; step s begins at start + s·step
+    step: int  # in ns
+
+    def places(self, times: Ints) -> Ints:
+        """The step that each time falls in."""
+        return (times - self.start) // self.step
+
+    def begins(self, place: int) -> int:
+        return self.start + self.step * int(place)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,51 +35,55 @@ class Steps:
     start: int  # in ns since 1970; step s begins at start + s·step
     step: int  # in ns
     values: Floats  # steps × machines; NaN in a gap
-    fresh: Flags  # steps × machines; False in a gap, and where an earlier reading is held
 
 
-def on_steps(
-    log: SensorLog, step: int | None = None, *, min_sensors: int = 1, hold_slow: bool = False
-) -> Steps:
-    """Each step gets each sensor's last reading in it.
+def on_steps(log: SensorLog) -> Steps:
+    """Every step from the first reading to the last, as a trace is replayed.
 
-    `step` is in ns. By default it is the usual time between a sensor's readings, and long enough
-    for `min_sensors` to read. A sensor that reports only on change holds its value until the next.
-    With `hold_slow`, any other holds its value for one and a half of its usual intervals.
+    A step gets each sensor's last reading in it. A sensor that reports only on change holds its
+    value until the next, and any other for one and a half of its usual intervals.
     """
-    distinct = {id(times): times for times in log.times}  # a wide log's sensors may share theirs
-    intervals = {key: _usual_interval(times) for key, times in distinct.items()}
-    step = step or _usual_step([intervals[id(times)] for times in log.times], min_sensors)
+    intervals = usual_intervals(log)
+    step = usual_step(intervals, min_sensors=1)
     early = step // 10  # a clock that aims at the full minute may be just before it
     start = (min(int(times[0]) for times in log.times) + early) // step * step
-    count = (max(int(times[-1]) for times in log.times) + early - start) // step + 1
+    grid = Grid(start - early, step)
+    count = max(int(grid.places(times[-1])) for times in log.times) + 1
+    check_size(count, step, log, "use a part of it")
+    steps, values = np.arange(count), np.full((len(log.machines), count), np.nan)
+    for machine, row in enumerate(values):
+        longest = hold_on_change(log, machine, grid) or int(1.5 * intervals[machine] / step)
+        hold(row, steps, log, machine, grid, longest)
+    return Steps(start, step, values.T)
+
+
+def check_size(count: int, step: int, log: SensorLog, fix: str) -> None:
     if count * len(log.machines) > MAX_CELLS:
         raise InputError(
             f"the log's {count:,} steps of {step / SECOND:g} s for {len(log.machines):,} sensors "
-            f"are more than {MAX_CELLS:,} cells; use a part of it or, with judge, "
-            "give a longer --step"
+            f"are more than {MAX_CELLS:,} cells; {fix}"
         )
-    values = np.full((len(log.machines), count), np.nan)
-    fresh = np.zeros(values.shape, bool)
-    last_times, places = None, np.zeros(0, np.int64)  # places: the step of each reading
-    for machine, (times, readings) in enumerate(zip(log.times, log.values, strict=True)):
-        if times is not last_times:
-            last_times, places = times, (times + (early - start)) // step
-        row = values[machine]
-        row[places] = readings
-        fresh[machine] = ~np.isnan(row)
-        if log.on_change:
-            hold_steps = count
-        elif _reports_on_change(times[:_SAMPLE], readings[:_SAMPLE]):
-            hold_steps = 2 * int(np.diff(places).max())
-        else:
-            hold_steps = int(1.5 * intervals[id(times)] / step) if hold_slow else 0
-        if hold_steps:
-            lapses, never = log.lapses[machine] if log.lapses else times[:0], 2**62 - 1
-            next_lapse = np.append(lapses, never)[np.searchsorted(lapses, times)]
-            ends = np.minimum((next_lapse + (early - start)) // step, places + hold_steps + 1)
-            _hold(row, places, ends)
-    return Steps(start, step, values.T, fresh.T)
+
+
+def hold_on_change(log: SensorLog, machine: int, grid: Grid) -> int:
+    """For how many steps a value lasts, if the sensor reports only on change. Otherwise 0."""
+    times, readings = log.times[machine], log.values[machine]
+    if log.on_change:
+        return _NEVER
+    if _reports_on_change(times[:_SAMPLE], readings[:_SAMPLE]):
+        return 2 * int(np.diff(grid.places(times)).max())
+    return 0
+
+
+def hold(row: Floats, steps: Ints, log: SensorLog, machine: int, grid: Grid, longest: int) -> None:
+    """Gives each of these steps the sensor's latest reading, unless that is too old or lapsed."""
+    times = log.times[machine]
+    places, lapses = grid.places(times), log.lapses[machine] if log.lapses else times[:0]
+    lapsed = np.append(grid.places(lapses), _NEVER)[np.searchsorted(lapses, times)]
+    last_steps = np.clip(lapsed - 1, places, places + longest)
+    latest = np.searchsorted(places, steps, "right") - 1
+    held = (latest >= 0) & (steps <= last_steps[latest])
+    row[held] = log.values[machine][latest[held]]
 
 
 def without_repeats(log: SensorLog) -> SensorLog:
@@ -91,14 +109,20 @@ def _without_repeats(times: Ints, values: Floats) -> tuple[Ints, Floats]:
     return times[kept], values[kept]
 
 
+def usual_intervals(log: SensorLog) -> list[float]:
+    distinct = {id(times): times for times in log.times}  # a wide log's sensors may share theirs
+    intervals = {key: _usual_interval(times) for key, times in distinct.items()}
+    return [intervals[id(times)] for times in log.times]
+
+
 def _usual_interval(times: Ints) -> float:
     """The median time between readings, or 0 if all are at one time."""
     intervals = np.diff(times)[:: len(times) // _SAMPLE + 1]
     return float(np.median(intervals[intervals > 0])) if intervals.any() else 0.0
 
 
-def _usual_step(intervals: list[float], min_sensors: int) -> int:
-    """The median of the sensors' intervals, as a round figure."""
+def usual_step(intervals: list[float], min_sensors: int) -> int:
+    """The median of the sensors' intervals as a round figure, and enough for `min_sensors`."""
     known = sorted(filter(None, intervals)) or [SECOND]
     usual = max(known[len(known) // 2], *known[:min_sensors])
     nearest = min(_ROUND_SECONDS, key=lambda seconds: abs(seconds * SECOND / usual - 1)) * SECOND
@@ -117,11 +141,3 @@ def _reports_on_change(times: Ints, values: Floats) -> bool:
         return False
     short, long = np.quantile(np.diff(times), [0.1, 0.9])
     return bool(long > 1.5 * short)
-
-
-def _hold(row: Floats, places: Ints, ends: Ints) -> None:
-    """Repeats the reading at each place, up to its end or to the next reading."""
-    steps = np.arange(places[0], len(row))
-    last = np.searchsorted(places, steps, "right") - 1
-    held = steps < ends[last]
-    row[steps[held]] = row[places[last[held]]]

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditfleet.record.database import Database
-from banditfleet.record.export import csv_cell
 from banditfleet.record.folder import Premise, Record
 from banditfleet.record.snapshots import standing_events
 from banditfleet.record.tables import PaceRow
@@ -29,6 +28,7 @@ from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch, place_la
 from banditfleet_agent.roster import flagged
 from banditfleet_agent.status import statuses
 from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.names import csv_cell
 from banditfleet_core.protocol.messages import NO_ARM
 from banditfleet_machines.emulated import injected_noise
 

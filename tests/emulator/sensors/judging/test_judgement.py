@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from banditfleet import InputError, judge
-from tests.support.sensor_logs import on_change, sound, step_of
+from tests.support.sensor_logs import on_change, sound, spans, step_of, troubles
 
 KINDS = {
     "temperature": {},
@@ -17,15 +17,6 @@ KINDS = {
     "below zero": {"level": -18, "swing": 2, "noise": 0.05, "bias": 0.1, "digits": 1},
 }
 SEEDS = range(3)
-
-
-def troubles(found):
-    return {name: each.status for name, each in found.machines.items() if each.status != "ok"}
-
-
-def spans(found, name):
-    episodes = found.machines[name].episodes
-    return [(step_of(each.start), each.end and step_of(each.end)) for each in episodes]
 
 
 def near(step, within=4):
@@ -145,7 +136,8 @@ def test_a_coarse_sensor_among_fine_ones_is_not_frozen():
 def test_whole_degrees_may_differ_by_one():
     for seed in SEEDS:
         found = judge(sound(4, seed=seed, swing=2, bias=0.5, digits=0))
-        assert (troubles(found), found.tolerance) == ({}, 2)
+        assert troubles(found) == {}
+        assert 1 < found.tolerance < 4
         assert not any(each.strays for each in found.machines.values())
 
 
@@ -315,7 +307,7 @@ def test_a_thousand_sensors():
     log.loc[200:, [f"s{n}" for n in range(0, 1_000, 50)]] += 5
     found = judge(log)
     assert troubles(found) == {f"s{n}": "faulty" for n in range(0, 1_000, 50)}
-    assert len(str(found).splitlines()) < 40
+    assert str(found).endswith("20 sensors are faulty. The other 980 are ok.")
 
 
 def test_options():
@@ -335,6 +327,10 @@ def test_options():
         ({"step": "often"}, "--step must be a length of time"),
         ({"step": "-5min"}, "--step must be a length of time"),
         ({"tolerance": float("nan")}, "--tolerance must be 0 or more"),
+        ({"tolerance": "-5%"}, "--tolerance must be 0 or more"),
+        ({"tolerance": "some"}, 'such as 0.5 or 10%, not "some"'),
+        ({"wrap": -360}, "--wrap must be a full turn"),
+        ({"wrap": 360, "tolerance": "5%"}, "An angle has no percent"),
     ],
 )
 def test_bad_input(options, message):

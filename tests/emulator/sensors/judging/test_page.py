@@ -23,6 +23,10 @@ def test_it_marks_the_episodes_fits_a_phone_and_keeps_names_as_text(tmp_path):
         bars = browser.each(".timeline .episode", "[e.style.left, e.style.width].map(parseFloat)")
         assert bars == [pytest.approx([25, 25], abs=0.2)]
         assert len(browser.each(".period")) == 1
+        assert browser.each(".offsets .title") == ["reading less the median"]
+        assert max(map(float, browser.each(".offsets .tick"))) in (6, 8)
+        first_row = browser.each(".sensors tbody tr:first-child td")
+        assert first_row[:2] + first_row[-2:] == ["s2", "silent", "75%", "3.5 d from 12 Mar 10:00"]
         assert browser.each("img, script") == browser.complaints() == []
         assert browser.evaluate("document.documentElement.scrollWidth") <= 360
 

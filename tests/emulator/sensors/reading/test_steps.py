@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from banditfleet.sensors.judging.table import table_of
 from banditfleet.sensors.reading.cells import SECOND
 from banditfleet.sensors.reading.log import log_of
 from banditfleet.sensors.reading.steps import on_steps
@@ -21,16 +22,23 @@ def test_sensors_with_their_own_clocks_and_rates():
     own = log(([59.9, 120.2, 179.8], [1, 2, 3]), ([91, 152, 213], [4, 5, 6]), ([60, 240], [7, 8]))
     steps = on_steps(own)
     assert (steps.start, steps.step) == (60 * SECOND, 60 * SECOND)
-    np.testing.assert_equal(steps.values.T, [[1, 2, 3, NAN], [4, 5, 6, NAN], [7, NAN, NAN, 8]])
-    np.testing.assert_equal(steps.fresh, ~np.isnan(steps.values))
-    assert on_steps(own, hold_slow=True).values[:, 2].tolist() == [7, 7, 7, 8]
-    assert on_steps(own, 120 * SECOND).values[:2, 1].tolist() == [4, 6]
+    np.testing.assert_equal(steps.values.T, [[1, 2, 3, 3], [4, 5, 6, 6], [7, 7, 7, 8]])
+    table = table_of(own, 60 * SECOND, None)
+    np.testing.assert_equal(table.values, [[1, 2, 3, NAN], [NAN, 4, 5, 6], [7, NAN, NAN, 8]])
+    np.testing.assert_equal(table.fresh, ~np.isnan(table.values))
+
+
+def test_a_step_of_a_table_holds_the_mean_and_equal_readings_stay_equal():
+    own = log((range(7), [1, 2, 6, 0.1, 0.1, 0.1, 0.1]), (range(7), [350, 10, 3, 0, 0, 0, 0]))
+    assert table_of(own, 3 * SECOND, None).values[0].tolist() == [3, 0.1, 0.1]
+    assert table_of(own, 3 * SECOND, 360).values[1, 0] % 360 == pytest.approx(1)
 
 
 def test_a_change_holds_until_the_next_or_until_the_sensor_is_unavailable():
-    steps = on_steps(log(([0, 2, 4, 6], [1, 2, NAN, 3]), ([7], [9]), time="last_changed"), SECOND)
-    np.testing.assert_equal(steps.values[:, 0], [1, 1, 2, 2, NAN, NAN, 3, 3])
-    assert np.flatnonzero(steps.fresh[:, 0]).tolist() == [0, 2, 6]
+    changes = log(([0, 2, 4, 6], [1, 2, NAN, 3]), (range(8), range(8)), time="last_changed")
+    table = table_of(changes, SECOND, None)
+    np.testing.assert_equal(table.values[0], [1, 1, 2, 2, NAN, NAN, 3, 3])
+    assert np.flatnonzero(table.fresh[0]).tolist() == [0, 2, 6]
 
 
 def test_a_sensor_that_reports_on_change_is_told_from_one_that_loses_readings():
@@ -43,11 +51,19 @@ def test_a_sensor_that_reports_on_change_is_told_from_one_that_loses_readings():
     sensors = [
         (seconds[at], v[at]) for at, v in ((changed, coarse), (heard, coarse), (heard, noisy))
     ]
-    steps = on_steps(log(*sensors), SECOND)
-    np.testing.assert_equal(steps.values[:, 0], coarse[: len(steps.values)])
-    assert (~np.isnan(steps.values[:, 1:])).sum() == 2 * heard.sum()
+    values = table_of(log(*sensors, (seconds, exact)), SECOND, None).values
+    np.testing.assert_equal(values[0], coarse)
+    assert (~np.isnan(values[1:3])).sum() == 2 * heard.sum()
 
 
-def test_too_many_steps_are_refused():
+def test_too_many_steps_are_refused_in_a_trace_while_a_table_has_only_those_with_readings():
+    far_apart = log(([0, 1, 2, 10**9], [1, 1, 1, 1]))
+    with pytest.raises(InputError, match=r"1,000,000,001 steps of 1 s .* use a part of it"):
+        on_steps(far_apart)
+    assert table_of(far_apart, None, None).places.tolist() == [0, 1, 2, 10**9]
+
+
+def test_a_table_of_too_many_cells_is_refused():
+    seldom = [([n, 20_000 + n], [1, 2]) for n in range(12_000)]
     with pytest.raises(InputError, match="give a longer --step"):
-        on_steps(log(([0, 1, 2, 10**9], [1, 1, 1, 1])))
+        table_of(log(*seldom), SECOND, None)

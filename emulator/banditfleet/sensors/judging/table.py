@@ -1,0 +1,98 @@
+"""A log as a table of sensors by steps, in which its readings can be compared."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from banditfleet.sensors.judging.middle import wrapped
+from banditfleet.sensors.reading.log import MIN_SENSORS, SensorLog
+from banditfleet.sensors.reading.steps import (
+    Grid,
+    check_size,
+    hold,
+    hold_on_change,
+    usual_intervals,
+    usual_step,
+)
+from banditfleet_core.arrays import Flags, Floats, Ints
+
+_HUGE = 1e60
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """It has only the steps in which some sensor read, so an outage counts against no sensor."""
+
+    grid: Grid
+    places: Ints  # of its steps on the grid
+    values: Floats  # by sensor and step; NaN in a gap
+    fresh: Flags  # by sensor and step; False in a gap, and where an earlier reading is held
+    zeros: Floats  # by sensor: what was subtracted from its readings
+
+    def less(self, zeros: Floats, period: float | None = None) -> Self:
+        return replace(self, values=wrapped(self.values - zeros[:, None], period), zeros=zeros)
+
+    def without(self, steps: Flags) -> Self:
+        values, fresh = (each.compress(~steps, axis=1) for each in (self.values, self.fresh))
+        return replace(self, places=self.places[~steps], values=values, fresh=fresh)
+
+
+def bounded(log: SensorLog) -> SensorLog:
+    """Some loggers write the largest float for an error, and squaring that would overflow."""
+    values = (v.clip(-_HUGE, _HUGE) if max(-v.min(), v.max()) > _HUGE else v for v in log.values)
+    return replace(log, values=tuple(values))
+
+
+def table_of(log: SensorLog, step: int | None, period: float | None) -> Table:
+    """A step holds the mean of a sensor's readings in it. `step` is in ns.
+
+    A sensor that reports only on change has its latest reading instead.
+    """
+    usual = usual_step(usual_intervals(log), MIN_SENSORS)
+    step = step or usual
+    # Readings fall in the middle of their steps, so that a clock's jitter moves none to the next.
+    grid = Grid(min(int(times[0]) for times in log.times) - min(step, usual) // 2, step)
+    places = _places_with_readings(log, grid)
+    check_size(len(places), step, log, "use a part of it, or give a longer --step")
+    values = np.full((len(log.machines), len(places)), np.nan)
+    fresh = np.zeros(values.shape, bool)
+    for sensor, (times, readings) in enumerate(zip(log.times, log.values, strict=True)):
+        if not sensor or times is not log.times[sensor - 1]:
+            own = grid.places(times)
+            firsts = np.flatnonzero(np.append(True, own[1:] != own[:-1]))
+            steps = _steps_of(own[firsts], places)
+        fresh[sensor, steps] = True
+        if longest := hold_on_change(log, sensor, grid):
+            hold(values[sensor], places, log, sensor, grid, longest)
+        else:
+            values[sensor, steps] = _means(readings, firsts, period)
+    return Table(grid, places, values, fresh, np.zeros(len(values)))
+
+
+def _places_with_readings(log: SensorLog, grid: Grid) -> Ints:
+    distinct = {id(times): times for times in log.times}.values()
+    count = max(int(grid.places(times[-1])) for times in distinct) + 1
+    if count > sum(map(len, distinct)):  # mostly empty, so a mark for each step would cost more
+        return np.unique(grid.places(np.concatenate(list(distinct))))
+    has_reading = np.zeros(count, bool)
+    for times in distinct:
+        has_reading[grid.places(times)] = True
+    return np.flatnonzero(has_reading)
+
+
+def _steps_of(own: Ints, places: Ints) -> Ints | slice:
+    """Where a sensor's places are among all. Most logs need no search."""
+    if len(own) == len(places):
+        return slice(None)
+    return own if len(places) == places[-1] + 1 else np.searchsorted(places, own)
+
+
+def _means(readings: Floats, firsts: Ints, period: float | None) -> Floats:
+    """Each is taken about its first reading, so that equal readings give exactly that one."""
+    if len(firsts) == len(readings):
+        return readings
+    counts = np.diff(firsts, append=len(readings))
+    offsets = wrapped(readings - np.repeat(readings[firsts], counts), period)
+    means: Floats = readings[firsts] + np.add.reduceat(offsets, firsts) / counts
+    return means
