@@ -16,7 +16,8 @@ from banditfleet.sensors.judging.kinds import Fault, Kind, fault_of
 from banditfleet.sensors.judging.middle import SAMPLE, known, line_through, quantile
 from banditfleet.sensors.judging.scale import BRIEF, LASTING, correlation
 from banditfleet.sensors.judging.units import Clock, roughly, rounded
-from banditfleet.sensors.reading.log import MIN_SENSORS, SensorLog
+from banditfleet.sensors.reading.log import SensorLog
+from banditfleet.sensors.reading.quantities import MIN_SENSORS
 
 Status = Literal["faulty", "silent", "suspect", "undecided", "recovered", "ok"]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from banditfleet.sensors.judging.middle import Middle, chunks, middle_of, wrapped
 from banditfleet.sensors.judging.scale import Scale
-from banditfleet.sensors.reading.log import MIN_SENSORS
+from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet_core.arrays import Flags, Floats
 
 

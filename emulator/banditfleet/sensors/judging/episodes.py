@@ -7,6 +7,7 @@ import numpy as np
 
 from banditfleet.sensors.judging.comparison import Comparison
 from banditfleet.sensors.judging.dating import Grade, Stretch
+from banditfleet.sensors.judging.means import MIN_READINGS
 from banditfleet.sensors.judging.middle import (
     SAMPLE,
     Line,
@@ -17,6 +18,7 @@ from banditfleet.sensors.judging.middle import (
     sample,
 )
 from banditfleet.sensors.judging.scale import BRIEF, LASTING
+from banditfleet_core.arrays import Flags
 
 _FAILING_EPISODES, _FAILING_SHARE = 3, 0.01  # of its readings since the first
 
@@ -101,8 +103,7 @@ class _Evidence:
             else:
                 spans.append(Span(start, stop, grade, frozen))
         for last in spans[-1:]:
-            enough = max(BRIEF, 2 * self._longest_lull(last))
-            last.lasts = self._goes_on(last, len(self._offsets), enough)
+            last.lasts = self._lasts(last)
         return spans
 
     def _goes_on(self, span: Span, until: int, enough: int) -> bool:
@@ -118,12 +119,20 @@ class _Evidence:
                 return False
         return True
 
-    def _longest_lull(self, span: Span) -> int:
-        """The most readings in a row that were right although the fault would have shown."""
+    def _lasts(self, span: Span) -> bool:
+        """A fault that comes and goes is over only after more than one of its usual lulls."""
         line, visible = self._fit(span)
-        sizes = np.abs(self._offsets[span.steps])
-        would_show = (np.abs(line(self._median[span.steps])) >= visible) & ~np.isnan(sizes)
-        return int(np.diff(runs(sizes[would_show] < visible)).max(initial=0))
+
+        def are_wrong(steps: slice) -> Flags:
+            sizes = np.abs(self._offsets[steps])
+            would_show = (np.abs(line(self._median[steps])) >= visible) & ~np.isnan(sizes)
+            return sizes[would_show] >= visible
+
+        during, after = are_wrong(span.steps), are_wrong(slice(span.stop, None))
+        longest_lull = np.diff(runs(~during)).max(initial=0)
+        if np.count_nonzero(~after) < max(BRIEF, 2 * longest_lull):
+            return True
+        return bool(after.sum() >= MIN_READINGS and 3 * after.mean() * len(during) > during.sum())
 
     def _fit(self, span: Span) -> tuple[Line, float]:
         """The span's offset as a straight line in the median, and the size at which it shows.

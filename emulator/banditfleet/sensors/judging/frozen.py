@@ -55,9 +55,11 @@ def frozen_runs(table: Table, course: Floats, scale: Scale) -> list[Run]:
         for run in doubtful:
             others = known(moving[run.start : run.stop])
             # When a whole logger stalls, the odd jump of one sensor does not show that it is live.
-            is_live = np.count_nonzero(np.diff(others)) >= LASTING / 2
+            changes = int(np.count_nonzero(np.diff(others)))
             enough = scale.least_movement(10 * scale.digits[run.sensor]) / 2
-            if is_live and ranges_over(others, enough):
+            moved = changes >= LASTING / 2 and ranges_over(others, enough)
+            # A still quantity never moves that far, but its sound sensors go on flickering.
+            if moved or (scale.is_still and changes >= max(len(others), LASTING) / 2):
                 frozen.append(run)
     return frozen
 

@@ -9,7 +9,7 @@ from banditfleet.sensors.judging.comparison import Comparison
 from banditfleet.sensors.judging.dating import Stretch
 from banditfleet.sensors.judging.middle import Ranked, sample
 from banditfleet.sensors.judging.scale import LASTING
-from banditfleet.sensors.reading.log import MIN_SENSORS
+from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet_core.arrays import Floats
 
 _FACTOR = 2  # beyond the quartile of the other sensors' swings

@@ -12,7 +12,7 @@ from banditfleet.sensors.judging.limits import CLIP, Limits, peers_of
 from banditfleet.sensors.judging.means import brief_means
 from banditfleet.sensors.judging.middle import chunks, middle_of, wrapped
 from banditfleet.sensors.judging.scale import BRIEF, LASTING
-from banditfleet.sensors.reading.log import MIN_SENSORS
+from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet_core.arrays import Flags
 
 _FIRST_LOOK = 4 * LASTING  # steps; twice as many are looked at each time that nobody turns

@@ -21,7 +21,8 @@ from banditfleet.sensors.judging.scale import Tolerance
 from banditfleet.sensors.judging.table import bounded
 from banditfleet.sensors.judging.units import rounded
 from banditfleet.sensors.judging.zeros import apparent_period
-from banditfleet.sensors.reading.log import MIN_SENSORS, SensorLog, Source, read_log
+from banditfleet.sensors.reading.log import SensorLog, Source, read_log
+from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet.sensors.reading.steps import without_repeats
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded

@@ -8,7 +8,7 @@ from banditfleet.sensors.judging.comparison import Comparison
 from banditfleet.sensors.judging.means import Measure, brief_means
 from banditfleet.sensors.judging.middle import Ranked, chunks, known, quantile
 from banditfleet.sensors.judging.scale import BRIEF
-from banditfleet.sensors.reading.log import MIN_SENSORS
+from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet_core.arrays import Floats
 
 CLIP = 2.5  # times the limit of the shortest window, so that a lone spike opens nothing

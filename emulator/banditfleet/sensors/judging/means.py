@@ -82,6 +82,15 @@ class _Blocks:
         return sums
 
 
+def window_means(series: Floats, window: int) -> Floats:
+    """Of one sensor's series, over the same windows as `Means.over`."""
+    sums, counts = (
+        _Blocks(each).over(window)[0] for each in _sums_and_counts(series[None], _BLOCK)
+    )
+    means: Floats = sums / np.where(counts >= MIN_READINGS, counts, np.nan)
+    return means
+
+
 def brief_means(numbers: Floats, min_count: int = MIN_READINGS) -> Floats:
     """By sensor, over the shortest windows laid end to end."""
     sums, counts = _sums_and_counts(numbers, BRIEF)

@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 
 from banditfleet.sensors.judging.middle import wrapped
-from banditfleet.sensors.reading.log import MIN_SENSORS, SensorLog
+from banditfleet.sensors.reading.log import SensorLog
+from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet.sensors.reading.steps import (
     Grid,
     check_size,

@@ -16,6 +16,7 @@ from banditfleet.sensors.judging.limits import Limits, peers_of
 from banditfleet.sensors.judging.means import MEASURES, Means, Measure
 from banditfleet.sensors.judging.middle import Ranked, quantile
 from banditfleet.sensors.judging.scale import BRIEF, LASTING
+from banditfleet.sensors.judging.spikes import spiking
 from banditfleet_core.arrays import Flags, Floats
 
 _GROWTH = 4  # from one length of window to the next
@@ -39,17 +40,19 @@ class Scan:
         while True:
             self._accept(found)
             if 4 * window >= comparison.steps and not comparison.scale.tolerance:
-                self.stretches += [*self._over(window, "suspect"), *self._moved_away(window)]
+                self._accept(list(spiking(comparison, self._means, self.limits, window)))
+                self._accept([*self._over(window, "suspect"), *self._moved_away(window)])
             if window >= comparison.steps:
                 break
             window *= _GROWTH
             found = self._over(window, "faulty")
 
     def _accept(self, stretches: list[Stretch]) -> None:
-        """Leaves their readings out of the median and the means from now on."""
+        """Leaves the faulty ones' readings out of the median and the means from now on."""
         self.stretches += stretches
         for each in stretches:
-            self._comparison.set_faulty(each.sensor, slice(each.start, each.stop))
+            if each.grade == "faulty":
+                self._comparison.set_faulty(each.sensor, slice(each.start, each.stop))
         self._means.update(self._comparison.update())
 
     def _over(self, window: int, grade: Grade) -> list[Stretch]:

@@ -20,7 +20,6 @@ from banditfleet.sensors.reading.clocks import parse_zone
 from banditfleet.sensors.reading.columns import Columns, Hints, Roles, option
 from banditfleet.sensors.reading.files import Files, Found
 from banditfleet.sensors.reading.joining import Part, join, merged, shared_zone
-from banditfleet.sensors.reading.quantities import MIN_SENSORS as MIN_SENSORS
 from banditfleet.sensors.reading.rows import Rows, Series, read_rows
 from banditfleet.sensors.reading.sheet import FrameSheet, NoLogError, printable
 from banditfleet.sensors.reading.units import Readings, in_shared_units, unit_in, usual_spelling

@@ -119,7 +119,7 @@ class FrameSheet(Sheet):
         """`lines` has each row's line, if the frame was made from a text file."""
         super().__init__()
         self.name = name
-        if not isinstance(frame.index, pd.RangeIndex) or frame.index.name:
+        if not _numbers_the_rows(frame.index):
             unnamed_times = isinstance(frame.index, pd.DatetimeIndex) and not frame.index.name
             frame = frame.reset_index(
                 names="time" if unnamed_times else None, allow_duplicates=True
@@ -141,6 +141,11 @@ class FrameSheet(Sheet):
             if pd.api.types.infer_dtype(frame[heading]).startswith(("mixed", "unknown")):
                 frame = frame.assign(**{heading: frame[heading].map(str, na_action="ignore")})
         return frame
+
+
+def _numbers_the_rows(index: pd.Index) -> bool:
+    """It still does after rows were dropped, sorted or joined. Unix times are far larger."""
+    return not index.name and pd.api.types.is_integer_dtype(index) and not (index >= 5e8).any()
 
 
 class FileSheet(Sheet):

@@ -126,3 +126,20 @@ def test_a_tolerance_in_percent_follows_the_level():
     assert troubles(found) == {"s0": "faulty"}
     assert "Tolerance  10%, as given" in str(found)
     assert troubles(judge(log, tolerance="4%")) == {"s0": "faulty", "s1": "faulty"}
+
+
+@pytest.mark.parametrize("sensors", [3, 5, 12])
+@pytest.mark.parametrize("since", [0, 1_500])
+def test_one_error_code_in_ten_readings_is_a_fault(since, sensors):
+    log = sound(sensors)
+    log["s1"] = log["s1"].mask((RANDOM < 0.1) & (since <= STEPS), -127)
+    found = judge(log)
+    assert troubles(found) == {"s1": "faulty"}
+    assert [each.kind for each in found.machines["s1"].episodes] == ["dropouts"]
+
+
+def test_a_sensor_that_freezes_in_a_fridge_is_found_since_the_others_still_flicker():
+    log = sound(level=4, swing=0)
+    log.loc[1_500:, "s1"] = 4.005
+    found = judge(log)
+    assert (troubles(found), spans(found, "s1")) == ({"s1": "faulty"}, [(1_500, None)])
