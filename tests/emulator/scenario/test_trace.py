@@ -332,3 +332,18 @@ def test_a_real_trace(traces):
     assert (len(plan.machines), plan.agent.arms) == (15, tuple(map(str, range(11, 27))))
     assert plan.machines["n03"].bandit.rewards.means.max() == pytest.approx(0.55, abs=0.005)
     assert plan.agent.exclusion.tolerance == 0.05
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [46_146.5 + day for day in range(30)],
+        [f"15/{month:02}/{year}" for year in (20, 21, 22) for month in range(1, 13)],
+        [f"{year}-05-{day:02}" for year in (1995, 2015) for day in range(1, 21)],
+        list(range(40)),
+    ],
+)
+def test_sound_times_raise_no_doubt(write, times):
+    rows = (f"{time},{machine},{arm},0.5\n" for machine in "ab" for arm in "xy" for time in times)
+    path = write("time,machine,arm,reward\n" + "".join(rows))
+    assert read_trace(path, Options(in_order=True)).doubt is None

@@ -217,9 +217,12 @@ _ZONE_HOURS = {
     "PDT": -7,
 }
 _SECONDS_IN = {r"\bms\b|milli": 1e-3, r"\bmin": 60.0, r"\bh\b|hour": 3600.0, r"\bdays?\b": 86400.0}
-_SECONDS_IN_FINER = {r"\bns\b|nano": 1e-9, r"\b[uµμ]s(ec)?\b|micro": 1e-6, r"\bmsec": 1e-3}
+_MORE_SECONDS_IN = {r"\bns\b|nano": 1e-9, r"\b[uµμ]s(ec)?\b|micro": 1e-6, r"\bmsec": 1e-3}
+_MORE_SECONDS_IN |= {r"\bhrs?\b": 3600.0}
+_NO_UNIT = re.compile(r"[a-z]+(:[a-z]+)+|\b\d+ ?[a-z]+", re.I)  # as in h:m:s, or in 15 min
 _FROM_THE_START = r"\bs\b|\bsec|elapsed|uptime|runtime"  # in seconds, unless another unit is named
 _EXCEL_1970, _EXCEL_2100 = 25_569, 73_051  # Excel's numbers for 1 January of those years
+_EXCEL_2010, _EXCEL_2040 = 40_179, 51_136
 _UNIX_1985, _UNIX_2100 = 5e8, 4.1e9
 _MAX_TIME_CHARS = 80
 _DATE_CODES, _YEAR_CODES = {*"dmbBjUWV"}, {*"YyGxc"}  # of strptime
@@ -356,23 +359,6 @@ def to_times(column: pd.Series, heading: str, mark: DecimalMark, rules: TimeRule
     return Times(ns, times.zone, dated=False)
 
 
-def continue_past_restarts(times: Times) -> Times:
-    """Makes elapsed time go on rising where the logger restarted.
-
-    A restart is where the time falls to under half of what it was, and the next is low too.
-    """
-    known = times.ns != NO_TIME
-    ns = times.ns[known]
-    steps = np.diff(ns)
-    usual = int(np.median(steps)) if len(steps) else 0
-    restarts = (steps < 0) & (ns[1:] < ns[:-1] / 2)
-    restarts[:-1] &= ns[2:] < ns[:-2]
-    if usual <= 0 or not restarts.any() or np.mean(steps < 0) > 0.05:
-        return times
-    times.ns[known] = ns + np.cumsum(np.r_[0, (usual - steps) * restarts])
-    return times._replace(note=f"{times.note} Where they start again, they are counted on.")
-
-
 def _continue_past_midnight(ns: Ints) -> Ints:
     """With no dates, a clock that goes back by over half a day has begun the next day."""
     known = ns != NO_TIME
@@ -433,13 +419,14 @@ def _from_numbers(numbers: Floats, heading: str) -> Times:
 def _from_numbers_and_heading(numbers: Floats, heading: str) -> Times:
     """As `_from_numbers`, but a unit in the heading wins over what their size suggests."""
     known = numbers[~np.isnan(numbers)]
-    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", heading).lower()
-    units = _SECONDS_IN_FINER | _SECONDS_IN | {_FROM_THE_START: 1.0}
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", _NO_UNIT.sub("", heading)).lower()
+    units = _MORE_SECONDS_IN | _SECONDS_IN | {_FROM_THE_START: 1.0}
     unit = next((each for name, each in units.items() if re.search(name, words)), None)
     low, middle = np.quantile(known, [0.02, 0.5], method="lower")
     # A clock that was reset gives small numbers, far below the Unix times of the other rows.
     large, small = known[known >= _UNIX_1985], known[known < _UNIX_1985]
-    if len(large) > 0.1 * len(known) and len(small) > 0 and 10 * small.max() < large.min():
+    is_split = len(large) > 0.1 * len(known) and len(small) > 0 and 10 * small.max() < large.min()
+    if is_split and large.min() * (unit or 1) >= _UNIX_1985:
         return _from_unix(numbers, float(np.median(large)))
     if unit and unit < 86_400 and middle * unit < _UNIX_2100:
         if low * unit >= _UNIX_1985 and not re.search("elapsed|uptime|runtime", words):
@@ -448,12 +435,17 @@ def _from_numbers_and_heading(numbers: Floats, heading: str) -> Times:
     if _EXCEL_1970 < low <= middle < _EXCEL_2100 and not unit and "date" not in words:
         # Excel's days move by odd fractions, and a stopwatch by whole seconds or by tenths.
         in_tenths = np.allclose(known, known.round(1), rtol=0, atol=1e-6)
-        if in_tenths or (len(known) > 1 and np.median(np.abs(np.diff(known))) > 0.9):
+        step = round(np.median(np.abs(np.diff(known))), 4) if len(known) > 1 else 0
+        is_daily = step in (0.5, 1, 7) and _EXCEL_2010 < middle < _EXCEL_2040  # or twice, or weekly
+        if (in_tenths or step > 0.9) and not is_daily:
             return _from_elapsed(numbers, heading, None)
     times = _from_numbers(numbers, heading)
-    if times.zone and middle < 1e9:
-        note = f'"{heading}" is read as Unix time, in the last century. If it is the time since '
-        return times._replace(note=note + 'the start, put its unit in the heading, as in "millis".')
+    if times.zone and np.median(times.ns[times.ns != NO_TIME]) < 1e9 * SECOND:
+        return times._replace(
+            note=f'"{heading}" is read as Unix time, before 2002. If it is the time since the '
+            'start, put its unit in the heading, as in "millis". If it is the digits of a date, '
+            "give --time-format."
+        )
     return times
 
 
@@ -559,7 +551,7 @@ def _settled_midnights(
         return _midnights(days, rules.order, several_a_day=several_a_day)
     marks = {*re.findall("[-/.]", days[0])}
     every = list(dict.fromkeys([*(day for day in rules.other_days if marks & {*day}), *days]))
-    if _has_year_first(every) and any(_SHORT_DATE.fullmatch(day) for day in days):
+    if _has_year_first(every) and _may_have_year_first(days):
         note = f"Dates such as {every[0]} are read year first, which keeps the days together."
         return np.array([_midnight(f"20{day}", day_first=True) for day in days], np.int64), note
     try:
@@ -585,6 +577,17 @@ def _has_year_first(days: list[str]) -> bool:
     count, span = fit("20", True)
     others = fit("", True), fit("", False)
     return all(count > n or (count == n and 2 * span < other) for n, other in others)
+
+
+def _may_have_year_first(days: list[str]) -> bool:
+    """Not if that puts a file's days out of order, as it does with the 15th of each month."""
+    short = list(filter(_SHORT_DATE.fullmatch, days))
+
+    def in_order(century: str, day_first: bool) -> bool:
+        read = [_midnight(century + day, day_first=day_first) for day in short]
+        return NO_TIME not in read and sorted(read) in (read, read[::-1])
+
+    return bool(short) and (in_order("20", True) or not (in_order("", True) or in_order("", False)))
 
 
 def _midnights(

@@ -18,6 +18,7 @@ from banditfleet.sensors.reading.quantities import (
     DEVICE_HEALTH,
     MIN_SENSORS,
     TECHNICAL,
+    likeliest,
     quantity_of,
     suggests_bookkeeping,
 )
@@ -200,7 +201,7 @@ def _other_quantities(place: str, names: Sequence[str], every: Mapping[str, Read
     others = [name for members in apart.values() for name in members]
     rivals = [apart[kind] for kind in apart if rank(kind)[0]]
     if rivals or (others and len(names) - len(others) < MIN_SENSORS):
-        examples = listing(members[0] for members in groups.values())
+        examples = listing(likeliest(members) for members in groups.values())
         problem = f"{place}: the sensors measure different things, by names such as {examples}"
         if not rivals:
             raise InputError(
@@ -214,7 +215,8 @@ def _other_quantities(place: str, names: Sequence[str], every: Mapping[str, Read
             if name in groups[main]
             or (name not in others and any(_follows(every[name], peer) for peer in peers))
         ]
-        only = _only([alike, *rivals], every)
+        named = [name for name in alike if quantity_of(name) == main]
+        only = _only([alike, *[named] * (len(named) >= MIN_SENSORS), *rivals], every)
         raise InputError(f"{problem}; choose those of one kind with --only, such as {only}")
     return others
 

@@ -20,7 +20,6 @@ from banditfleet.sensors.reading.cells import (
     DateOrderError,
     NameColumn,
     Times,
-    continue_past_restarts,
     join_times,
     moment,
     to_times,
@@ -29,14 +28,14 @@ from banditfleet.sensors.reading.cells import (
 )
 from banditfleet.sensors.reading.columns import EXAMPLE_TIME_FORMAT, Roles
 from banditfleet.sensors.reading.sheet import Sheet
-from banditfleet_core.arrays import Flags, Ints
+from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing, nearest
 
 EXAMPLE_ZONE = "America/Chicago"
 
-_OFFSET = re.compile(r"(?:UTC|GMT)?([-+])(0?\d|1[0-4])(?::?([0-5]\d))?")
-_ZONE_IN_HEADING = re.compile(rf"(?<![A-Z])(?:UTC|GMT)(?:{_OFFSET.pattern})?(?![A-Z])")
+_OFFSET = re.compile(r"(?:(?:UTC|GMT) ?)?([-+])(0?\d|1[0-4])(?::?([0-5]\d))?")
+_ZONE_IN_HEADING = re.compile(rf"(?<![A-Z])(?:UTC|GMT)(?: ?{_OFFSET.pattern})?(?![A-Z])")
 # Each of these is used in several parts of the world, but in only one beside its partner.
 _PARTNERS = {"EST": "EDT", "MST": "MDT", "PST": "PDT", "BST": "GMT"}
 
@@ -44,7 +43,8 @@ _MAX_SPANS_AWAY = 20  # a time further than this many of the log's spans from it
 _MAX_STRAYS = 10  # more far times than this, close together, are a stretch of the log
 _MAX_STRAYS_IN_A_ROW = 2  # of a clock that was reset
 _ERA = 5 * 365 * DAY  # a clock that jumps back by more than this was reset
-_LATEST_RESET = pd.Timestamp("2001-02-01").value  # clocks start in 1900, 1970, 1980, 2000 or 2001
+_FIRST_YEARS = 1900, 1904, 1970, 1971, 1980, 2000, 2001  # of a clock that nobody has set
+_HOUR = 3_600 * SECOND
 
 
 def parse_zone(text: str) -> tzinfo:
@@ -67,8 +67,6 @@ def read_times(
     """The times in the columns of `cells`. A stray one, far from all others, counts as none."""
     column, heading = join_times(cells, roles.hints.time_format), "+".join(cells.columns)
     times = _parse(sheet, roles, column, heading)
-    if roles.may_restart and times.elapsed:
-        times = continue_past_restarts(times)
     if times.note:
         sheet.note(times.note)
     if roles.rules.for_trace:
@@ -78,13 +76,46 @@ def read_times(
     if times.dated:
         times = _in_zone(sheet, roles, column, heading, times, sensors)
         _count_on_past_resets(sheet, times, sensors, cells.index.to_numpy())
+    elif times.elapsed and roles.may_restart:
+        _count_on_past_restarts(sheet, times.ns, sensors)
     times.ns[_are_strays(times.ns)] = NO_TIME
     return times
 
 
-def was_never_set(start: int, latest_start: int) -> bool:
-    """Whether a clock that gave the time `start` was unset, in a log that also has the other."""
-    return start < _LATEST_RESET and start < latest_start - _ERA
+def was_never_set(start: int, end: int, next_start: int) -> bool:
+    """Whether the times from `start` to `end` are an unset clock's, in a log that goes on later."""
+    return _is_first_year(start) and end < next_start - _ERA
+
+
+def check_jumps_back(sheet: Sheet, lines: Ints, ns: Ints, values: Floats) -> None:
+    """Notes where a sensor's times, in the order of the file, go back by over an hour.
+
+    Sorting is right for exports that were joined in any order. But if the last rows land on other
+    readings, the clock was set back, and sorting would bury how the log ends.
+    """
+    steps = np.diff(ns)
+    if np.count_nonzero(steps < 0) > np.count_nonzero(steps > 0):  # the newest row comes first
+        lines, ns, values, steps = lines[::-1], ns[::-1], values[::-1], -steps[::-1]
+    # The third row after a jump is still early, and the third before it late, unlike at a stray.
+    jumps = np.flatnonzero((steps[2:-2] < -_HOUR) & (ns[5:] < ns[2:-3]) & (ns[3:-2] < ns[:-5])) + 3
+    if not len(jumps) or np.mean(steps < 0) > 0.05:
+        return
+    at = jumps[-1]
+    earlier = np.argsort(ns[:at], kind="stable")
+    reach = int(0.6 * np.quantile(steps[steps > 0], 0.1))  # two readings are never this close
+    nearest = earlier[np.searchsorted(ns[earlier], ns[at:] - reach).clip(max=at - 1)]
+    clashes = (np.abs(ns[nearest] - ns[at:]) < reach) & (np.abs(values[nearest] - values[at:]) > 0)
+    if ns[-1] < ns[at - 1] and clashes.sum() > _MAX_STRAYS and clashes.mean() > 0.25:
+        raise sheet.error(
+            "the clock goes back to times that already have other readings; correct the times "
+            "from here on, or sort the rows by time to have them judged as they stand",
+            lines[at],
+        )
+    if not any(note.startswith("The times go back") for note in sheet.notes()):
+        sheet.note(
+            f"The times go back at {sheet.place(lines[at])}, and the rows are sorted by them. "
+            "If the clock was set back there, correct them."
+        )
 
 
 def _parse(sheet: Sheet, roles: Roles, column: pd.Series, heading: str) -> Times:
@@ -247,10 +278,30 @@ def _are_strays(ns: Ints) -> Flags:
     return far
 
 
+def _count_on_past_restarts(sheet: Sheet, ns: Ints, sensors: Ints) -> None:
+    """Makes elapsed time go on rising where the logger restarted.
+
+    A restart is where the time falls to under half of what it was, and the next is low too.
+    Sensors whose rows take turns may share a clock, so they are first taken together.
+    """
+    known = np.flatnonzero(ns != NO_TIME)
+    take_turns = 2 * np.count_nonzero(np.diff(sensors)) > len(sensors)
+    each_sensor = (known[at] for at in pd.Series(known).groupby(sensors[known]).indices.values())
+    for rows in [known, *each_sensor] if take_turns else each_sensor:
+        own = ns[rows]
+        steps = np.diff(own)
+        restarts = (steps < 0) & (own[1:] < own[:-1] / 2)
+        restarts[:-1] &= own[2:] < own[:-2]
+        if restarts.any() and np.mean(steps < 0) <= 0.05 and np.sum(steps > 0) > np.sum(steps < 0):
+            usual = int(np.median(steps[steps > 0]))
+            ns[rows] = own + np.cumsum(np.r_[0, (usual - steps) * restarts])
+            sheet.note("Where the times start again, as after a reboot, they are counted on.")
+
+
 def _count_on_past_resets(sheet: Sheet, times: Times, sensors: Ints, lines: Ints) -> None:
     """Gives the rows of a clock that was reset new times, which follow the order of the file."""
     ns = times.ns
-    if not (reset := _were_reset(ns)).any():
+    if not (reset := _were_reset(ns, sensors)).any():
         return
     first = int(reset.argmax())
     cause = f"the clock says {moment(ns[first], times.zone):%Y-%m-%d}, as after a reset"
@@ -284,18 +335,23 @@ def _count_on_past_resets(sheet: Sheet, times: Times, sensors: Ints, lines: Ints
         )
 
 
-def _were_reset(ns: Ints) -> Flags:
+def _were_reset(ns: Ints, sensors: Ints) -> Flags:
     """The times that lie years before the log's, where clocks start or after later rows."""
     known = ns != NO_TIME
     if not known.any() or int(ns.max()) - int(ns[known].min()) < _ERA:
         return np.zeros(len(ns), bool)
     distinct = np.unique(ns[known])
     eras = np.split(distinct, np.flatnonzero(np.diff(distinct.astype(float)) > _ERA) + 1)
-    true = max(eras, key=lambda era: (era[0] > _LATEST_RESET and len(era) > _MAX_STRAYS, len(era)))
-    (rows,) = _in_order(ns, np.zeros(len(ns), np.int64), known)
-    after_true = np.zeros(len(ns), bool)
-    after_true[rows] = np.logical_or.accumulate((ns[rows] >= true[0]) & (ns[rows] <= true[-1]))
-    return np.asarray(known & (ns < true[0]) & (after_true | (ns < _LATEST_RESET + _ERA)))
+    unset = [era for era in eras if _is_first_year(era[0])]
+    true = max(eras, key=lambda e: (not _is_first_year(e[0]) and len(e) > _MAX_STRAYS, len(e)))
+    suspect = np.isin(ns, np.concatenate([distinct[:0], *unset]))
+    for rows in _in_order(ns, sensors, known):
+        suspect[rows] |= np.logical_or.accumulate((ns[rows] >= true[0]) & (ns[rows] <= true[-1]))
+    return np.asarray(suspect & (ns < true[0]))
+
+
+def _is_first_year(ns: int) -> bool:
+    return moment(int(ns) + DAY, None).year in _FIRST_YEARS  # a zone may put it in the year before
 
 
 def _between(before: int | None, after: int | None, wrong: Ints, usual: int) -> Ints:

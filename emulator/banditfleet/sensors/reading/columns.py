@@ -40,7 +40,7 @@ from banditfleet.sensors.reading.quantities import (
     quantity_of,
 )
 from banditfleet.sensors.reading.sheet import Sheet
-from banditfleet.sensors.reading.units import conversion, usual_spelling
+from banditfleet.sensors.reading.units import conversion, is_temperature, usual_spelling
 from banditfleet_core.arrays import Flags
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing, nearest
@@ -152,8 +152,9 @@ class Columns:
             if wanted and not among_files:
                 raise self._no_machine()
             sensors = self._values() if wanted else choose_sensors(self._wide_sensors())
+            unit = self._temperature_units() if len(sensors) == 1 else None
             roles = self._roles((), sensors)
-            return replace(roles, may_restart=True, side_by_side=self._side_by_side(sensors))
+            return replace(roles, unit=unit, side_by_side=self._side_by_side(sensors))
         quantity = _known(self.labels(), _QUANTITY) or _known(self._free, "arm field")
         quantity = quantity and self._take(quantity)
         if wanted and quantity and not self._find(wanted):  # it names a quantity, not a column
@@ -163,7 +164,8 @@ class Columns:
         roles = self._roles(machine, [value])
         if quantity and not wanted and self._holds_units(quantity):
             return replace(roles, unit=quantity)
-        return replace(roles, quantity=quantity, wanted_quantity=wanted)
+        unit = self._temperature_units()
+        return replace(roles, quantity=quantity, wanted_quantity=wanted, unit=unit)
 
     def for_trace(self, *, in_order: bool, has_range: bool) -> Roles:
         """Rewards by machine and arm. The headings machine, arm and reward mean what they say."""
@@ -208,7 +210,8 @@ class Columns:
 
     def _roles(self, machine: Sequence[str], values: Sequence[str]) -> Roles:
         rules = TimeRules(self._date_order, self._hints.time_format, self._for_trace)
-        return Roles(self._hints, self._time, rules, tuple(machine), tuple(values))
+        roles = Roles(self._hints, self._time, rules, tuple(machine), tuple(values))
+        return replace(roles, may_restart=not self._for_trace)
 
     # The time
 
@@ -298,6 +301,7 @@ class Columns:
             return [machine]
         others = [each for each in self.labels() if self._splits(each, machine)]
         others = [each for each in others if not _known([each], f"{_QUANTITY} arm")]
+        others = [each for each in others if not self._is_state(each)]
         finer = [each for each in others if self._determines(each, machine)]
         if len({self._grouping(each) for each in finer}) == 1:
             return [self._take(finer[0])]
@@ -342,7 +346,9 @@ class Columns:
         single = _known(self._free, _MACHINE, ("", "id"))
         if single and not self._for_trace and self._mostly(single, is_number):
             single = single if self._distinct_cells(single) == 1 and len(numbers) > 1 else None
-        has_value = self._among_files and self._hints.headings.get("value")
+        has_value = self._among_files and (
+            self._hints.headings.get("value") or _known(numbers, "value")
+        )
         return self._take(single) if single and (len(numbers) == 1 or has_value) else None
 
     def _is_sensor(self, heading: str) -> bool:
@@ -367,7 +373,7 @@ class Columns:
         """
         could_be_wide = max(Counter(map(quantity_of, numbers)).values(), default=0) >= MIN_SENSORS
         found = []
-        for label in filter(self._repeats, labels):
+        for label in (each for each in labels if self._repeats(each) and not self._is_state(each)):
             names = np.array(self._sheet.sample[label], dtype=object)
             changes = names[1:] != names[:-1]
             if changes.sum() < 2 * self._distinct_cells(label):
@@ -376,6 +382,20 @@ class Columns:
             elif changes.mean() > 0.3 and not could_be_wide:
                 found.append(label)
         return found
+
+    def _is_state(self, label: str) -> bool:
+        """Whether its words are readings in one station's file, as a wind's NNW is.
+
+        The names of the station's sensors would share times, take turns, or come in blocks.
+        """
+        station = _known(self._sheet.headings, _MACHINE, _NAME_SUFFIXES)
+        if not (self._among_files and station) or self._distinct_cells(station) > 1:
+            return False
+        if self._times_repeat() or _known([label], _PART_OF_DEVICE, _NAME_SUFFIXES):
+            return False
+        words = self._sheet.sample[label]
+        changes = [a != b for a, b in pairwise(words[: len(words) // 3 + 2])]  # adjacent rows
+        return bool(0 < np.mean(changes) < 0.9)
 
     def _time_turns_back(self, changes: Flags) -> bool:
         """Whether it runs against the file's direction at most of these steps of the sample."""
@@ -430,11 +450,18 @@ class Columns:
         are_related = all(conversion(unit, units[0]) for unit in units)
         return _key(heading) == "unitofmeasurement" or (_key(heading) == "unit" and are_related)
 
+    def _temperature_units(self) -> str | None:
+        """Takes the column that says whether each row is in °C or in °F, as an iButton's does."""
+        heading = _known(self._unclaimed(), "unit units uom unitofmeasurement")
+        return self._take(heading) if heading and self._mostly(heading, is_temperature) else None
+
     def _wide_sensors(self) -> list[str]:
         """Every free column of numbers, except those that a known program adds to its exports."""
         headings = {*self._sheet.headings}
         own = {each for marks, more in _EXPORTS if marks <= headings for each in marks | more}
         numbers = list(filter(self._holds_numbers, self._unclaimed()))
+        for switch in (each for each in numbers if self._mostly(each, _is_switch)):
+            self._sheet.captions[switch] = "on or off"
         if added := [each for each in numbers if each in own and self._filled[each]]:
             self._sheet.note(f"Left out, since they count or label the rows: {listing(added)}.")
         return [each for each in numbers if each not in own]
@@ -547,6 +574,10 @@ def _known(headings: Iterable[str], words: str, suffixes: Iterable[str] = ("",))
     by_key = {_key(heading): heading for heading in reversed(list(headings))}
     keys = (word + suffix for word in words.split() for suffix in suffixes)
     return next((by_key[key] for key in keys if key in by_key), None)
+
+
+def _is_switch(cell: str) -> bool:
+    return cell.isalpha() and is_number(cell)
 
 
 def _is_bookkeeping(heading: str) -> bool:

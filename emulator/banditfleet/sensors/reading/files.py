@@ -38,7 +38,7 @@ _LOG_SUFFIX = re.compile(
     r"(\.(csv|tsv|tab|txt|dat|log|jsonl?|ndjson|xls[xm]?|parquet|pq|zip))?(\.gz)?$", re.I
 )
 _PLAINLY_NO_LOG = re.compile(
-    r"([.~]|__MACOSX$|(readme|licen[cs]e|thumbs\.db|desktop\.ini)\b).*|"
+    r"([.~]|__MACOSX$|thumbs\.db|desktop\.ini).*|(readme|licen[cs]e)(\.\w+)?|"
     r".*\.(html?|md|rst|pdf|docx?|png|jpe?g|gif|svg|py|ipynb|sh|toml|ya?ml)",
     re.I,
 )
@@ -51,13 +51,13 @@ class Found(NamedTuple):
 
 
 class Files:
-    """Every sheet at some paths. `value` picks among the keys of MQTT messages."""
+    """Every sheet at some paths. `value` and `machine` name keys of MQTT messages."""
 
-    def __init__(self, paths: Sequence[Path], value: str | None) -> None:
+    def __init__(self, paths: Sequence[Path], value: str | None, machine: str | None) -> None:
         self.found: list[Found] = []
         self.read: list[Path] = []
         self.passed_over: list[NoLogError] = []  # what might have been a log
-        self._value, self._bytes, self._count = value, 0, 0
+        self._keys, self._bytes, self._count = (value, machine), 0, 0
         seen = set()
         for path in paths:
             for file in self._files_in(path) if os.path.isdir(path) else [path]:  # noqa: PTH112
@@ -65,10 +65,10 @@ class Files:
                     seen.add(real)
                     self.read.append(file)
                     self._add(str(file), _route(file), read_file(file), is_named=file == path)
-        flags = [each for each in self.found if each.sheet.headings == _FLAGS_HEADINGS]
+        flags = [each for each in self.found if _holds_flags(each.sheet)]
         if len(flags) < len(self.found):
             self.passed_over += [each.sheet.no_log("judge --flags wrote it") for each in flags]
-            self.found = [each for each in self.found if each.sheet.headings != _FLAGS_HEADINGS]
+            self.found = [each for each in self.found if not _holds_flags(each.sheet)]
             # Such a file is no input, so `--flags` may write it again.
             names = {each.sheet.name for each in flags}
             self.read = [path for path in self.read if str(path) not in names]
@@ -168,16 +168,20 @@ class Files:
                 self._spend(name, 8 * shape.num_rows * shape.num_columns)
                 return FrameSheet(name, pd.read_parquet(io.BytesIO(data)))
         # Before the encoding is guessed, since one binary payload would mislead the guess.
-        if messages := sheet_of_mqtt(name, data, self._value):
+        if messages := sheet_of_mqtt(name, data, *self._keys):
             return messages
         text = as_utf8(name, data)
-        if text is not data and (messages := sheet_of_mqtt(name, text, self._value)):
+        if text is not data and (messages := sheet_of_mqtt(name, text, *self._keys)):
             return messages
         if messages := sheet_of_json_lines(name, text):
             return messages
-        sheet = FileSheet(name, text, tall_header=True)
+        sheet = FileSheet(name, text, for_trace=False)
         sheet.skip_rows_without(set(sheet.headings), _MAX_SHARE_TOO_SHORT)
         return sheet
+
+
+def _holds_flags(sheet: Sheet) -> bool:
+    return sheet.headings == _FLAGS_HEADINGS and {*sheet.sample["flag"]} <= {*"1234"}
 
 
 @contextmanager

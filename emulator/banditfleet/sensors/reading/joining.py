@@ -30,6 +30,7 @@ _DATE = re.compile(
     rf"|(?<![a-z])({'|'.join(f'{m}|{m[:3]}' for m in _MONTHS.split())})(?![a-z])",
     re.I,
 )
+_ROTATED = re.compile(r"\.(log|csv|txt|jsonl?)[-._\d]*$", re.I)  # as in north.log.1
 _MAX_REVISED = 2  # an export's first and last readings may be means of less than a whole step
 
 
@@ -68,14 +69,18 @@ def merged(pieces: Sequence[Readings], notes: list[str]) -> Readings:
 
 def shared_zone(parts: Sequence[Part]) -> tzinfo | None:
     """Raises InputError if the files' times cannot be laid on one line."""
-    first, latest = parts[0], max(parts, key=lambda part: part.clock.ns[0])
-    for part in parts:
-        if was_never_set(int(part.clock.ns[0]), int(latest.clock.ns[0])):
+    earliest, *others = sorted(parts, key=lambda part: part.clock.ns[0])
+    start, end = earliest.clock.ns
+    for part in others:
+        if was_never_set(start, end, part.clock.ns[0]):
             raise InputError(
-                f"{part.name}: its times begin on {moment(part.clock.ns[0], None):%Y-%m-%d}, as if "
-                f"its clock was never set, unlike those of {latest.name}; correct them, or leave "
-                "the file out"
+                f"{earliest.name}: its times begin on {moment(start, None):%Y-%m-%d}, as if its "
+                f"clock was never set, unlike those of {part.name}; correct them, or leave the "
+                "file out"
             )
+        end = max(end, part.clock.ns[1])
+    first = parts[0]
+    for part in parts:
         if _zone_in_words(part) != _zone_in_words(first):
             raise InputError(
                 f"{part.name}: its times have {_zone_in_words(part)}, and those of {first.name} "
@@ -179,6 +184,7 @@ def _one_column_each(
             names = [name for name in names if not is_incidental(name)] or names
             left_out |= own.keys() - names
             if len(names) > 1:
+                names.sort(key=lambda name: _only_rises(own[name]))  # a counter is no example
                 raise _which_column(place, names, dated)
         if not names:
             notes.append(f"Left out {owner}, since --only picks none of its columns.")
@@ -187,6 +193,10 @@ def _one_column_each(
         notes.append(f"Left out of the files: {listing(sorted(left_out))}. --value picks a column.")
     unmatched = [glob for glob in globs if glob not in of_files + of_columns]
     return chosen, unmatched or ["*"] * bool(globs)
+
+
+def _only_rises(readings: Readings) -> bool:
+    return bool(np.mean(np.diff(readings.values, prepend=-np.inf) > 0) > 0.95)
 
 
 def _which_column(place: str, headings: list[str], dated: bool) -> InputError:
@@ -206,7 +216,7 @@ def _namings(parts: Sequence[Part]) -> Iterator[list[str]]:
     """Ways to name each file's sensor, beginning with those that join the most files."""
     shared = len(shared_start([part.route for part in parts]))
     routes = [part.route[min(shared, len(part.route) - 1) :] for part in parts]
-    dateless = [[_DATE.sub("", each) for each in route] for route in routes]
+    dateless = [[_DATE.sub("", _ROTATED.sub("", each)) for each in route] for route in routes]
     yield [""] * len(parts)
     if all(len(route) > 1 for route in routes):
         for each in dateless, routes:

@@ -27,7 +27,9 @@ class Layout(NamedTuple):
     key_heading: str  # the heading to search for, to find further headers
 
 
-def find_layout(lines: Sequence[str], expected: Collection[str]) -> Layout | None:
+def find_layout(
+    lines: Sequence[str], expected: Collection[str], *, for_trace: bool
+) -> Layout | None:
     """None if the lines hold no number and no time.
 
     The separator is the one that gives the most numbers and times, unless some line has all the
@@ -46,10 +48,10 @@ def find_layout(lines: Sequence[str], expected: Collection[str]) -> Layout | Non
         separator = " "
         split[" "] = [cells_of(line.strip().removeprefix("# "), " ") for line in lines]
     rows = split[separator]
-    return _layout_by_content(rows, separator) if _count_data_cells(rows) else None
+    return _layout_by_content(rows, separator, for_trace) if _count_data_cells(rows) else None
 
 
-def _layout_by_content(rows: Sequence[list[str]], separator: str) -> Layout:
+def _layout_by_content(rows: Sequence[list[str]], separator: str, for_trace: bool) -> Layout:
     """Tells data from the rest by a key column: the one with the most times, or else numbers.
 
     Of the lines that have no time or number there, the header is the one that fits the data best.
@@ -62,6 +64,8 @@ def _layout_by_content(rows: Sequence[list[str]], separator: str) -> Layout:
     counts, is_data = (times, is_time) if has_times else (numbers, is_number)
     key = counts.most_common(1)[0][0]
     data = [number for number, row in enumerate(rows) if key < len(row) and is_data(row[key])]
+    if not for_trace and [rows[number][key].isalpha() for number in data[:2]] == [True, False]:
+        del data[0]  # "No" above numbers is their heading, and no switch that is off
     width = Counter(len(rows[number]) for number in data).most_common(1)[0][0]
     filled = max(len(headings_of(rows[number])) for number in data if len(rows[number]) == width)
 

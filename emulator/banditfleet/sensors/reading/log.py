@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
@@ -16,13 +16,13 @@ import pandas as pd
 
 from banditfleet.sensors.reading.cells import moment, unsettled_days
 from banditfleet.sensors.reading.choice import choose_sensors, matching
-from banditfleet.sensors.reading.clocks import parse_zone
+from banditfleet.sensors.reading.clocks import check_jumps_back, parse_zone
 from banditfleet.sensors.reading.columns import Columns, Hints, Roles, option
 from banditfleet.sensors.reading.files import Files, Found
 from banditfleet.sensors.reading.joining import Part, join, merged, shared_zone
 from banditfleet.sensors.reading.rows import Rows, Series, read_rows
 from banditfleet.sensors.reading.sheet import FrameSheet, NoLogError, printable
-from banditfleet.sensors.reading.units import Readings, in_shared_units, unit_in, usual_spelling
+from banditfleet.sensors.reading.units import Readings, in_shared_units, units_in, usual_spelling
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import expanded
@@ -94,7 +94,7 @@ def read_log(
         found, passed_over = [Found(FrameSheet(place, source), (name,), True)], []
     else:
         paths = [*map(expanded, [source] if isinstance(source, str | PathLike) else source)]
-        opened = Files(paths, value)
+        opened = Files(paths, value, machine)
         found, passed_over, files = opened.found, opened.passed_over, opened.read
         place = name = f"{len(files):,} files"
         if len(paths) == 1:
@@ -123,7 +123,7 @@ def _read_parts(
     found: list[Found], hints: Hints, globs: Sequence[str], passed_over: list[NoLogError]
 ) -> tuple[list[Part], list[str]]:
     """What each sheet holds, and the notes on them. It empties `found`, to free their bytes."""
-    several = len(found) > 1
+    several, named = len(found) > 1, {each.sheet.name for each in found if each.is_named}
 
     @contextmanager
     def unless_no_log(each: Found) -> Iterator[None]:
@@ -163,8 +163,11 @@ def _read_parts(
             for note in each.sheet.notes():
                 files_by_note[note].append(each.sheet.name)
 
+    for part in _lists_of_sensors(parts, named):
+        parts.remove(part)
+        passed_over.append(NoLogError(f"{part.name}: one row for each name, unlike the logs"))
     notes = [
-        note if len(names) == len(parts) else f"{listing(names, 2)}: {note}"
+        note if len(names) >= len(parts) else f"{listing(names, 2)}: {note}"
         for note, names in files_by_note.items()
     ]
     notes = _at_most(notes) + _at_most([f"Passed over {error}." for error in passed_over])
@@ -172,6 +175,18 @@ def _read_parts(
     if without_numbers and not globs:
         notes.append(f"Left out, since they hold no number: {listing(sorted(without_numbers))}.")
     return parts, notes
+
+
+def _lists_of_sensors(parts: Sequence[Part], named: Collection[str]) -> list[Part]:
+    """The tables beside the logs that have a row for each sensor, as with the day it was set up."""
+    rows = {part: max(len(each.times) for each in part.readings.values()) for part in parts}
+    logs = [part.columns for part in parts if rows[part] > 1]
+    return [
+        part
+        for part in parts
+        if rows[part] == 1 and "machine" in part.columns and part.name not in named
+        if logs and part.columns not in logs
+    ]
 
 
 def _at_most(notes: list[str]) -> list[str]:
@@ -188,14 +203,21 @@ def _day_in(route: Sequence[str]) -> str | None:
 def _read_part(found: Found, roles: Roles) -> tuple[Part, list[str]]:
     """Also gives the sensors that have no reading."""
     sheet, readings, notes = found.sheet, {}, list[str]()
+    units = units_in({heading: sheet.captions.get(heading, "") for heading in roles.values})
     for rows in read_rows(sheet, roles):
         if rows.machines:  # each row of a long log is a reading, so an empty cell is a loss too
             (heading,) = roles.values
             empty = rows.kept & np.isnan(rows.values[heading]) & ~rows.unreadable[heading]
             sheet.note_skipped(rows.lines[empty], "cell", "with no number")
             rows.skip_rare_names(np.where(rows.kept, rows.machines.codes, -1))
+        is_sorted = not (rows.times.ns[1:] < rows.times.ns[:-1]).any()
         for series in rows.series():
-            readings[series.machine or series.heading] = merged(_by_unit(rows, series), notes)
+            if not is_sorted and (series.rows[1:] < series.rows[:-1]).any():
+                own = np.sort(series.rows)
+                values = rows.values[series.heading][own]
+                check_jumps_back(sheet, rows.lines[own], rows.times.ns[own], values)
+            pieces = _by_unit(rows, series, units[series.heading])
+            readings[series.machine or series.heading] = merged(pieces, notes)
     for note in notes:
         sheet.note(note)
     filled = {name: each for name, each in readings.items() if not np.isnan(each.values).all()}
@@ -209,10 +231,10 @@ def _read_part(found: Found, roles: Roles) -> tuple[Part, list[str]]:
     return Part(sheet.name, found.route, filled, clock, columns), [*readings.keys() - filled.keys()]
 
 
-def _by_unit(rows: Rows, series: Series) -> list[Readings]:
+def _by_unit(rows: Rows, series: Series, unit: str) -> list[Readings]:
     """A sensor's readings in each unit that its cells have, or else in that of its heading."""
     caption = rows.sheet.captions.get(series.heading, "")
-    whole = Readings(series.times, series.values, unit_in(f"{series.heading} {caption}"), caption)
+    whole = Readings(series.times, series.values, unit, caption)
     if not (units := rows.units.get(series.heading)):
         return [whole]
     codes, names = units.codes[series.rows], [*map(usual_spelling, units.names), ""]

@@ -40,12 +40,14 @@ def sheet_of_json_lines(name: str, text: bytes) -> Sheet | None:
     return _json_lines(name, text) if _OBJECT.match(text) or 2 * objects > len(first) else None
 
 
-def sheet_of_mqtt(name: str, data: bytes, value: str | None) -> Sheet | None:
-    """None if the lines are no messages. `value` picks a key of their payloads."""
+def sheet_of_mqtt(name: str, data: bytes, value: str | None, machine: str | None) -> Sheet | None:
+    """None if the lines are no messages. `value` and `machine` name keys of their payloads."""
     first = [line[:200].decode(errors="ignore") for line in islice(io.BytesIO(data), _FIRST_LINES)]
     for separator in ";\t|,":
         if _are_mqtt(first, separator):
-            return _mqtt(name, data.decode("utf-8-sig", errors="replace"), separator, value)
+            return _mqtt(
+                name, data.decode("utf-8-sig", errors="replace"), separator, value, machine
+            )
     return None
 
 
@@ -89,15 +91,18 @@ def _json_lines(name: str, text: bytes) -> Sheet:
             f"{name}, line {damaged[0]}: no whole JSON object of up to {MAX_NESTING} levels; "
             "write one on each line, as jq -c '.[]' does with an array"
         )
+    sheet = _table(name, records, lines)
+    sheet.note_skipped(damaged, "row", "with damaged JSON")
+    return sheet
+
+
+def _table(name: str, records: list[dict[str, object]], lines: list[int]) -> Sheet:
     keys = dict.fromkeys(chain.from_iterable(records))
     if len(keys) > MAX_COLUMNS:
         raise NoLogError(f"{name}: more than {MAX_COLUMNS:,} keys; keep fewer")
     check_size(f"{name}, as a table", 8 * len(keys) * len(records))
     # As objects, since pandas would turn the id 17 into 17.0 if one line lacks it.
-    frame = pd.DataFrame(records, columns=list(keys), dtype=object)
-    sheet = FrameSheet(name, frame, lines)
-    sheet.note_skipped(damaged, "row", "with damaged JSON")
-    return sheet
+    return FrameSheet(name, pd.DataFrame(records, columns=list(keys), dtype=object), lines)
 
 
 def _are_mqtt(lines: list[str], separator: str) -> bool:
@@ -115,8 +120,12 @@ def _are_mqtt(lines: list[str], separator: str) -> bool:
     return not has_header and not is_wider and any("/" in topic for _, topic, _ in messages)
 
 
-def _mqtt(name: str, text: str, separator: str, wanted: str | None) -> Sheet:
-    """A long table of one key's values, in which the topic names the sensor."""
+def _mqtt(name: str, text: str, separator: str, wanted: str | None, machine: str | None) -> Sheet:
+    """A long table of one key's values, in which the topic names the sensor.
+
+    If the payloads tell the sensors apart instead, it is a table of all their keys.
+    """
+    naming = {*machine.lower().split("+")} if machine and machine != "topic" else set()
     mark = re.escape(separator)
     heads = re.finditer(rf"^(\d[-+:./\dTZ ]{{7,40}}){mark}([^{mark}\n]+){mark}|\Z", text, re.M)
     streams = defaultdict[tuple[str, str], _Rows](list)  # by topic and key
@@ -132,10 +141,18 @@ def _mqtt(name: str, text: str, separator: str, wanted: str | None) -> Sheet:
             damaged.append(line)
             continue
         for key, value in values.items():
-            if not isinstance(value, str) or is_number(value):
+            if key.endswith("Temperature") and values.get("TempUnit") in ("C", "F"):  # Tasmota's
+                value = f"{value} °{values['TempUnit']}"
+            if not isinstance(value, str) or is_number(value) or key.lower() in naming:
                 streams[head[2], key].append((line, head[1], value))
     if not streams:
         raise NoLogError(f"{name}: no payload holds a number; subscribe to the sensors' topics")
+
+    regular = {topic for (topic, _), own_rows in streams.items() if len(own_rows) > 2}
+    if naming or (len(regular) == 1 and not wanted and len(_likely_keys(streams)) > 1):
+        sheet = _whole_payloads(name, streams, with_topic=bool(naming))
+        sheet.note_skipped(damaged, "row", "with damaged JSON")
+        return sheet
 
     key = wanted or _shared_key(name, streams)
     chosen = [each for each in streams if _is_picked(*each, key)]
@@ -156,7 +173,6 @@ def _mqtt(name: str, text: str, separator: str, wanted: str | None) -> Sheet:
     sheet = FrameSheet(name, frame, [row[0] for row in rows])
     sheet.roles = dict(zip(("time", "machine", "value"), sheet.headings, strict=True))
     sheet.note_skipped(damaged, "row", "with damaged JSON")
-    regular = {topic for (topic, _), own_rows in streams.items() if len(own_rows) > 2}
     if others := sorted(map(printable, regular - keys_of.keys())):
         sheet.note(f'Left out, since they have no "{key}": {listing(others)}.')
     if not wanted and (
@@ -167,9 +183,21 @@ def _mqtt(name: str, text: str, separator: str, wanted: str | None) -> Sheet:
     return sheet
 
 
+def _whole_payloads(
+    name: str, streams: Mapping[tuple[str, str], _Rows], *, with_topic: bool
+) -> Sheet:
+    records: dict[int, dict[str, object]] = {}
+    for (topic, key), rows in streams.items():
+        origin = {"topic": topic} if with_topic else {}
+        for line, time, value in rows:
+            records.setdefault(line, {"time": time, **origin}).setdefault(key, value)
+    lines = sorted(records)
+    return _table(name, [records[line] for line in lines], lines)
+
+
 def _is_picked(topic: str, key: str, wanted: str) -> bool:
     """ "temperature" picks the key DS18B20.Temperature, and bare numbers at attic/temperature."""
-    if key == _BARE and f"/{wanted}/".lower() in f"/{topic}/".lower():
+    if key == _BARE and re.search(rf"[/_-]{re.escape(wanted)}/", f"/{topic}/", re.I):
         return True
     return f".{key}".lower().endswith(f".{wanted}".lower())
 
@@ -182,11 +210,14 @@ def _keys(streams: Mapping[tuple[str, str], _Rows]) -> Counter[str]:
     return Counter(spellings.setdefault(last.lower(), last) for last in lasts)
 
 
-def _shared_key(name: str, streams: Mapping[tuple[str, str], _Rows]) -> str:
+def _likely_keys(streams: Mapping[tuple[str, str], _Rows]) -> list[str]:
     counts = _keys(streams)
     keys = [key for key, count in counts.items() if count >= MIN_SENSORS] or list(counts)
-    keys = [key for key in keys if not is_incidental(key)] or keys
-    if len(keys) > 1:
+    return [key for key in keys if not is_incidental(key)] or keys
+
+
+def _shared_key(name: str, streams: Mapping[tuple[str, str], _Rows]) -> str:
+    if len(keys := _likely_keys(streams)) > 1:
         raise InputError(
             f"{name}: any of the keys {listing(keys)} could hold the readings; "
             f"give {option('value', likeliest(keys))}"

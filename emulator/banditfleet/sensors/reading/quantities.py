@@ -24,7 +24,7 @@ _PATTERNS = {
     "temperature": r"temp(?![lot])|(°|deg ?)[cf](?![a-z])",
     "speed": r"(?<![a-z])(wind ?)?(speed|spd)(?![a-z])",
     "direction": r"(?<![a-z])(wind ?)?dir(ection)?(?![a-z])",
-    "on or off": r"^(binary sensor|switch|light|input boolean|automation)\..*",
+    "on or off": r"^(binary sensor|switch|light|input boolean|automation)\..*|^on or off$",
     **{  # these words may also name a place, so they count only at the end of a name
         word: rf"(?<![a-z]){word}(fall)?( ?\d+)?$"
         for word in ("power", "energy", "current", "wind", "rain", "moisture", "light", "uptime")

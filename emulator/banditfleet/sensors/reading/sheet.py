@@ -152,19 +152,19 @@ class FileSheet(Sheet):
     """A CSV file. Lines count from 1 in all that it gives out, and from 0 within."""
 
     def __init__(
-        self, name: str, text: bytes, expected: Collection[str] = (), *, tall_header: bool = False
+        self, name: str, text: bytes, expected: Collection[str] = (), *, for_trace: bool = True
     ) -> None:
         """`text` comes from `as_utf8`.
 
         If one of the first lines has all the `expected` headings, that line is the header.
-        With `tall_header`, the rows next to the header may add to the headings.
+        Except in a trace, the rows next to the header may add to the headings.
         """
         super().__init__()
         self.name, self._data = name, text
         self._starts = _line_starts(self._data)
         count = len(self._starts) - 1
         first_lines = [self._line(n) for n in range(min(count, LAYOUT_LINES))]
-        if (layout := find_layout(first_lines, expected)) is None:
+        if (layout := find_layout(first_lines, expected, for_trace=for_trace)) is None:
             raise self.no_log("no table of numbers; it needs a header, and a row for each reading")
         if len(layout.headings) > MAX_COLUMNS:
             raise self.error(f"more than {MAX_COLUMNS:,} columns; keep fewer")
@@ -172,7 +172,7 @@ class FileSheet(Sheet):
         self.header = layout.headings  # as the file has them, so some may be empty or equal
         self.title = "".join(first_lines[: layout.header_line or 0])
         self._own_headings = _distinct(self.header)
-        if tall_header:
+        if not for_trace:
             headings, captions = whole_header(first_lines, layout)
             self._own_headings = _distinct(headings)
             self.captions = dict(zip(self._own_headings, captions, strict=True))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,16 @@ _PREFIXES = {"n": 1e-9, "µ": 1e-6, "μ": 1e-6, "u": 1e-6, "m": 1e-3, "c": 1e-2,
 _PREFIXES |= {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9}
 _MULTIPLIERS = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6, "Bil": 1e9}  # Grafana's "short"
 _TO_CELSIUS = {"°C": (1.0, 0.0), "°F": (5 / 9, -160 / 9), "K": (1.0, -273.15)}
+_TO_CELSIUS |= {"kelvin": _TO_CELSIUS["K"]}  # where it cannot mean a thousand
 _SPELLINGS = {"℃": "°C", "C": "°C", "degC": "°C", "℉": "°F", "F": "°F", "degF": "°F"}
 _SPELLINGS |= {"ºC": "°C", "ºF": "°F", "mbar": "hPa", "%RH": "%", "%H": "%", "lux": "lx"}
+_SPELLINGS |= {"celsius": "°C", "Celsius": "°C", "fahrenheit": "°F", "Fahrenheit": "°F"}
+_SPELLINGS |= {f"{micro}g/m{cubed}": "µg/m³" for micro in "µμu" for cubed in "³3"}
 _IN_HEADING = re.compile(
-    r"(?:°|[Dd]eg ?)([CF])(?![a-z])|[(\[]([kM]?Wh?|m?[VA]|[hk]?Pa|mbar|℃|℉)[)\]]"
+    r"(?:[°º*]|[Dd]eg ?)([CF])(?![a-z])|[(\[]([CFK℃℉]|[kM]?Wh?|m?[VA]|[hk]?Pa|mbar|inHg|"
+    r"[mc]m|m/s|km/h|mph|pp[mb]|[µμum]g/m[³3])[)\]]"
 )
+_LETTER = re.compile(r"[(\[]([A-Z])[)\]]")
 
 
 class Readings(NamedTuple):
@@ -36,10 +41,18 @@ def usual_spelling(unit: str) -> str:
     return _SPELLINGS.get(unit.replace(" ", ""), unit)
 
 
-def unit_in(heading: str) -> str:
-    """The unit in a heading such as "Cellar (°F)", if it is one that others convert to."""
-    match = _IN_HEADING.search(heading)
-    return usual_spelling(match[1] or match[2]) if match else ""
+def is_temperature(unit: str) -> bool:
+    return usual_spelling(unit) in ("°C", "°F")
+
+
+def units_in(captions: Mapping[str, str]) -> dict[str, str]:
+    """By heading, the unit that it or its caption names, as "Cellar (°F)" does; or else ""."""
+    texts = {heading: f"{heading} ({caption})" for heading, caption in captions.items()}
+    if {*_LETTER.findall(" ".join(texts.values()))} - {*"ACFKVW"}:  # beside (B), (A) is a label
+        texts = {heading: _LETTER.sub("", text) for heading, text in texts.items()}
+    matches = {heading: _IN_HEADING.search(text) for heading, text in texts.items()}
+    units = {heading: (match[1] or match[2]) if match else "" for heading, match in matches.items()}
+    return {each: "kelvin" if unit == "K" else usual_spelling(unit) for each, unit in units.items()}
 
 
 def conversion(unit: str, target: str) -> tuple[float, float] | None:

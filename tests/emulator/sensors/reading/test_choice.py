@@ -224,3 +224,33 @@ def test_one_unit_is_kept_and_unrelated_ones_are_refused(read):
 def test_the_advice_on_real_logs(traces, name, first, count):
     log = advised(read_log, traces.parent / "cases" / name)
     assert (log.machines[0], len(log.machines)) == (first, count)
+
+
+@pytest.mark.parametrize(
+    ("header", "factor", "shift"),
+    [
+        ("time,a (C),b (C),c (C),d (F)", 1.8, 32),
+        ("time,a (*C),b (*C),c (*C),d (*F)", 1.8, 32),
+        ("time,a,b,c,d\n,C,C,C,F", 1.8, 32),
+        ("time,a (°C),b (°C),c (°C),d [K]", 1, 273.15),
+        ("time,a (mm),b (mm),c (mm),d (cm)", 0.1, 0),
+        ("time,T (A),T (B),T (C),T (F)", 1, 0),
+        ("time,room (N),room (S),room (A),room (W)", 1, 0),
+    ],
+)
+def test_a_unit_in_a_heading_is_converted_and_a_label_is_not(read, header, factor, shift):
+    rows = TABLE.assign(x=X * factor + shift).to_csv(index=False, header=False)
+    assert read(f"{header}\n{rows}").values[3] == pytest.approx(X.to_numpy())
+
+
+def test_a_switch_is_no_sensor(read):
+    log = read(TABLE.assign(pump="false"))
+    assert log.machines == tuple(TABLE.columns[1:])
+    assert "pump" in log.notes[0]
+
+
+def test_a_heading_no_is_no_switch(read):
+    time = TABLE["time"].dt
+    calendar = {part: getattr(time, part) for part in ("year", "month", "day", "hour", "minute")}
+    log = read(pd.DataFrame({"No": STEPS, **calendar}).join(TABLE.drop(columns="time")))
+    assert log.machines == tuple(TABLE.columns[1:])

@@ -142,3 +142,61 @@ def test_both_stretches_are_kept_and_only_strays_are_skipped(days, rows):
     assert log.notes == ()
     assert_times(log := read(times.append(pd.DatetimeIndex(["2226-01-01", "1970-01-01"]))), times)
     assert log.notes[0].startswith("Skipped 2 rows with no time, or one far from all others")
+
+
+@pytest.mark.parametrize("heading", ["Time, GMT -0500", "Time, GMT-05:00", "time (UTC -5)"])
+def test_an_offset_in_the_heading(heading):
+    assert_times(read(PLAIN, heading), PLAIN + pd.Timedelta(hours=5))
+
+
+@pytest.mark.parametrize("order", [["sensor", "value"], ["value", "sensor"]])
+@pytest.mark.parametrize("start", [3_000, 2**32 - 100 * 60_000])
+def test_millis_are_counted_on_in_a_long_log(order, start):
+    millis = np.r_[start + 60_000 * np.arange(100), 60_000 * np.arange(50)]
+    table = pd.DataFrame({"millis": millis, **dict.fromkeys("abc", np.arange(150) + 0.5)})
+    log = read_log(table.melt("millis", var_name="sensor").sort_values(order))
+    assert_times(log, pd.to_datetime((start + 60_000 * np.arange(150)) * 10**6))
+
+
+@pytest.mark.parametrize("long", [False, True])
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("minutes", [1_100, 1_503, 2_000])
+def test_a_clock_that_was_set_back_onto_other_readings_is_refused(minutes, backwards, long):
+    times = PLAIN[:200].append(PLAIN[200:] - pd.Timedelta(minutes=minutes))
+    with pytest.raises(InputError, match="the clock goes back to times that already have other"):
+        read(times, long=long, backwards=backwards)
+
+
+@given(st.lists(st.booleans(), min_size=300, max_size=300))
+@settings(max_examples=20)
+def test_rows_that_were_split_and_joined_again_are_sorted(is_first):
+    table = pd.DataFrame({"time": PLAIN, **dict.fromkeys("abc", np.arange(300) + 0.5)})
+    assert_times(read_log(pd.concat([table[is_first], table[~np.array(is_first)]])), PLAIN)
+
+
+def test_a_jump_back_past_the_start_is_told():
+    log = read(PLAIN[:200].append(PLAIN[200:] - pd.Timedelta(days=30)))
+    assert [note[:29] for note in log.notes] == ["The times go back at row 200,"]
+
+
+@pytest.mark.parametrize("long", [False, True])
+@pytest.mark.parametrize("year", ["1995", "2003", "2010"])
+def test_an_early_stretch_is_no_reset(year, long):
+    times = pd.date_range(year, periods=100, freq="10min", unit="ns").append(PLAIN)
+    assert_times(read(times, long=long), times)
+
+
+@pytest.mark.parametrize(
+    ("heading", "days"),
+    [("time", 1), ("time", 0.5), ("time", 7), ("Time (h:m:s)", 1 / 96), ("Date (15 min)", 1 / 96)],
+)
+def test_excels_days_are_not_taken_for_elapsed_time(heading, days):
+    times = pd.date_range("2026-05-04 12:00", periods=50, freq=f"{days * 1440:.0f}min", unit="ns")
+    assert_times(read(46_146.5 + days * np.arange(50), heading), times)
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%m/%d/%y"])
+@pytest.mark.parametrize("day", [13, 15, 28])
+def test_one_day_of_each_month_is_no_year(form, day):
+    times = pd.date_range("2020", periods=40, freq="MS", unit="ns") + pd.Timedelta(days=day - 1)
+    assert_times(read(times.strftime(form)), times)

@@ -372,3 +372,76 @@ def test_real_files_of_one_sensor_each(traces):
     log = read_log(paths, value="TEMP (°C)")
     assert (log.machines, log.values[0][0]) == (("unit-1", "unit-2", "unit-3"), 24.8)
     assert f"{log.moment(log.times[0][0]):%F}" == "2019-08-01"
+
+
+def assert_table(log, names=NAMES):
+    assert sorted(log.machines) == names
+    for name, column in zip(names, NAMES, strict=True):
+        assert log.values[log.machines.index(name)] == pytest.approx(TABLE[column].to_numpy())
+
+
+def test_rotated_logs(folder):
+    ends = zip([".2", ".1", ""], DAYS.values(), strict=True)
+    logs = {f"{name}.log{end}": csv(own(day, name)) for end, day in ends for name in NAMES}
+    assert_table(read_log(folder(logs)))
+
+
+def test_a_sensor_may_be_named_like_a_licence_and_a_list_of_sensors_is_no_log(folder):
+    names = ["license-office", "north", "south"]
+    logs = {f"{a}.csv": csv(own(TABLE, b)) for a, b in zip(names, NAMES, strict=True)}
+    listed = b"name,installed,height\nnorth,2025-01-01,2\nsouth,2025-02-03,3\n"
+    assert_table(log := read_log(folder({**logs, "sensors.csv": listed})), names)
+    assert "sensors.csv: one row for each name" in log.notes[0]
+
+
+def test_a_log_with_flags_of_its_own_is_read(folder):
+    rows = TABLE.melt("time", var_name="sensor")
+    logs = {"a.csv": csv(rows[:432].assign(flag=0)), "b.csv": csv(rows[432:])}
+    assert_table(read_log(folder(logs)))
+
+
+@pytest.mark.parametrize("first", [1970, 1990, 2000])
+def test_files_of_many_years_have_no_unset_clock(folder, first):
+    table = TABLE.assign(time=pd.date_range(str(first), periods=432, freq="10D"))
+    years = table.groupby(table["time"].dt.year)
+    assert_table(read_log(folder({f"{year}.csv": csv(rows) for year, rows in years})))
+
+
+def test_a_sensors_file_may_have_a_column_of_units(folder):
+    tables = {name: own(TABLE, name, Unit="C") for name in NAMES}
+    tables["east"] = tables["east"].assign(temp=TABLE["east"] * 1.8 + 32, Unit="F")
+    assert_table(read_log(folder({f"{name}.csv": csv(each) for name, each in tables.items()})))
+
+
+def test_advice_names_no_counter(folder):
+    millis = 1_163 * np.arange(432)
+    tables = {name: TABLE[["time"]].assign(millis=millis, temp=TABLE[name]) for name in NAMES}
+    with pytest.raises(InputError, match=r"give --value 'column 3'$"):
+        read_log(folder({f"{name}.csv": csv(each, header=False) for name, each in tables.items()}))
+
+
+def test_sensors_that_share_a_topic(folder):
+    events = messages('$t;rtl_433/events;{"id": "$n", "channel": 1, "temperature_C": $v}')
+    assert_table(read_log(folder({"mqtt.log": events}), machine="id"))
+    payloads = TABLE[NAMES].to_dict("records")
+    lines = (f"{t};home;{json.dumps(each)}\n" for t, each in zip(UNIX, payloads, strict=True))
+    assert_table(read_log(folder({"mqtt.log": "".join(lines).encode()})))
+
+
+def test_a_quantity_is_picked_by_the_end_of_a_topics_level(folder):
+    lines = messages("$t;$n_temperature/state;$v\n$t;$n_humidity/state;50")
+    log = read_log(folder({"mqtt.log": lines}), value="temperature")
+    assert_table(log, [f"{name}_temperature/state" for name in NAMES])
+
+
+def test_tasmotas_unit_is_converted(folder):
+    line = '$t;$n;{"AM2301": {"Temperature": $v}, "TempUnit": "$u"}'
+    hot = messages(line.replace("$u", "F"), TABLE[["time"]].assign(east=TABLE["east"] * 1.8 + 32))
+    others = messages(line.replace("$u", "C"), TABLE.drop(columns="east"))
+    assert_table(read_log(folder({"mqtt.log": hot + others})))
+
+
+def test_words_that_vary_in_a_stations_file_name_no_sensors(folder):
+    wind = np.random.default_rng(0).choice(["N", "NNW", "NW", "W"], 432)
+    logs = {f"{n}.csv": csv(own(TABLE, n, pm10=UNIX % 7, wd=wind, station=n)) for n in NAMES}
+    assert_table(read_log(folder(logs), value="temp"))
