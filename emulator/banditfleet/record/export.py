@@ -13,7 +13,6 @@ from banditfleet.record.tables import PaceRow
 from banditfleet.scenario.plans import TRACE_FILE
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import replacing
-from banditfleet_core.names import csv_cell
 
 HEADER = "round,machine,arm,reward,pulled\n"
 TIMED_HEADER = "round,machine,arm,reward,pulled,time\n"

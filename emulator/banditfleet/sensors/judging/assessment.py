@@ -9,19 +9,20 @@ import numpy as np
 from banditfleet.display.text import counted, named
 from banditfleet.sensors.judging.dating import Grade
 from banditfleet.sensors.judging.episodes import Span
-from banditfleet.sensors.judging.figures import fit_of, uptime_and_gaps
+from banditfleet.sensors.judging.figures import uptime_and_gaps
 from banditfleet.sensors.judging.findings import Findings
 from banditfleet.sensors.judging.frozen import ranges_over
 from banditfleet.sensors.judging.kinds import Fault, Kind, fault_of
 from banditfleet.sensors.judging.middle import SAMPLE, known, line_through, quantile
 from banditfleet.sensors.judging.scale import BRIEF, LASTING, correlation
 from banditfleet.sensors.judging.units import Clock, roughly, rounded
+from banditfleet.sensors.reading.cells import DAY
 from banditfleet.sensors.reading.log import SensorLog
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
 
 Status = Literal["faulty", "silent", "suspect", "undecided", "recovered", "ok"]
 
-_RECENT = 64  # a sensor is present if it has read within this many steps
+_RECENT = 64  # a sensor is present if it has read within this many steps, and a day
 _MOST_NAMED = 3  # stretches of time in a note
 
 
@@ -72,6 +73,9 @@ class Assessment:
         self.step = timedelta(microseconds=found.table.grid.step / 1000)
         self.clock = Clock(self.start, self.end, found.table.grid.step)
 
+        places, day = found.table.places, DAY // found.table.grid.step
+        last_day = len(places) - int(np.searchsorted(places, places[-1] - day))
+        self._recent = min(_RECENT, len(places) // 4 + 1, last_day)  # steps
         self._faults: dict[tuple[int, int, int], Fault] = {}
         median = known(found.median)
         self._range = median.min(initial=np.inf), median.max(initial=-np.inf)
@@ -87,18 +91,17 @@ class Assessment:
     def _sensor(self, sensor: int) -> Sensor:
         times = self.log.times[sensor]
         has_value = ~np.isnan(self._table.values[sensor])
-        compared = has_value & self.found.paired
-        count = int(np.count_nonzero(compared))
-        status, remark = self._status(sensor, count)
-        uptime, gaps = uptime_and_gaps(has_value)
+        compared = int(np.count_nonzero(has_value & (self.found.present >= 2)))
+        status, remark = self._status(sensor)
+        uptime, gaps = uptime_and_gaps(has_value, times, self._table.grid.step)
         return Sensor(
             status=status,
             episodes=[self._episode(sensor, span) for span in self.spans[sensor]],
-            **fit_of(self.found, sensor, compared)._asdict(),
+            **self.found.fits[sensor]._asdict(),
             uptime=uptime,
             gaps=[self._gap(sensor, start, stop) for start, stop in gaps.tolist()],
             readings=len(times),
-            compared=count,
+            compared=compared,
             strays=int(np.count_nonzero(self.found.strays(sensor))),
             last_reading=self.log.moment(times[-1]),
             remark=remark,
@@ -106,7 +109,7 @@ class Assessment:
 
     # The status
 
-    def _status(self, sensor: int, compared: int) -> tuple[Status, str]:
+    def _status(self, sensor: int) -> tuple[Status, str]:
         """The status, and a remark on it."""
         grade, spans = self._grades[sensor], self.spans[sensor]
         if sensor in self._silent:
@@ -120,11 +123,16 @@ class Assessment:
         if grade == "faulty" or (grade and not self._why_all_undecided):
             lasts = any(span.lasts and span.grade == grade for span in spans)
             return grade, "" if lasts else "keeps failing"
-        if compared < LASTING:
+        if self.has_too_few(sensor):
             return "undecided", "has too few readings at the same time as the others"
         if self._why_all_undecided:
             return "undecided", self._why_all_undecided
         return "recovered" if spans else "ok", ""
+
+    def has_too_few(self, sensor: int) -> bool:
+        """Two sensors can show that they agree, but only three can show who is right."""
+        present = self.found.present[~np.isnan(self._table.values[sensor])]
+        return bool((present >= 2).sum() < LASTING or (present >= MIN_SENSORS).sum() < BRIEF)
 
     def _grade(self, sensor: int) -> Grade | None:
         """The worst grade that still holds for the sensor."""
@@ -135,7 +143,7 @@ class Assessment:
 
     def _is_silent(self, sensor: int) -> bool:
         fresh = self._table.fresh[sensor]
-        if fresh[-min(_RECENT, len(fresh) // 4 + 1) :].any() or not fresh.any():
+        if fresh[-self._recent :].any() or not fresh.any():
             return False
         steps = np.flatnonzero(fresh)
         waits = np.diff(steps) if len(steps) > 1 else np.zeros(1)
@@ -156,6 +164,8 @@ class Assessment:
             return "has too few sound peers left"
         if any(span.lasts for span in self.found.splits):
             return "disagrees with half of the sound sensors, and no majority says who is right"
+        if np.count_nonzero(self.found.wild_places > self._table.places[-1]) > BRIEF:
+            return "has ended on wild readings, as all have"
         for span in self.found.stalls:
             if span.lasts:
                 return f"has not changed since {self.clock(self._moment(span.start))}, nor has any"
@@ -199,7 +209,7 @@ class Assessment:
             if spans and self._drifted_into(sensor, spans[-1], span):
                 span = replace(span, start=spans.pop().start)
             spans.append(span)
-        if sensor in self.found.keep_failing:
+        if sensor in self.found.keep_failing or self.found.scale.tolerance:
             return spans
         return [replace(s, grade="suspect") if self._may_be_real(sensor, s) else s for s in spans]
 
@@ -231,8 +241,8 @@ class Assessment:
         if not span.lasts:  # it ended with the sensor's next reading
             missed = int(np.isnan(self._table.values[sensor, span.stop :][:SAMPLE]).argmin())
             end = self._moment(span.stop + missed, sensor)
-        steps = slice(span.start, span.stop)
-        offsets = known(self.found.offsets(sensor, steps)[self.found.active[steps]])
+        steps = span.start + np.flatnonzero(self.found.active[span.start : span.stop])
+        offsets = known(self.found.offsets_together(sensor, steps))
         fault = self._fault(sensor, span)
         return Episode(
             start=start,
@@ -281,19 +291,22 @@ class Assessment:
                 "measure different things, pick some with --only. If not, say how far they may "
                 "differ with --tolerance."
             )
-        if found.are_totals and self._table.zeros.any():
-            notes.append("The readings are running totals, so each counts from its first.")
+        if self._table.has_rises:
+            notes.append(
+                "The readings look like running totals, so their rise per step is judged. If they "
+                "are not, give --tolerance in their unit."
+            )
         return notes
 
     def _notes_on_times(self) -> list[str]:
-        """What befell all sensors at once, and so counts against none."""
+        """What happened to all sensors at once, and so counts against none."""
         found, table, notes = self.found, self._table, []
         if count := len(found.wild_places):
             begins = table.grid.begins(found.wild_places[0])
             first = min(t[np.searchsorted(t, begins)] for t in self.log.times if t[-1] >= begins)
             notes.append(
-                f"Left out {counted(count, 'step')} in which most sensors read far outside their "
-                f"range, the first at {self.clock(self.log.moment(first))}."
+                f"Left out {counted(count, 'step')} in which most sensors read wildly at "
+                f"once, the first at {self.clock(self.log.moment(first))}."
             )
         if found.stalls:
             when = self._times(found.stalls)

@@ -45,7 +45,8 @@ class Comparison:
         """The readings less the median, in slacks. So a wild hour weighs no more than another."""
         offsets = self.offsets(sensors, steps)
         if self.scale.tolerance:  # of two halves that disagree, neither is beyond the tolerance
-            half_gap = self.middle.gap[steps] / 2
+            gap = self.middle.gap[steps]
+            half_gap = np.where(gap > self.slack[steps], gap / 2, 0)
             offsets -= offsets.clip(-half_gap, half_gap)
         offsets /= self.slack[steps]
         return offsets

@@ -82,7 +82,9 @@ def keeps_failing(
     if len(known(sizes[within])) < _FAILING_SHARE * since_first or since_last >= 2 * longest:
         return None
     # Episodes that are only the peaks of a lasting difference, as of afternoon sun, prove no fault.
-    stand_out = quantile(sizes[within], 0.75) > 3 * quantile(sizes[~within & (sizes < spike)], 0.95)
+    size = max(quantile(sizes[within], 0.75), known(sizes[within]).sum() / within.sum())
+    stand_out = size > 3 * quantile(sizes[~within & (sizes < spike)], 0.95)
+    stand_out |= comparison.scale.tolerance is not None
     return "faulty" if stand_out and any(span.grade == "faulty" for span in spans) else "suspect"
 
 

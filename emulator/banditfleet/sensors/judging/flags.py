@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from banditfleet.sensors.judging.assessment import Assessment, Sensor
-from banditfleet.sensors.judging.scale import LASTING
+from banditfleet.sensors.judging.assessment import Assessment
 from banditfleet.sensors.reading.log import SensorLog
 from banditfleet_core.arrays import Ints
 from banditfleet_core.errors import InputError
@@ -22,12 +21,10 @@ def flags_of(assessment: Assessment, log: SensorLog) -> pd.DataFrame:
     """`log` is as it was read, with the repeats that were not judged."""
     found, flags = assessment.found, []
     places = np.append(found.table.places, -1)  # for a reading past the last step
-    for place, (sensor, times) in enumerate(
-        zip(assessment.sensors.values(), log.times, strict=True)
-    ):
+    for place, times in enumerate(log.times):
         own = found.table.grid.places(times)
         steps = np.searchsorted(places[:-1], own)
-        by_step = np.append(_by_step(assessment, place, sensor), NOT_EVALUATED)
+        by_step = np.append(_by_step(assessment, place), NOT_EVALUATED)
         by_reading = np.where(places[steps] == own, by_step[steps], NOT_EVALUATED).astype(np.int8)
         by_reading[np.isin(own, found.wild_places)] = SUSPECT
         flags.append(by_reading)
@@ -44,13 +41,13 @@ def flags_of(assessment: Assessment, log: SensorLog) -> pd.DataFrame:
     return pd.DataFrame(columns, copy=False)
 
 
-def _by_step(assessment: Assessment, place: int, sensor: Sensor) -> Ints:
+def _by_step(assessment: Assessment, place: int) -> Ints:
     found = assessment.found
-    flags = np.where(found.paired & found.has_peers, PASS, NOT_EVALUATED)
+    flags = np.where(found.has_peers, PASS, NOT_EVALUATED)
     for span in found.splits:
         flags[span.steps] = NOT_EVALUATED
     flags[found.strays(place)] = SUSPECT
-    if sensor.compared < LASTING or place in assessment.other_quantity:
+    if assessment.has_too_few(place) or place in assessment.other_quantity:
         flags[:] = NOT_EVALUATED
     for span in sorted(
         [*found.stalls, *assessment.spans[place]], key=lambda s: s.grade == "faulty"

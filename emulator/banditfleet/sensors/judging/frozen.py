@@ -7,7 +7,7 @@ import numpy as np
 from banditfleet.sensors.judging.middle import known, middle_of, quantile
 from banditfleet.sensors.judging.scale import LASTING, Scale
 from banditfleet.sensors.judging.table import Table
-from banditfleet_core.arrays import Flags, Floats, Ints
+from banditfleet_core.arrays import Floats
 
 _MAX_LAG = 4  # steps by which a sound sensor may lead or lag the others
 _BY_CHANCE = 1e-4  # a run of equal readings may be frozen if it is less likely than this
@@ -20,7 +20,7 @@ class Run(NamedTuple):
     start: int
     stop: int
     reading: float
-    unusual: bool  # the sensor usually changes at every reading, and is not at an end of its range
+    unusual: bool  # the sensor usually changes at every reading, and has not just reached an end
 
 
 def frozen_runs(table: Table, course: Floats, scale: Scale) -> list[Run]:
@@ -30,7 +30,9 @@ def frozen_runs(table: Table, course: Floats, scale: Scale) -> list[Run]:
     So even a majority that freezes does not outvote the rest.
     """
     runs = [
-        run for sensor in range(len(table.values)) for run in _equal_runs(table, sensor, course)
+        run
+        for sensor in range(len(table.values))
+        for run in _equal_runs(table, sensor, course, scale)
     ]
     ends = np.nanmin(course, initial=np.inf), np.nanmax(course, initial=-np.inf)
     offsets = {
@@ -97,40 +99,33 @@ def _median_without(table: Table, runs: list[Run], period: float | None) -> Floa
     return middle_of(table.values, period, left_out).median
 
 
-def _equal_runs(table: Table, sensor: int, course: Floats) -> list[Run]:
+def _equal_runs(table: Table, sensor: int, course: Floats, scale: Scale) -> list[Run]:
     fresh = table.fresh[sensor]
     readings = table.values[sensor] if fresh.all() else table.values[sensor, fresh]
     equal = np.flatnonzero(readings[1:] == readings[:-1])
-    if len(equal) < LASTING - 1:
+    if not (equal[LASTING - 2 :] - equal[: 2 - LASTING] == LASTING - 2).any():
         return []
     breaks = np.flatnonzero(np.diff(equal) > 1)
     firsts, lasts = equal[np.r_[0, breaks + 1]], equal[np.r_[breaks, -1]] + 1
     lasting = lasts - firsts >= LASTING - 1
-    if not lasting.any():
-        return []
     firsts, lasts = firsts[lasting], lasts[lasting]
     lengths, stuck_at = lasts - firsts + 1, readings[firsts]
     changes = len(readings) - 1 - len(equal)
     changes_often = changes > max(LASTING, 0.8 * (len(readings) - lengths.sum()))
-    unusual = changes_often & (readings.min() < stuck_at) & (stuck_at < readings.max())
+    ordered = np.sort(readings)
+    counts = np.searchsorted(ordered, stuck_at, "right") - np.searchsorted(ordered, stuck_at)
+    elsewhere = counts - lengths  # how often the sensor has each run's value outside it
+    # Where readings are random and mostly the same, as a count of packets is, long runs are usual.
+    shares = elsewhere / np.maximum(len(readings) - lengths, 1)
+    unlikely = len(readings) * shares**lengths < _BY_CHANCE
+    is_no_end = (ordered[0] < stuck_at) & (stuck_at < ordered[-1])
+    jumped = (firsts > 0) & (np.abs(stuck_at - readings[firsts - 1]) > scale.span)
+    unusual = changes_often & (is_no_end | (jumped & (elsewhere < LASTING)))
     steps = np.flatnonzero(fresh)
     starts, stops = steps[firsts], steps[lasts] + 1
     # Most runs are nights, in which nothing moved. Those are ruled out here, all at once.
     edges = np.c_[starts, stops - 1].ravel()
     moved = np.fmax.reduceat(course, edges)[::2] > np.fmin.reduceat(course, edges)[::2]
-    kept = (moved | unusual) & _are_unlikely(readings, stuck_at, lengths)
+    kept = (moved | unusual) & unlikely
     fields = (each[kept].tolist() for each in (starts, stops, stuck_at, unusual))
     return [Run(sensor, *run) for run in zip(*fields, strict=True)]
-
-
-def _are_unlikely(readings: Floats, values: Floats, lengths: Ints) -> Flags:
-    """Which runs are too long to be chance, given how often the sensor has their value elsewhere.
-
-    Where readings are random and mostly the same, as a count of packets that arrive is, long runs
-    are usual.
-    """
-    ordered = np.sort(readings)
-    counts = np.searchsorted(ordered, values, "right") - np.searchsorted(ordered, values)
-    shares = (counts - lengths) / np.maximum(len(readings) - lengths, 1)
-    unlikely: Flags = len(readings) * shares**lengths < _BY_CHANCE
-    return unlikely

@@ -14,13 +14,13 @@ import pandas as pd
 
 from banditfleet.display.text import counted, named
 from banditfleet.sensors.judging import wording
+from banditfleet.sensors.judging.angles import apparent_period
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
 from banditfleet.sensors.judging.findings import Findings
 from banditfleet.sensors.judging.flags import flags_of, write_flags
 from banditfleet.sensors.judging.scale import Tolerance
 from banditfleet.sensors.judging.table import bounded
 from banditfleet.sensors.judging.units import rounded
-from banditfleet.sensors.judging.zeros import apparent_period
 from banditfleet.sensors.reading.log import SensorLog, Source, read_log
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet.sensors.reading.steps import without_repeats

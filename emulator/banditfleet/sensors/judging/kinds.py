@@ -8,7 +8,7 @@ from banditfleet.sensors.judging.episodes import Span
 from banditfleet.sensors.judging.findings import Findings
 from banditfleet.sensors.judging.middle import line_through, quantile, runs, sample, wrapped
 from banditfleet.sensors.judging.scale import LASTING
-from banditfleet.sensors.judging.units import roughly, size
+from banditfleet.sensors.judging.units import factor, roughly, size
 from banditfleet_core.arrays import Floats, Ints
 
 Kind = Literal["offset", "gain", "drift", "noise", "dropouts", "stuck", "lag"]
@@ -46,28 +46,29 @@ def fault_of(found: Findings, sensor: int, span: Span) -> Fault:
     readings = found.table.values[sensor, steps]
     commonest = np.sort(readings)[len(readings) // 2]
     if not found.table.fresh[sensor, steps[1:]].any():
-        return _did("stuck", f"reported no change from {_shown(found, sensor, commonest)}")
+        return _did("stuck", f"reported no change from {_shown(found, commonest)}")
 
     compared = steps[found.active[steps] & ~np.isnan(found.median[steps])]
     offsets = found.offsets(sensor, compared)
     # A steady offset from a steady quantity does not move either, but that is not being stuck.
     others_move = not len(offsets) or np.ptp(found.median[compared]) > 0
     still = readings == commonest
+    share = still[found.active[steps]].mean() if len(offsets) else 1.0  # all rest at night
     is_long = span.lasts or np.diff(runs(still)).max() >= LASTING
-    if not len(offsets) or (others_move and is_long and still.mean() >= 2 / 3):
-        stuck = f"stuck at {_shown(found, sensor, commonest)}"
+    if not len(offsets) or (others_move and is_long and share >= 2 / 3):
+        stuck = f"stuck at {_shown(found, commonest)}"
         if still.argmax() < LASTING or not len(offsets):
-            return _was("stuck", stuck if still.mean() >= 0.95 else f"mostly {stuck}")
+            return _was("stuck", stuck if share >= 0.95 else f"mostly {stuck}")
         fault = _shape(found, sensor, compared, may_lag=False)
         return fault._replace(kind="stuck", afterword=f", and got {stuck}")
     dropouts = _dropouts(found, sensor, compared, offsets) if others_move else None
-    return dropouts or _shape(found, sensor, compared, may_lag=not span.frozen)
+    return dropouts or _shape(found, sensor, compared, may_lag=True)
 
 
-def _shown(found: Findings, sensor: int, value: float) -> str:
+def _shown(found: Findings, value: float) -> str:
     """A value of the table as the log has it."""
-    value += found.table.zeros[sensor]
-    return f"{round(value, 9) % found.scale.period if found.scale.period else value:z.10g}"
+    value += found.table.zero
+    return f"{round(value, 9) if found.scale.period else value:z.10g}"
 
 
 def _dropouts(found: Findings, sensor: int, steps: Ints, offsets: Floats) -> Fault | None:
@@ -80,13 +81,13 @@ def _dropouts(found: Findings, sensor: int, steps: Ints, offsets: Floats) -> Fau
     dropped = readings == value
     verb = "dropped" if offsets[dropped].mean() < 0 else "jumped"
     often = f" in {dropped.mean():.0%} of its readings" if len(runs(dropped)) > 1 else ""
-    return _did("dropouts", f"{verb} to {_shown(found, sensor, value)}{often}")
+    return _did("dropouts", f"{verb} to {_shown(found, value)}{often}")
 
 
 def _shape(found: Findings, sensor: int, steps: Ints, *, may_lag: bool) -> Fault:
     """The simplest account of the offsets that leaves much less unexplained than a simpler one."""
     steps = steps[sample(len(steps))]
-    offsets, median = found.offsets(sensor, steps), found.median[steps]
+    offsets, median = found.offsets_together(sensor, steps), found.median[steps]
     offset = quantile(offsets)
     side = "above" if offset > 0 else "below"
 
@@ -101,24 +102,26 @@ def _shape(found: Findings, sensor: int, steps: Ints, *, may_lag: bool) -> Fault
         in_time = line_through(steps.astype(float), offsets)
         as_line, as_drift = unexplained(line(median)), unexplained(in_time(steps.astype(float)))
         if as_line < min(as_offset, as_share, as_drift) / 2:
-            how = "against" if line.slope < -1 else f"{1 + line.slope:.2g} times as much as"
-            return _did("gain", f"moved {how} the others", f", and is {size(offset)} {side} them")
+            how = "against" if line.slope < -1 else f"{factor(1 + line.slope)} times as much as"
+            afterword = f", and is {size(offset)} {side} them" if offset else ""
+            return _did("gain", f"moved {how} the others", afterword)
         if as_share < min(0.9 * as_offset, 1.2 * as_drift, 0.9 * unexplained(0)):
             if share >= 1:
-                return _read("gain", f"{1 + share:.2g} times as much as the others")
+                return _read("gain", f"{factor(1 + share)} times as much as the others")
             percent = f"{abs(share):.0%}" if abs(share) >= 0.02 else f"{abs(share):.2%}"
             return _read("gain", f"{percent} {side} the others")
 
+    both_ways = len(steps) > 1 and np.mean(offsets * offset > 0) < _MOSTLY
+    if both_ways and may_lag and (lag_s := _lag_s(found, sensor, steps, as_offset)):
+        how, clock = ("lagged", "ahead") if lag_s > 0 else ("led", "behind")
+        what = f"{how} the others by {roughly(abs(lag_s))}"
+        return _did("lag", what, f", as if its clock were {clock}")
     if quantile(np.abs(offsets)) < unexplained(0) / 2:  # most of its readings are right
         wrong = np.abs(offsets)[np.abs(offsets) > unexplained(0)]
         how = f"about {size(quantile(wrong))} off in {len(wrong) / len(steps):.0%} of its readings"
         return _was("noise", how)
-    if len(steps) > 1 and np.mean(offsets * offset > 0) < _MOSTLY:
+    if both_ways:
         is_rough = np.abs(np.diff(offsets)).mean() > as_offset
-        if may_lag and not is_rough and (lag_s := _lag_s(found, sensor, steps, as_offset)):
-            how, clock = ("lagged", "ahead") if lag_s > 0 else ("led", "behind")
-            what = f"{how} the others by {roughly(abs(lag_s))}"
-            return _did("lag", what, f", as if its clock were {clock}")
         how = "noisy" if is_rough else "erratic"
         if abs(offsets.mean()) < _MOSTLY * unexplained(0):
             return _was("noise", f"{how}, about {size(unexplained(0))} off either way,")
@@ -153,7 +156,7 @@ def _lag_s(found: Findings, sensor: int, steps: Ints, unexplained: float) -> flo
         offsets = wrapped(readings - np.interp(places - lag, *course), found.scale.period)
         return float(np.abs(offsets - offsets.mean()).mean())
 
-    lengths = np.unique(np.geomspace(1, longest, _LAGS // 2).round().astype(int))
+    lengths = np.unique(np.geomspace(1, longest, _LAGS).round().astype(int))
     lags = np.c_[lengths, -lengths].ravel()
     left = np.array([left_by(lag) for lag in lags])
     # A daily cycle also fits a day more, so it is the shortest lag that does nearly as well.

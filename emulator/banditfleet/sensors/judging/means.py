@@ -20,18 +20,22 @@ _BLOCK = BRIEF // 2  # steps that are summed once, so that no window needs the r
 
 
 class Means:
-    def __init__(self, comparison: Comparison, clip: float) -> None:
+    def __init__(self, comparison: Comparison, stray: float, clip: float) -> None:
         """Deviations are clipped to ±`clip`, so that a lone spike moves no mean far."""
-        self._comparison, self._clip = comparison, clip
+        self._comparison, self._stray, self._clip = comparison, stray, clip
+        parts = chunks(comparison.values)
+        self.strays = np.zeros((comparison.sensors, len(parts)), int)  # beyond `stray`, by chunk
         shape = comparison.sensors, -(-comparison.steps // _BLOCK)
         self._sums = {measure: _Blocks(np.zeros(shape, np.float32)) for measure in MEASURES}
         self._counts = {measure: _Blocks(np.zeros(shape, np.uint8)) for measure in MEASURES}
-        self.update(chunks(comparison.values))
+        self.update(parts)
 
     def update(self, parts: list[slice]) -> None:
         """Sums these `chunks` anew."""
         for steps in parts:
             deviations = self.clipped(self._comparison.to_judge(slice(None), steps))
+            chunk = steps.start // (steps.stop - steps.start)
+            self.strays[:, chunk] = np.count_nonzero(np.abs(deviations) > self._stray, axis=1)
             blocks = slice(steps.start // _BLOCK, steps.stop // _BLOCK)
             for measure in MEASURES:
                 sums, counts = _sums_and_counts(_measured(deviations, measure), _BLOCK)

@@ -124,8 +124,10 @@ class Line(NamedTuple):
 
 def line_through(x: Floats, y: Floats) -> Line:
     """By least squares. It is level if x never changes."""
-    mean_x, mean_y = float(x.mean()), float(y.mean())
-    if not np.ptp(x):
-        return Line(mean_x, mean_y, 0.0)
-    x = x - mean_x
-    return Line(mean_x, mean_y, float((x * (y - mean_y)).sum() / (x * x).sum()))
+    # About the first x, so that equal ones give exactly 0.
+    moved, mean_y = x - x[0], float(y.sum()) / len(y)
+    mean_moved = float(moved.sum()) / len(x)
+    moved -= mean_moved
+    squares = float((moved * moved).sum())
+    slope = float((moved * (y - mean_y)).sum()) / squares if squares else 0.0
+    return Line(float(x[0]) + mean_moved, mean_y, slope)

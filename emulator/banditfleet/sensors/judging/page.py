@@ -13,6 +13,7 @@ from banditfleet.display.charts import Axis, Chart, Curve, Tile
 from banditfleet.display.report import render, save
 from banditfleet.sensors.judging import wording
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
+from banditfleet.sensors.judging.middle import wrapped
 from banditfleet_core.arrays import Floats, Ints
 
 _TEMPLATE = Path(__file__).with_name("template.html")
@@ -50,6 +51,7 @@ def write_page(assessment: Assessment, path: Path) -> Path:
     troubled = [(name, sensor) for name, sensor in sensors if _is_troubled(sensor)]
     whole = _Window(assessment, 0, len(assessment.found.median))
     title = assessment.log.columns.get("value", "reading")
+    title += "'s rise per step" * assessment.found.table.has_rises
     statuses: list[str] = [sensor.status for _, sensor in sensors]
     answer = wording.answer(assessment)
     if statuses.count("faulty") == 1:
@@ -106,7 +108,7 @@ class _Window:
     def as_read(self, values: Floats) -> Floats:
         """Angles are drawn around their usual direction, so that north is no jump."""
         found = self.assessment.found
-        return values + found.table.zeros[0] if found.scale.period else values
+        return wrapped(values, found.scale.period) + found.table.zero
 
     def curve(self, label: str, values: Floats, style: str) -> Curve:
         """`values` is by step of the whole log. The line breaks only at a long gap."""

@@ -1,5 +1,6 @@
 """What a log shows of its quantity: how far it moves, how finely it is read, and when it rests."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +17,6 @@ from banditfleet.sensors.judging.middle import (
     wrapped,
 )
 from banditfleet.sensors.judging.table import Table
-from banditfleet.sensors.reading.log import SensorLog
 from banditfleet_core.arrays import Flags, Floats
 
 BRIEF = 8  # the shortest window; fewer readings than this show nothing
@@ -24,7 +24,6 @@ LASTING = 32  # this many readings in a row are no accident
 
 _PARTS = 8  # of a log, for figures that one wild hour must not set
 _OFTEN = 4  # this many changes show a sensor's last digit
-_WILD = 10  # times the course's range
 _ROUNDING = 1e-12  # of floats, as a share of the number
 
 
@@ -79,20 +78,27 @@ class Scale:
 
 
 def scale_of(
-    log: SensorLog,
+    readings: Sequence[Floats],
     table: Table,
     course: Floats,
     changed: Flags,
     period: float | None,
     tolerance: Tolerance | None,
+    *,
+    rising: bool,
 ) -> Scale:
-    """`course` is the median of all sensors by step, and `changed` is False in their rests."""
+    """`readings` are each sensor's own, before any mean was taken.
+
+    `course` is the median of all sensors by step, and `changed` is False in their rests.
+    """
     moving = known(course[active_steps(changed)])
     centre, span = quantile(moving), _span(moving)
-    own = np.array([_digit(readings) for readings in log.values])
+    if rising:  # it never turns back, so each part shows only a little of its range
+        span = quantile(moving, 0.98) - quantile(moving, 0.02)
+    own = np.array([_digit(each) for each in readings]) / (BRIEF if table.has_rises else 1)
     digit_is_known = bool(np.count_nonzero(own) >= 2)
-    digit = float(np.median(own[own > 0])) if digit_is_known else _least_difference(log)
-    if is_switch := _is_switch(log, span):
+    digit = float(np.median(own[own > 0])) if digit_is_known else _least_difference(readings)
+    if is_switch := _is_switch(readings, known(course)):
         digit /= 2  # so that reading the other value is a fault
     digits = np.full(len(own), digit)
     for sensor in np.flatnonzero(own > 2 * digit):
@@ -126,17 +132,6 @@ def active_steps(changed: Flags) -> Flags:
     return active
 
 
-def wild_steps(course: Floats, active: Flags) -> Flags:
-    """The brief moments at which most sensors read far outside all else, as -9999 is."""
-    low, high = quantile(course[active], 0.05), quantile(course[active], 0.95)
-    room = _WILD * (high - low) or np.inf
-    wild: Flags = (course < low - room) | (course > high + room)
-    stretches = runs(wild)
-    for start, stop in stretches[stretches[:, 1] - stretches[:, 0] > BRIEF]:
-        wild[start:stop] = False
-    return wild
-
-
 def correlation(some: Floats, others: Floats) -> float:
     """0 if either never changes."""
     both = ~np.isnan(some + others)
@@ -162,8 +157,8 @@ def _digit(readings: Floats) -> float:
     return float(changes.min()) if len(changes) >= _OFTEN else 0.0
 
 
-def _least_difference(log: SensorLog) -> float:
-    values = np.unique(np.concatenate([np.unique(readings) for readings in log.values]))
+def _least_difference(readings: Sequence[Floats]) -> float:
+    values = np.unique(np.concatenate([np.unique(each) for each in readings]))
     return float(np.diff(values).min()) if len(values) > 1 else 0.0
 
 
@@ -181,14 +176,20 @@ def _clipped_by(values: Floats, course: Floats) -> float:
     return quantile(np.abs(Ranked(offsets.T).median()))
 
 
-def _is_switch(log: SensorLog, span: float) -> bool:
-    """Two values with no span may also be a last digit that flickers, unless they are 0 and 1."""
+def _is_switch(readings: Sequence[Floats], course: Floats) -> bool:
+    """Whether there are just two values: 0 and 1, or two that the course often stays at.
+
+    Otherwise they are a last digit that flickers.
+    """
     values: set[float] = set()
-    for readings in log.values:
-        values |= {*np.unique(readings[sample(len(readings))])[:3].tolist()}
+    for each in readings:
+        values |= {*np.unique(each[sample(len(each))])[:3].tolist()}
         if len(values) > 2:
             return False
-    return len(values) == 2 and (span > 0 or values == {0, 1})
+    if len(values) < 2 or values == {0, 1} or not len(course):
+        return values == {0, 1}
+    is_on = course == max(values)
+    return bool(0.1 < is_on.mean() < 0.9 and 2 * BRIEF * len(runs(is_on)) < len(course))
 
 
 def _noise(values: Floats, course: Floats, period: float | None) -> float:

@@ -29,10 +29,8 @@ class Table:
     places: Ints  # of its steps on the grid
     values: Floats  # by sensor and step; NaN in a gap
     fresh: Flags  # by sensor and step; False in a gap, and where an earlier reading is held
-    zeros: Floats  # by sensor: what was subtracted from its readings
-
-    def less(self, zeros: Floats, period: float | None = None) -> Self:
-        return replace(self, values=wrapped(self.values - zeros[:, None], period), zeros=zeros)
+    zero: float = 0.0  # what was subtracted from angles
+    has_rises: bool = False  # the values are the rises of running totals
 
     def without(self, steps: Flags) -> Self:
         values, fresh = (each.compress(~steps, axis=1) for each in (self.values, self.fresh))
@@ -68,14 +66,15 @@ def table_of(log: SensorLog, step: int | None, period: float | None) -> Table:
             hold(values[sensor], places, log, sensor, grid, longest)
         else:
             values[sensor, steps] = _means(readings, firsts, period)
-    return Table(grid, places, values, fresh, np.zeros(len(values)))
+    return Table(grid, places, values, fresh)
 
 
 def _places_with_readings(log: SensorLog, grid: Grid) -> Ints:
     distinct = {id(times): times for times in log.times}.values()
     count = max(int(grid.places(times[-1])) for times in distinct) + 1
     if count > sum(map(len, distinct)):  # mostly empty, so a mark for each step would cost more
-        return np.unique(grid.places(np.concatenate(list(distinct))))
+        places = np.sort(grid.places(np.concatenate(list(distinct))))  # `np.unique` is far slower
+        return places[np.diff(places, prepend=-1) > 0]
     has_reading = np.zeros(count, bool)
     for times in distinct:
         has_reading[grid.places(times)] = True

@@ -34,6 +34,10 @@ def size(number: float) -> str:
     return f"{abs(number):,.0f}" if abs(number) >= 100 else f"{abs(number):.3g}"
 
 
+def factor(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
+
+
 def rounded(number: float) -> float:
     """Without the digits that only arithmetic made."""
     return float(f"{number:.6g}")

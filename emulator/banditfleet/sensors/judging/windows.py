@@ -20,6 +20,7 @@ from banditfleet.sensors.judging.spikes import spiking
 from banditfleet_core.arrays import Flags, Floats
 
 _GROWTH = 4  # from one length of window to the next
+_LONG = 512  # steps
 
 
 class Scan:
@@ -29,23 +30,36 @@ class Scan:
         self.stretches: list[Stretch] = []
         self.limits = Limits(comparison)
         self.least_limit = self.limits.brief  # for `faulty`, at any length of window
-        self._comparison, self._means = comparison, Means(comparison, self.limits.clip)
+        self._comparison = comparison
+        self._means = Means(comparison, min(self.limits.brief, self.limits.clip), self.limits.clip)
 
-        window, found = BRIEF, self._over(BRIEF, "faulty")
+        # Switches that are polled a moment apart often differ for a few readings.
+        window = LASTING if comparison.scale.is_switch else BRIEF
+        found = self._over(window, "faulty")
         # With many sensors far off for long, it may be the median that is wrong.
         far_off = {each.sensor for each in found if each.stop - each.start >= LASTING}
         if 4 * len(far_off) >= comparison.sensors:
             self._accept(self._dated(departures(comparison, self.limits)))
-            found = self._over(BRIEF, "faulty")
+            found = self._over(window, "faulty")
         while True:
             self._accept(found)
-            if 4 * window >= comparison.steps and not comparison.scale.tolerance:
-                self._accept(list(spiking(comparison, self._means, self.limits, window)))
-                self._accept([*self._over(window, "suspect"), *self._moved_away(window)])
+            if not comparison.scale.tolerance:
+                self._look_closer(window)
             if window >= comparison.steps:
                 break
             window *= _GROWTH
             found = self._over(window, "faulty")
+
+    def _look_closer(self, window: int) -> None:
+        """Slight faults count only in the longest windows, since shorter ones give many chances.
+
+        But a long history must not hide how a sensor reads now, so the last long one counts too.
+        """
+        if 4 * window >= self._comparison.steps:
+            self._accept(list(spiking(self._comparison, self._means, self.limits, window)))
+            self._accept([*self._over(window, "suspect"), *self._moved_away(window)])
+        elif window >= _LONG:
+            self._accept(self._over(window, "suspect", only_last=True))
 
     def _accept(self, stretches: list[Stretch]) -> None:
         """Leaves the faulty ones' readings out of the median and the means from now on."""
@@ -55,16 +69,18 @@ class Scan:
                 self._comparison.set_faulty(each.sensor, slice(each.start, each.stop))
         self._means.update(self._comparison.update())
 
-    def _over(self, window: int, grade: Grade) -> list[Stretch]:
+    def _over(self, window: int, grade: Grade, *, only_last: bool = False) -> list[Stretch]:
         """The stretches at which windows of this length are over the limit for this grade."""
         found: list[Stretch] = []
-        has_roughness = window > BRIEF and not self._comparison.scale.tolerance
+        scale = self._comparison.scale
+        has_roughness = window > BRIEF and not (scale.tolerance or scale.is_switch)
         for measure in MEASURES if has_roughness else MEASURES[:2]:
             means = self._means.over(window, measure)
             sizes = np.abs(means)
             limits = self._limits_by_window(sizes, window, measure, grade)
             sizes -= self.limits.coarseness
             over = sizes > limits
+            over[:, :-1] &= not only_last
             if measure == "size":
                 as_size = over.copy()
                 as_size[:, 1:] |= over[:, :-1]

@@ -53,7 +53,9 @@ def worst_first(assessment: Assessment) -> list[tuple[str, Sensor]]:
 
     def urgency(item: tuple[str, Sensor]) -> tuple[int, float]:
         sensor = item[1]
-        by_gain = span / 3 * ((sensor.gain or 1) - 1)  # a third of the span is about one σ
+        by_gain = (
+            span / 3 * (0 if sensor.gain is None else sensor.gain - 1)
+        )  # a third of the span is about one σ
         distance = math.hypot(sensor.offset or 0, sensor.scatter or 0, by_gain)
         return order.index(sensor.status), -distance
 
@@ -98,6 +100,8 @@ def answer(assessment: Assessment) -> list[str]:
         names[sensor.status].append(name)
     everyone = len(assessment.sensors)
     if len(names["ok"]) == everyone:
+        if assessment.found.splits:
+            return ["The sensors disagreed for a time, and no majority says which were wrong."]
         return [f"All {everyone:,} sensors agree."]
     if len(names["undecided"]) == everyone:
         return ["No sensor can be judged."]

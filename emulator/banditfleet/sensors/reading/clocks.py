@@ -340,7 +340,8 @@ def _were_reset(ns: Ints, sensors: Ints) -> Flags:
     known = ns != NO_TIME
     if not known.any() or int(ns.max()) - int(ns[known].min()) < _ERA:
         return np.zeros(len(ns), bool)
-    distinct = np.unique(ns[known])
+    ordered = np.sort(ns[known])  # `np.unique` is far slower
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     eras = np.split(distinct, np.flatnonzero(np.diff(distinct.astype(float)) > _ERA) + 1)
     unset = [era for era in eras if _is_first_year(era[0])]
     true = max(eras, key=lambda e: (not _is_first_year(e[0]) and len(e) > _MAX_STRAYS, len(e)))

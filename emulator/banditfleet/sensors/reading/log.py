@@ -89,9 +89,9 @@ def read_log(
     globs = [only] if isinstance(only, str) else list(only)
     headings = {"time": time, "machine": machine, "value": value}
     hints = Hints(headings, time_format, option, None if zone is None else parse_zone(zone))
-    if isinstance(source, pd.DataFrame):
+    if isinstance(source, pd.DataFrame | pd.Series):
         place, name, files = "the data frame", "the table", []
-        found, passed_over = [Found(FrameSheet(place, source), (name,), True)], []
+        found, passed_over = [Found(FrameSheet(place, pd.DataFrame(source)), (name,), True)], []
     else:
         paths = [*map(expanded, [source] if isinstance(source, str | PathLike) else source)]
         opened = Files(paths, value, machine)

@@ -16,6 +16,7 @@ _TERMS = {  # nobody calls a place by these
     "PM2.5": r"pm ?2[. ]?5",
     "PM10": r"pm ?10",
     "illuminance": r"illuminance|lux",
+    "irradiance": r"irradiance",
     "dew point": r"dew ?point",
     "position": r"lat(itude)?|lon(gitude)?|elevation|altitude",
 }
@@ -26,7 +27,7 @@ _PATTERNS = {
     "direction": r"(?<![a-z])(wind ?)?dir(ection)?(?![a-z])",
     "on or off": r"^(binary sensor|switch|light|input boolean|automation)\..*|^on or off$",
     **{  # these words may also name a place, so they count only at the end of a name
-        word: rf"(?<![a-z]){word}(fall)?( ?\d+)?$"
+        word: rf"(?<![a-z]){word}(fall)?( *\d+)?$"
         for word in ("power", "energy", "current", "wind", "rain", "moisture", "light", "uptime")
     },
 }

@@ -86,3 +86,11 @@ def test_the_file_of_flags_keeps_names_as_text_and_times_in_their_zone(tmp_path)
     assert len(rows) == 301
     assert rows[1] == ["2026-03-02 00:00:00+01:00", "'=1+1", str(log.iloc[0, 1]), "1"]
     assert rows[2][1] == 'a, "b"'
+
+
+def test_a_sensor_that_keeps_its_own_pace_has_all_of_its_uptime():
+    rows = [
+        pd.DataFrame({"time": 1.8e9 + np.arange(0, 86_400, pace), "sensor": name, "value": 20.0})
+        for name, pace in {"a": 85, "b": 60, "c": 60, "d": 60}.items()
+    ]
+    assert judge(pd.concat(rows)).machines["a"].uptime == 1

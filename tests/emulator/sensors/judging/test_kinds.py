@@ -143,3 +143,41 @@ def test_a_sensor_that_freezes_in_a_fridge_is_found_since_the_others_still_flick
     log.loc[1_500:, "s1"] = 4.005
     found = judge(log)
     assert (troubles(found), spans(found, "s1")) == ({"s1": "faulty"}, [(1_500, None)])
+
+
+@pytest.mark.parametrize("reading", [0, -127])
+def test_an_inverter_that_drops_one_reading_in_ten_is_faulty(reading):
+    log = solar()
+    log.loc[np.random.default_rng(0).random(len(log)) < 0.1, "s1"] = reading
+    assert troubles(judge(log)) == {"s1": "faulty"}
+
+
+def test_a_gauge_that_catches_half_of_little_rain():
+    log, random = sound(5, 3_000), np.random.default_rng(0)
+    rain = np.sin(np.arange(3_000) / 23).clip(0.7) - 0.7
+    tips = rain * 20 * random.lognormal(0, 0.1, (5, 3_000)) * [[0.5], [1], [1], [1], [1]]
+    log.iloc[:, 1:] = np.diff(tips.cumsum(axis=1) // 1, prepend=0).T * 0.2
+    assert list(troubles(judge(log))) == ["s0"]
+
+
+def test_a_long_history_does_not_hide_a_slight_offset_of_late():
+    log = sound(5, 20_000)
+    log.loc[19_000:, "s0"] += 1.1
+    found = judge(log)
+    assert (troubles(found), spans(found, "s0")) == ({"s0": "suspect"}, [(19_000, None)])
+
+
+def test_a_sensor_that_has_not_read_for_two_days_of_hours_is_silent():
+    log = sound(steps=720)
+    log["time"] = log["time"][0] + (log["time"] - log["time"][0]) * 6
+    log.loc[672:, "s0"] = np.nan
+    assert troubles(judge(log)) == {"s0": "silent"}
+
+
+def test_a_tolerance_holds_among_an_even_number_and_leaves_nothing_suspect():
+    log = sound(4, bias=0, noise=0.03)
+    apart = log.copy()
+    apart.iloc[:, 1:] += [2.8, 1, -0.6, -0.7]
+    assert troubles(judge(apart, tolerance=2)) == {"s0": "faulty"}
+    log.loc[1_110:1_121, "s0"] += 7
+    assert judge(log, tolerance=2).machines["s0"].episodes[0].grade == "faulty"

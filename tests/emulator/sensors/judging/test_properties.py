@@ -90,11 +90,11 @@ def test_scaling_and_shifting_all_readings(log, scale, shift):
 @given(
     logs(),
     st.lists(st.floats(0, 0.999), min_size=1, max_size=5),
-    st.sampled_from([-9_999, 65_535, 3.4e38]),
+    st.sampled_from([0, 85, -9_999, 3.4e38, [31_337, 65_535, 40_000]]),
 )
 def test_a_few_wild_rows_that_all_sensors_share(log, places, reading):
     wild = log.iloc[[int(place * len(log)) for place in places]].copy()
-    wild.iloc[:, 1:] = wild.iloc[:, 1:] * 0 + reading
+    wild.iloc[:, 1:] = wild.iloc[:, 1:] * 0 + np.resize(reading, log.shape[1] - 1)
     assert statuses(pd.concat([log.drop(wild.index), wild]).sort_index()) == statuses(log)
 
 
