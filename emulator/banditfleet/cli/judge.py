@@ -1,5 +1,7 @@
 """The `judge` command."""
 
+import atexit
+import gc
 import json
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,6 +69,9 @@ def judge(
             "judge needs pandas, which a 32-bit Raspberry Pi does without. "
             "Run `pip install pandas`, or use another computer."
         )
+    # The process is brief and makes no cycles worth collecting, while pandas has many objects.
+    gc.disable()
+    atexit.register(gc.freeze)
     from banditfleet.display.terminal import Terminal
     from banditfleet.sensors.judging import judgement, wording
 

@@ -76,6 +76,11 @@ class Assessment:
         places, day = found.table.places, DAY // found.table.grid.step
         last_day = len(places) - int(np.searchsorted(places, places[-1] - day))
         self._recent = min(_RECENT, len(places) // 4 + 1, last_day)  # steps
+        with_others = found.present >= 2, found.present >= MIN_SENSORS
+        self._compared = [  # by sensor: its steps beside at least one other, and beside two
+            [int(np.count_nonzero(has_value & each)) for each in with_others]
+            for has_value in ~np.isnan(found.table.values)
+        ]
         self._faults: dict[tuple[int, int, int], Fault] = {}
         median = known(found.median)
         self._range = median.min(initial=np.inf), median.max(initial=-np.inf)
@@ -91,7 +96,6 @@ class Assessment:
     def _sensor(self, sensor: int) -> Sensor:
         times = self.log.times[sensor]
         has_value = ~np.isnan(self._table.values[sensor])
-        compared = int(np.count_nonzero(has_value & (self.found.present >= 2)))
         status, remark = self._status(sensor)
         uptime, gaps = uptime_and_gaps(has_value, times, self._table.grid.step)
         return Sensor(
@@ -101,7 +105,7 @@ class Assessment:
             uptime=uptime,
             gaps=[self._gap(sensor, start, stop) for start, stop in gaps.tolist()],
             readings=len(times),
-            compared=compared,
+            compared=self._compared[sensor][0],
             strays=int(np.count_nonzero(self.found.strays(sensor))),
             last_reading=self.log.moment(times[-1]),
             remark=remark,
@@ -131,8 +135,8 @@ class Assessment:
 
     def has_too_few(self, sensor: int) -> bool:
         """Two sensors can show that they agree, but only three can show who is right."""
-        present = self.found.present[~np.isnan(self._table.values[sensor])]
-        return bool((present >= 2).sum() < LASTING or (present >= MIN_SENSORS).sum() < BRIEF)
+        beside_one, beside_two = self._compared[sensor]
+        return beside_one < LASTING or beside_two < BRIEF
 
     def _grade(self, sensor: int) -> Grade | None:
         """The worst grade that still holds for the sensor."""

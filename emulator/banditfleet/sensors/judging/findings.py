@@ -73,7 +73,8 @@ class Findings:
             start, stop = np.searchsorted(steps, [run.start, run.stop]).tolist()
             stretches[run.sensor].append(Stretch(run.sensor, start, stop, "faulty", frozen=True))
             comparison.set_faulty(run.sensor, slice(start, stop))
-        comparison.update()
+        if 10 * len(stretches) >= comparison.sensors:  # fewer hardly move the median
+            comparison.update()
         scan = Scan(comparison)
         for stretch in scan.stretches:
             stretches[stretch.sensor].append(stretch)

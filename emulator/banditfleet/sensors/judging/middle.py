@@ -24,6 +24,8 @@ class Ranked:
         self.count: Ints = len(numbers) - np.count_nonzero(np.isnan(numbers), axis=0)
 
     def at(self, rank: Ints) -> Floats:
+        if len(rank) and rank.min() == rank.max():  # as with no gaps
+            return self._ordered[:, rank[0]]
         return self._ordered[np.arange(len(rank)), rank]
 
     def median(self) -> Floats:
@@ -85,7 +87,8 @@ def mean_angle(angles: Floats, period: float) -> Floats:
 
 
 def known(numbers: Floats) -> Floats:
-    return numbers[~np.isnan(numbers)]
+    gaps = np.isnan(numbers)
+    return numbers[~gaps] if gaps.any() else numbers
 
 
 def sample(length: int, most: int = SAMPLE) -> slice:

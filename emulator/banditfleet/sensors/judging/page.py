@@ -141,7 +141,7 @@ class _Window:
         bars = [("active", *bar) for bar in self._times_with_readings(sensor)]
         episodes = zip(self.assessment.spans[sensor], self.episodes(sensor), strict=True)
         for span, bar in sorted(episodes, key=lambda each: each[0].grade == "faulty"):
-            bars.append((f"episode {span.grade}", *bar))
+            bars.append(("episode" if span.grade == "faulty" else "episode slight", *bar))
         return [(kind, self.axis.at(start), self.axis.at(end)) for kind, start, end in bars]
 
     def _times_with_readings(self, sensor: int) -> Iterator[tuple[float, float]]:

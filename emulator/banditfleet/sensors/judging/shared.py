@@ -18,12 +18,11 @@ def wild_steps(values: Floats, course: Floats, changed: Flags) -> Flags:
 
     A burst of smoke is far outside the usual range too, but it lasts, and sensors differ in it.
     """
-    share = min(max(0.05, BRIEF / changed.sum()), 0.5)  # so that a few rows never set the range
+    share = min(max(0.05, BRIEF / changed.sum()), 0.25)  # so that a few rows never set the range
     low, high = quantile(course[changed], share), quantile(course[changed], 1 - share)
     usual = max(high - low, 8 * _least_step(values))  # a last digit that flickers is no jump
     beyond = np.maximum(low - course, course - high) / usual
-    lengths = _between_jumps(course, usual / 4)
-    is_far, is_brief = beyond > _FAR, lengths <= BRIEF
+    is_far, is_brief = beyond > _FAR, _between_jumps(course, usual / 4) <= BRIEF
 
     alike = np.zeros(len(course))  # the share of the sensors that read just the median
     doubtful = is_far | is_brief
@@ -33,13 +32,15 @@ def wild_steps(values: Floats, course: Floats, changed: Flags) -> Flags:
     if glitches.sum() > max(BRIEF, changed.sum() / 100):  # the sensors just agree that well
         glitches[:] = False
     far_and_alike = is_far & ((alike == 1) | (is_brief & (alike > 0.5)))
-    wild: Flags = glitches | far_and_alike | ((beyond > _VERY_FAR) & (lengths <= 2))
+    wild: Flags = glitches | far_and_alike
+    for start, stop in runs(beyond > _VERY_FAR).tolist():
+        wild[start:stop] |= stop - start <= 2
     return wild if 2 * wild[changed].sum() < changed.sum() else np.zeros_like(wild)
 
 
 def _least_step(values: Floats) -> float:
     """The least difference between readings."""
-    levels = np.unique(known(values[sample(len(values), 16), sample(values.shape[1])]))
+    levels = np.unique(known(values[sample(len(values), 16), sample(values.shape[1])].ravel()))
     return float(np.diff(levels).min(initial=np.inf))
 
 
@@ -79,6 +80,8 @@ def stalls(changed: Flags, course: Floats, span: float, *, rising: bool) -> list
 def splits(comparison: Comparison, limits: Limits) -> list[Span]:
     """Where the voters fall into two halves, so that no majority says which is right."""
     middle = comparison.middle
+    if np.count_nonzero(middle.gap > comparison.slack) < LASTING:
+        return []
     scatter = np.where(middle.voters > 2, middle.scatter / comparison.slack, limits.typical)
     is_split = middle.gap > limits.faulty(scatter, LASTING) * comparison.slack
     votes = np.where(is_split, 1, -1) * (middle.voters >= 2)

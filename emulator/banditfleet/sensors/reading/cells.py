@@ -225,6 +225,7 @@ _EXCEL_1970, _EXCEL_2100 = 25_569, 73_051  # Excel's numbers for 1 January of th
 _EXCEL_2010, _EXCEL_2040 = 40_179, 51_136
 _UNIX_1985, _UNIX_2100 = 5e8, 4.1e9
 _MAX_TIME_CHARS = 80
+_MANY_TIMES = 10_000
 _DATE_CODES, _YEAR_CODES = {*"dmbBjUWV"}, {*"YyGxc"}  # of strptime
 
 
@@ -334,7 +335,11 @@ def to_times(column: pd.Series, heading: str, mark: DecimalMark, rules: TimeRule
         return Times(_nanoseconds(index), index.tz)
     if pd.api.types.is_timedelta64_dtype(column):
         return Times(column.to_numpy("timedelta64[ns]").view(np.int64), None, dated=False)
-    codes, distinct = pd.factorize(column)
+    # A wide log's times all differ, and finding that out takes longer than reading them.
+    if len(column) > _MANY_TIMES and not rules.for_trace and column.iloc[:_MANY_TIMES].is_unique:
+        codes, distinct = np.arange(len(column)), column.to_numpy(object)
+    else:
+        codes, distinct = pd.factorize(column)
     cells = pd.Series(distinct, dtype=object)
     some = [str(cell).strip() for cell in cells.iloc[:: len(cells) // 100 + 1]]
     dated = True
@@ -370,8 +375,9 @@ def _nanoseconds(times: Iterable[object]) -> Ints:
     """A time that 64 bits of nanoseconds cannot hold gives NO_TIME."""
     index = pd.DatetimeIndex(times)
     index = index.tz_convert(None) if index.tz else index
-    in_range = index.where((index > pd.Timestamp.min) & (index < pd.Timestamp.max))
-    return np.array(in_range.as_unit("ns").asi8)
+    if not pd.Timestamp.min < index.min() <= index.max() < pd.Timestamp.max:
+        index = index.where((index > pd.Timestamp.min) & (index < pd.Timestamp.max))
+    return np.array(index.to_numpy(), "datetime64[ns]").view(np.int64)
 
 
 def _strptime(cells: Iterable[object], time_format: str) -> Ints:

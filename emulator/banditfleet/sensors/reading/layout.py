@@ -126,7 +126,7 @@ def cells_of(line: str, separator: str) -> list[str]:
     reader = csv.reader(
         [line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True
     )
-    return [cell.strip() for cell in next(reader)]
+    return list(map(str.strip, next(reader)))
 
 
 def headings_of(cells: Sequence[str]) -> list[str]:

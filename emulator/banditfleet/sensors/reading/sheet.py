@@ -353,7 +353,8 @@ class FileSheet(Sheet):
                     names=headings,
                     index_col=False,
                     usecols=list({*texts, *numbers} & {*headings}),
-                    dtype=dict.fromkeys(texts, object),  # as a category, 01 may become 1
+                    # As a category, 01 may become 1. A type for each column is slow if all are text.
+                    dtype=dict.fromkeys(texts, object) if numbers else object,
                     decimal="," if self.decimal_mark == "," else ".",
                     keep_default_na=False,
                     na_values=no_value,

@@ -94,8 +94,9 @@ def without_repeats(log: SensorLog) -> SensorLog:
 
 def _without_repeats(times: Ints, values: Floats) -> tuple[Ints, Floats]:
     """Such a sensor changes at a slow and steady pace, and among more values than a switch has."""
-    changes = np.flatnonzero(np.diff(values[:_SAMPLE])) + 1
-    if 4 * len(changes) > len(values[:_SAMPLE]) or len({*values[changes]}) < _MIN_CHANGES:
+    some = values[:_SAMPLE]
+    changes = np.flatnonzero(some[1:] != some[:-1]) + 1
+    if 4 * len(changes) > len(some) or len({*values[changes]}) < _MIN_CHANGES:
         return times, values
     waits = np.diff(times[changes])
     pace = int(np.median(waits))

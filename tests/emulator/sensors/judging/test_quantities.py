@@ -129,7 +129,7 @@ def test_a_majority_that_jumps_to_one_value_and_stays_does_not_outvote_the_rest(
 def test_brief_smoke_is_no_wild_row_and_shows_who_misses_it():
     log = sound(5, level=5, swing=1)
     for start in 400, 1_000, 1_800:
-        log.iloc[start : start + 7, 2:] += 200
+        log.iloc[start : start + 7, 2:] += np.random.default_rng(start).normal(200, 10, (7, 4))
     assert troubles(judge(log)) == {"s0": "faulty"}
 
 
