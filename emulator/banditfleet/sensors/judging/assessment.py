@@ -6,7 +6,6 @@ from typing import Literal
 
 import numpy as np
 
-from banditfleet.display.text import counted, named
 from banditfleet.sensors.judging.dating import Grade
 from banditfleet.sensors.judging.episodes import Span
 from banditfleet.sensors.judging.figures import uptime_and_gaps
@@ -15,7 +14,7 @@ from banditfleet.sensors.judging.frozen import ranges_over
 from banditfleet.sensors.judging.kinds import Fault, Kind, fault_of
 from banditfleet.sensors.judging.middle import SAMPLE, known, line_through, quantile
 from banditfleet.sensors.judging.scale import BRIEF, LASTING, correlation
-from banditfleet.sensors.judging.units import Clock, roughly, rounded
+from banditfleet.sensors.judging.units import Clock, rounded
 from banditfleet.sensors.reading.cells import DAY
 from banditfleet.sensors.reading.log import SensorLog
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
@@ -23,7 +22,7 @@ from banditfleet.sensors.reading.quantities import MIN_SENSORS
 Status = Literal["faulty", "silent", "suspect", "undecided", "recovered", "ok"]
 
 _RECENT = 64  # a sensor is present if it has read within this many steps, and a day
-_MOST_NAMED = 3  # stretches of time in a note
+_OWN_WAY = "never read like the others and goes its own way, so it may measure something else"
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,6 @@ class Assessment:
         self._silent = {each for each in sensors if self._is_silent(each)}
         self._why_all_undecided = self._why_nobody_can_be_judged()
         self.sensors = {name: self._sensor(each) for each, name in enumerate(log.machines)}
-        self.notes = [*log.notes, *self._notes_on_sensors(), *self._notes_on_times()]
 
     def _sensor(self, sensor: int) -> Sensor:
         times = self.log.times[sensor]
@@ -120,10 +118,7 @@ class Assessment:
             last = self.clock(self.log.moment(self.log.times[sensor][-1]))
             return grade if grade == "faulty" else "silent", f"has had no reading since {last}"
         if sensor in self.other_quantity:
-            why = (
-                "never read like the others and goes its own way, so it may measure something else"
-            )
-            return "undecided", why
+            return "undecided", _OWN_WAY
         if grade == "faulty" or (grade and not self._why_all_undecided):
             lasts = any(span.lasts and span.grade == grade for span in spans)
             return grade, "" if lasts else "keeps failing"
@@ -172,25 +167,23 @@ class Assessment:
             return "has ended on wild readings, as all have"
         for span in self.found.stalls:
             if span.lasts:
-                return f"has not changed since {self.clock(self._moment(span.start))}, nor has any"
+                return f"has not changed since {self.clock(self.moment(span.start))}, nor has any"
         return ""
 
-    def _never_agreed(self, sensor: int) -> bool:
-        fresh, found = self._table.fresh[sensor], self.found
-        return (
-            any(
-                span.lasts and span.grade == "faulty" and fresh[: span.start].sum() < BRIEF
-                for span in found.spans[sensor]
-            )
-            and quantile(np.abs(found.offsets(sensor)), 0.25) > found.least_limit / 2
-        )
+    def never_agreed(self, sensor: int) -> bool:
+        """Whether it was faulty from its first readings on, and in most of them."""
+        found = self.found
+        starts = [s.start for s in found.spans[sensor] if s.lasts and s.grade == "faulty"]
+        if not starts or self._table.fresh[sensor, : starts[0]].sum() >= BRIEF:
+            return False
+        return quantile(np.abs(found.offsets(sensor)), 0.25) > found.least_limit / 2
 
     def _measures_something_else(self, sensor: int) -> bool:
         """It never came near the others, and varies smoothly in its own way.
 
         Noise and a stuck value do not, and a sensor that is off or drifts still follows the others.
         """
-        if not self._never_agreed(sensor) or self.found.scale.is_still:
+        if not self.never_agreed(sensor) or self.found.scale.is_still:
             return False
         steps = np.flatnonzero(self._table.fresh[sensor] & ~np.isnan(self.found.median))
         own, others = self._table.values[sensor, steps], self.found.median[steps]
@@ -240,11 +233,11 @@ class Assessment:
         return self._faults[key]
 
     def _episode(self, sensor: int, span: Span) -> Episode:
-        start = self._moment(span.start, sensor)
+        start = self.moment(span.start, sensor)
         end = None
         if not span.lasts:  # it ended with the sensor's next reading
             missed = int(np.isnan(self._table.values[sensor, span.stop :][:SAMPLE]).argmin())
-            end = self._moment(span.stop + missed, sensor)
+            end = self.moment(span.stop + missed, sensor)
         steps = span.start + np.flatnonzero(self.found.active[span.start : span.stop])
         offsets = known(self.found.offsets_together(sensor, steps))
         fault = self._fault(sensor, span)
@@ -261,84 +254,12 @@ class Assessment:
     def _gap(self, sensor: int, start: int, stop: int) -> Gap:
         """From the first step that it missed to its next reading, or to the end of the log."""
         is_over = stop < len(self._table.places)
-        return Gap(self._moment(start), self._moment(stop, sensor) if is_over else self.end)
+        return Gap(self.moment(start), self.moment(stop, sensor) if is_over else self.end)
 
-    def _moment(self, step: int, sensor: int | None = None) -> datetime:
+    def moment(self, step: int, sensor: int | None = None) -> datetime:
         """The time of the sensor's first reading in that step, or else of another's."""
         table = self._table
         if sensor is None or not table.fresh[sensor, step]:
             sensor = int(table.fresh[:, step].argmax())
         times = self.log.times[sensor]
         return self.log.moment(times[np.searchsorted(times, table.grid.begins(table.places[step]))])
-
-    # Notes
-
-    def _notes_on_sensors(self) -> list[str]:
-        notes, found, steps = [], self.found, len(self._table.places)
-        if steps < LASTING:
-            notes.append(
-                f"The log has readings in only {counted(steps, 'step')}, and it takes {LASTING} to "
-                "call a sensor ok."
-            )
-        names = self.log.machines
-        if never := [
-            n for each, n in enumerate(names) if self.spans[each] and self._never_agreed(each)
-        ]:
-            notes.append(
-                f"{named(never, 'sensor')} never read like the others. --only can leave out a "
-                "sensor that measures something else."
-            )
-        split = 2 * sum(span.stop - span.start for span in found.splits) > steps
-        if split or (not found.scale.tolerance and found.least_limit > 5 * found.scale.slack):
-            notes.append(
-                "The sensors differ so much throughout that only a gross fault would show. If they "
-                "measure different things, pick some with --only. If not, say how far they may "
-                "differ with --tolerance."
-            )
-        if self._table.has_rises:
-            notes.append(
-                "The readings look like running totals, so their rise per step is judged. If they "
-                "are not, give --tolerance in their unit."
-            )
-        return notes
-
-    def _notes_on_times(self) -> list[str]:
-        """What happened to all sensors at once, and so counts against none."""
-        found, table, notes = self.found, self._table, []
-        if count := len(found.wild_places):
-            begins = table.grid.begins(found.wild_places[0])
-            first = min(t[np.searchsorted(t, begins)] for t in self.log.times if t[-1] >= begins)
-            notes.append(
-                f"Left out {counted(count, 'step')} in which most sensors read wildly at "
-                f"once, the first at {self.clock(self.log.moment(first))}."
-            )
-        if found.stalls:
-            when = self._times(found.stalls)
-            notes.append(f"No reading changed {when}, as if the logger repeated old values.")
-        if over := [span for span in found.splits if not span.lasts]:
-            notes.append(
-                f"Half of the sensors disagreed with the other half {self._times(over)}, and no "
-                "majority says who was right."
-            )
-        waits = np.diff(table.places, prepend=table.places[0])
-        if (outages := waits > LASTING).any() and not self.log.on_change:
-            longest = int(waits.argmax())
-            length = roughly(int(waits[longest]) * table.grid.step / 1e9)
-            others = outages.sum() - 1
-            notes.append(
-                f"No sensor read for {length} after {self.clock(self._moment(longest - 1))}"
-                + (f", or in {counted(others, 'other long gap')}." if others else ".")
-            )
-        return notes
-
-    def _times(self, spans: list[Span]) -> str:
-        times = [
-            f"since {self.clock(self._moment(span.start))}"
-            if span.lasts
-            else f"from {self.clock(self._moment(span.start))} to "
-            + self.clock(self._moment(span.stop))
-            for span in spans[-_MOST_NAMED:]
-        ]
-        if earlier := len(spans) - len(times):
-            times.append(counted(earlier, "time") + " before")
-        return named(times)

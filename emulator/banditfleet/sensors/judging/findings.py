@@ -1,7 +1,7 @@
 """Takes a log's table through the stages of judging, and keeps what they found, by step."""
 
-from collections import defaultdict
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -20,13 +20,8 @@ from banditfleet.sensors.judging.middle import (
     sample,
     wrapped,
 )
-from banditfleet.sensors.judging.scale import (
-    Tolerance,
-    active_steps,
-    changes_in,
-    scale_of,
-)
-from banditfleet.sensors.judging.table import table_of
+from banditfleet.sensors.judging.scale import Tolerance, active_steps, changes_in, scale_of
+from banditfleet.sensors.judging.table import Table, table_of
 from banditfleet.sensors.judging.windows import Scan
 from banditfleet.sensors.reading.log import SensorLog
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
@@ -39,14 +34,7 @@ class Findings:
     def __init__(
         self, log: SensorLog, step: int | None, period: float | None, tolerance: Tolerance | None
     ) -> None:
-        self.table = table_of(log, step, period)
-        rising = not period and totals.mostly_rise(self.table)
-        if period:
-            self.table = about_their_direction(self.table, period)
-        # A tolerance in the readings' unit is about the readings as they stand.
-        elif rising and (not tolerance or tolerance.relative) and totals.began_apart(self.table):
-            self.table, rising = totals.as_rises(self.table), False
-
+        self.table, rising = _comparable(table_of(log, step, period), period, tolerance)
         middle, changed = middle_of(self.table.values, period), changes_in(self.table)
         wild = shared.wild_steps(self.table.values, _course(middle), changed)
         self.wild_places: Ints = self.table.places[wild]  # they are taken out of the table
@@ -56,6 +44,7 @@ class Findings:
                 readings[sensor] = readings[sensor][~np.isin(places, self.wild_places)]
             self.table = self.table.without(wild)
             middle, changed = middle.at(~wild), changes_in(self.table)
+
         course = _course(middle)
         self.present: Ints = middle.voters  # the sensors that have a value, by step
         self.scale = scale_of(
@@ -64,48 +53,51 @@ class Findings:
         self.active: Flags = active_steps(changed) | self.scale.is_switch  # a switch mostly rests
         self.stalls = shared.stalls(changed, course, self.scale.span, rising=rising)
 
-        # The scan sees only the active steps.
-        steps = np.flatnonzero(self.active)
+        self._scanned = np.flatnonzero(self.active)  # the comparison has only these steps
         values = (self.table if self.active.all() else self.table.without(~self.active)).values
-        comparison = Comparison(values, middle.at(steps), self.scale)
-        stretches = defaultdict[int, list[Stretch]](list)
-        for run in frozen_runs(self.table, course, self.scale):
-            start, stop = np.searchsorted(steps, [run.start, run.stop]).tolist()
-            stretches[run.sensor].append(Stretch(run.sensor, start, stop, "faulty", frozen=True))
-            comparison.set_faulty(run.sensor, slice(start, stop))
-        if 10 * len(stretches) >= comparison.sensors:  # fewer hardly move the median
-            comparison.update()
+        comparison = Comparison(values, middle.at(self._scanned), self.scale)
+        frozen = self._mark_frozen(comparison, course)
         scan = Scan(comparison)
-        for stretch in scan.stretches:
-            stretches[stretch.sensor].append(stretch)
-
         self.least_limit = scan.least_limit * self.scale.slack
-        spike = scan.limits.brief * self.scale.slack
         self.spans: list[list[Span]] = [[] for _ in values]
         self.keep_failing: dict[int, Grade] = {}
-        for sensor, own in stretches.items():
-            spans = spans_of(comparison, sensor, own, self.least_limit)
-            if grade := keeps_failing(comparison, sensor, spans, spike):
-                self.keep_failing[sensor] = grade
-            self.spans[sensor] = [self._in_all_steps(span, steps) for span in spans]
-            for span in spans:
-                if span.grade == "faulty" and span.lasts:
-                    comparison.set_faulty(sensor, span.steps)
-        comparison.update()
+        self._join(comparison, [*frozen, *scan.stretches], scan.limits.brief * self.scale.slack)
+        self.splits = [*map(self._in_all_steps, shared.splits(comparison, scan.limits))]
 
         latest = np.cumsum(self.active) - 1  # in a rest, all is as it was in the last active step
         median = comparison.middle.median[latest]
         self.median: Floats = np.where(np.isnan(median + course), course, median)
         # A lone voter is its own median, which shows nothing of it.
         self.has_peers: Flags = (comparison.middle.voters[latest] >= 2) & (self.present >= 2)
-        self.limits: Floats = scan.limits.brief * comparison.slack[latest]  # for one reading
-        splits = shared.splits(comparison, scan.limits)
-        self.splits = [self._in_all_steps(span, steps) for span in splits]
+        self._stray_limits: Floats = scan.limits.brief * comparison.slack[latest]
         self.fits = self._fits()
         for sensor in [] if tolerance else odd_gains(self.fits, self.scale):
             if not self.spans[sensor]:
                 first = int(self.table.fresh[sensor].argmax())
                 self.spans[sensor] = [Span(first, len(course), "suspect", frozen=False, lasts=True)]
+
+    def _mark_frozen(self, comparison: Comparison, course: Floats) -> list[Stretch]:
+        frozen = []
+        for run in frozen_runs(self.table, course, self.scale):
+            start, stop = np.searchsorted(self._scanned, [run.start, run.stop]).tolist()
+            frozen.append(Stretch(run.sensor, start, stop, "faulty", frozen=True))
+            comparison.set_faulty(run.sensor, slice(start, stop))
+        # Fewer hardly move the median, so they can wait for the scan's own update.
+        if 10 * len({each.sensor for each in frozen}) >= comparison.sensors:
+            comparison.update()
+        return frozen
+
+    def _join(self, comparison: Comparison, stretches: list[Stretch], spike: float) -> None:
+        """Makes episodes of the stretches. One that lasts stays out of the median to the end."""
+        for sensor, own in groupby(sorted(stretches), key=lambda each: each.sensor):
+            spans = spans_of(comparison, sensor, list(own), self.least_limit)
+            if grade := keeps_failing(comparison, sensor, spans, spike):
+                self.keep_failing[sensor] = grade
+            self.spans[sensor] = [*map(self._in_all_steps, spans)]
+            for span in spans:
+                if span.grade == "faulty" and span.lasts:
+                    comparison.set_faulty(sensor, span.steps)
+        comparison.update()
 
     def offsets(self, sensor: int, steps: slice | Ints = slice(None)) -> Floats:
         return wrapped(self.table.values[sensor, steps] - self.median[steps], self.scale.period)
@@ -133,15 +125,29 @@ class Findings:
     def strays(self, sensor: int) -> Flags:
         """The readings that are far off, though in no episode."""
         coarseness = 0 if self.scale.tolerance else self.scale.digits[sensor] - self.scale.digit
-        far = np.abs(self.offsets(sensor)) > self.limits + coarseness
+        far = np.abs(self.offsets(sensor)) > self._stray_limits + coarseness
         for span in *self.spans[sensor], *self.splits:
             far[span.steps] = False
         strays: Flags = far & self.table.fresh[sensor]
         return strays
 
-    def _in_all_steps(self, span: Span, steps: Ints) -> Span:
+    def _in_all_steps(self, span: Span) -> Span:
+        steps = self._scanned
         stop = len(self.active) if span.stop == len(steps) else int(steps[span.stop])
         return replace(span, start=int(steps[min(span.start, len(steps) - 1)]), stop=stop)
+
+
+def _comparable(
+    table: Table, period: float | None, tolerance: Tolerance | None
+) -> tuple[Table, bool]:
+    """The table with angles and totals made comparable, and whether its values keep rising."""
+    if period:
+        return about_their_direction(table, period), False
+    rising = totals.mostly_rise(table)
+    # A tolerance in the readings' unit is about the readings as they stand.
+    if rising and (not tolerance or tolerance.relative) and totals.began_apart(table):
+        return totals.as_rises(table), False
+    return table, rising
 
 
 def _course(middle: Middle) -> Floats:

@@ -18,6 +18,7 @@ from banditfleet.sensors.judging.angles import apparent_period
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
 from banditfleet.sensors.judging.findings import Findings
 from banditfleet.sensors.judging.flags import flags_of, write_flags
+from banditfleet.sensors.judging.notes import notes_on
 from banditfleet.sensors.judging.scale import Tolerance
 from banditfleet.sensors.judging.table import bounded
 from banditfleet.sensors.judging.units import rounded
@@ -144,7 +145,7 @@ def judge(
         start=assessment.start,
         end=assessment.end,
         columns=log.columns,
-        notes=assessment.notes,
+        notes=notes_on(assessment),
         machines=assessment.sensors,
         assessment=assessment,
         log=log,

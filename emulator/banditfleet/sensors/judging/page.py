@@ -14,6 +14,7 @@ from banditfleet.display.report import render, save
 from banditfleet.sensors.judging import wording
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
 from banditfleet.sensors.judging.middle import wrapped
+from banditfleet.sensors.judging.notes import notes_on
 from banditfleet_core.arrays import Floats, Ints
 
 _TEMPLATE = Path(__file__).with_name("template.html")
@@ -79,7 +80,7 @@ def write_page(assessment: Assessment, path: Path) -> Path:
         "headings": wording.HEADINGS,
         "rows": wording.table(assessment),
         "choices": wording.choices(assessment),
-        "notes": assessment.notes,
+        "notes": notes_on(assessment),
     }
     return save(render(_TEMPLATE, content), path)
 

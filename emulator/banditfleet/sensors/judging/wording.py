@@ -8,6 +8,7 @@ from rich.text import Text
 
 from banditfleet.display.text import counted, named, shortened
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
+from banditfleet.sensors.judging.notes import notes_on
 from banditfleet.sensors.judging.units import exactly, roughly, size
 
 # Each status with its style in the terminal, the most urgent first.
@@ -148,7 +149,7 @@ def _tolerance(assessment: Assessment) -> str:
 def lines(assessment: Assessment) -> Iterator[Text]:
     """The command's output. What matters most comes last, where a terminal shows it."""
     width = max(map(len, STATUSES)) + 2
-    notes = [("Note", note) for note in assessment.notes]
+    notes = [("Note", note) for note in notes_on(assessment)]
     for label, text in *choices(assessment).items(), *notes:
         yield Text.assemble((label.ljust(width), "dim"), text)
     yield Text()
