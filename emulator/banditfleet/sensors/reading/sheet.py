@@ -353,7 +353,7 @@ class FileSheet(Sheet):
                     names=headings,
                     index_col=False,
                     usecols=list({*texts, *numbers} & {*headings}),
-                    # As a category, 01 may become 1. A type for each column is slow if all are text.
+                    # As a category, 01 may become 1. And one type is quicker than one a column.
                     dtype=dict.fromkeys(texts, object) if numbers else object,
                     decimal="," if self.decimal_mark == "," else ".",
                     keep_default_na=False,
