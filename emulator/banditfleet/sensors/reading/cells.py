@@ -397,10 +397,11 @@ def _from_format(cells: pd.Series, time_format: str, *, dated: bool) -> Times:
 def _from_iso(cells: pd.Series, rules: TimeRules) -> Times:
     """pandas reads ISO 8601 quickly. The few cells that it cannot read go the slow way."""
     ns = _strptime(cells, "ISO8601")
-    others = ns == NO_TIME
-    rest = _from_text(cells[others], rules, dated=True)
-    ns[others] = rest.ns
-    return Times(ns, _zone(cells, ns, _written_offset), rest.note)
+    note = None
+    if (others := ns == NO_TIME).any():
+        rest = _from_text(cells[others], rules, dated=True)
+        ns[others], note = rest.ns, rest.note
+    return Times(ns, _zone(cells, ns, _written_offset), note)
 
 
 def _from_numbers(numbers: Floats, heading: str) -> Times:
@@ -530,9 +531,9 @@ def _zone(
 ) -> tzinfo | None:
     """The zone of a sample of the cells."""
     known = np.flatnonzero(ns != NO_TIME)
-    offsets = {}
+    offsets, texts = {}, cells.to_numpy()
     for place in [*known[:: len(known) // 100 + 1], *known[-1:]]:
-        if (offset := offset_of(str(cells.iloc[place]).strip())) is not None:
+        if (offset := offset_of(str(texts[place]).strip())) is not None:
             offsets[int(ns[place])] = offset
     return zone_of(offsets)
 

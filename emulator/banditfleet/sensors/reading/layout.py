@@ -43,12 +43,14 @@ def find_layout(
             if all(heading.lower() in by_lower_case for heading in expected):
                 key = max((by_lower_case[heading.lower()] for heading in expected), key=len)
                 return Layout(separator, number, headings, number + 1, key)
-    separator = max(split, key=lambda each: _count_data_cells(split[each]))
-    if not _count_data_cells(split[separator]):
-        separator = " "
-        split[" "] = [cells_of(line.strip().removeprefix("# "), " ") for line in lines]
+    counts = {each: _count_data_cells(rows) for each, rows in split.items()}
+    separator = max(counts, key=counts.__getitem__)
     rows = split[separator]
-    return _layout_by_content(rows, separator, for_trace) if _count_data_cells(rows) else None
+    if not counts[separator]:
+        separator, rows = " ", [cells_of(line.strip().removeprefix("# "), " ") for line in lines]
+        if not _count_data_cells(rows):
+            return None
+    return _layout_by_content(rows, separator, for_trace)
 
 
 def _layout_by_content(rows: Sequence[list[str]], separator: str, for_trace: bool) -> Layout:
