@@ -24,6 +24,13 @@ def unreadable(path: Path, error: OSError | UnicodeDecodeError) -> InputError:
     return InputError(f"{path}: cannot be read: {error.strerror}")
 
 
+def cannot_write(path: Path, error: OSError) -> str:
+    return (
+        f"Cannot write {path}: {error.strerror}. "
+        "Make room or get permission there, or use another folder."
+    )
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary file to write, which replaces `path` unless the block raises.

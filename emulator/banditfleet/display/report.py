@@ -18,7 +18,7 @@ from banditfleet.simulation.folder import read_sweep
 from banditfleet.tasks import task_part
 from banditfleet_agent.dispatcher import BINS_PER_DECADE, Health
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.files import expanded, replacing
+from banditfleet_core.files import cannot_write, expanded, replacing
 
 REPORT_FILE = "report.html"
 
@@ -75,10 +75,7 @@ def save(page: str, path: Path) -> Path:
         with replacing(path) as draft:
             draft.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. "
-            "Make room or get permission there, or use another folder."
-        ) from None
+        raise RunError(cannot_write(path, error)) from None
     return path
 
 

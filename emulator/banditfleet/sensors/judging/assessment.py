@@ -13,11 +13,12 @@ from banditfleet.sensors.judging.findings import Findings
 from banditfleet.sensors.judging.frozen import ranges_over
 from banditfleet.sensors.judging.kinds import Fault, Kind, fault_of
 from banditfleet.sensors.judging.middle import SAMPLE, known, line_through, quantile
-from banditfleet.sensors.judging.scale import BRIEF, LASTING, correlation
+from banditfleet.sensors.judging.scale import BRIEF, LASTING
 from banditfleet.sensors.judging.units import Clock, rounded
 from banditfleet.sensors.reading.cells import DAY
 from banditfleet.sensors.reading.log import SensorLog
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
+from banditfleet.sensors.reading.series import correlation
 
 Status = Literal["faulty", "silent", "suspect", "undecided", "recovered", "ok"]
 

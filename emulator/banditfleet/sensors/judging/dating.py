@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from banditfleet.sensors.judging.means import MIN_READINGS
-from banditfleet.sensors.judging.middle import SAMPLE, known, quantile, runs
+from banditfleet.sensors.judging.middle import SAMPLE, known, quantile
 from banditfleet.sensors.judging.scale import LASTING
+from banditfleet.sensors.reading.series import runs
 from banditfleet_core.arrays import Flags, Floats
 
 Grade = Literal["faulty", "suspect"]

@@ -8,16 +8,9 @@ import numpy as np
 from banditfleet.sensors.judging.comparison import Comparison
 from banditfleet.sensors.judging.dating import Grade, Stretch
 from banditfleet.sensors.judging.means import MIN_READINGS
-from banditfleet.sensors.judging.middle import (
-    SAMPLE,
-    Line,
-    known,
-    line_through,
-    quantile,
-    runs,
-    sample,
-)
+from banditfleet.sensors.judging.middle import SAMPLE, Line, known, line_through, quantile, sample
 from banditfleet.sensors.judging.scale import BRIEF, LASTING
+from banditfleet.sensors.reading.series import runs
 from banditfleet_core.arrays import Flags
 
 _FAILING_EPISODES, _FAILING_SHARE = 3, 0.01  # of its readings since the first
@@ -99,7 +92,7 @@ class _Evidence:
     def joined(self, stretches: list[Stretch], grade: Grade) -> list[Span]:
         spans: list[Span] = []
         for _, start, stop, _, frozen in sorted(stretches):
-            if spans and self._goes_on(spans[-1], start, LASTING):
+            if spans and self._goes_on(spans[-1], start):
                 spans[-1].stop = max(spans[-1].stop, stop)
                 spans[-1].frozen |= frozen
             else:
@@ -108,33 +101,32 @@ class _Evidence:
             last.lasts = self._lasts(last)
         return spans
 
-    def _goes_on(self, span: Span, until: int, enough: int) -> bool:
-        """Whether under `enough` readings from the span up to a step show that it is over."""
-        if until - span.stop < enough:
+    def _goes_on(self, span: Span, until: int) -> bool:
+        """Whether too few readings from the span up to a step show that it is over."""
+        if until - span.stop < LASTING:
             return True
-        line, visible = self._fit(span)
+        fit, right = self._fit(span), 0
         for start in range(span.stop, until, SAMPLE):
-            steps = slice(start, min(start + SAMPLE, until))
-            would_show = np.abs(line(self._median[steps])) >= visible
-            enough -= int((would_show & (np.abs(self._offsets[steps]) < visible)).sum())
-            if enough <= 0:
+            right += int((~self._are_wrong(slice(start, min(start + SAMPLE, until)), *fit)).sum())
+            if right >= LASTING:
                 return False
         return True
 
     def _lasts(self, span: Span) -> bool:
         """A fault that comes and goes is over only after more than one of its usual lulls."""
-        line, visible = self._fit(span)
-
-        def are_wrong(steps: slice) -> Flags:
-            sizes = np.abs(self._offsets[steps])
-            would_show = (np.abs(line(self._median[steps])) >= visible) & ~np.isnan(sizes)
-            return sizes[would_show] >= visible
-
-        during, after = are_wrong(span.steps), are_wrong(slice(span.stop, None))
+        fit = self._fit(span)
+        during = self._are_wrong(span.steps, *fit)
+        after = self._are_wrong(slice(span.stop, None), *fit)
         longest_lull = np.diff(runs(~during)).max(initial=0)
         if np.count_nonzero(~after) < max(BRIEF, 2 * longest_lull):
             return True
         return bool(after.sum() >= MIN_READINGS and 3 * after.mean() * len(during) > during.sum())
+
+    def _are_wrong(self, steps: slice, line: Line, visible: float) -> Flags:
+        """For each reading in these steps at which the fault would have shown."""
+        sizes = np.abs(self._offsets[steps])
+        would_show = (np.abs(line(self._median[steps])) >= visible) & ~np.isnan(sizes)
+        return sizes[would_show] >= visible
 
     def _fit(self, span: Span) -> tuple[Line, float]:
         """The span's offset as a straight line in the median, and the size at which it shows.

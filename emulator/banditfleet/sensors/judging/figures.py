@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditfleet.sensors.judging.middle import line_through, quantile, runs, sample
+from banditfleet.sensors.judging.middle import line_through, quantile, sample
 from banditfleet.sensors.judging.scale import BRIEF, LASTING, Scale
 from banditfleet.sensors.judging.units import rounded
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
+from banditfleet.sensors.reading.series import runs
 from banditfleet_core.arrays import Flags, Floats, Ints
 
 _LEAST_GAIN = np.log(1.25)  # an odd gain is at least this far from 1

@@ -9,7 +9,7 @@ from banditfleet.sensors.judging.assessment import Assessment
 from banditfleet.sensors.reading.log import SensorLog
 from banditfleet_core.arrays import Ints
 from banditfleet_core.errors import InputError
-from banditfleet_core.files import replacing
+from banditfleet_core.files import cannot_write, replacing
 from banditfleet_core.names import csv_cell
 
 PASS, NOT_EVALUATED, SUSPECT, FAIL = 1, 2, 3, 4
@@ -72,10 +72,7 @@ def write_flags(flags: pd.DataFrame, path: Path) -> None:
             for start in range(0, len(flags), _ROWS_AT_ONCE):
                 file.write(_lines(flags.iloc[start : start + _ROWS_AT_ONCE]))
     except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. "
-            "Make room or get permission there, or use another folder."
-        ) from None
+        raise InputError(cannot_write(path, error)) from None
 
 
 def _lines(rows: pd.DataFrame) -> str:

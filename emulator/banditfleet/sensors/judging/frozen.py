@@ -7,6 +7,7 @@ import numpy as np
 from banditfleet.sensors.judging.middle import known, middle_of, quantile
 from banditfleet.sensors.judging.scale import LASTING, Scale
 from banditfleet.sensors.judging.table import Table
+from banditfleet.sensors.reading.series import runs
 from banditfleet_core.arrays import Floats
 
 _MAX_LAG = 4  # steps by which a sound sensor may lead or lag the others
@@ -29,7 +30,7 @@ def frozen_runs(table: Table, course: Floats, scale: Scale) -> list[Run]:
     An unusual run needs less movement, and is compared with the sensors that are in no such run.
     So even a majority that freezes does not outvote the rest.
     """
-    runs = [
+    found = [
         run
         for sensor in range(len(table.values))
         for run in _equal_runs(table, sensor, course, scale)
@@ -37,10 +38,10 @@ def frozen_runs(table: Table, course: Floats, scale: Scale) -> list[Run]:
     ends = np.nanmin(course, initial=np.inf), np.nanmax(course, initial=-np.inf)
     offsets = {
         sensor: _usual_offset(table.values[sensor], course, ends)
-        for sensor in {run.sensor for run in runs}
+        for sensor in {run.sensor for run in found}
     }
     frozen, doubtful = [], []
-    for run in runs:
+    for run in found:
         # Sensors stop at the ends of their range, as hygrometers do in fog, and one that reads high
         # stops first. So the others count as moving only up to where this one would stop.
         stops_at = run.reading - offsets[run.sensor]
@@ -53,7 +54,7 @@ def frozen_runs(table: Table, course: Floats, scale: Scale) -> list[Run]:
         elif run.unusual:
             doubtful.append(run)
     if doubtful:
-        moving = _median_without(table, [run for run in runs if run.unusual], scale.period)
+        moving = _median_without(table, [run for run in found if run.unusual], scale.period)
         for run in doubtful:
             others = known(moving[run.start : run.stop])
             # When a whole logger stalls, the odd jump of one sensor does not show that it is live.
@@ -92,9 +93,9 @@ def _usual_offset(values: Floats, course: Floats, ends: tuple[float, float]) -> 
     return quantile(offsets) if len(offsets) >= LASTING else 0.0
 
 
-def _median_without(table: Table, runs: list[Run], period: float | None) -> Floats:
+def _median_without(table: Table, found: list[Run], period: float | None) -> Floats:
     left_out = np.zeros(table.values.shape, bool)
-    for run in runs:
+    for run in found:
         left_out[run.sensor, run.start : run.stop] = True
     return middle_of(table.values, period, left_out).median
 
@@ -102,15 +103,13 @@ def _median_without(table: Table, runs: list[Run], period: float | None) -> Floa
 def _equal_runs(table: Table, sensor: int, course: Floats, scale: Scale) -> list[Run]:
     fresh = table.fresh[sensor]
     readings = table.values[sensor] if fresh.all() else table.values[sensor, fresh]
-    equal = np.flatnonzero(readings[1:] == readings[:-1])
-    if not (equal[LASTING - 2 :] - equal[: 2 - LASTING] == LASTING - 2).any():
+    equal = readings[1:] == readings[:-1]
+    repeats = runs(equal)
+    firsts, lasts = repeats[repeats[:, 1] - repeats[:, 0] >= LASTING - 1].T
+    if not len(firsts):
         return []
-    breaks = np.flatnonzero(np.diff(equal) > 1)
-    firsts, lasts = equal[np.r_[0, breaks + 1]], equal[np.r_[breaks, -1]] + 1
-    lasting = lasts - firsts >= LASTING - 1
-    firsts, lasts = firsts[lasting], lasts[lasting]
     lengths, stuck_at = lasts - firsts + 1, readings[firsts]
-    changes = len(readings) - 1 - len(equal)
+    changes = np.count_nonzero(~equal)
     changes_often = changes > max(LASTING, 0.8 * (len(readings) - lengths.sum()))
     ordered = np.sort(readings)
     counts = np.searchsorted(ordered, stuck_at, "right") - np.searchsorted(ordered, stuck_at)

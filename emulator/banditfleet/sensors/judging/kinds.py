@@ -6,9 +6,10 @@ import numpy as np
 
 from banditfleet.sensors.judging.episodes import Span
 from banditfleet.sensors.judging.findings import Findings
-from banditfleet.sensors.judging.middle import line_through, quantile, runs, sample, wrapped
+from banditfleet.sensors.judging.middle import line_through, quantile, sample, wrapped
 from banditfleet.sensors.judging.scale import LASTING
 from banditfleet.sensors.judging.units import factor, roughly, size
+from banditfleet.sensors.reading.series import runs
 from banditfleet_core.arrays import Floats, Ints
 
 Kind = Literal["offset", "gain", "drift", "noise", "dropouts", "stuck", "lag"]

@@ -110,12 +110,6 @@ def quantile(numbers: Floats, share: float = 0.5) -> float:
     return below + (above - below) * (rank % 1)
 
 
-def runs(flags: Flags) -> Ints:
-    """The start and the stop of each run of True, a row each."""
-    padded = np.concatenate(([False], flags, [False]))
-    return np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2)
-
-
 class Line(NamedTuple):
     x: float  # a point on it
     y: float

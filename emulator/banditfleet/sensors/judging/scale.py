@@ -7,16 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditfleet.sensors.judging.middle import (
-    SAMPLE,
-    Ranked,
-    known,
-    quantile,
-    runs,
-    sample,
-    wrapped,
-)
+from banditfleet.sensors.judging.middle import SAMPLE, Ranked, known, quantile, sample, wrapped
 from banditfleet.sensors.judging.table import Table
+from banditfleet.sensors.reading.series import correlation, runs
 from banditfleet_core.arrays import Flags, Floats
 
 BRIEF = 8  # the shortest window; fewer readings than this show nothing
@@ -92,12 +85,12 @@ def scale_of(
     `course` is the median of all sensors by step, and `changed` is False in their rests.
     """
     moving = known(course[active_steps(changed)])
-    centre, span = quantile(moving), _span(moving)
-    if rising:  # it never turns back, so each part shows only a little of its range
-        span = quantile(moving, 0.98) - quantile(moving, 0.02)
+    centre = quantile(moving)
+    # An angle has a scale of its own, however far the wind turns.
+    span = period / 4 if period else _span(moving, rising=rising)
     own = np.array([_digit(each) for each in readings]) / (BRIEF if table.has_rises else 1)
     digit_is_known = bool(np.count_nonzero(own) >= 2)
-    digit = float(np.median(own[own > 0])) if digit_is_known else _least_difference(readings)
+    digit = float(np.median(own[own > 0])) if digit_is_known else least_difference(readings)
     if is_switch := _is_switch(readings, known(course)):
         digit /= 2  # so that reading the other value is a fault
     digits = np.full(len(own), digit)
@@ -105,8 +98,6 @@ def scale_of(
         # A sensor that is stuck but for spikes also moves in large steps, though not with the rest.
         if correlation(table.values[sensor], course) > 0.25:
             digits[sensor] = own[sensor]
-    if period:  # an angle has a scale of its own, however far the wind turns
-        span = period / 4
     noise = _noise(table.values, course, period)
     clipped_by = 0.0 if is_switch else _clipped_by(table.values, np.where(changed, course, np.nan))
     return Scale(
@@ -132,22 +123,14 @@ def active_steps(changed: Flags) -> Flags:
     return active
 
 
-def correlation(some: Floats, others: Floats) -> float:
-    """0 if either never changes."""
-    both = ~np.isnan(some + others)
-    some, others = some[both], others[both]
-    if len(some) < 2 or not (np.ptp(some) and np.ptp(others)):
-        return 0.0
-    return float(np.corrcoef(some, others)[0, 1])
-
-
 def _parts(numbers: Floats) -> list[Floats]:
     return np.array_split(numbers, np.clip(len(numbers) // LASTING, 1, _PARTS))
 
 
-def _span(course: Floats) -> float:
-    """The course's usual range within a part of the log."""
-    return float(np.median([quantile(p, 0.98) - quantile(p, 0.02) for p in _parts(course)]))
+def _span(course: Floats, *, rising: bool) -> float:
+    """The course's usual range within a part of the log, or in all of it if it never turns back."""
+    parts = [course] if rising else _parts(course)
+    return float(np.median([quantile(p, 0.98) - quantile(p, 0.02) for p in parts]))
 
 
 def _digit(readings: Floats) -> float:
@@ -157,7 +140,8 @@ def _digit(readings: Floats) -> float:
     return float(changes.min()) if len(changes) >= _OFTEN else 0.0
 
 
-def _least_difference(readings: Sequence[Floats]) -> float:
+def least_difference(readings: Sequence[Floats]) -> float:
+    """Between any two of them, or 0 if all are equal."""
     values = np.unique(np.concatenate([np.unique(each) for each in readings]))
     return float(np.diff(values).min()) if len(values) > 1 else 0.0
 

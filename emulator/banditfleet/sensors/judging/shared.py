@@ -5,8 +5,9 @@ import numpy as np
 from banditfleet.sensors.judging.comparison import Comparison
 from banditfleet.sensors.judging.episodes import Span
 from banditfleet.sensors.judging.limits import Limits
-from banditfleet.sensors.judging.middle import known, quantile, runs, sample
-from banditfleet.sensors.judging.scale import BRIEF, LASTING
+from banditfleet.sensors.judging.middle import known, quantile, sample
+from banditfleet.sensors.judging.scale import BRIEF, LASTING, least_difference
+from banditfleet.sensors.reading.series import runs
 from banditfleet_core.arrays import Flags, Floats
 
 _FAR, _VERY_FAR = 3, 10  # times the course's usual range
@@ -20,7 +21,9 @@ def wild_steps(values: Floats, course: Floats, changed: Flags) -> Flags:
     """
     share = min(max(0.05, BRIEF / changed.sum()), 0.25)  # so that a few rows never set the range
     low, high = quantile(course[changed], share), quantile(course[changed], 1 - share)
-    usual = max(high - low, 8 * _least_step(values))  # a last digit that flickers is no jump
+    some = known(values[sample(len(values), 16), sample(values.shape[1])].ravel())
+    digit = least_difference([some]) or np.inf
+    usual = max(high - low, 8 * digit)  # a last digit that flickers is no jump
     beyond = np.maximum(low - course, course - high) / usual
     is_far, is_brief = beyond > _FAR, _between_jumps(course, usual / 4) <= BRIEF
 
@@ -36,12 +39,6 @@ def wild_steps(values: Floats, course: Floats, changed: Flags) -> Flags:
     for start, stop in runs(beyond > _VERY_FAR).tolist():
         wild[start:stop] |= stop - start <= 2
     return wild if 2 * wild[changed].sum() < changed.sum() else np.zeros_like(wild)
-
-
-def _least_step(values: Floats) -> float:
-    """The least difference between readings."""
-    levels = np.unique(known(values[sample(len(values), 16), sample(values.shape[1])].ravel()))
-    return float(np.diff(levels).min(initial=np.inf))
 
 
 def _between_jumps(course: Floats, jump: float) -> Floats:

@@ -8,6 +8,7 @@ import numpy as np
 from banditfleet.sensors.judging.middle import wrapped
 from banditfleet.sensors.reading.log import SensorLog
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
+from banditfleet.sensors.reading.series import distinct
 from banditfleet.sensors.reading.steps import (
     Grid,
     check_size,
@@ -70,13 +71,12 @@ def table_of(log: SensorLog, step: int | None, period: float | None) -> Table:
 
 
 def _places_with_readings(log: SensorLog, grid: Grid) -> Ints:
-    distinct = {id(times): times for times in log.times}.values()
-    count = max(int(grid.places(times[-1])) for times in distinct) + 1
-    if count > sum(map(len, distinct)):  # mostly empty, so a mark for each step would cost more
-        places = np.sort(grid.places(np.concatenate(list(distinct))))  # `np.unique` is far slower
-        return places[np.diff(places, prepend=-1) > 0]
+    clocks = {id(times): times for times in log.times}.values()
+    count = max(int(grid.places(times[-1])) for times in clocks) + 1
+    if count > sum(map(len, clocks)):  # mostly empty, so a mark for each step would cost more
+        return distinct(grid.places(np.concatenate(list(clocks))))
     has_reading = np.zeros(count, bool)
-    for times in distinct:
+    for times in clocks:
         has_reading[grid.places(times)] = True
     return np.flatnonzero(has_reading)
 

@@ -22,6 +22,7 @@ from banditfleet.sensors.reading.quantities import (
     quantity_of,
     suggests_bookkeeping,
 )
+from banditfleet.sensors.reading.series import correlation
 from banditfleet.sensors.reading.units import Readings
 from banditfleet_core.arrays import Floats
 from banditfleet_core.errors import InputError
@@ -298,13 +299,13 @@ def _is_sensor(readings: Readings, peers: Sequence[Readings], kind: str) -> bool
     if np.ptp(values) == 0:  # stuck, if the others have been near that value
         return bool(low - (high - low) <= values[0] <= high + (high - low))
     is_loud = 4 * values.std() > (high - low) / 10 and len(np.unique(values)) > 8
-    return bool(is_loud and _correlation(values[1:], values[:-1]) < 0.5)  # noise
+    return bool(is_loud and correlation(values[1:], values[:-1]) < 0.5)  # noise
 
 
 def _hold_together(members: Sequence[Readings]) -> bool:
     """Whether most of them rise and fall with the next."""
     pairs = [(_sample(one), other) for one, other in pairwise(members)]
-    likeness = [_correlation(a.values, np.interp(a.times, b.times, b.values)) for a, b in pairs]
+    likeness = [correlation(a.values, np.interp(a.times, b.times, b.values)) for a, b in pairs]
     return 2 * sum(each > 0.8 for each in likeness) >= len(likeness)
 
 
@@ -327,15 +328,10 @@ def _follows(readings: Readings, peer: Readings) -> bool:
         if np.median(np.abs(own - other)) <= max(span / 10, min(3 * noise, span)):
             return True
         is_in_reach = abs(own.mean() - other.mean()) < 2 * (abs(other.mean()) + span)
-        if is_in_reach and _correlation(own, other) > 0.8:
+        if is_in_reach and correlation(own, other) > 0.8:
             return True
     count = min(max(len(own) // 16, 1), _STRETCHES)
     return any(
-        np.median(np.abs(a - b)) <= span / 10 and swings_alike(a, b) and _correlation(a, b) > 0.8
+        np.median(np.abs(a - b)) <= span / 10 and swings_alike(a, b) and correlation(a, b) > 0.8
         for a, b in zip(np.array_split(own, count), np.array_split(other, count), strict=True)
     )
-
-
-def _correlation(a: Floats, b: Floats) -> float:
-    scale = a.std() * b.std()
-    return float(np.mean((a - a.mean()) * (b - b.mean())) / scale) if scale else 0.0

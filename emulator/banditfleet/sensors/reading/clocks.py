@@ -27,6 +27,7 @@ from banditfleet.sensors.reading.cells import (
     zone_offset_s,
 )
 from banditfleet.sensors.reading.columns import EXAMPLE_TIME_FORMAT, Roles
+from banditfleet.sensors.reading.series import distinct, runs
 from banditfleet.sensors.reading.sheet import Sheet
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.errors import InputError
@@ -266,13 +267,17 @@ def _are_far(ns: Ints) -> Flags:
     return np.zeros(len(ns), bool)
 
 
+def _stretches(ns: Ints, gap: float) -> list[Ints]:
+    """The distinct times in order, parted wherever two are more than `gap` apart."""
+    times = distinct(ns)
+    return np.split(times, np.flatnonzero(np.diff(times.astype(float)) > gap) + 1)
+
+
 def _are_strays(ns: Ints) -> Flags:
     """The far times, except those that make a stretch of their own."""
     if (far := _are_far(ns)).any():
         near = ns[~far & (ns != NO_TIME)]
-        distinct = np.unique(ns[far])
-        apart = np.diff(distinct.astype(float)) > max(np.ptp(near.astype(float)), 2 * DAY)
-        for stretch in np.split(distinct, np.flatnonzero(apart) + 1):
+        for stretch in _stretches(ns[far], max(np.ptp(near.astype(float)), 2 * DAY)):
             if len(stretch) > _MAX_STRAYS:
                 far &= (ns < stretch[0]) | (ns > stretch[-1])
     return far
@@ -318,8 +323,7 @@ def _count_on_past_resets(sheet: Sheet, times: Times, sensors: Ints, lines: Ints
             ns[rows[reset[rows]]] = NO_TIME
             continue
         usual = int(np.median(steps[steps > 0]))
-        edges = np.flatnonzero(np.diff(reset[rows], prepend=False, append=False))
-        for start, end in edges.reshape(-1, 2):
+        for start, end in runs(reset[rows]):
             block = rows[start:end]
             if len(block) <= _MAX_STRAYS_IN_A_ROW:
                 ns[block] = NO_TIME
@@ -340,12 +344,10 @@ def _were_reset(ns: Ints, sensors: Ints) -> Flags:
     known = ns != NO_TIME
     if not known.any() or int(ns.max()) - int(ns[known].min()) < _ERA:
         return np.zeros(len(ns), bool)
-    ordered = np.sort(ns[known])  # `np.unique` is far slower
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-    eras = np.split(distinct, np.flatnonzero(np.diff(distinct.astype(float)) > _ERA) + 1)
+    eras = _stretches(ns[known], _ERA)
     unset = [era for era in eras if _is_first_year(era[0])]
     true = max(eras, key=lambda e: (not _is_first_year(e[0]) and len(e) > _MAX_STRAYS, len(e)))
-    suspect = np.isin(ns, np.concatenate([distinct[:0], *unset]))
+    suspect = np.isin(ns, np.concatenate([ns[:0], *unset]))
     for rows in _in_order(ns, sensors, known):
         suspect[rows] |= np.logical_or.accumulate((ns[rows] >= true[0]) & (ns[rows] <= true[-1]))
     return np.asarray(suspect & (ns < true[0]))

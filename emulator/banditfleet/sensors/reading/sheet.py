@@ -28,6 +28,7 @@ from banditfleet.sensors.reading.layout import (
     headings_of,
     whole_header,
 )
+from banditfleet.sensors.reading.series import runs
 from banditfleet_core.arrays import Flags, Ints
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import unreadable
@@ -336,10 +337,10 @@ class FileSheet(Sheet):
         if self._continues.any():
             first_line_of_row = np.maximum.accumulate(np.arange(len(rows)) * ~self._continues)
             lines = rows[first_line_of_row]
-        edges = self._starts[np.flatnonzero(np.diff(lines, prepend=False, append=False))]
+        edges = self._starts[runs(lines)]
         data = memoryview(self._data)
         header = self.separator.join(["_"] * len(headings)).encode() + b"\n"
-        text = _Joined([memoryview(header), *(data[a:b] for a, b in edges.reshape(-1, 2))])
+        text = _Joined([memoryview(header), *(data[a:b] for a, b in edges)])
         # A sensor may be called "NA", but only a long table has names. pandas is slow to take a
         # list for each column.
         is_wide = len(numbers) > _MANY_COLUMNS
