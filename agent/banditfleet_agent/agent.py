@@ -173,12 +173,15 @@ class Agent:
                 self.verdicts[machine] = self.round, event.rule
         events = []
         roster.finish_check(self.roster)
+        if self.settings.telemetry:
+            roster.forgive_all(self.roster)
         self._next_check = self.rules.next_check(self.settings, self.round)
         if self.outcome == "all-excluded":
             events.append(self._event(AllExcluded, None, self.rules.explain_all_excluded()))
         selectable = int(np.count_nonzero(self.roster.selectable))
         is_short = selectable < self.settings.h and bool(self.roster.missing)
-        if is_short and not self._was_short:
+        outvotes = not self.settings.telemetry or self.settings.exclusion.rules != "none"
+        if is_short and outvotes and not self._was_short:
             text = (
                 f"Only {selectable} machines take part, fewer than h = {self.settings.h}. "
                 "Pulls are being missed, and a faulty machine may not be outvoted."

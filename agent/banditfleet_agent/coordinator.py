@@ -27,6 +27,8 @@ _INDEX_S = {"ct-ucb": 0.3e-6}  # by policy
 _OTHER_INDEX_S = 20e-6
 _BUSY_HOST_FACTOR = 10  # a deadline allows for this many times the estimate
 
+_LULL_S = 0.5  # after this long with no reply at all, one that is missing is not just in a queue
+
 
 @dataclass(frozen=True)
 class RunUntil:
@@ -87,7 +89,7 @@ class Coordinator:
 
     A paced run waits for devices only until the batch's time is up. A request that is unanswered
     then is *overdue*. It stays open until its deadline, and its result is recorded with a later
-    batch.
+    batch. With telemetry that goes for emulated machines too, once the others have replied.
 
     `observe` is called with each new batch. To resume a run, give the `agent` that was rebuilt from
     the journal.
@@ -172,10 +174,8 @@ class Coordinator:
             self._journal.write_events(events)
             self._journal.commit()
         if self._open_batch:
-            if self.dispatcher.busy and now < self.clock.closes_at:
-                return self.clock.closes_at
-            if not self.dispatcher.awaits_only(self._devices):
-                return math.inf  # even a paced batch waits for emulated machines
+            if self.dispatcher.busy and now < (closes_at := self._closes_at(now)):
+                return closes_at
             self._close(*self._open_batch, now)
         wake_at = math.inf
         try:
@@ -187,6 +187,16 @@ class Coordinator:
         finally:  # the batch that just closed is kept even if waiting for machines ends the run
             self._journal.commit()
         return wake_at
+
+    def _closes_at(self, now: float) -> float:
+        """When the open batch stops waiting for the replies that are missing."""
+        if now < self.clock.closes_at or self.dispatcher.awaits_only(self._devices):
+            return self.clock.closes_at
+        if not self._settings.telemetry:
+            return math.inf  # even a paced batch waits for emulated machines
+        if self.dispatcher.awaits_only(self._devices | self._overdue.keys()):
+            return now
+        return max(self.dispatcher.last_answer_at, self.clock.opened_at) + _LULL_S
 
     def _next_batch_at(self, now: float) -> float:
         self._attendance.update(now)
@@ -213,7 +223,7 @@ class Coordinator:
             returned=tuple(returned),
             readmitted=tuple(readmitted),
         )
-        return self._plan_for_devices(header) if self._devices else header
+        return self._plan_for_devices(header) if self._devices or self._overdue else header
 
     def _to_readmit(self) -> list[int]:
         asked = self.readmitting.union(self._readmit_after.get(self.agent.round, ()))
@@ -291,9 +301,9 @@ class Coordinator:
             is_device = machine in self._devices
             if self._settings.machines[machine] not in self._order.down:
                 pulling_s = timing.read_s * len(rounds) if is_device else computing_s
-            elif is_device and timing.round_s:
-                # Asking it would leave an overdue request. Unasked and unexcused, it becomes
-                # unreachable in this very batch, whatever the timing.
+            elif timing.round_s or self._settings.telemetry:
+                # Asking it would hold up the others, or leave an overdue request. Unasked and
+                # unexcused, it becomes unreachable in this very batch, whatever the timing.
                 self.dispatcher.contacts[machine].slept_instead = False
                 continue
             else:

@@ -119,9 +119,9 @@ class Dispatcher:
         self.woken: dict[int, None] = {}  # an ordered set: the devices not asked since they woke
         self.drops = Drops(log)
         self.wake_at = 0.0
+        self.last_answer_at = -math.inf  # from any machine
         self.contacts = [_Contact(name, hello) for name, hello in hellos.items()]
         self._pending: dict[int, _PendingRequest] = {}
-        self._last_answer_at = -math.inf  # from any machine
         self._events: list[tuple[type[Event], str, str]] = []  # each one's type, machine and text
 
     @property
@@ -285,7 +285,7 @@ class Dispatcher:
         # first half of its time a question also waits for a lull: a time with no answer from any
         # machine, long enough for the broker to have handled every open request.
         lull_s = max(min(resend_s, _LONGEST_LULL_S), len(self._pending) * _BROKER_S_PER_REQUEST)
-        lull_at = max(self._last_answer_at, pending.asked_at) + lull_s
+        lull_at = max(self.last_answer_at, pending.asked_at) + lull_s
         halfway = (pending.asked_at + pending.deadline) / 2
         resend_at = max(contact.sent_at + resend_s, min(lull_at, halfway))
         return min(resend_at, pending.deadline)
@@ -355,13 +355,13 @@ class Dispatcher:
             if answer.number not in contact.recent_questions:
                 raise MessageError(f"number: request {answer.number} is stale or was never sent")
             contact.health.repeats += 1
-            self._last_answer_at = now
+            self.last_answer_at = now
             return
         pending.check(answer)
         del self._pending[machine]
         self.answers[machine] = answer
         contact.took_s = now - pending.asked_at
-        self._last_answer_at = now
+        self.last_answer_at = now
         if pending.sends == 1:  # Karn's rule: after a resend, which copy was answered is unknown
             self._add_round_trip(contact, now - contact.sent_at)
         if contact.other_session not in (None, answer.session):  # so both sessions are alive

@@ -172,6 +172,7 @@ class FaultApplied(Event):
 
     kind, accumulates = "fault", True
     do: str
+    link: dict[str, Any] | None = None  # for set-link: the keys that differ from a sound link's
 
 
 @dataclass(frozen=True)

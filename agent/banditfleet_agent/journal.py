@@ -19,7 +19,7 @@ class BatchHeader(NamedTuple):
     returned: tuple[int, ...] = ()  # unreachable machines that can be selected again
     readmitted: tuple[int, ...] = ()  # machines whose verdicts were lifted on request
     asleep: tuple[int, ...] = ()  # devices that are left out because they are asleep
-    busy: tuple[int, ...] = ()  # devices that are left out because they still owe a reply
+    busy: tuple[int, ...] = ()  # machines that are left out because they still owe a reply
     woken: tuple[int, ...] = ()  # devices that just woke: each gets the first round and no other
 
 

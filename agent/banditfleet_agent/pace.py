@@ -36,11 +36,11 @@ class RoundClock:
         self.opens_at = -math.inf  # when the next batch may open
         self.closes_at = math.inf  # when the open batch stops waiting for devices
         self.lasted_s = 0.0  # how long the last batch was open
-        self._opened_at = 0.0
+        self.opened_at = 0.0
         self._round_s = round_s
 
     def open(self, rounds: int, now: float) -> None:
-        self._opened_at = now
+        self.opened_at = now
         if not self._round_s:
             return
         is_first_batch = self.opens_at == -math.inf
@@ -52,7 +52,7 @@ class RoundClock:
         self.closes_at = max(self.opens_at, now + length_s / 2)
 
     def close(self, now: float) -> None:
-        self.lasted_s = now - self._opened_at
+        self.lasted_s = now - self.opened_at
 
 
 class SlowMachines:

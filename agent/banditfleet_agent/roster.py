@@ -159,6 +159,12 @@ def finish_check(roster: Roster) -> None:
         roster.selectable[machine] = not (roster.excluded[machine] or roster.unreachable[machine])
 
 
+def forgive_all(roster: Roster) -> None:
+    """Call this at every check, and no pause lasts beyond the next one."""
+    for machine in range(len(roster.strikes)):
+        roster.strikes[machine] = roster.deficit[machine] = 0
+
+
 def pause_failing(roster: Roster, evidence: Evidence) -> None:
     """Pause each machine whose reads have failed more often than not, for several checks.
 

@@ -72,6 +72,9 @@ class AgentSettings:
     policies: Mapping[str, MachinePolicy] = field(default_factory=dict)  # by id; overrides `policy`
     readmissions: Sequence[tuple[int, str]] = ()  # scheduled ones: the round, and the machine's id
     runs_user_code: bool = False  # whether any emulated machine runs a user's own code
+    # Whether the emulated machines publish their readings. They then stand for sensors with clocks
+    # of their own: none waits for one that is down, and none sits out once it is back.
+    telemetry: bool = False
     # These two are set only if the run has been resumed with changes.
     most_machines: int = 0  # the size of its largest fleet so far
     changed_draw: PanelDraw | None = None

@@ -2,13 +2,17 @@
 
 A corrupted machine that could publish as an honest one would defeat the exclusion rules, so each
 user gets its own topics and no others. The same rights hold in every fleet on the broker.
+
+A scenario with telemetry or clients adds *grants*: by username, rights outside the protocol.
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import unquote
 
+from banditfleet_core.mqtt.filters import as_pattern, has_wildcard
 from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
 from banditfleet_core.protocol.topics import (
     AGENT_USER,
@@ -17,6 +21,7 @@ from banditfleet_core.protocol.topics import (
     VIEWER_USER,
     agent_topic,
     fleet_topic,
+    is_ours,
     machine_topic,
     machine_user,
 )
@@ -30,16 +35,22 @@ MAX_BACKLOG_BYTES = 64 * 1024 * 1024
 
 @dataclass(frozen=True)
 class Access:
-    """Topic filters, in which `+` stands for any one level."""
+    """The topic filters that a user may read and write."""
 
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
 
     def may_subscribe(self, topic_filter: str) -> bool:
-        return "#" not in topic_filter and bool(self._readable.fullmatch(topic_filter))
+        """Outside the protocol a filter may be wider than the rights, as Mosquitto lets it be."""
+        if not is_ours(topic_filter):
+            return not all(map(is_ours, self.reads))
+        return "#" not in topic_filter and self.may_read(topic_filter)
+
+    def may_read(self, topic: str) -> bool:
+        return bool(self._readable.fullmatch(topic))
 
     def may_publish(self, topic: str) -> bool:
-        return "#" not in topic and "+" not in topic and bool(self._writable.fullmatch(topic))
+        return not has_wildcard(topic) and bool(self._writable.fullmatch(topic))
 
     @cached_property
     def _readable(self) -> re.Pattern[str]:
@@ -50,7 +61,12 @@ class Access:
         return _pattern(self.writes)
 
 
-def access(username: str) -> Access:
+def access(username: str, grants: Mapping[str, Access] = {}) -> Access:
+    own, granted = _protocol_access(username), grants.get(username, Access())
+    return Access(own.reads + granted.reads, own.writes + granted.writes)
+
+
+def _protocol_access(username: str) -> Access:
     agent, status = agent_topic(None), fleet_topic(None, "status")
     readmit, readmitted = fleet_topic(None, "readmit"), fleet_topic(None, "readmitted")
     if username == AGENT_USER:
@@ -75,12 +91,11 @@ def access(username: str) -> Access:
     )
 
 
-def usernames(machines: tuple[str, ...]) -> tuple[str, ...]:
+def usernames(machines: tuple[str, ...], grants: Mapping[str, Access] = {}) -> tuple[str, ...]:
     """Everyone who takes part in a fleet of these machines."""
-    return (AGENT_USER, OPERATOR_USER, VIEWER_USER, *map(machine_user, machines))
+    users = AGENT_USER, OPERATOR_USER, VIEWER_USER, *map(machine_user, machines), *grants
+    return tuple(dict.fromkeys(users))
 
 
 def _pattern(filters: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches the topics that these filters cover. Each `+` in them is a whole level."""
-    each = (re.escape(topic_filter).replace(r"\+", "[^/]*") for topic_filter in filters)
-    return re.compile("|".join(each) or "(?!)")
+    return re.compile("|".join(map(as_pattern, filters)) or "(?!)")

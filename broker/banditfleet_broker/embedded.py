@@ -21,6 +21,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from typing import Any
 
 from amqtt.adapters import ReaderAdapter, WriterAdapter
 from amqtt.broker import Broker
@@ -28,25 +29,29 @@ from amqtt.contexts import BrokerConfig, ListenerConfig, ListenerType
 from amqtt.mqtt.connack import UNACCEPTABLE_PROTOCOL_VERSION, ConnackPacket
 from amqtt.plugins.base import BaseAuthPlugin
 from amqtt.session import Session
+from paho.mqtt.matcher import MQTTMatcher
 
 from banditfleet_broker.access import MAX_BACKLOG_BYTES, MAX_PACKET_BYTES, Access, access
 from banditfleet_core.mqtt import packets
 from banditfleet_core.mqtt.credentials import password
+from banditfleet_core.mqtt.filters import overlap
 from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.protocol.quota import Quota
-from banditfleet_core.protocol.topics import AGENT_USER, MACHINE_USER_PREFIX
+from banditfleet_core.protocol.topics import AGENT_USER, MACHINE_USER_PREFIX, is_ours
 
 LOGIN_TIMEOUT_S = 30.0
 MAX_LOGIN_BYTES = 16 * 1024
 
 MAX_SUBSCRIPTIONS = 100
-"""For one connection. The agent may have one more for each machine."""
+"""For one connection. The agent, or a reader of telemetry, may have one more for each machine."""
 
 MAX_PENDING = 100
 """For one connection: unfinished QoS 2 messages, or changes of subscription not yet made."""
 
 MAX_RETAINED = 100
 """For one user. The protocol retains only each fleet's status."""
+
+MAX_RETAINED_BY_CLIENT = MAX_MACHINES
 
 QUOTA_SCALE = 2
 """A machine is slowed to twice its quota, so that the agent still sees a flood and names it."""
@@ -62,11 +67,14 @@ _current_client: ContextVar["ClientSocket"] = ContextVar("client")
 
 
 async def serve(
-    secret: str, listeners: Mapping[socket.socket, ssl.SSLContext | None], ready: Callable[[], None]
+    secret: str,
+    grants: Mapping[str, Access],
+    listeners: Mapping[socket.socket, ssl.SSLContext | None],
+    ready: Callable[[], None],
 ) -> None:
     """Serve on these sockets until cancelled."""
     logging.getLogger("amqtt").setLevel(logging.CRITICAL)  # it warns of every client's mistake
-    broker = FleetBroker(secret)
+    broker = FleetBroker(secret, grants)
     await broker.start()
     servers = [
         await asyncio.start_server(broker.accept, sock=listener, ssl=tls, backlog=socket.SOMAXCONN)
@@ -91,12 +99,14 @@ class LoginPlugin(BaseAuthPlugin):
 
 
 class FleetBroker(Broker):
-    def __init__(self, secret: str) -> None:
+    def __init__(self, secret: str, grants: Mapping[str, Access] = {}) -> None:
         listeners = {"default": ListenerConfig(type=ListenerType.EXTERNAL)}
         plugins: dict[str, object] = {f"{__name__}.{LoginPlugin.__name__}": {}}
         super().__init__(BrokerConfig(listeners=listeners, plugins=plugins))
         self._subscriptions = _Subscriptions()
-        self._secret = secret
+        self._secret, self._grants = secret, grants
+        self._other_filters: Any = MQTTMatcher()  # type: ignore[no-untyped-call]
+        """Each filter outside the protocol that has a subscriber."""
         self._clients: dict[ClientSocket, asyncio.Task[None]] = {}
         self._logins: dict[tuple[str, str], ClientSocket] = {}  # by username and client id
         self._quotas: dict[str, Quota] = defaultdict(lambda: Quota(QUOTA_SCALE))  # by username
@@ -132,13 +142,14 @@ class FleetBroker(Broker):
         expected = password(self._secret, username)
         if not hmac.compare_digest(expected.encode(), (session.password or "").encode()):
             return False
-        if username.startswith(MACHINE_USER_PREFIX):
+        # A machine with grants is emulated, and publishes as many readings as it is asked for.
+        if username.startswith(MACHINE_USER_PREFIX) and username not in self._grants:
             client.quota = self._quotas[username]
             await client.charge(0, _LOGIN_COST)
         if earlier := self._logins.get(login):
             earlier.hang_up()
         self._logins[login], client.login = client, login
-        client.admit(access(username), session.keep_alive)
+        client.admit(access(username, self._grants), session.keep_alive)
         session.keep_alive = 0  # amqtt would set two timers for each packet, and act on neither
         return True
 
@@ -158,11 +169,24 @@ class FleetBroker(Broker):
         """Every session is clean, so nothing is ever resent and no PUBACK is awaited."""
         if not _client_of(sender).rights.may_publish(topic):
             return
+        if not is_ours(topic):
+            self._route_outside_protocol(topic, payload, qos)
+            return
         for topic_filter in _filters_for(topic):
             for subscriber, granted_qos in self.subscriptions.get(topic_filter, ()):
                 client = _client_of(subscriber)
                 if client.quota and subscriber.username != sender.username:
                     client.quota.ask(len(payload))
+                client.publish(topic, payload, 0 if qos == 0 else granted_qos)
+
+    def _route_outside_protocol(self, topic: str, payload: bytes, qos: int | None) -> None:
+        """A client whose filters overlap gets one copy, at their highest QoS (MQTT-3.3.5-1)."""
+        granted: dict[ClientSocket, int] = defaultdict(int)
+        for topic_filter in self._other_filters.iter_match(topic):
+            for subscriber, granted_qos in self.subscriptions.get(topic_filter, ()):
+                granted[_client_of(subscriber)] |= granted_qos
+        for client, granted_qos in granted.items():
+            if client.rights.may_read(topic):
                 client.publish(topic, payload, 0 if qos == 0 else granted_qos)
 
     # Private: amqtt routes wills and QoS 2 with this. Its own routing loses a message if anyone
@@ -174,7 +198,8 @@ class FleetBroker(Broker):
     ) -> None:
         user, retained = source_session.username, self.retained_messages
         kept = sum(each.source_session.username == user for each in retained.values())
-        has_room = kept < MAX_RETAINED or topic_name in retained
+        most = MAX_RETAINED if is_ours(topic_name) else MAX_RETAINED_BY_CLIENT
+        has_room = kept < most or topic_name in retained
         if has_room and _client_of(source_session).rights.may_publish(topic_name):
             await super().retain_message(source_session, topic_name, data, qos)
 
@@ -182,19 +207,25 @@ class FleetBroker(Broker):
         """Returns the QoS that is granted, or `_DENIED`."""
         topic_filter, qos = subscription
         client = _client_of(session)
-        most = MAX_SUBSCRIPTIONS + (MAX_MACHINES if session.username == AGENT_USER else 0)
+        names_machines = session.username == AGENT_USER or not is_ours(topic_filter)
+        most = MAX_SUBSCRIPTIONS + (MAX_MACHINES if names_machines else 0)
         has_room = len(client.filters) < most or topic_filter in client.filters
         if not (has_room and client.rights.may_subscribe(topic_filter)):
             return _DENIED
         client.filters.add(topic_filter)
         # Subscribing again takes the new QoS (MQTT-3.8.4-3), where amqtt would keep the old.
         self._remove_subscription(topic_filter, session)
+        if not is_ours(topic_filter):
+            self._other_filters[topic_filter] = topic_filter
         return int(await super().add_subscription((topic_filter, min(qos, 1)), session))
 
     def _remove_subscription(self, topic_filter: str, session: Session) -> None:
         subscribers = self.subscriptions.pop(topic_filter, ())
         if others := [(other, qos) for other, qos in subscribers if other is not session]:
             self.subscriptions[topic_filter] = others
+        else:
+            with suppress(KeyError):
+                del self._other_filters[topic_filter]
 
     async def _publish_retained_messages_for_subscription(
         self, subscription: tuple[str, int], session: Session
@@ -206,7 +237,7 @@ class FleetBroker(Broker):
         topic_filter, qos = subscription
         if topic_filter in (client := _client_of(session)).filters:
             for topic, message in self.retained_messages.items():
-                if topic_filter in _filters_for(topic):
+                if _delivers(topic_filter, topic) and client.rights.may_read(topic):
                     client.publish(topic, message.data, min(qos, message.qos), retain=True)
 
 
@@ -362,8 +393,12 @@ def _client_of(session: Session) -> ClientSocket:
     return client
 
 
+def _delivers(topic_filter: str, topic: str) -> bool:
+    return topic_filter in _filters_for(topic) if is_ours(topic) else overlap(topic_filter, topic)
+
+
 def _filters_for(topic: str) -> list[str]:
-    """Every filter that matches the topic and that the access table can grant.
+    """Every filter that matches a topic of the protocol, and that the access table can grant.
 
     Looking these few up keeps a message's cost the same in a fleet of any size.
     """

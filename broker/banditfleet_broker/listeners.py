@@ -6,6 +6,7 @@ account's own processes.
 
 import errno
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
 from pathlib import Path
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from banditfleet_broker.access import Access
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.credentials import local_broker, state_folder
 from banditfleet_core.mqtt.endpoint import host_and_port
@@ -38,6 +40,7 @@ class BrokerSettings:
     secret: str = field(repr=False)
     machines: tuple[str, ...] = ()
     """Mosquitto admits only these. The embedded broker admits any that knows its password."""
+    grants: Mapping[str, Access] = field(default_factory=dict)
     tls: TlsListener | None = None
 
 

@@ -8,13 +8,14 @@ import shutil
 import tempfile
 from base64 import b64encode
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from banditfleet_broker.access import (
     MAX_BACKLOG_BYTES,
     MAX_PACKET_BYTES,
+    Access,
     access,
     usernames,
 )
@@ -48,11 +49,14 @@ _LOGGING = ("log_dest stderr", "log_timestamp false", "connection_messages false
 _KILL_WITH_PARENT = 'exec 3<&0; { read -r _ <&3; kill -9 $$; } >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
-def write_files(folder: Path, secret: str, machines: tuple[str, ...]) -> Path:
+def write_files(
+    folder: Path, secret: str, machines: tuple[str, ...], grants: Mapping[str, Access] = {}
+) -> Path:
     """Write a password file, an ACL file, and a settings file that names both and is returned."""
     passwords, acl, config = (folder / f"banditfleet.{end}" for end in ("passwords", "acl", "conf"))
-    _write_private(passwords, _password_file(secret, machines))
-    _write_private(acl, _acl_file(machines))
+    users = usernames(machines, grants)
+    _write_private(passwords, _password_file(secret, users))
+    _write_private(acl, _acl_file(users, grants))
     config.write_text(
         f"allow_anonymous false\npassword_file {passwords}\nacl_file {acl}\n{_SETTINGS}"
     )
@@ -64,7 +68,8 @@ def write_config(folder: Path, settings: BrokerSettings, extra: Sequence[str] = 
 
     That file's name does not end in .conf, so an `include_dir` of this folder skips it.
     """
-    lines = [write_files(folder, settings.secret, settings.machines).read_text(), *extra]
+    included = write_files(folder, settings.secret, settings.machines, settings.grants)
+    lines = [included.read_text(), *extra]
     if os.geteuid() == 0:  # it would switch to a user who cannot read these files
         lines.append("user root")
     lines.append(f"listener {settings.port} {settings.host}")
@@ -139,17 +144,17 @@ def _apparmor_advice(output: str, folder: Path) -> str:
 def _write_private(path: Path, text: str) -> None:
     path.unlink(missing_ok=True)  # by now it may belong to Mosquitto's user
     path.touch(mode=0o600)
-    path.write_text(text)
+    path.write_text(text, encoding="utf-8")
 
 
-def _password_file(secret: str, machines: tuple[str, ...]) -> str:
-    return "".join(f"{user}:{_hashed(password(secret, user))}\n" for user in usernames(machines))
+def _password_file(secret: str, users: tuple[str, ...]) -> str:
+    return "".join(f"{user}:{_hashed(password(secret, user))}\n" for user in users)
 
 
-def _acl_file(machines: tuple[str, ...]) -> str:
+def _acl_file(users: tuple[str, ...], grants: Mapping[str, Access]) -> str:
     lines = []
-    for user in usernames(machines):
-        rights = access(user)
+    for user in users:
+        rights = access(user, grants)
         lines.append(f"user {user}")
         lines += [f"topic read {topic}" for topic in rights.reads]
         lines += [f"topic write {topic}" for topic in rights.writes]

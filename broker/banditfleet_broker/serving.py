@@ -28,7 +28,7 @@ async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
             listeners: dict[socket.socket, ssl.SSLContext | None] = {listener: None}
             if settings.tls and tls_listener:
                 listeners[tls_listener] = _tls_context(settings.tls)
-            await embedded.serve(settings.secret, listeners, lambda: ready(port))
+            await embedded.serve(settings.secret, settings.grants, listeners, lambda: ready(port))
 
 
 def check(settings: BrokerSettings) -> None:

@@ -201,7 +201,7 @@ class Fleet:
     async def kill(
         self, target: str, *, for_s: float | None = None, mid_batch: bool = False
     ) -> None:
-        """SIGKILL a machine, or for `for_s` seconds the "broker" or the "agent".
+        """SIGKILL a machine or a client, or for `for_s` seconds the "broker" or the "agent".
 
         With `mid_batch`, those two go down during the next batch, which is then played out.
         """
@@ -325,7 +325,7 @@ class Fleet:
         barriers = [scheduled.at for scheduled in self.plan.faults if scheduled.at > fault.at]
         check = RULE_SETS[settings.exclusion.rules].next_check(settings, fault.at)
         last = min(fault.at + settings.batch, check, *barriers)
-        up = [id for id in supervisor.hosts if id not in launch.outages.down]
+        up = [id for id in supervisor.hosts if id not in (*launch.outages.down, *self.plan.clients)]
         await launch.advance(fault.at)  # every machine that was brought back has been heard
         for id in up:
             await supervisor.apply(Fault(fault.at, "freeze", id))
@@ -405,7 +405,9 @@ class Fleet:
                 "Advance past them, or take them out of it."
             )
         try:
-            faults.check(fault, plan.machines, plan.devices, plan.hardware, outages)
+            named = {id: [id] for id in (*plan.machine_ids, *plan.clients)}
+            targets = faults.Targets(named, plan.devices, plan.hardware, plan.clients)
+            faults.check(fault, targets, outages)
         except faults.FaultError as error:
             key, problem = error.args
             detail = problem if key in ("do", "target") else f"{key} {problem}"

@@ -25,10 +25,13 @@ from banditfleet_core.protocol.messages import (
     Presence,
     Question,
     Refusal,
+    Reply,
+    Request,
 )
 from banditfleet_core.protocol.topics import machine_topic
 from banditfleet_core.service_log import Drops, Log, printable
 from banditfleet_machines.machine import Machine, Player
+from banditfleet_machines.telemetry import Telemetry
 
 RETRY_S = 1.0
 """Between two tries of the echo test."""
@@ -134,6 +137,9 @@ class MachineService:
     A `blocking` player is called on a thread, so that a slow sensor does not lose its connection.
     `timeout_s` limits the wait for a broker, and for a message from the agent. Unless
     `retry_refusals` is set, a broker that refuses the login or a topic is an error.
+
+    With `telemetry` it also publishes each reading, and `wire` degrades only those messages. The
+    agent's requests then stand for the sensor's own clock, which no network delays.
     """
 
     def __init__(
@@ -147,10 +153,14 @@ class MachineService:
         retry_refusals: bool = True,
         impairment: Impairment | None = None,
         blocking: bool = False,
+        telemetry: Telemetry | None = None,
     ) -> None:
         self.id, self._fleet = id, fleet
         self._timeout_s, self._retry_refusals = timeout_s, retry_refusals
         self.wire = Wire(impairment)
+        self._telemetry = telemetry
+        self._published: Reply | None = None
+        self._agent_wire = Wire(None) if telemetry else self.wire
         self._blocking = blocking
         self._machine = Machine(player, secrets.randbelow(SESSIONS))
         self._decode: Decoder[Hello | Question | End | Refusal] = Decoder.of(
@@ -188,9 +198,9 @@ class MachineService:
         for topic, payload in await self.link.receive(wait_s):
             if topic == self._reports:
                 self._echo.settle()
-            elif topic == self._requests and self.wire.degraded:
+            elif topic == self._requests and self._agent_wire.degraded:
                 deliver = partial(self.link.deliver, _PAST_WIRE, payload)
-                self.wire.carry("to-machine", payload, deliver)
+                self._agent_wire.carry("to-machine", payload, deliver)
             else:
                 await self._handle(topic, payload)
         if self._connections != self.link.connections:  # it has connected again
@@ -245,6 +255,8 @@ class MachineService:
         self._heard_at = time.monotonic()
         if isinstance(response, Answer):
             self._echo.settle()  # the agent knows this session, so it hears this machine
+        if isinstance(message, Request) and isinstance(response, Reply):
+            self._publish_readings(message, response)
         self._report(response)
         if isinstance(response, Presence) and response.error:
             raise MessageError(f"cannot join run {message.run}: {response.error}")
@@ -257,10 +269,23 @@ class MachineService:
         elif isinstance(response, Answer):
             self._membership.on_answer(response)
 
+    def _publish_readings(self, request: Request, reply: Reply) -> None:
+        """Once, though a reply may be repeated. They go at QoS 1, so that a reader can choose."""
+        if not self._telemetry or reply is self._published:
+            return
+        self._published = reply
+        for message in self._telemetry.messages(self.id, request, reply):
+            post = partial(self.link.post_all, [message], watched=True)
+            if self.wire.degraded:
+                self.wire.carry("to-agent", b"", post)  # the payload must not decide its own fate
+            else:
+                post()
+
     def _report(self, message: Message) -> None:
         payload = message.encode()
-        if self.wire.degraded and not self._machine.ended:
-            self.wire.carry("to-agent", payload, partial(self.link.post, self._reports, payload))
+        if self._agent_wire.degraded and not self._machine.ended:
+            post = partial(self.link.post, self._reports, payload)
+            self._agent_wire.carry("to-agent", payload, post)
         else:
             self.link.post(self._reports, payload)
 

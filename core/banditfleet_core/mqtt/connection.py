@@ -111,6 +111,9 @@ class Connection:
     Requests are repeated until they are answered, so messages go at QoS 0. QoS 1 serves only to
     notice a broker that drops messages. A sample of the messages goes at QoS 1, and all of them do
     once the broker has skipped an acknowledgement.
+
+    It subscribes at `qos`. On a topic for which `retained` holds, it retains what it sends, and
+    delivers what the broker has retained. On any other it does neither.
     """
 
     def __init__(
@@ -119,10 +122,14 @@ class Connection:
         deliver: Callable[[str, bytes], None],
         will: tuple[str, bytes] | None = None,
         on_drop: Callable[[], None] = lambda: None,
+        *,
+        qos: int = 1,
+        retained: Callable[[str], bool] = is_retained,
     ) -> None:
         self._endpoint = endpoint = endpoint.resolved()
         self.login = endpoint.login
         self._deliver, self._on_drop = deliver, on_drop
+        self._qos, self._retained = qos, retained
         self._loop = asyncio.get_running_loop()
         self._fd: int | None = None  # the socket, while the loop watches it
         self._aborted = False
@@ -146,7 +153,7 @@ class Connection:
         if self.login:
             client.username_pw_set(self.login.username, self.login.password)
         if will:
-            client.will_set(*will, qos=0, retain=is_retained(will[0]))  # every broker takes QoS 0
+            client.will_set(*will, qos=0, retain=retained(will[0]))  # every broker takes QoS 0
         if endpoint.tls:
             client.tls_set_context(tls_context(endpoint.tls))
         if endpoint.websocket_path:
@@ -179,7 +186,7 @@ class Connection:
         return self._awaited is None
 
     def subscribe(self, topics: Sequence[str]) -> None:
-        _, self._awaited = self._client.subscribe([(topic, 1) for topic in topics])
+        _, self._awaited = self._client.subscribe([(topic, self._qos) for topic in topics])
         self._write_rest_later()
 
     def unsubscribe(self, topic: str) -> None:
@@ -198,11 +205,11 @@ class Connection:
                 self._client.write_packets(data)
                 data = bytearray()
             if at_qos_1:
-                sent = self._client.publish(topic, payload, qos=1, retain=is_retained(topic))
+                sent = self._client.publish(topic, payload, qos=1, retain=self._retained(topic))
                 if sent.rc == MQTTErrorCode.MQTT_ERR_SUCCESS:
                     self._unacknowledged[sent.mid] = None
             else:
-                data += packets.publish(topic, payload, retain=is_retained(topic))
+                data += packets.publish(topic, payload, retain=self._retained(topic))
         self._client.write_packets(data)
         self._write_rest_later()
 
@@ -314,7 +321,7 @@ class Connection:
     def _on_subscribe(
         self, client: Client, data: None, id: int, granted: list[ReasonCode], *_: object
     ) -> None:
-        if any(code.value == 0 for code in granted):  # QoS 1 was asked for
+        if any(code.value == 0 for code in granted):
             self._has_qos_1 = False
         if id == self._awaited:
             self._awaited, self._granted = None, granted
@@ -326,7 +333,7 @@ class Connection:
             self._changed.set()
 
     def _on_message(self, client: Client, data: None, message: MQTTMessage) -> None:
-        if not message.retain or is_retained(message.topic):
+        if not message.retain or self._retained(message.topic):
             self._deliver(message.topic, bytes(message.payload))
 
     def _on_publish(self, client: Client, data: None, id: int, *_: object) -> None:

@@ -7,6 +7,7 @@ import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import Self
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from banditfleet_core.mqtt import diagnosis
 from banditfleet_core.mqtt.connection import Connection, DeniedError
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
+from banditfleet_core.protocol.topics import is_retained
 from banditfleet_core.service_log import Log
 
 MAX_BACKOFF_S = 2.0
@@ -42,6 +44,8 @@ class Link:
 
     `receive` raises `RunError` after `timeout_s` without a broker. Unless `retry_refusals` is set,
     it also does so within seconds if the broker refuses the login or a topic.
+
+    `qos` and `retained` are those of each `Connection`.
     """
 
     def __init__(
@@ -54,6 +58,8 @@ class Link:
         retry_refusals: bool = False,
         backlog: int = 256,
         will: Callable[[], tuple[str, bytes]] | None = None,
+        qos: int = 1,
+        retained: Callable[[str], bool] = is_retained,
     ) -> None:
         self.endpoint = endpoint
         self.connections = 0  # how many it has made so far
@@ -62,6 +68,7 @@ class Link:
         self._log = log
         self._timeout_s, self._retry_refusals = timeout_s, retry_refusals
         self._will = will
+        self._new_connection = partial(Connection, qos=qos, retained=retained)
         self._inbox: deque[tuple[str, bytes]] = deque(maxlen=backlog)
         self._woken = asyncio.Event()
         self._healed = asyncio.Event()
@@ -200,7 +207,9 @@ class Link:
             try:
                 async with slots:
                     will = self._will and self._will()
-                    connection = Connection(self.endpoint, self.deliver, will, self._count_drop)
+                    connection = self._new_connection(
+                        self.endpoint, self.deliver, will, self._count_drop
+                    )
                     await connection.open(self._subscriptions)
                 return connection
             except OSError as error:

@@ -9,7 +9,7 @@ import typer
 from banditfleet.cli.options import Json, NoTls, Scenario, load_plan
 from banditfleet_core.errors import InputError, escaped
 from banditfleet_core.protocol import MAX_ARMS
-from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET
+from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET, machine_user
 
 if TYPE_CHECKING:
     from banditfleet.scenario.plans import Program
@@ -20,6 +20,9 @@ _SECOND_PORT = 1884  # the system's own Mosquitto has 1883
 
 
 def broker(
+    scenario: Annotated[
+        Path | None, typer.Argument(help="Also allow this scenario's telemetry and clients.")
+    ] = None,
     port: Annotated[
         int | None,
         typer.Option(min=0, max=65535, help="Default: 1883, or 8883 with TLS. 0 takes a free one."),
@@ -48,6 +51,10 @@ def broker(
 
     address, plain_port = listening_address(host), DEFAULT_PORTS["mqtt"]
     settings = BrokerSettings(host=address, port=port or 0, secret=account_secret()[0])
+    if scenario:
+        from banditfleet.runtime.clients import grants
+
+        settings = replace(settings, grants=grants(load_plan(scenario, None, None)))
     if no_tls or is_loopback(address):
         settings = replace(settings, port=plain_port if port is None else port)
     elif port is None:
@@ -115,7 +122,9 @@ def password(
     id: Annotated[str | None, typer.Argument(help="The machine's id, as in the scenario.")] = None,
     user: Annotated[
         Literal["viewer", "operator"] | None,
-        typer.Option(help="In place of ID: a viewer reads the status, an operator readmits too."),
+        typer.Option(
+            help="In place of ID: a viewer reads the status and telemetry, an operator readmits."
+        ),
     ] = None,
     url: Annotated[
         str | None,
@@ -132,7 +141,6 @@ def password(
     from banditfleet_core.mqtt import credentials
     from banditfleet_core.mqtt.endpoint import account_secret, local_secret
     from banditfleet_core.names import checked_name
-    from banditfleet_core.protocol.topics import machine_user
 
     if (id is None) == (user is None):
         raise InputError("Give either a machine's ID or --user.")
@@ -164,6 +172,7 @@ def credentials(
     import shlex
 
     from banditfleet.runtime.brokers import local_url
+    from banditfleet.runtime.clients import grants
     from banditfleet_broker.listeners import BrokerSettings, device_url, parse_listen, secured
     from banditfleet_broker.mosquitto import write_config
     from banditfleet_core.mqtt.endpoint import account_secret
@@ -173,7 +182,9 @@ def credentials(
     host, port = parse_listen(listen or str(_SECOND_PORT))
     if not port:
         raise InputError(f'--listen "{listen}": give a port from 1 to 65535.')
-    settings = BrokerSettings(host=host, port=port, secret=secret, machines=plan.machine_ids)
+    settings = BrokerSettings(
+        host=host, port=port, secret=secret, machines=plan.machine_ids, grants=grants(plan)
+    )
     if not no_tls:
         settings = secured(settings, _SECOND_PORT + (port == _SECOND_PORT))
     try:
@@ -241,7 +252,7 @@ def check_device(
             result = asyncio.run(
                 conformance.check_program(program, fleet, id, arms, timing, folder)
             )
-            output = tail(folder / log_name(id), _SHOWN_BYTES)
+            output = tail(folder / log_name(machine_user(id)), _SHOWN_BYTES)
     else:
         raise InputError(
             "Give either --broker, for a device that is running, or --command, to start one on a "

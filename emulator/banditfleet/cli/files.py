@@ -22,6 +22,9 @@ SCHEMA_FILE = "banditfleet.schema.json"
 
 def init(
     scenario: Annotated[Path, typer.Argument(help="The file to write.")] = Path("scenario.toml"),
+    telemetry: Annotated[
+        bool, typer.Option("--telemetry", help="Emulate ordinary sensors, to test an MQTT backend.")
+    ] = False,
 ) -> None:
     """Write a commented scenario to start from.
 
@@ -29,13 +32,14 @@ def init(
 
     Example: banditfleet init fleet.toml
     """
-    from banditfleet.scenario.loading import DEFAULT_SCENARIO, json_schema
+    from banditfleet.scenario.loading import DEFAULT_SCENARIO, TELEMETRY_SCENARIO, json_schema
 
     if scenario.is_dir():
         scenario /= "scenario.toml"
     if scenario.exists():
         raise InputError(f"{scenario} already exists; name another file: banditfleet init new.toml")
-    text = f"#:schema ./{SCHEMA_FILE}\n\n{DEFAULT_SCENARIO.read_text(encoding='utf-8')}"
+    template = TELEMETRY_SCENARIO if telemetry else DEFAULT_SCENARIO
+    text = f"#:schema ./{SCHEMA_FILE}\n\n{template.read_text(encoding='utf-8')}"
     try:
         scenario.parent.mkdir(parents=True, exist_ok=True)
         with scenario.open("x", encoding="utf-8") as file:
@@ -119,7 +123,8 @@ def export(
 ) -> None:
     """Write every pull of a run as CSV.
 
-    pandas, a spreadsheet and a scenario's `trace` can read it.
+    pandas, a spreadsheet and a scenario's `trace` can read it. With [telemetry], a row also has the
+    value that was published, the true value, and the fault then in force.
 
     Example: banditfleet export runs/field --out field.csv
     """
@@ -137,7 +142,8 @@ def export(
             losses = list(filter(None, [record.database.wal_warning()]))
     for loss in losses:
         typer.echo(loss, err=True)
-    typer.echo(f"Wrote {pulls:,} pulls to {out}.", err=True)
+    noun = "rows" if record.plan.telemetry else "pulls"  # a machine that is down has rows too
+    typer.echo(f"Wrote {pulls:,} {noun} to {out}.", err=True)
 
 
 def copy(

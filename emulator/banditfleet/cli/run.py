@@ -75,7 +75,7 @@ def run(
     import asyncio
 
     from banditfleet.display.view import View
-    from banditfleet.runtime.brokers import directions
+    from banditfleet.runtime.brokers import directions, telemetry_directions
     from banditfleet.runtime.launch import Launch
     from banditfleet.updates import Notice
 
@@ -99,8 +99,8 @@ def run(
             if not launch.supervisor.url:  # it was stopped before it had a broker
                 return await launch.finish()
             with view.showing(launch.plan, launch.folder, launch.supervisor.url):
-                url = launch.supervisor.url
-                for line in directions(launch.plan, url, launch.own_broker, plan.programs):
+                run = launch.plan, launch.supervisor.url, launch.own_broker, plan.programs
+                for line in *directions(*run), *telemetry_directions(*run):
                     view(Notice(line))
                 return await launch.finish()
 
@@ -194,6 +194,7 @@ def container(
             out = entrypoints.run_folder()
             explain = partial(entrypoints.directions, url)
             scenario = entrypoints.scenario_file()
+            entrypoints.wait_for_clients()
             result, view = _play_agent(scenario, BROKER_URL, out=out, explain=explain)
             _conclude(result, view, entrypoints.resume_command(result.plan, out))
         case _:
@@ -220,7 +221,7 @@ def _play_agent(
     from banditfleet.record.folder import LOGS, claim, new_folder
     from banditfleet.result import Result
     from banditfleet.runtime.agent import AgentHost, Ending, refuse_outages
-    from banditfleet.runtime.brokers import directions
+    from banditfleet.runtime.brokers import directions, telemetry_directions
     from banditfleet.updates import Notice
     from banditfleet_core.files import expanded
     from banditfleet_core.mqtt.endpoint import endpoint
@@ -242,7 +243,8 @@ def _play_agent(
         fleet, timeout_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
         host = AgentHost(record, as_agent, fleet, view, timeout_s=timeout_s)
         with view.showing(record.plan, record.folder, as_agent.url):
-            for line in explain(plan) if explain else directions(plan, as_agent.url):
+            usual = [*directions(plan, as_agent.url), *telemetry_directions(plan, as_agent.url)]
+            for line in explain(plan) if explain else usual:
                 view(Notice(line))
             ending = asyncio.run(play(host))
     return Result(record.folder, record.plan, ending.summary, ending.problem), view

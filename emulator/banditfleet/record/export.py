@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import TextIO
 
@@ -15,9 +16,13 @@ from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import replacing
 
 HEADER = "round,machine,arm,reward,pulled\n"
-TIMED_HEADER = "round,machine,arm,reward,pulled,time\n"
 
+_TELEMETRY_HEADINGS = ",value,true_value,fault"
 _BYTE_ORDER_MARK = "\ufeff"
+
+
+def header(*, telemetry: bool, timed: bool) -> str:
+    return f"{HEADER.rstrip()}{_TELEMETRY_HEADINGS * telemetry}{',time' * timed}\n"
 
 
 def export(record: Record, out: Path) -> int:
@@ -30,7 +35,7 @@ def export(record: Record, out: Path) -> int:
         with _writing(out) as file:
             # Without this mark Excel reads the file in a local encoding, which only ASCII survives.
             file.write("" if all(map(str.isascii, names)) else _BYTE_ORDER_MARK)
-            file.write(TIMED_HEADER if clock else HEADER)
+            file.write(header(telemetry=bool(plan.telemetry), timed=bool(clock)))
             for rows in hosting_of(plan).export_rows(record):
                 if clock:
                     rows = [f"{row[:-1]},{clock(row.partition(',')[0])}\n" for row in rows]
@@ -80,7 +85,8 @@ def _refuse_to_destroy(out: Path, folder: Path) -> None:
         raise InputError(f"{out} is the run's own copy of its trace. Give another --out.")
     if out.is_file():
         with out.open(encoding="utf-8-sig", errors="replace") as file:
-            if file.readline(len(TIMED_HEADER)) not in ("", HEADER, TIMED_HEADER):
+            ours = [header(telemetry=a, timed=b) for a, b in product((True, False), repeat=2)]
+            if file.readline(len(ours[0])) not in ("", *ours):
                 raise InputError(f"{out} exists and is not an export. Give another --out.")
 
 

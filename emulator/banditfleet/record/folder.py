@@ -224,7 +224,7 @@ class Hosting(Protocol):
         """Every pull, as arrays of one length."""
 
     def export_rows(self, record: Record) -> Iterator[list[str]]:
-        """Every pull as a line of CSV under `record.export.HEADER`, in lists of bounded size."""
+        """Every pull as a line of CSV under `record.export.header`, in lists of bounded size."""
 
 
 def hosting_of(plan: Plan) -> Hosting:

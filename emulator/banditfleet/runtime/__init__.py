@@ -11,6 +11,8 @@ What runs in the children:
 
     brokers, agent and status_service, machines, programs and relay
 
+`clients` has the rights and the variables of telemetry's readers.
+
 Containers:
 
     services      which containers a scenario needs, for both `run --compose` and `compose`

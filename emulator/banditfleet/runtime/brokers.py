@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from banditfleet.runtime.children import Parent
+from banditfleet.runtime.clients import grants
 from banditfleet.scenario.plans import Plan
 from banditfleet_broker.listeners import BrokerSettings, device_url, parse_listen, secured
 from banditfleet_broker.serving import serve
@@ -38,14 +39,16 @@ def own_broker(
     """The settings of the broker to start, or None if `broker` is the URL of the user's own."""
     if broker in ("embedded", "mosquitto"):
         host, port = parse_listen(listen) if listen else ("127.0.0.1", 0)
-        # A real device keeps its password from run to run. Without any, each run has a new secret.
-        secret = account_secret()[0] if plan.hardware else new_secret()
+        # A real device keeps its password from run to run, and so does a reader of telemetry that
+        # is given the port. Without either, each run has a new secret.
+        secret = account_secret()[0] if plan.hardware or (plan.telemetry and port) else new_secret()
         settings = BrokerSettings(
             kind="embedded" if broker == "embedded" else "mosquitto",
             host=host,
             port=port,
             secret=secret,
             machines=plan.machine_ids,
+            grants=grants(plan),
         )
         return settings if no_tls else secured(settings)
     if "://" not in broker:
@@ -144,6 +147,21 @@ def directions(
             "If the broker has logins of its own, use one, and set BANDITFLEET_USERNAME.",
             "If it is `banditfleet broker --host`, use a device file: banditfleet enroll ID",
         ]
+    return lines
+
+
+def telemetry_directions(
+    plan: Plan, url: str, own: BrokerSettings | None = None, started: Iterable[str] = ()
+) -> list[str]:
+    """Lines that tell the user how to read the telemetry. The arguments are `directions`'."""
+    lines = []
+    if plan.telemetry:
+        lines.append(f"The machines publish to {plan.telemetry.filter}.")
+        if own:
+            command = shlex.join(["banditfleet", "password", "--user=viewer", f"--broker={url}"])
+            lines[0] += f" To read along, log in as viewer. For its password: {command}"
+    if others := sorted(set(plan.clients).difference(started)):
+        lines.append(f"Only `run` starts clients, so start {listing(others)} yourself.")
     return lines
 
 

@@ -121,13 +121,18 @@ def _check_plan(plan: Plan, folder: Path, publish: PublicAddress | None) -> None
             f"Real devices ({listing(sorted(outside))}) cannot reach a private network. "
             "Add --publish HOST, with the name by which they reach this computer."
         )
+    if on_host := [id for id in plan.clients if not plan.programs[id].is_container]:
+        raise InputError(
+            f"clients.{on_host[0]}: a project starts only containers. Give it an image or a build, "
+            "or play the scenario with `run --compose`."
+        )
     refuse_outages(plan)
     services.check_plan(plan)
     for id, program in plan.programs.items():
         if program.build and program.build.resolve().is_relative_to((folder / _BUILDS).resolve()):
             raise InputError(
-                f"machines.{id}.build: {folder / _BUILDS} is written anew each time, so what is in "
-                "it would be lost. Move the device's folder out of it."
+                f"{program.key(id)}.build: {folder / _BUILDS} is written anew each time, so what "
+                "is in it would be lost. Move the program's folder out of it."
             )
 
 
@@ -139,8 +144,9 @@ def _check_folder(folder: Path) -> None:
 
 
 def _copy_builds(plan: Plan, project: Path) -> None:
-    for earlier in project.glob(f"{_BUILDS}/machine-*"):
-        shutil.rmtree(earlier)
+    for kind in "machine", "client":
+        for earlier in project.glob(f"{_BUILDS}/{kind}-*"):
+            shutil.rmtree(earlier)
     for container in services.machine_containers(plan).values():
         if (device := container.companion) and isinstance(device.image, Path):
             _copy_build(device.image.resolve(), project / _BUILDS / device.name, project.resolve())

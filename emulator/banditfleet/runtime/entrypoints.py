@@ -10,22 +10,28 @@ import fcntl
 import logging
 import os
 import signal
+import socket
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from banditfleet.record.database import Database
 from banditfleet.record.folder import DATABASE_FILE, new_folder
 from banditfleet.runtime.brokers import COMPOSE_ENROLL, device_file, enrolling
+from banditfleet.runtime.clients import grants
 from banditfleet.runtime.programs import container_relay, wire_of
-from banditfleet.runtime.services import BROKER_URL, PORT, machine_containers
+from banditfleet.runtime.relay import Relay
+from banditfleet.runtime.services import BROKER_URL, PORT, machine_containers, user_of
 from banditfleet.scenario.loading import DEFAULT_SCENARIO, load
 from banditfleet.scenario.plans import SCENARIO_FILE, Plan
+from banditfleet_broker.access import Access
 from banditfleet_broker.listeners import BrokerSettings, tls_listener
 from banditfleet_broker.serving import serve
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.mqtt.credentials import lasting_secret, password, read_secret
-from banditfleet_core.mqtt.endpoint import Endpoint, device_file_name, endpoint
+from banditfleet_core.mqtt.credentials import lasting_secret, password, read_credential, read_secret
+from banditfleet_core.mqtt.endpoint import Endpoint, Login, device_file_name, endpoint
 from banditfleet_core.mqtt.link import Link
 from banditfleet_core.names import suggest
 from banditfleet_core.protocol.messages import Announcement, Decoder, End, MessageError
@@ -35,7 +41,6 @@ from banditfleet_core.protocol.topics import (
     OPERATOR_USER,
     agent_topic,
     machine_topic,
-    machine_user,
 )
 
 UID = 10001  # the Dockerfile's user
@@ -50,6 +55,10 @@ CERTIFICATES = Path("/certificates")
 DEVICES = Path("/devices")
 PROJECT_FILE = Path("/project-file")
 """Any file of the project. Its owner is the user who should own the runs and device files."""
+
+_READY_PORT, _READY = 1884, b"!"  # a client's relay sends this once the client has subscribed
+_END_USER = "end"  # a client's relay logs in as this, to hear of the run's end and nothing else
+_END_PASSWORD = "end-password"
 
 _SIGN_OFF_S = 1.0  # for a device to say that it leaves, before its relay stops
 _LOOK_EVERY_S = 1.0
@@ -71,7 +80,7 @@ def outside_devices(plan: Plan) -> frozenset[str]:
 def set_up(published_host: str | None) -> None:
     plan = load(scenario_file())
     machines = machine_containers(plan)
-    users = {"agent": AGENT_USER} | {each.name: machine_user(id) for id, each in machines.items()}
+    users = {"agent": AGENT_USER} | {each.name: user_of(plan, id) for id, each in machines.items()}
     if {*users, "broker"} != {volume.name for volume in PRIVATE.iterdir()}:
         raise InputError(
             "The scenario's machines are not those of docker-compose.yml. "
@@ -80,6 +89,8 @@ def set_up(published_host: str | None) -> None:
     secret = lasting_secret(PRIVATE / "broker/secret")
     for service, user in users.items():
         _hand_over(PRIVATE / service / "password", password(secret, user))
+    for id in plan.clients:
+        _hand_over(PRIVATE / machines[id].name / _END_PASSWORD, password(secret, _END_USER))
     if published_host:
         (CERTIFICATES / "ca.crt").write_text(_certify(published_host))
         _give_to_owner(CERTIFICATES)
@@ -211,6 +222,7 @@ async def _serve_one_run(*, tls: bool) -> None:
         port=PORT,
         secret=read_secret(PRIVATE / "secret"),
         machines=plan.machine_ids,
+        grants={**grants(plan), _END_USER: Access(reads=(agent_topic(None),))},
         tls=tls_listener("0.0.0.0", TLS_PORT, PRIVATE) if tls else None,
     )
     operator = endpoint(f"mqtt://127.0.0.1:{PORT}", OPERATOR_USER, settings.secret)
@@ -240,13 +252,39 @@ async def wait_for_the_end(operator: Endpoint, timeout_s: float) -> None:
 
 
 async def run_relay(id: str) -> None:
-    """Relay a container device's connections until the run ends. The device stops with it."""
+    """Relay a user's container's connections until the run ends. That container stops with it."""
     plan = load(scenario_file())
-    as_device = endpoint(BROKER_URL, machine_user(id))
-    requests = machine_topic(plan.fleet or DEFAULT_FLEET, id, "request")
-    async with container_relay(as_device, wire_of(plan, id)):
-        await wait_for_end_message(as_device, requests, plan.timing.start_timeout_s)
+    broker, timeout_s = endpoint(BROKER_URL, user_of(plan, id)), plan.timing.start_timeout_s
+    async with container_relay(broker, wire_of(plan, id)) as relay:
+        if id in plan.clients:
+            await asyncio.start_server(partial(_say_when_ready, relay), "0.0.0.0", _READY_PORT)
+            login = Login(_END_USER, read_credential(PRIVATE / _END_PASSWORD))
+            await wait_for_the_end(replace(broker, login=login), timeout_s)
+        else:
+            requests = machine_topic(plan.fleet or DEFAULT_FLEET, id, "request")
+            await wait_for_end_message(broker, requests, timeout_s)
         await asyncio.sleep(_SIGN_OFF_S)
+
+
+def _say_when_ready(relay: Relay, _: asyncio.StreamReader, agent: asyncio.StreamWriter) -> None:
+    relay.when_ready(lambda: agent.write(_READY))
+
+
+def wait_for_clients() -> None:
+    """In the agent's container: return once each client has subscribed."""
+    plan = load(scenario_file())
+    containers, timeout_s = machine_containers(plan), plan.timing.start_timeout_s
+    for id in plan.clients:
+        try:
+            with socket.create_connection((containers[id].name, _READY_PORT), timeout_s) as relay:
+                is_ready = relay.recv(1) == _READY
+        except OSError:
+            is_ready = False
+        if not is_ready:
+            raise RunError(
+                f"The client {id} has not subscribed within {timeout_s:g} s (start_timeout_s). "
+                "`docker compose logs` shows what it has said."
+            )
 
 
 async def wait_for_end_message(device: Endpoint, requests: str, timeout_s: float) -> None:

@@ -19,6 +19,7 @@ from banditfleet.runtime.agent import Ending, Held, Lose, Stop, agent_job
 from banditfleet.runtime.children import Backend, Job, Parent, allow_open_files
 from banditfleet.runtime.children.containers import Containers, check_docker
 from banditfleet.runtime.children.processes import Processes
+from banditfleet.runtime.clients import client_variables
 from banditfleet.runtime.faults import is_link_setting
 from banditfleet.runtime.machines import machine_spec, machines_job
 from banditfleet.runtime.programs import (
@@ -40,17 +41,21 @@ from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.files import expanded
 from banditfleet_core.mqtt.credentials import shared_secret
 from banditfleet_core.mqtt.endpoint import endpoint
-from banditfleet_core.protocol.topics import AGENT_USER, machine_user
+from banditfleet_core.names import listing
+from banditfleet_core.protocol.topics import AGENT_USER
 
 _AGENT_STOP_S = 10.0
 _SLOW_BUILD_S = 10.0
+_SLOW_CLIENT_S = 10.0
+_LAST_READINGS_S = 1.0  # for the clients to deal with them
+_CLIENT_STOP_S = 3.0
 
 
 class Launch:
     """An async context manager. Inside it, rounds are played only by `advance` and `finish`.
 
     Each fault lands on an exact round: the agent holds while it is applied, and the next round
-    waits for each machine that was brought back.
+    waits for each machine and client that was brought back.
 
     Set `by_hand` if `apply` will be called. Every program then gets a relay, since any of them may
     get a fault on its link. `local` is the back end for the children that are processes.
@@ -75,7 +80,7 @@ class Launch:
         check_own_code(plan, dry_runs=False)
         for id, program in plan.programs.items():
             if not program.is_container:
-                check_command(f"machines.{id}.command", program)
+                check_command(f"{program.key(id)}.command", program)
             elif not compose:
                 raise InputError(
                     f'"{id}" is a container. Add --compose, or in Python compose=True.'
@@ -86,7 +91,7 @@ class Launch:
         if compose:
             services.check_broker(self.own_broker)
             services.check_plan(plan)
-        self.outages = Outages(started=plan.machine_ids)
+        self.outages = Outages(started=(*plan.machine_ids, *plan.clients))
         self.before_start: Callable[[], None] = lambda: None
         """Called once there is a `supervisor`, before any child starts."""
         self._broker, self._out, self._processes, self._watch = broker, out, processes, watch
@@ -98,6 +103,8 @@ class Launch:
         self._held_at: int | None = None  # the round after which the agent waits, if it does
         self._broker_has_fault = False
         self._ending: Ending | None = None
+        self._client_problem: str | None = None
+        self._clients_are_back = False  # and no longer starting for the first time
         self._watch_error: Exception | None = None
 
     async def __aenter__(self) -> Self:
@@ -166,11 +173,13 @@ class Launch:
         with suppress(RunOverError):
             await self.advance()
         await self._stop_agent()
+        await self._stop_clients()
         await self._stack.aclose()
         if self._watch_error:
             raise self._watch_error
         if self._ending:
-            return Result(self.folder, self.plan, self._ending.summary, self._ending.problem)
+            problem = self._ending.problem or self._client_problem
+            return Result(self.folder, self.plan, self._ending.summary, problem)
         result = load(self.folder)  # the agent did not live to give a result
         if self.supervisor.problem and result.summary.outcome == "interrupted":
             failed = result.summary.model_copy(update={"outcome": "failed"})
@@ -258,16 +267,22 @@ class Launch:
 
     async def _start_program(self, id: str) -> None:
         supervisor, program, wire = self.supervisor, self.plan.programs[id], wire_of(self.plan, id)
+        user = program.user(id)
         if program.is_container:
-            broker = endpoint(self._inner_url, machine_user(id), supervisor.secret)
-            await supervisor.start(self._backend, "relay", partial(relay_job, broker, wire), [id])
+            work = partial(relay_job, endpoint(self._inner_url, user, supervisor.secret), wire)
+            await supervisor.start(self._backend, "relay", work, [id], user)
             return
         has_link_faults = any(f.target == id and f.verb.acts_on == "link" for f in self._schedule)
-        relayed = wire if wire.impairment or has_link_faults or self._by_hand else None
-        spec = program_spec(id, program, self.fleet, supervisor.url, supervisor.secret, relayed)
+        is_relayed = wire.impairment or has_link_faults or self._by_hand or program.is_client
+        variables = client_variables(self.plan, id, self.folder) if program.is_client else {}
+        url, secret = supervisor.url, supervisor.secret
+        spec = program_spec(
+            id, program, self.fleet, url, secret, wire if is_relayed else None, variables
+        )
         if spec.note:
             self._notify(Notice(spec.note))
-        await supervisor.start(self._local, "program", partial(program_job, spec, self._logs), [id])
+        hosting = partial(program_job, spec, self._logs)
+        await supervisor.start(self._local, "program", hosting, [id], user)
 
     async def _start_machines(self, ids: list[str]) -> None:
         secret = self.supervisor.secret
@@ -306,9 +321,23 @@ class Launch:
         down = frozenset({*self.outages.down, *self.exited})
         started = frozenset(self.outages.started - down)
         self.outages.started.clear()
+        clients = self.plan.clients
+        await self._until_ready([id for id in clients if id in started])
         self._held_at = None
-        self._tell_agent(RunUntil(until, until_excluded, started, down))
+        machines = started.difference(clients), down.difference(clients)
+        self._tell_agent(RunUntil(until, until_excluded, *machines))
         await self._until_held()
+
+    async def _until_ready(self, clients: list[str]) -> None:
+        """No reading is published before they have subscribed."""
+        for id in clients:
+            slow = Notice(f"Still waiting for the client {id} to subscribe.")
+            timer = asyncio.get_running_loop().call_later(_SLOW_CLIENT_S, self._notify, slow)
+            try:
+                await self.supervisor.until_ready(id, again=self._clients_are_back)
+            finally:
+                timer.cancel()
+        self._clients_are_back = True
 
     async def _until_held(self) -> None:
         await self.supervisor.until(lambda: self._held_at is not None)
@@ -333,6 +362,18 @@ class Launch:
             agent.send(Stop(self.supervisor.problem))
             await self.supervisor.wait_for_exit(agent, _AGENT_STOP_S)
 
+    async def _stop_clients(self) -> None:
+        supervisor = self.supervisor
+        clients = [id for id in self.plan.clients if id in supervisor.hosts]
+        if clients and self._ending and self._ending.summary.finished:
+            await asyncio.sleep(_LAST_READINGS_S)
+            unheard = [id for id in clients if id not in supervisor.have_heard]
+            if unheard and (telemetry := self.plan.telemetry):
+                where = f"The readings were published to {telemetry.filter}."
+                self._notify(Notice(f"No message reached {listing(unheard)}. {where}"))
+        up = (id for id in clients if id not in self.outages.down)
+        await asyncio.gather(*(supervisor.end_client(id, _CLIENT_STOP_S) for id in up))
+
     def _tell_agent(self, message: object) -> None:
         assert self.supervisor.agent
         self.supervisor.agent.send(message)
@@ -347,6 +388,9 @@ class Launch:
                 self._ending = message
             case BanditfleetError():
                 self.supervisor.stop(str(message))
+            case Died(text, is_client=True):  # it is what the run tests
+                self._client_problem = self._client_problem or text
+                self.supervisor.stop(text)
             case Died(text) if all(map(self.supervisor.has_died, self.plan.machine_ids)):
                 self.supervisor.stop(f"{text} No machine is left.")
             case Died(text, program) if program:

@@ -17,6 +17,7 @@ from banditfleet_core.protocol.messages import Decoder, End, Hello, Refusal, Req
 from banditfleet_core.protocol.topics import machine_user
 from banditfleet_machines.machine import Player
 from banditfleet_machines.service import MachineService
+from banditfleet_machines.telemetry import Telemetry
 
 # A machine's decoder is cached. Building it on import lets the fork server do so for all machines.
 Decoder.of(Hello, End, Refusal, Request)
@@ -30,6 +31,7 @@ class MachineSpec:
     make_player: Callable[[], Player]
     endpoint: Endpoint
     impairment: Impairment | None
+    telemetry: Telemetry | None
 
 
 def machine_spec(plan: Plan, id: str, url: str, secret: str | None = None) -> MachineSpec:
@@ -41,7 +43,8 @@ def machine_spec(plan: Plan, id: str, url: str, secret: str | None = None) -> Ma
         raise InputError(
             f'"{id}" is a real device. Start it on the device, with banditfleet.serve.'
         )
-    return MachineSpec(id, plan.player(id), endpoint(url, machine_user(id), secret), plan.link(id))
+    broker = endpoint(url, machine_user(id), secret)
+    return MachineSpec(id, plan.player(id), broker, plan.link(id), plan.telemetry)
 
 
 def machine_services(
@@ -56,6 +59,7 @@ def machine_services(
             timeout_s=timeout_s,
             retry_refusals=retry_refusals,
             impairment=spec.impairment,
+            telemetry=spec.telemetry,
         )
         for spec in specs
     }

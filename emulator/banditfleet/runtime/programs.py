@@ -1,4 +1,4 @@
-"""A user's program as a device: what it is told, and the child that stands beside it.
+"""A user's program as a device or a client: what it is told, and the child that stands beside it.
 
 For a command, that child is its *host*. The host starts the program, applies its faults, and in the
 end kills it along with every process that it has started. For a container, it is only a relay.
@@ -12,15 +12,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from banditfleet.runtime.children import Parent, log
+from banditfleet.runtime.clients import as_started
 from banditfleet.runtime.faults import SIGNALS, apply_to_link
 from banditfleet.runtime.relay import Relay
 from banditfleet.scenario.faults import Fault, fault_event
@@ -35,7 +38,7 @@ from banditfleet_core.mqtt.endpoint import (
     is_loopback,
 )
 from banditfleet_core.mqtt.impairment import Wire
-from banditfleet_core.protocol.topics import AGENT_USER, machine_user
+from banditfleet_core.protocol.topics import AGENT_USER
 from banditfleet_core.service_log import printable
 from banditfleet_core.streams import machine_seed
 
@@ -64,7 +67,16 @@ class Exited:
     """A program has ended, and no fault ended it."""
 
     machine: str
+    code: int
     how: str  # such as "exited with code 1"
+
+
+class Ready:
+    """To a client's child, which sends it back as soon as the client has subscribed."""
+
+
+class Heard:
+    """From a relayed program's child, when the broker first delivers a message to the program."""
 
 
 def check_command(place: str, program: Program) -> None:
@@ -72,7 +84,7 @@ def check_command(place: str, program: Program) -> None:
     name = program.command[0]
     if not program.cwd.is_dir():
         raise InputError(f"{place}: there is no folder {program.cwd} to run in; correct cwd.")
-    if not shutil.which(program.cwd / name if "/" in name else name):
+    if not shutil.which(program.cwd / name if "/" in name else name, path=_search_path()):
         where = f"in {program.cwd}" if "/" in name else "on the PATH"
         raise InputError(
             f'{place}: there is no executable "{printable(name)}" {where}. Name the program first '
@@ -80,15 +92,26 @@ def check_command(place: str, program: Program) -> None:
         )
 
 
+def _search_path() -> str:
+    """It ends with our own programs, so `banditfleet` is found in any virtual environment."""
+    return os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+
+
 def wire_of(plan: Plan, id: str) -> Wire:
     return Wire(plan.link(id), machine_seed(plan.seed, id))
 
 
 def program_spec(
-    id: str, program: Program, fleet: str, url: str, secret: str | None, wire: Wire | None
+    id: str,
+    program: Program,
+    fleet: str,
+    url: str,
+    secret: str | None,
+    wire: Wire | None,
+    variables: Mapping[str, str] = {},
 ) -> ProgramSpec:
     """The program inherits none of our own variables, since they may name the fleet's secrets."""
-    broker = endpoint(url, machine_user(id), secret).resolved()
+    broker = endpoint(url, program.user(id), secret).resolved()
     told = {"ID": id, "FLEET": fleet, "BROKER": broker.url}
     login, note = broker.find_login(), None
     if login and login.password != _agents_password(url, secret):
@@ -112,6 +135,8 @@ def program_spec(
         "PYTHONUNBUFFERED": "1",  # or a kill would lose the end of its log
         **{name: text for name, text in os.environ.items() if not name.startswith("BANDITFLEET_")},
         **{f"BANDITFLEET_{name}": text for name, text in told.items()},
+        **variables,
+        "PATH": _search_path(),
     }
     return ProgramSpec(id, program, environment, broker, wire, note)
 
@@ -121,8 +146,8 @@ def _agents_password(url: str, secret: str | None) -> str | None:
     return login.password if login else None
 
 
-def log_name(id: str) -> str:
-    return f"{machine_user(id):.240}.log"
+def log_name(user: str) -> str:
+    return f"{user:.240}.log"
 
 
 def container_relay(broker: Endpoint, wire: Wire) -> Relay:
@@ -133,18 +158,22 @@ async def relay_job(broker: Endpoint, wire: Wire, parent: Parent) -> None:
     """Receives each `Fault` on a container's link, and sends it back once it has taken effect."""
     async with container_relay(broker, wire) as relay:
 
-        def apply(fault: Fault) -> None:
-            apply_to_link(fault, wire, relay)
-            parent.channel.send(fault)
+        def on_command(command: Fault | Ready) -> None:
+            if isinstance(command, Ready):
+                relay.when_ready(lambda: parent.channel.send(command))
+            else:
+                apply_to_link(command, wire, relay)
+                parent.channel.send(command)
 
-        parent.on_command = apply
-        parent.channel.send("ready")  # the back end then starts the device
+        parent.on_command = on_command
+        relay.on_first_delivery = lambda: parent.channel.send(Heard())
+        parent.channel.send("listening")  # the back end then starts the user's container
         await asyncio.Event().wait()
 
 
 async def program_job(spec: ProgramSpec, logs: Path, parent: Parent) -> Exited | None:
     """The host. It receives each `Fault`, and sends it back once it has taken effect."""
-    log_file = logs / log_name(spec.id)
+    log_file = logs / log_name(spec.program.user(spec.id))
 
     def note(text: str) -> int:
         """Log a line, and return where the program's own output goes on."""
@@ -152,17 +181,22 @@ async def program_job(spec: ProgramSpec, logs: Path, parent: Parent) -> Exited |
         return log_file.stat().st_size
 
     # None says to stop, and a number is the program's exit code.
-    inbox: asyncio.Queue[Fault | int | None] = asyncio.Queue()
+    inbox: asyncio.Queue[Fault | Ready | int | None] = asyncio.Queue()
     parent.on_command, parent.on_stop = inbox.put_nowait, lambda: inbox.put_nowait(None)
     async with AsyncExitStack() as stack:
         environment, relay = spec.environment, None
         if spec.wire:
             relay = await stack.enter_async_context(Relay(spec.broker, spec.wire))
             environment = environment | {"BANDITFLEET_BROKER": relay.url}
+            relay.on_first_delivery = lambda: parent.channel.send(Heard())
         stack.push_async_callback(_signal_until_gone, signal.SIGKILL)
         noted_at = note(f"Starting {shlex.join(spec.program.command)}")
         _start(spec, environment, inbox.put_nowait)
-        while isinstance(message := await inbox.get(), Fault):
+        while isinstance(message := await inbox.get(), Fault | Ready):
+            if isinstance(message, Ready):
+                assert relay
+                relay.when_ready(partial(parent.channel.send, message))
+                continue
             noted_at = note(f"Fault: {fault_event(message).text}.")
             if message.verb.acts_on == "process":
                 if SIGNALS[message.do] == signal.SIGKILL:
@@ -174,7 +208,7 @@ async def program_job(spec: ProgramSpec, logs: Path, parent: Parent) -> Exited |
                 apply_to_link(message, spec.wire, relay)
             parent.channel.send(message)
         if message is not None:
-            return Exited(spec.id, describe_exit(message, log_file, noted_at))
+            return Exited(spec.id, message, describe_exit(message, log_file, noted_at))
         # The fork server sends SIGTERM to our own process group, and nobody should get it twice.
         _signal(signal.SIGTERM, but_group=os.getpgrp())
         await _signal_until_gone(signal.SIGCONT)
@@ -191,9 +225,12 @@ def _start(spec: ProgramSpec, environment: dict[str, str], on_exit: Callable[[in
 
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # even a daemon that it starts stays a descendant of ours
     asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, reap)
+    command, environment = as_started(spec.program, environment)
     try:
+        if folder := environment.get("BANDITFLEET_FOLDER"):
+            Path(folder).mkdir(parents=True, exist_ok=True)
         process = subprocess.Popen(
-            spec.program.command,
+            command,
             cwd=spec.program.cwd,
             env=environment,
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),

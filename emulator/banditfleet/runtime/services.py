@@ -17,6 +17,7 @@ from pathlib import Path
 import tomli_w
 
 from banditfleet.runtime.children.containers import Container, UserContainer
+from banditfleet.runtime.clients import as_started, client_variables
 from banditfleet.runtime.programs import RELAY_PORT, STAND_IN_PASSWORD
 from banditfleet.scenario.plans import Plan
 from banditfleet_broker.listeners import BrokerSettings
@@ -50,41 +51,49 @@ def describe(plan: Plan, runs: Path, ports: str | None) -> dict[str, Container]:
     return {
         "broker": Container("broker", ports=(ports,) if ports else ()),
         "agent": Container("agent", folder=runs),
-        **{machine_user(id): container for id, container in machine_containers(plan).items()},
+        **{user_of(plan, id): container for id, container in machine_containers(plan).items()},
     }
 
 
-def machine_containers(plan: Plan) -> dict[str, Container]:
-    """By id, for each emulated machine and each device that has an `image` or a `build`.
+def user_of(plan: Plan, id: str) -> str:
+    return plan.programs[id].user(id) if id in plan.programs else machine_user(id)
 
-    Such a device shares the network interface of a relay. The relay degrades its link, and holds
+
+def machine_containers(plan: Plan) -> dict[str, Container]:
+    """By id, for each emulated machine, and each device or client with an `image` or a `build`.
+
+    Such a program shares the network interface of a relay. The relay degrades its link, and holds
     its real password.
     """
     devices = [id for id, program in plan.programs.items() if program.is_container]
     containers: dict[str, Container] = {}
     taken: set[str] = set()
     for id in *plan.emulated_ids, *devices:
-        taken.add(name := _host_name(id, taken))
-        if program := plan.programs.get(id):
+        program = plan.programs.get(id)
+        kind = "client" if program and program.is_client else "machine"
+        taken.add(name := _host_name(kind, id, taken))
+        if program:
             environment = {
                 "PYTHONUNBUFFERED": "1",  # or a kill would lose the end of its log
                 "BANDITFLEET_ID": id,
                 "BANDITFLEET_FLEET": plan.fleet or DEFAULT_FLEET,
                 "BANDITFLEET_BROKER": f"mqtt://{_LOOPBACK}:{RELAY_PORT}",
-                "BANDITFLEET_USERNAME": machine_user(id),
+                "BANDITFLEET_USERNAME": program.user(id),
                 "BANDITFLEET_PASSWORD": STAND_IN_PASSWORD,
+                **(client_variables(plan, id) if program.is_client else {}),
             }
             image = program.build or str(program.image)
-            device = UserContainer(name, image, program.command, environment)
-            containers[id] = Container(name.replace("machine", "relay", 1), companion=device)
+            device = UserContainer(name, image, *as_started(program, environment))
+            relay = name.replace(kind, "clientrelay" if program.is_client else "relay", 1)
+            containers[id] = Container(relay, companion=device)
         else:
             containers[id] = Container(name)
     return containers
 
 
-def _host_name(id: str, taken: set[str]) -> str:
+def _host_name(kind: str, id: str, taken: set[str]) -> str:
     plain = unicodedata.normalize("NFKD", id).encode("ascii", "ignore").decode().lower()
-    stem = f"machine-{'-'.join(re.findall('[a-z0-9]+', plain))[:_LONGEST_NAME]}".rstrip("-")
+    stem = f"{kind}-{'-'.join(re.findall('[a-z0-9]+', plain))[:_LONGEST_NAME]}".rstrip("-")
     names = (stem if copy == 1 else f"{stem}-{copy}" for copy in count(1))
     return next(name for name in names if name not in taken)
 
@@ -94,7 +103,8 @@ def check_plan(plan: Plan) -> None:
     for id, program in plan.programs.items():
         if program.build and not (program.build / "Dockerfile").is_file():
             raise InputError(
-                f"machines.{id}.build: there is no Dockerfile in {program.build}; correct build."
+                f"{program.key(id)}.build: there is no Dockerfile in {program.build}; "
+                "correct build."
             )
     if len(machine_containers(plan)) > _MAX_MACHINES:
         raise InputError(

@@ -15,11 +15,11 @@ from typing import Any, Literal, TypeVar
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
 from banditfleet.runtime.children import Backend, Child, Done, Job, Work
 from banditfleet.runtime.faults import SIGNALS, ends_outage, is_link_setting, takes_off_network
-from banditfleet.runtime.programs import Exited, describe_exit, log_name
+from banditfleet.runtime.programs import Exited, Heard, Ready, describe_exit, log_name
 from banditfleet.scenario.faults import VERBS, Fault
 from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError
-from banditfleet_core.protocol.topics import machine_user
+from banditfleet_core.protocol.topics import CLIENT_USER_PREFIX, machine_user
 
 T = TypeVar("T")
 
@@ -35,10 +35,11 @@ class RunOverError(Exception):
 
 @dataclass(frozen=True)
 class Died:
-    """A machine's child has exited, and no fault ended it."""
+    """A machine's or a client's child has exited, and no fault ended it."""
 
     text: str  # for the user
     program: Exited | None  # if it was a user's program that exited
+    is_client: bool
 
 
 @dataclass
@@ -49,6 +50,7 @@ class _State:
     ids: Sequence[str]  # of its machines
     log: Path
     start_again: Callable[[], Awaitable[object]]
+    is_client: bool
     replies: list[object] = field(default_factory=list)
     is_frozen: bool = False
     may_exit: bool = False
@@ -75,6 +77,7 @@ class Supervisor:
         self.broker: Child | None = None
         self.agent: Child | None = None
         self.hosts: dict[str, Child] = {}  # the child that each machine is in
+        self.have_heard: set[str] = set()  # the relayed programs that have had a message
         self.stopping = False
         self.problem: str | None = None  # why it is stopping
         self.agent_is_done = False
@@ -126,14 +129,20 @@ class Supervisor:
     # Starting
 
     async def start(
-        self, backend: Backend, role: Role, work: Work, ids: Sequence[str] = ()
+        self, backend: Backend, role: Role, work: Work, ids: Sequence[str] = (), user: str = ""
     ) -> Child:
-        """Start the agent, or a child for these machines. The broker has `start_broker`."""
-        log = self._logs / (log_name(ids[0]) if role in ("program", "relay") else f"{role}.log")
+        """Start the agent, or a child for these machines. The broker has `start_broker`.
+
+        A client counts as a machine here, and `user` is its name at the broker.
+        """
+        name = user or (machine_user(ids[0]) if ids else role)
+        log = self._logs / log_name(name if role in ("program", "relay") else role)
         logged_bytes = log.stat().st_size if log.exists() else 0
-        job = Job(machine_user(ids[0]) if ids else role, work, log)
-        child = await self.unless_stopped(backend.start(job))
-        self._states[child] = _State(role, ids, log, partial(self.start, backend, role, work, ids))
+        child = await self.unless_stopped(backend.start(Job(name, work, log)))
+        start_again = partial(self.start, backend, role, work, ids, user)
+        self._states[child] = _State(
+            role, ids, log, start_again, is_client=user.startswith(CLIENT_USER_PREFIX)
+        )
         self._listeners[child] = asyncio.create_task(self._listen(child, logged_bytes))
         self.hosts.update(dict.fromkeys(ids, child))
         if role == "agent":
@@ -147,6 +156,25 @@ class Supervisor:
         settings = replace(settings, port=listening.port)  # a restart keeps the port
         self._states[self.broker].start_again = partial(self.start_broker, backend, settings, url)
         self.url, self.secret = url or local_url(settings), settings.secret
+
+    # Clients
+
+    async def until_ready(self, id: str, *, again: bool) -> None:
+        """Wait until a client has subscribed. If it does not, the supervisor stops."""
+        child = self.hosts[id]
+        child.send(Ready())
+        late = (
+            f"The client {id} has not subscribed{' again' * again} within {self._patience_s:g} s "
+            f"(start_timeout_s). It must connect to the broker that it is given, and subscribe "
+            f"after every connection. See {self._states[child].log}."
+        )
+        await self._reply(child, self._patience_s, late)
+
+    async def end_client(self, id: str, within_s: float) -> None:
+        """Send it SIGTERM, and give it time to exit."""
+        self._states[child := self.hosts[id]].may_exit = True
+        await child.signal(signal.SIGTERM)
+        await self.wait_for_exit(child, within_s)
 
     # Faults
 
@@ -212,11 +240,11 @@ class Supervisor:
         child.send(fault)
         await self._reply(child, self._patience_s)
 
-    async def _reply(self, child: Child, within_s: float) -> Any:
+    async def _reply(self, child: Child, within_s: float, problem: str = "") -> Any:
         """Wait for its reply. None if a machine's child has gone, since the run then goes on."""
         state = self._states[child]
         hung = f"The process of {state.name} has hung for {within_s:g} s; its log is {state.log}."
-        timer = asyncio.get_running_loop().call_later(within_s, self.stop, hung)
+        timer = asyncio.get_running_loop().call_later(within_s, self.stop, problem or hung)
         try:
             await self.until(lambda: state.replies or (child.gone and not self.stopping))
         finally:
@@ -229,8 +257,10 @@ class Supervisor:
         """Handle its messages and its exit. Its log had `logged_bytes` before it started."""
         state = self._states[child]
         while (message := await child.receive()) is not None:
-            if isinstance(message, Listening | Fault):
+            if isinstance(message, Listening | Fault | Ready):
                 state.replies.append(message)
+            elif isinstance(message, Heard):
+                self.have_heard.update(state.ids)
             elif isinstance(message, Done):
                 self._on_done(state, message.result)
             else:
@@ -239,8 +269,8 @@ class Supervisor:
         if not state.may_exit:
             program = None
             if state.role == "relay":
-                how = describe_exit(await child.exit_code(), state.log, logged_bytes)
-                program = Exited(state.name, how)
+                code = await child.exit_code()
+                program = Exited(state.name, code, describe_exit(code, state.log, logged_bytes))
             self._on_death(state, program)
         self._changed.set()
 
@@ -256,13 +286,16 @@ class Supervisor:
             self._on_message(result)
 
     def _on_death(self, state: _State, program: Exited | None) -> None:
-        state.has_died = not self.agent_is_done  # once the run has ended, any child may exit
+        # Once the run has ended any child may exit, but a client may yet fail on the last readings.
+        has_failed = state.is_client and not (program and program.code == 0)
+        state.has_died = has_failed or not self.agent_is_done
         if not state.has_died:
             return
         text = f"The process of {state.name} has died; its log is {state.log}."
         if program:
-            text = f"The program of {state.name} {program.how}. See {state.log}."
+            what = "client" if state.is_client else "program of"
+            text = f"The {what} {state.name} {program.how}. See {state.log}."
         if state.ids:
-            self._on_message(Died(text, program))
+            self._on_message(Died(text, program, state.is_client))
         else:
             self.stop(text)

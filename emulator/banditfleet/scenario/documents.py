@@ -150,15 +150,18 @@ def override(document: Document, key: str, value: object) -> None:
     node: Any = document
     for depth, part in enumerate(parts):
         slot: Any = part
-        if depth == 1 and parts[0] == "machines" and isinstance(node, list):
-            slot = _machine_position(node, part, key, from_trace="trace" in document)
+        if depth == 1 and parts[0] in ("machines", "clients") and isinstance(node, list):
+            from_trace = parts[0] == "machines" and "trace" in document
+            slot = _position_by_id(node, part, key, from_trace=from_trace)
         elif isinstance(node, list):
             slot = _position(node, part, key)
         elif not isinstance(node, dict):
             raise ScenarioError(key, f"{parts[depth - 1]} is one value, with no keys inside it")
         if depth < len(parts) - 1:
             if isinstance(node, dict):
-                node.setdefault(slot, [] if part in ("machines", "faults", "drift") else {})
+                node.setdefault(
+                    slot, [] if part in ("machines", "clients", "faults", "drift") else {}
+                )
             node = node[slot]
         elif value is not None:
             node[slot] = plain(value, tuple(parts))
@@ -177,8 +180,8 @@ def _position(entries: list[Any], part: str, key: str) -> int:
     return int(part)
 
 
-def _machine_position(entries: list[Any], id: str, key: str, *, from_trace: bool) -> int:
-    """The position of this machine's entry in `[[machines]]`.
+def _position_by_id(entries: list[Any], id: str, key: str, *, from_trace: bool) -> int:
+    """The position of this id's entry in `[[machines]]` or `[[clients]]`.
 
     A machine may have none. Then its group is split into single entries, or, if it comes from a
     trace, an entry is added for it.
@@ -200,6 +203,7 @@ def _machine_position(entries: list[Any], id: str, key: str, *, from_trace: bool
             case {"id": str(name)}:
                 known.append(name)
     if not from_trace:
-        raise ScenarioError(key, f'there is no machine "{id}"; {suggest(id, known)}')
+        noun = "client" if key.startswith("clients") else "machine"
+        raise ScenarioError(key, f'there is no {noun} "{id}"; {suggest(id, known)}')
     entries.append({"id": id})
     return len(entries) - 1

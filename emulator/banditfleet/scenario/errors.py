@@ -46,12 +46,12 @@ def explain(error: ValidationError, model: type[BaseModel], document: object) ->
 
 
 def _dotted(path: list[int | str], document: Any) -> str:
-    """The key as `--set` takes it: a machine by its id, and other entries by position."""
+    """The key as `--set` takes it: a machine or a client by its id, and others by position."""
     match path:
-        case ["machines", int(position), _, *_]:
-            id = document["machines"][position].get("id")
+        case ["machines" | "clients" as table, int(position), _, *_]:
+            id = document[table][position].get("id")
             if isinstance(id, str) and path[2] != "id":
-                path = ["machines", id, *path[2:]]
+                path = [table, id, *path[2:]]
     return ".".join(f"{part!s:.100}" for part in path)
 
 

@@ -3,7 +3,7 @@
 A new verb is a row in `VERBS`, and its action in `runtime/faults.py`.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -122,14 +122,18 @@ class FaultError(InputError):
         return ": ".join(self.args)
 
 
-def schedule(
-    entries: Sequence[Fault],
-    rounds: int,
-    named: Mapping[str, list[str]],
-    devices: Set[str],
-    hardware: Set[str],
-) -> tuple[Fault, ...]:
-    """A scenario's faults in order. `named` gives the machines that each id or group stands for."""
+class Targets(NamedTuple):
+    """What a fault can be aimed at, besides the services."""
+
+    named: Mapping[str, list[str]]  # each id and group, with the ids that it stands for
+    devices: Collection[str]
+    hardware: Collection[str]  # the devices that the run does not start
+    clients: Collection[str]
+
+
+def schedule(entries: Sequence[Fault], rounds: int, targets: Targets) -> tuple[Fault, ...]:
+    """A scenario's faults in order, with a group's once for each member."""
+    named = targets.named
     faults: list[Fault] = []
     outages = Outages()
     for position, entry in sorted(enumerate(entries), key=lambda pair: pair[1].at):
@@ -142,7 +146,7 @@ def schedule(
                 raise FaultError("target", problem)
             for target in named.get(entry.target, [entry.target]):
                 faults.append(fault := replace(entry, target=target))
-                check(fault, named, devices, hardware, outages)
+                check(fault, targets, outages)
                 outages.follow(fault)
         except FaultError as error:
             key, problem = error.args
@@ -152,9 +156,7 @@ def schedule(
     return tuple(faults)
 
 
-def check(
-    fault: Fault, machines: Collection[str], devices: Set[str], hardware: Set[str], outages: Outages
-) -> None:
+def check(fault: Fault, targets: Targets, outages: Outages) -> None:
     """Raise `FaultError` unless the fault can happen next."""
     for key, example in _ARGUMENTS.items():
         given = getattr(fault, key) is not None
@@ -163,23 +165,23 @@ def check(
         if given and key not in (fault.verb.needs, fault.verb.takes):
             verbs = _either(do for do, verb in VERBS.items() if key in (verb.needs, verb.takes))
             raise FaultError(key, f"goes only with do = {verbs}; remove it")
-    if fault.target in machines:
-        _check_machine(fault, devices, hardware, outages.down.get(fault.target))
+    if fault.target in targets.named:
+        _check_machine(fault, targets, outages.down.get(fault.target))
     elif fault.target in SERVICES:
         _check_service(fault)
     else:
-        fix = suggest(str(fault.target), [*SERVICES, *machines])
+        fix = suggest(str(fault.target), [*SERVICES, *targets.named])
         raise FaultError("target", f'there is no machine "{fault.target}"; {fix}')
 
 
-def _check_machine(
-    fault: Fault, devices: Set[str], hardware: Set[str], outage: Fault | None
-) -> None:
+def _check_machine(fault: Fault, targets: Targets, outage: Fault | None) -> None:
     """A machine has one outage at a time. Only the matching verb ends it, as thaw ends freeze."""
     id = fault.target
-    if id in devices and fault.verb.acts_on == "noise":
+    if id in targets.clients and not fault.needs_launcher:
+        raise FaultError("target", f'"{id}" is a client, which makes no readings; choose a machine')
+    if id in targets.devices and fault.verb.acts_on == "noise":
         raise FaultError("target", f'"{id}" is a real device; choose an emulated machine')
-    if id in hardware and fault.verb.acts_on != "verdict":
+    if id in targets.hardware and fault.verb.acts_on != "verdict":
         raise FaultError(
             "target", f'"{id}" is a real device; give it a command, or choose an emulated machine'
         )
@@ -236,12 +238,12 @@ def fault_event(fault: Fault) -> Event:
     text = fault.do if fault.for_s is None else f"{fault.do} for {fault.for_s:g} s"
     if fault.noise is not None:
         text += f" to {describe_noise(fault.noise.model_dump(exclude_defaults=True))}"
-    if fault.link is not None:
-        settings = fault.link.model_dump(mode="json", exclude_defaults=True).items()
-        text += f" to {', '.join(f'{key} = {value}' for key, value in settings) or 'a sound one'}"
+    link = fault.link.model_dump(mode="json", exclude_defaults=True) if fault.link else None
+    if link is not None:
+        text += f" to {', '.join(f'{key} = {link[key]}' for key in link) or 'a sound one'}"
     if fault.direction:
         text += f", {fault.direction} only"
-    return FaultApplied(fault.at, fault.target, text, fault.do)
+    return FaultApplied(fault.at, fault.target, text, fault.do, link)
 
 
 def describe_noise(noise: dict[str, object]) -> str:

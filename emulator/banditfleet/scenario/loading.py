@@ -24,6 +24,7 @@ from banditfleet_core.names import suggest
 from banditfleet_machines.noise import Noise
 
 DEFAULT_SCENARIO = Path(__file__).with_name("default.toml")
+TELEMETRY_SCENARIO = Path(__file__).with_name("telemetry.toml")
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Plan | None
 """A scenario's path, its keys, a plan, or None for the default scenario."""

@@ -3,7 +3,7 @@
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -20,8 +20,10 @@ from banditfleet_agent.events import Event
 from banditfleet_agent.settings import Timing
 from banditfleet_core.files import replacing
 from banditfleet_core.mqtt.impairment import Impairment
+from banditfleet_core.protocol.topics import client_user, machine_user
 from banditfleet_core.usercode.loading import UserModules
 from banditfleet_machines.machine import Player
+from banditfleet_machines.telemetry import Telemetry
 
 SCENARIO_FILE = "scenario.toml"
 TRACE_FILE = "trace.csv"
@@ -44,12 +46,23 @@ class Expectation(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """A device that the run starts."""
+    """A user's program that the run starts: a device, or a client."""
 
     command: tuple[str, ...]  # a container may leave it to its image
     cwd: Path
     image: str | None = None
     build: Path | None = None
+    is_client: bool = False  # it speaks no protocol of ours. Only a client has the next two.
+    topics: tuple[str, ...] = ()  # the filters that it may read and write
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def user(self, id: str) -> str:
+        """Its name at the broker."""
+        return client_user(id) if self.is_client else machine_user(id)
+
+    def key(self, id: str) -> str:
+        """Its place in the scenario."""
+        return f"{'clients' if self.is_client else 'machines'}.{id}"
 
     @property
     def is_container(self) -> bool:
@@ -80,7 +93,8 @@ class Plan(ABC):
     modules: UserModules = field(default_factory=UserModules, repr=False)
     faults: tuple[Fault, ...] = ()
     devices: frozenset[str] = field(default=frozenset(), repr=False)  # all that are not emulated
-    programs: dict[str, Program] = field(default_factory=dict, repr=False)
+    programs: dict[str, Program] = field(default_factory=dict, repr=False)  # clients among them
+    telemetry: Telemetry | None = field(default=None, repr=False)
     changes: tuple[Change, ...] = field(default=(), repr=False)  # of its run, the oldest first
 
     @property
@@ -128,6 +142,16 @@ class Plan(ABC):
         return [id for id in self.machine_ids if id not in self.devices]
 
     @property
+    def clients(self) -> list[str]:
+        return [id for id, program in self.programs.items() if program.is_client]
+
+    @property
+    def fleet_faults(self) -> list[Fault]:
+        """All but those of the clients, which change no pull."""
+        clients = set(self.clients)
+        return [fault for fault in self.faults if fault.target not in clients]
+
+    @property
     def hardware(self) -> frozenset[str]:
         """The devices that a run only waits for. It cannot start them, or apply faults to them."""
         return self.devices.difference(self.programs)
@@ -143,7 +167,7 @@ class Plan(ABC):
         """Try the user's code out, and raise `InputError` if a seed would not fix its result."""
 
     def link(self, id: str) -> Impairment | None:
-        """How the machine's link degrades its messages, or None if it does not."""
+        """How a machine's or a client's link degrades its messages, or None if it does not."""
         return None
 
     def breach(self, injected: Iterable[Fault] = ()) -> str | None:

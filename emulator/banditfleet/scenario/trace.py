@@ -3,16 +3,17 @@
 A stored run keeps its trace's file and digest, and opens only if they still match. So no change
 here or in `sensors.reading` may alter the rewards of a file that an earlier release accepted.
 
-`sensors.reading` is imported late, since it loads pandas and most scenarios have no trace.
+Most of `sensors.reading` is imported late, since it loads pandas and most scenarios have no trace.
 """
 
 import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, tzinfo
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from banditfleet.scenario.errors import ScenarioError
+from banditfleet.sensors.reading.moments import moment
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing, lookalikes, suggest
@@ -61,12 +63,16 @@ class Course:
     log: "SensorLog"  # the readings that the steps were made from
     sensors: tuple[tuple[str, str], ...]  # the machine and the arm of each of the log's sensors
 
-    def time_of(self, round: int, rounds: int) -> datetime:
-        """When a round begins, if `rounds` are spread over the steps."""
-        elapsed = max(round - 1, 0) * self.steps * self.step // rounds
-        if self.steps * self.step >= rounds * _SECOND:  # whole seconds tell the rounds apart
-            elapsed -= elapsed % _SECOND
-        return self.log.moment(self.start + elapsed)
+    def clock(self, rounds: int) -> Callable[[int], datetime]:
+        """When each round begins, if `rounds` are spread over the steps. It pickles small."""
+        return partial(_time_of, self.start, self.steps * self.step, self.log.zone, rounds)
+
+
+def _time_of(start: int, length: int, zone: tzinfo | None, rounds: int, round: int) -> datetime:
+    elapsed = max(round - 1, 0) * length // rounds
+    if length >= rounds * _SECOND:  # whole seconds tell the rounds apart
+        elapsed -= elapsed % _SECOND
+    return moment(start + elapsed, zone)
 
 
 @dataclass(frozen=True, eq=False)

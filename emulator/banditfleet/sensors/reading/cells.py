@@ -10,7 +10,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, date, timedelta, timezone, tzinfo
 from functools import cache, lru_cache, reduce
 from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo, available_timezones
 import numpy as np
 import pandas as pd
 
+from banditfleet.sensors.reading.moments import moment
 from banditfleet_core.arrays import Flags, Floats, Ints
 
 # Numbers
@@ -248,12 +249,6 @@ class TimeRules(NamedTuple):
 
 class DateOrderError(ValueError):
     """The file does not tell whether the day or the month comes first. The message is a date."""
-
-
-def moment(ns: int, zone: tzinfo | None) -> datetime:
-    """The time as a file in this zone would give it."""
-    plain = datetime(1970, 1, 1) + timedelta(microseconds=int(ns) // 1000)
-    return plain.replace(tzinfo=UTC).astimezone(zone) if zone else plain
 
 
 def has_date(cell: str) -> bool:

@@ -21,12 +21,12 @@ from banditfleet.sensors.reading.cells import (
     NameColumn,
     Times,
     join_times,
-    moment,
     to_times,
     written_zone,
     zone_offset_s,
 )
 from banditfleet.sensors.reading.columns import EXAMPLE_TIME_FORMAT, Roles
+from banditfleet.sensors.reading.moments import moment
 from banditfleet.sensors.reading.series import distinct, runs
 from banditfleet.sensors.reading.sheet import Sheet
 from banditfleet_core.arrays import Flags, Floats, Ints

@@ -13,10 +13,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from banditfleet.sensors.reading.cells import Times, moment, zone_of
+from banditfleet.sensors.reading.cells import Times, zone_of
 from banditfleet.sensors.reading.choice import bookkeeping, matching, shared_start
 from banditfleet.sensors.reading.clocks import EXAMPLE_ZONE, was_never_set
 from banditfleet.sensors.reading.columns import option
+from banditfleet.sensors.reading.moments import moment
 from banditfleet.sensors.reading.quantities import is_incidental, likeliest, quantity_of
 from banditfleet.sensors.reading.sheet import printable
 from banditfleet.sensors.reading.units import Readings, in_shared_units
@@ -86,7 +87,7 @@ def shared_zone(parts: Sequence[Part]) -> tzinfo | None:
                 f"{part.name}: its times have {_zone_in_words(part)}, and those of {first.name} "
                 f"have {_zone_in_words(first)}; name the zone, as in {option('zone', EXAMPLE_ZONE)}"
             )
-    if len({part.clock.zone for part in parts}) == 1:
+    if all(part.clock.zone == parts[0].clock.zone for part in parts):  # not every zone hashes
         return first.clock.zone
     ends = (moment(ns, part.clock.zone) for part in parts for ns in part.clock.ns)
     return zone_of({int(end.timestamp() * 1e9): end.utcoffset() for end in ends})

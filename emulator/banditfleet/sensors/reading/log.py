@@ -14,12 +14,13 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from banditfleet.sensors.reading.cells import moment, unsettled_days
+from banditfleet.sensors.reading.cells import unsettled_days
 from banditfleet.sensors.reading.choice import choose_sensors, matching
 from banditfleet.sensors.reading.clocks import check_jumps_back, parse_zone
 from banditfleet.sensors.reading.columns import Columns, Hints, Roles, option
 from banditfleet.sensors.reading.files import Files, Found
 from banditfleet.sensors.reading.joining import Part, join, merged, shared_zone
+from banditfleet.sensors.reading.moments import moment
 from banditfleet.sensors.reading.rows import Rows, Series, read_rows
 from banditfleet.sensors.reading.sheet import FrameSheet, NoLogError, printable
 from banditfleet.sensors.reading.units import Readings, in_shared_units, units_in, usual_spelling

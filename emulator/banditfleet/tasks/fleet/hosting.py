@@ -16,6 +16,7 @@ from banditfleet.record.snapshots import standing_events
 from banditfleet.record.tables import PaceRow
 from banditfleet.scenario.faults import describe_noise, fault_event
 from banditfleet.summary import Unfinished
+from banditfleet.tasks.fleet.readings import reading_rows
 from banditfleet.tasks.fleet.resuming import ResumedAgent
 from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
@@ -67,7 +68,8 @@ class SqliteJournal:
         for machine, memo in memos.items():
             self._database.write_memo(machine, memo)
             if self._machines[machine] not in self._devices:  # a device's memo may hold anything
-                self._note_injection(machine, memo, batch.header)
+                asked_at = (e.rounds[0] for e in batch.late if e.machine == machine)
+                self._note_injection(machine, memo, next(asked_at, batch.header.first))
 
     def write_events(self, events: Sequence[Event]) -> None:
         self._database.write_events(events)
@@ -75,10 +77,10 @@ class SqliteJournal:
     def commit(self) -> None:
         self._database.commit()
 
-    def _note_injection(self, machine: int, memo: str | None, header: BatchHeader) -> None:
+    def _note_injection(self, machine: int, memo: str | None, asked_at: int) -> None:
         """Injected noise goes straight to the machine, so the agent learns of it from the memo."""
         injected = injected_noise(memo)
-        if injected and injected != self._injected.get(machine) and injected[0] >= header.first:
+        if injected and injected != self._injected.get(machine) and injected[0] >= asked_at:
             noise = injected[1].model_dump(exclude_defaults=True, mode="json")
             text = f"its noise is now {describe_noise(noise):.200}"
             event = Injected(injected[0] - 1, self._machines[machine], text, noise)
@@ -188,10 +190,9 @@ class Pulls(NamedTuple):
     pulled: Ints  # the arm really pulled; NO_ARM for a stuck reward; UNKNOWN if not reported
 
 
-def read_pulls(record: Record) -> Iterator[Pulls]:
-    """Every pull in order, in pieces of bounded size that each hold whole rounds."""
-    entries: list[MachineBatch] = []
-    rows, places = 0, {id: place for place, id in enumerate(record.plan.all_ids)}
+def _recorded_batches(record: Record) -> Iterator[Batch]:
+    """Each entry is in the batch that asked for it, and its machine is a place in `all_ids`."""
+    places = {id: place for place, id in enumerate(record.plan.all_ids)}
     # A batch numbers its machines by the scenario that held then, which may since have changed.
     renumbering = deque(
         (round, [places[id] for id in before.machine_ids]) for round, before in record.plan.changes
@@ -200,9 +201,17 @@ def read_pulls(record: Record) -> Iterator[Pulls]:
         while renumbering and renumbering[0][0] < batch.header.first:
             renumbering.popleft()
         if renumbering:
-            entries += (e._replace(machine=renumbering[0][1][e.machine]) for e in batch.entries)
-        else:
-            entries += batch.entries
+            entries = [e._replace(machine=renumbering[0][1][e.machine]) for e in batch.entries]
+            batch = batch._replace(entries=entries)
+        yield batch
+
+
+def read_pulls(record: Record) -> Iterator[Pulls]:
+    """Every pull in order, in pieces of bounded size that each hold whole rounds."""
+    entries: list[MachineBatch] = []
+    rows = 0
+    for batch in _recorded_batches(record):
+        entries += batch.entries
         rows += sum(len(entry.rounds) for entry in batch.entries)
         if rows >= _ROWS_IN_A_PIECE:
             yield _tabulate(entries)
@@ -234,6 +243,9 @@ def columns(record: Record) -> dict[str, NDArray[Any]]:
 
 
 def export_rows(record: Record) -> Iterator[list[str]]:
+    if (plan := cast(FleetPlan, record.plan)).telemetry:
+        yield from reading_rows(plan, _recorded_batches(record), record.database.events())
+        return
     # Each name is quoted once, which is several times as fast as a csv.writer.
     machines = [csv_cell(id) for id in record.plan.all_ids]
     arms = dict(enumerate(map(csv_cell, record.plan.arm_names))) | {NO_ARM: "", UNKNOWN: ""}

@@ -204,7 +204,8 @@ def _catches(catches: list[dict[str, int]], machines: list[str]) -> Catches:
 def interchangeable(plan: FleetPlan) -> bool:
     """Whether the machines differ only in noise, so that every placement has the same regret."""
     return not (
-        plan.has_own_arms or any(f.starts_or_ends_outage or f.do == "readmit" for f in plan.faults)
+        plan.has_own_arms
+        or any(f.starts_or_ends_outage or f.do == "readmit" for f in plan.fleet_faults)
     )
 
 

@@ -13,6 +13,11 @@ from banditfleet_core.protocol import MAX_ARMS, MAX_BATCH, MAX_MACHINES
 from banditfleet_machines.noise import Noise
 
 MAX_DRIFTS = 1_000
+MAX_CLIENTS = 100
+MAX_TEMPLATE_CHARS = 10_000
+
+_CWD = "Where the command runs, relative to the scenario. Left out: beside it."
+_BUILD = "In place of image: a folder with a Dockerfile, relative to the scenario."
 
 
 def _check_argument(text: str) -> str:
@@ -21,9 +26,17 @@ def _check_argument(text: str) -> str:
     return text
 
 
+def _check_variable(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("a variable's name has only letters, digits and _, as MQTT_URL does")
+    return name
+
+
 Batch = Annotated[int, Field(ge=1, le=MAX_BATCH), WHOLE]
 Machines = Annotated[int, Field(ge=1, le=MAX_MACHINES), WHOLE]
 Argument = Annotated[str, AfterValidator(_check_argument)]
+Command = Annotated[list[Argument], Field(min_length=1)]
+Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 Means = Annotated[
     list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1, max_length=MAX_ARMS)
 ]
@@ -86,7 +99,9 @@ class ExclusionKeys(Table):
     """How the agent decides which machines to exclude."""
 
     rules: Literal["calibrated", "paper", "none"] = Field(
-        "calibrated", description='"paper" is Algorithm 2, by default as printed.'
+        "calibrated",
+        description='"paper" is Algorithm 2, by default as printed. '
+        'With [telemetry] and no key here, "none".',
     )
     extra_rules: Annotated[list[str], Field(max_length=16)] | None = Field(
         None, description="Your own rules' files, which are tried after the calibrated rules."
@@ -150,18 +165,14 @@ class MachineKeys(Table):
     device: bool = Field(
         False, description="Real hardware, which the run waits for and does not start."
     )
-    command: Annotated[list[Argument], Field(min_length=1)] | None = Field(
+    command: Command | None = Field(
         None, description="Makes it a device that the run starts: a program and its arguments."
     )
-    cwd: Argument | None = Field(
-        None, description="Where the command runs, relative to the scenario. Left out: beside it."
-    )
+    cwd: Argument | None = Field(None, description=_CWD)
     image: Annotated[Argument, Field(min_length=1)] | None = Field(
         None, description="Makes it a device that the run starts as a container of this image."
     )
-    build: Annotated[Argument, Field(min_length=1)] | None = Field(
-        None, description="In place of image: a folder with a Dockerfile, relative to the scenario."
-    )
+    build: Annotated[Argument, Field(min_length=1)] | None = Field(None, description=_BUILD)
 
     @property
     def is_program(self) -> bool:
@@ -172,6 +183,46 @@ class MachineKeys(Table):
         return self.device or self.is_program
 
 
+class TelemetryKeys(Table):
+    """Makes each emulated machine publish its readings as an ordinary sensor does."""
+
+    topic: str = Field("sensors/{id}", description="It may have {id} and {arm}.")
+    payload: str = Field(
+        "{value}",
+        max_length=MAX_TEMPLATE_CHARS,
+        description="It has {value}, and may have {time}, {round}, {id} and {arm}.",
+    )
+    range: Range | None = Field(
+        None, description="The values of the rewards 0 and 1. Default: reward_range, or [0, 1]."
+    )
+    decimals: Annotated[int, Field(ge=0, le=15), WHOLE] | None = Field(
+        None, description="Of each value. Default: enough for a thousandth of the range."
+    )
+
+
+class ClientKeys(Table):
+    """A program of yours that the run starts, with a login for the telemetry."""
+
+    id: Name = Field(description="The client's name.")
+    command: Command | None = Field(
+        None,
+        description="A program and its arguments. They may have {broker}, {host}, {port}, "
+        "{username}, {password}, {topic} and {folder}.",
+    )
+    env: dict[Annotated[str, AfterValidator(_check_variable)], Argument] = Field(
+        {}, description="Its own environment variables, with the same placeholders."
+    )
+    cwd: Argument | None = Field(None, description=_CWD)
+    image: Annotated[Argument, Field(min_length=1)] | None = Field(
+        None, description="Makes it a container of this image."
+    )
+    build: Annotated[Argument, Field(min_length=1)] | None = Field(None, description=_BUILD)
+    topics: list[str] = Field(
+        [], max_length=100, description="Other topics that it may read and write, with + and #."
+    )
+    link: Impairment | None = Field(None, description="Degrades its messages, both ways.")
+
+
 class FaultKeys(Table):
     """Something that happens between two rounds."""
 
@@ -179,7 +230,7 @@ class FaultKeys(Table):
     do: Literal[*VERBS] = Field(  # type: ignore[valid-type]
         description=", ".join(f"{undo} undoes {do}" for undo, do in UNDOES.items()) + "."
     )
-    target: Name = Field(description='A machine, a group, "broker" or "agent".')
+    target: Name = Field(description='A machine, a group, a client, "broker" or "agent".')
     for_s: float | None = Field(
         None,
         description="How long the broker or the agent is down.",
@@ -243,6 +294,8 @@ class FleetKeys(TaskKeys):
         "policy": (PolicyKeys, "under [policy]"),
         "exclusion": (ExclusionKeys, "under [exclusion]"),
         "machines": (MachineKeys, "under [[machines]]"),
+        "telemetry": (TelemetryKeys, "under [telemetry]"),
+        "clients": (ClientKeys, "under [[clients]]"),
         "faults": (FaultKeys, "under [[faults]]"),
         "drift": (DriftKeys, "under [[drift]]"),
         "expect": (ExpectKeys, "under [expect]"),
@@ -257,7 +310,9 @@ class FleetKeys(TaskKeys):
         description="The length of the run, n. Left out: one for each step of a trace with "
         "in_order, or else, with a device, until the run is stopped.",
     )
-    h: Machines = Field(description="The machines selected each round.")
+    h: Machines | None = Field(
+        None, description="The machines selected each round. Left out, with [telemetry]: all."
+    )
     arms: Arms | None = Field(
         None, description="Each arm's mean reward. If all machines are devices: a count, or names."
     )
@@ -273,7 +328,7 @@ class FleetKeys(TaskKeys):
     )
     omit: list[Name] = Field([], description="Machines of the trace to leave out.")
     columns: ColumnKeys | None = None
-    reward_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = Field(
+    reward_range: Range | None = Field(
         None, description="The trace's values that count as 0 and as 1, such as [-40, 125]."
     )
     in_order: bool = Field(False, description="Replay the trace through time.")
@@ -286,6 +341,8 @@ class FleetKeys(TaskKeys):
     policy: PolicyKeys = Field(default_factory=lambda: PolicyKeys.model_validate({}))
     exclusion: ExclusionKeys = Field(default_factory=lambda: ExclusionKeys.model_validate({}))
     machines: list[MachineKeys] = Field([], max_length=MAX_MACHINES)
+    telemetry: TelemetryKeys | None = None
+    clients: list[ClientKeys] = Field([], max_length=MAX_CLIENTS)
     drift: list[DriftKeys] = Field([], max_length=MAX_DRIFTS)
     faults: list[FaultKeys] = Field([])
     expect: ExpectKeys = Field(default_factory=lambda: ExpectKeys.model_validate({}))

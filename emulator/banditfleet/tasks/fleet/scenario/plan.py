@@ -67,6 +67,7 @@ class FleetPlan(Plan):
     agent: AgentSettings
     machines: dict[str, MachinePlan] = field(repr=False)
     expect: Expect
+    client_links: dict[str, Impairment | None] = field(default_factory=dict, repr=False)
 
     @property
     def machine_ids(self) -> tuple[str, ...]:
@@ -157,12 +158,14 @@ class FleetPlan(Plan):
         )
 
     def link(self, id: str) -> Impairment | None:
-        return self.machines[id].link
+        return self.machines[id].link if id in self.machines else self.client_links.get(id)
 
     def breach(self, injected: Iterable[Fault] = ()) -> str | None:
         return premise.breach(self.agent, self.bandits, injected, has_trace=bool(self.trace))
 
     def simulator_warning(self) -> str | None:
+        if self.telemetry or self.clients:  # a link then degrades only the telemetry
+            return "The simulator publishes no telemetry and starts no client. Use `run` for those."
         links = [(id, machine.link) for id, machine in self.machines.items()]
         links += [(fault.target, fault.link) for fault in self.faults]
         risky = {link for link in {link for _, link in links} if link and self._is_risky(link)}
@@ -185,7 +188,7 @@ class FleetPlan(Plan):
 
     def time_of(self, round: int) -> datetime | None:
         course = self.trace.course if self.trace else None
-        return course.time_of(round, self.agent.rounds) if course else None
+        return course.clock(self.agent.rounds)(round) if course else None
 
     @property
     def has_own_arms(self) -> bool:

@@ -13,10 +13,11 @@ from typing import Any, cast
 
 from banditfleet.scenario.documents import Document
 from banditfleet.scenario.errors import ScenarioError
-from banditfleet.scenario.faults import SERVICES, Fault, FaultError, schedule
+from banditfleet.scenario.faults import SERVICES, Fault, FaultError, Targets, schedule
 from banditfleet.scenario.plans import Plan, Program
 from banditfleet.scenario.trace import Options, Trace, read_trace
 from banditfleet.tasks.fleet.scenario.keys import (
+    ClientKeys,
     ExclusionKeys,
     ExpectKeys,
     FleetKeys,
@@ -24,6 +25,11 @@ from banditfleet.tasks.fleet.scenario.keys import (
     PolicyKeys,
 )
 from banditfleet.tasks.fleet.scenario.plan import Expect, FleetPlan, MachinePlan
+from banditfleet.tasks.fleet.scenario.telemetry import (
+    check_outside_protocol,
+    plan_telemetry,
+    with_defaults,
+)
 from banditfleet_agent.settings import AgentSettings, Exclusion, MachinePolicy, Timing
 from banditfleet_core.files import expanded
 from banditfleet_core.names import check_name, members, suggest
@@ -51,7 +57,7 @@ def make_plan(
     rounds = keys.rounds or (trace.course.steps if trace and trace.course else MAX_ROUNDS)
     if endless:
         _check_endless(keys)
-    keys = keys.model_copy(update={"rounds": rounds})
+    keys = with_defaults(keys, len(entries)).model_copy(update={"rounds": rounds})
     arms = _arm_names(keys, trace)
     _check_size(keys.h, len(entries), len(arms))
     devices = frozenset(id for id, entry in entries.items() if entry.is_device)
@@ -59,9 +65,11 @@ def make_plan(
     programs = {id: _program(entry, folder) for id, entry in entries.items() if entry.is_program}
     hardware = devices.difference(programs)
     named = _machines_by_name(keys, entries)
+    clients = _clients(keys, named, folder)
+    targets = Targets(named | {id: [id] for id in clients}, devices, hardware, clients)
     try:
         listed = [Fault(**dict(fault)) for fault in keys.faults]
-        faults = schedule(listed, rounds, named, devices, hardware)
+        faults = schedule(listed, rounds, targets)
     except FaultError as error:
         raise ScenarioError(*error.args) from None
     modules = earlier.modules.for_changed_scenario() if earlier else UserModules(folder)
@@ -84,8 +92,11 @@ def make_plan(
         modules=modules,
         readmissions=readmissions,
         runs_user_code=bool(code),
+        telemetry=bool(keys.telemetry),
     )
     files = [name for name in code if name.endswith(".py")] + _rule_files(keys.exclusion, modules)
+    time_of = trace.course.clock(rounds) if trace and trace.course else None
+    telemetry = plan_telemetry(keys, [id for id in entries if id not in devices], arms, time_of)
     return FleetPlan(
         seed=seed,
         fleet=keys.fleet,
@@ -101,7 +112,9 @@ def make_plan(
         machines=machines,
         faults=faults,
         devices=devices,
-        programs=programs,
+        programs=programs | clients,
+        client_links={entry.id: entry.link for entry in keys.clients},
+        telemetry=telemetry,
         expect=_expect(keys.expect, named, devices=bool(devices)),
     )
 
@@ -134,8 +147,8 @@ def _trace(keys: FleetKeys, folder: Path, earlier: Trace | None) -> Trace | None
 
 
 def _check_endless(keys: FleetKeys) -> None:
-    """Only a fleet with a device may leave `rounds` out, and only if nothing else needs it."""
-    if not any(entry.is_device for entry in keys.machines):
+    """Only a fleet with a device or paced telemetry may leave `rounds` out, if nothing needs it."""
+    if not (any(entry.is_device for entry in keys.machines) or (keys.telemetry and keys.round_s)):
         raise ScenarioError("rounds", "is missing; add it. The length of the run, n.")
     policies = [keys.policy, *(entry.policy for entry in keys.machines if entry.policy)]
     needs = {
@@ -148,14 +161,47 @@ def _check_endless(keys: FleetKeys) -> None:
             raise ScenarioError("rounds", f"is missing, which {what}; add it")
 
 
-def _program(entry: MachineKeys, folder: Path) -> Program:
+def _program(entry: MachineKeys | ClientKeys, folder: Path) -> Program:
     build = folder / expanded(entry.build) if entry.build else None
     return Program(
         tuple(entry.command or ()), folder / expanded(entry.cwd or "."), entry.image, build
     )
 
 
-def _check_size(h: int, machines: int, arms: int) -> None:
+def _check_program(entry: MachineKeys | ClientKeys, key: str) -> None:
+    if entry.image and entry.build:
+        raise ScenarioError(f"{key}.build", "makes an image of its own; remove image or build")
+    if entry.cwd is not None and (entry.image or entry.build):
+        raise ScenarioError(f"{key}.cwd", "is not for a container; set WORKDIR in its image")
+    if entry.cwd is not None and not entry.command:
+        raise ScenarioError(f"{key}.cwd", "goes only with a command; remove it")
+
+
+def _clients(keys: FleetKeys, machines: Collection[str], folder: Path) -> dict[str, Program]:
+    clients: dict[str, Program] = {}
+    for entry in keys.clients:
+        key, program = f"clients.{entry.id}", _program(entry, folder)
+        if entry.id in (*clients, *SERVICES) or entry.id in machines:
+            raise ScenarioError(key, f'the id "{entry.id}" is taken; rename the client')
+        if not (entry.command or program.is_container):
+            raise ScenarioError(key, 'add a command, such as command = ["node", "backend.js"]')
+        if not (keys.telemetry or entry.topics):
+            raise ScenarioError(key, "has nothing to read or write; add [telemetry], or topics")
+        _check_program(entry, key)
+        for topic in entry.topics:
+            check_outside_protocol(f"{key}.topics", topic)
+        texts = *program.command, *entry.env.values()
+        if program.is_container and any("{folder}" in text for text in texts):
+            raise ScenarioError(key, "a container has no {folder}; name a path in its image")
+        clients[entry.id] = replace(
+            program, is_client=True, topics=tuple(entry.topics), env=entry.env
+        )
+    return clients
+
+
+def _check_size(h: int | None, machines: int, arms: int) -> None:
+    if h is None:
+        raise ScenarioError("h", "is missing; add it. The machines selected each round.")
     if h > machines:
         raise ScenarioError(
             "h", f"is {h:,}, above the number of machines, {machines:,}; lower it or add machines"
@@ -224,7 +270,9 @@ def _resolve(
         same_arms = not (own_arms or (keys.trace and arms > 1))
     has_real_readings = devices or keys.in_order or bool(keys.trace and same_arms)
     given = keys.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"seed"})
-    for entry, table in zip(keys.machines, given.get("machines", ()), strict=True):
+    entries: list[MachineKeys | ClientKeys] = [*keys.machines, *keys.clients]
+    tables = [*given.get("machines", ()), *given.get("clients", ())]
+    for entry, table in zip(entries, tables, strict=True):
         program = _program(entry, folder)  # absolute, so that a copy of the scenario finds it too
         if program.build:
             table["build"] = str(program.build)
@@ -265,6 +313,7 @@ def _default_honest(
         raise ScenarioError(
             "exclusion.honest", f"is above the number of machines, {len(machines):,}; lower it"
         )
+    assert keys.h
     majority = len(machines) // 2 + 1
     bandits = [machine.bandit for machine in machines if machine.bandit]
     may_lie = has_real_readings or any(
@@ -375,12 +424,7 @@ def _check_entry(entry: MachineKeys, key: str, *, longest: str, replayed: bool) 
     for name in ("arms", "noise") if entry.is_program else ("arms", "noise", "link"):
         if entry.is_device and getattr(entry, name) is not None:
             raise ScenarioError(f"{key}.{name}", "cannot be emulated on a real device; remove it")
-    if entry.image and entry.build:
-        raise ScenarioError(f"{key}.build", "makes an image of its own; remove image or build")
-    if entry.cwd is not None and (entry.image or entry.build):
-        raise ScenarioError(f"{key}.cwd", "is not for a container; set WORKDIR in its image")
-    if entry.cwd is not None and not entry.command:
-        raise ScenarioError(f"{key}.cwd", "goes only with a command; remove it")
+    _check_program(entry, key)
     if replayed and entry.arms:
         raise ScenarioError(f"{key}.arms", "a trace brings each machine's arms; remove them")
 

@@ -55,7 +55,9 @@ class InProcessRun:
             plan.agent, "simulated", self._journal, self._scorekeeper.add
         )
         self._machines = {id: Machine(plan.player(id)(), 0) for id in plan.machine_ids}
-        self._faults = deque(f for f in plan.faults if f.starts_or_ends_outage or f.verb.boots)
+        self._faults = deque(
+            f for f in plan.fleet_faults if f.starts_or_ends_outage or f.verb.boots
+        )
         self._outages = Outages(started=self._machines)
         self._now = 0.0
 

@@ -224,6 +224,8 @@ def _check(setup: Setup, fleet: RunState, state: State, round: int) -> None:
         if second_chance or (due and evidence.failures[machine] > 0):
             _refresh_indices(fleet, state, machine)
     roster.finish_check(state.roster)
+    if setup.telemetry:
+        roster.forgive_all(state.roster)
     for machine in range(len(fleet.machines) if setup.readmit_after else 0):
         if roster.readmission_is_due(state.roster, machine, round, setup.readmit_after):
             _readmit(fleet, state, machine, round)

@@ -158,7 +158,7 @@ def _play_compiled(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event)
     setup, world = tables.setup, tables.world
     fleet, state = tables.run_state(seed), tables.agent_state(seed)
     callbacks = _callbacks(plan, seed, fleet, state)
-    faults = reversed(plan.faults) if callbacks else ()
+    faults = reversed(plan.fleet_faults) if callbacks else ()
     comebacks = [fault for fault in faults if fault.do in UNDOES or fault.verb.boots]
     step = max(_SLICE_CELLS // fleet.indices.size, 1)
     played, excluded = 0, state.roster.excluded

@@ -92,6 +92,7 @@ class Setup(NamedTuple):
     rounds: int
     check_every: int
     readmit_after: int
+    telemetry: bool
     paper: paper.PaperTerms
     stops: Records
     worth: Floats  # what one pull earns on average, for each cell of RunState.pulled
@@ -158,6 +159,7 @@ class Tables:
             agent.rounds,
             exclusion.check_every,
             exclusion.readmit_after or 0,
+            agent.telemetry,
             paper.terms_of(agent),
             _stops(plan, self.curve_rounds),
             worth(np.vstack([bandits[owner].rewards.means for owner in dict.fromkeys(owners)])),
@@ -202,7 +204,7 @@ def _stops(plan: FleetPlan, points: list[int]) -> Records:
     stops = [(round, POINT, point) for point, round in enumerate(points)]
     stops += (
         (fault.at, DOWN if fault.verb.undone_by else UP, numbers[fault.target])
-        for fault in plan.faults
+        for fault in plan.fleet_faults
         if fault.starts_or_ends_outage
     )
     stops += ((at, READMIT, numbers[id]) for at, id in plan.agent.readmissions)

@@ -450,7 +450,7 @@ class EmulatedPullsFollow(FleetInvariant):
             self._joined = plan
             for id, bandit in self._bandits.items():
                 bandit.join(hello(plan.agent, _RUN, id))
-        for entry in batch.entries:
+        for entry in *batch.late, *batch.entries:
             if (id := plan.machine_ids[entry.machine]) in self._bandits and entry.rewards:
                 yield from self._replay(id, entry)
 

@@ -94,6 +94,8 @@ def _outcome(plan: FleetPlan, summary: Summary) -> str:
         return f"The agent excluded every machine by round {summary.rounds:,}."
     if summary.finished and not summary.pulls:
         return "The run failed: not one pull gave a reward. The agent's log and events say why."
+    if summary.outcome == "completed" and _only_publishes(plan):
+        return f"The machines made {counted(summary.pulls, 'reading')}. The agent judged none."
     if summary.outcome == "completed":
         return f"The agent excluded {named(summary.excluded)}."
     state, end = "is unfinished", f" of {plan.agent.rounds:,}"
@@ -104,6 +106,10 @@ def _outcome(plan: FleetPlan, summary: Summary) -> str:
         f"at round {summary.rounds:,}{end}, "
         f"with {named(summary.excluded)} excluded."
     )
+
+
+def _only_publishes(plan: FleetPlan) -> bool:
+    return plan.agent.telemetry and plan.agent.exclusion.rules == "none"
 
 
 def _open_questions(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterable[str]:
@@ -133,7 +139,7 @@ def _open_questions(plan: FleetPlan, summary: Summary, events: Sequence[Event]) 
 
 
 def _earnings(plan: FleetPlan, summary: Summary) -> Iterable[str]:
-    if summary.pulls:
+    if summary.pulls and not (_only_publishes(plan) and len(plan.arm_names) == 1):
         regret = "" if summary.regret is None else f", for a regret of {amount(summary.regret)}"
         if regret and summary.outcome == "all-excluded":
             regret += f" over the {plan.agent.rounds:,} that were planned"
@@ -151,7 +157,8 @@ def _earnings(plan: FleetPlan, summary: Summary) -> Iterable[str]:
         failed = failed_reads(summary)
         part = "all" if failed == summary.missed else f"{failed:,} of them"
         cause = f", {part} through failed reads" if failed else ""
-        yield f"It missed {counted(summary.missed, 'pull')}{cause}."
+        who, what = ("The fleet", "reading") if _only_publishes(plan) else ("It", "pull")
+        yield f"{who} missed {counted(summary.missed, what)}{cause}."
 
 
 def _second_chances(plan: FleetPlan, events: Sequence[Event]) -> Iterable[str]:
