@@ -15,6 +15,7 @@ from banditfleet.cli.judge import judge
 from banditfleet.cli.operating import inject, readmit, status
 from banditfleet.cli.run import agent, container, machine, run
 from banditfleet.cli.simulate import simulate
+from banditfleet.cli.watch import watch
 from banditfleet_core.errors import BanditfleetError, InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -29,6 +30,7 @@ for command in (
     run,
     simulate,
     judge,
+    watch,
     chaos,
     init,
     agent,

@@ -3,13 +3,12 @@
 import atexit
 import gc
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from banditfleet.cli.options import Json
+from banditfleet.cli.options import Json, Step, Tolerance, Wrap, require_pandas
 from banditfleet_core.errors import InputError, RunError
 
 
@@ -35,19 +34,9 @@ def judge(
         list[str] | None,
         typer.Option(metavar="GLOB", help="Judge only the sensors that match. Repeatable."),
     ] = None,
-    step: Annotated[
-        str | None,
-        typer.Option(metavar="LENGTH", help="Compare once in this time, such as 30s or 10min."),
-    ] = None,
-    tolerance: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE", help="How far a sound sensor may read from the median: 0.5, or 10%."
-        ),
-    ] = None,
-    wrap: Annotated[
-        float | None, typer.Option(metavar="TURN", help="For angles: a full turn, such as 360.")
-    ] = None,
+    step: Step = None,
+    tolerance: Tolerance = None,
+    wrap: Wrap = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page with charts.")
     ] = None,
@@ -64,11 +53,7 @@ def judge(
 
     Example: banditfleet judge greenhouse.csv --out greenhouse.html
     """
-    if not find_spec("pandas"):  # an error of the installation would exit with 1
-        raise InputError(
-            "judge needs pandas, which a 32-bit Raspberry Pi does without. "
-            "Run `pip install pandas`, or use another computer."
-        )
+    require_pandas("judge")
     # The process is brief and makes no cycles worth collecting, while pandas has many objects.
     gc.disable()
     atexit.register(gc.freeze)

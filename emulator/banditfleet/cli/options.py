@@ -1,9 +1,12 @@
 """The arguments and options that several commands share."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from banditfleet_core.errors import InputError
 
 if TYPE_CHECKING:
     from banditfleet.scenario.plans import Plan
@@ -36,6 +39,28 @@ BrokerUrl = Annotated[
     str,
     typer.Option("--broker", metavar="URL", help="mqtt://HOST:PORT, mqtts://, ws:// or wss://."),
 ]
+Step = Annotated[
+    str | None,
+    typer.Option(metavar="LENGTH", help="Compare once in this time, such as 30s or 10min."),
+]
+Tolerance = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="How far a sound sensor may read from the median: 0.5, or 10%."
+    ),
+]
+Wrap = Annotated[
+    float | None, typer.Option(metavar="TURN", help="For angles: a full turn, such as 360.")
+]
+
+
+def require_pandas(command: str) -> None:
+    """Without this check the exit code would be 1, by which `judge` means a faulty sensor."""
+    if not find_spec("pandas"):
+        raise InputError(
+            f"{command} needs pandas, which a 32-bit Raspberry Pi does without. "
+            "Run `pip install pandas`, or use another computer."
+        )
 
 
 def load_plan(scenario: Path | None, seed: int | None, settings: list[str] | None) -> "Plan":

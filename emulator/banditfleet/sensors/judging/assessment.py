@@ -22,7 +22,7 @@ from banditfleet.sensors.reading.series import correlation
 
 Status = Literal["faulty", "silent", "suspect", "undecided", "recovered", "ok"]
 
-_RECENT = 64  # a sensor is present if it has read within this many steps, and a day
+_RECENT = 64  # a sensor is present if it has read within this many steps, and a day's worth
 _OWN_WAY = "never read like the others and goes its own way, so it may measure something else"
 
 
@@ -73,9 +73,8 @@ class Assessment:
         self.step = timedelta(microseconds=found.table.grid.step / 1000)
         self.clock = Clock(self.start, self.end, found.table.grid.step)
 
-        places, day = found.table.places, DAY // found.table.grid.step
-        last_day = len(places) - int(np.searchsorted(places, places[-1] - day))
-        self._recent = min(_RECENT, len(places) // 4 + 1, last_day)  # steps
+        self.steps = len(found.table.places)  # so an outage of the whole log takes none
+        self._recent = min(_RECENT, self.steps // 4 + 1, DAY // found.table.grid.step + 1)
         with_others = found.present >= 2, found.present >= MIN_SENSORS
         self._compared = [  # by sensor: its steps beside at least one other, and beside two
             [int(np.count_nonzero(has_value & each)) for each in with_others]
@@ -256,6 +255,13 @@ class Assessment:
         """From the first step that it missed to its next reading, or to the end of the log."""
         is_over = stop < len(self._table.places)
         return Gap(self.moment(start), self.moment(stop, sensor) if is_over else self.end)
+
+    def steps_since(self, moment: datetime) -> int:
+        """How many of the log's steps come after the one of this time, which has a zone."""
+        place = (
+            round(moment.timestamp() * 1e6) * 1_000 - self._table.grid.start
+        ) // self._table.grid.step
+        return self.steps - int(np.searchsorted(self._table.places, place, "right"))
 
     def moment(self, step: int, sensor: int | None = None) -> datetime:
         """The time of the sensor's first reading in that step, or else of another's."""

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -87,6 +87,26 @@ class Judgement:
         return "\n".join(line.plain for line in wording.lines(self.assessment))
 
 
+class Options(NamedTuple):
+    """Each is None if it is to be chosen from the log."""
+
+    step_ns: int | None = None
+    tolerance: Tolerance | None = None
+    wrap: float | None = None
+
+
+def parse_options(
+    step: str | float | timedelta | None, tolerance: str | float | None, wrap: float | None
+) -> Options:
+    allowed = None if tolerance is None else _tolerance(tolerance)
+    step_ns = None if step is None else _nanoseconds(step)
+    if wrap is not None and not 0 <= wrap < math.inf:
+        raise InputError(f"--wrap must be a full turn, such as 360, not {wrap:g}.")
+    if wrap and allowed and allowed.relative:
+        raise InputError("An angle has no percent. With --wrap, give --tolerance as an angle.")
+    return Options(step_ns, allowed, wrap)
+
+
 def judge(
     source: Source,
     *,
@@ -108,12 +128,7 @@ def judge(
     `tolerance` is how far a sound sensor may read from the median, in the readings' unit or like
     "10%". Each is chosen from the log if it is left out. For angles, `wrap` is a full turn.
     """
-    allowed = None if tolerance is None else _tolerance(tolerance)
-    step_ns = None if step is None else _nanoseconds(step)
-    if wrap is not None and not 0 <= wrap < math.inf:
-        raise InputError(f"--wrap must be a full turn, such as 360, not {wrap:g}.")
-    if wrap and allowed and allowed.relative:
-        raise InputError("An angle has no percent. With --wrap, give --tolerance as an angle.")
+    options = parse_options(step, tolerance, wrap)
     log = read_log(
         source,
         time=time,
@@ -123,6 +138,11 @@ def judge(
         value=value,
         only=only,
     )
+    return judge_log(log, options)
+
+
+def judge_log(log: SensorLog, options: Options) -> Judgement:
+    step_ns, allowed, wrap = options
     if len(log.machines) < MIN_SENSORS:
         raise InputError(
             f"{log.name} has readings of {counted(len(log.machines), 'sensor')}: "

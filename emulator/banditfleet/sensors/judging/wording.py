@@ -153,7 +153,7 @@ def lines(assessment: Assessment) -> Iterator[Text]:
     for label, text in *choices(assessment).items(), *notes:
         yield Text.assemble((label.ljust(width), "dim"), text)
     yield Text()
-    yield from _table_lines(table(assessment))
+    yield from table_lines(table(assessment))
     yield Text()
     said = False
     for name, sensor in worst_first(assessment):
@@ -166,7 +166,7 @@ def lines(assessment: Assessment) -> Iterator[Text]:
     yield Text(" ".join(answer(assessment)), "bold")
 
 
-def _table_lines(rows: list[list[str]]) -> Iterator[Text]:
+def table_lines(rows: list[list[str]]) -> Iterator[Text]:
     headings = HEADINGS if any(row[-1] for row in rows) else [*HEADINGS[:-1], ""]
     rows = [headings, *([shortened(name, _MAX_NAME_CHARS), *rest] for name, *rest in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

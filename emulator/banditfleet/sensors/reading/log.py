@@ -32,6 +32,8 @@ from banditfleet_core.names import listing, lookalikes
 Source: TypeAlias = str | PathLike[str] | Sequence[str | PathLike[str]] | pd.DataFrame
 """A file, a folder, several of either, or a data frame."""
 
+FRAME = "the data frame"  # its place in a message
+
 _MAX_NOTES_ON_FILES = 12
 
 
@@ -91,7 +93,7 @@ def read_log(
     headings = {"time": time, "machine": machine, "value": value}
     hints = Hints(headings, time_format, option, None if zone is None else parse_zone(zone))
     if isinstance(source, pd.DataFrame | pd.Series):
-        place, name, files = "the data frame", "the table", []
+        place, name, files = FRAME, "the table", []
         found, passed_over = [Found(FrameSheet(place, pd.DataFrame(source)), (name,), True)], []
     else:
         paths = [*map(expanded, [source] if isinstance(source, str | PathLike) else source)]

@@ -59,10 +59,15 @@ def _flat(text: str) -> dict[str, object]:
         raise ValueError("nested too deeply") from None
     if not isinstance(found, dict):
         raise ValueError("no object")
-    flat = dict(_leaves(found, "", MAX_NESTING))
+    flat = flattened(found)
     if "\\u" in text:
         json.dumps(flat, ensure_ascii=False).encode()  # half a surrogate pair is no text
     return flat
+
+
+def flattened(tree: dict[str, object] | list[object]) -> dict[str, object]:
+    """Its values by their dotted keys, less any null. Raises ValueError if it nests too deeply."""
+    return dict(_leaves(tree, "", MAX_NESTING))
 
 
 def _leaves(
@@ -199,7 +204,12 @@ def _is_picked(topic: str, key: str, wanted: str) -> bool:
     """ "temperature" picks the key DS18B20.Temperature, and bare numbers at attic/temperature."""
     if key == _BARE and re.search(rf"[/_-]{re.escape(wanted)}/", f"/{topic}/", re.I):
         return True
-    return f".{key}".lower().endswith(f".{wanted}".lower())
+    return has_key(key, wanted)
+
+
+def has_key(dotted: str, wanted: str) -> bool:
+    """Whether it ends in the wanted key or keys, in any letter case."""
+    return f".{dotted}".lower().endswith(f".{wanted}".lower())
 
 
 def _keys(streams: Mapping[tuple[str, str], _Rows]) -> Counter[str]:

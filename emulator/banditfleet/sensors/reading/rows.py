@@ -16,6 +16,9 @@ from banditfleet.sensors.reading.sheet import Sheet
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.names import check_name, from_cell, listing
 
+WATCH_HEADINGS = ["time", "sensor", "value", "alert"]
+"""Those of a log that `watch` writes. A row with an alert is no reading, and no lapse."""
+
 
 class Series(NamedTuple):
     """One column's values in the rows of one machine and arm, in the order of time."""
@@ -94,7 +97,10 @@ def read_rows(
     if roles.side_by_side:
         logs = [((time,), tuple(values)) for time, values in roles.side_by_side.items()]
     texts = [each for time, _ in logs for each in time] + roles.names
+    has_alerts = sheet.headings == WATCH_HEADINGS and not roles.rules.for_trace
     cells = sheet.read([*texts, *roles.values]) if exact else sheet.read(texts, roles.values)
+    if has_alerts:
+        cells = cells[cells[roles.values[0]].replace("", None).notna()]
     if roles.quantity:
         cells = _of_one_quantity(sheet, roles, cells, roles.quantity)
     return [_tidy(sheet, roles, cells, time, values, fractions=fractions) for time, values in logs]

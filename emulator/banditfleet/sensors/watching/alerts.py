@@ -1,0 +1,129 @@
+"""Decides which changes of status are worth an alert. No I/O.
+
+A log that has just begun spans little of its quantity's range, so small differences look large in
+it. And a status near a limit can come and go. The rules here keep both from raising alerts.
+"""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import numpy as np
+
+from banditfleet.sensors.judging import wording
+from banditfleet.sensors.judging.assessment import Assessment, Sensor
+from banditfleet.sensors.judging.scale import BRIEF, LASTING
+from banditfleet.sensors.judging.units import roughly
+from banditfleet.sensors.watching.logbook import ALL, MAX_READINGS
+from banditfleet.sensors.watching.verdicts import Verdicts
+
+STEPS_TO_CLEAR = 16
+SETTLED_STEPS = 2 * LASTING  # by then, a sensor that reads like the others has a status
+
+_SOUND = {  # the statuses that end an alert of a fault
+    "ok": "agrees with the others again",
+    "recovered": "agrees with the others again",
+    "suspect": "is no longer faulty, but still suspect",
+}
+_DAY = timedelta(days=1)
+_LEAST_LULL_S, _FIRST_LULL_S = 60.0, 3_600.0
+
+
+class Alert(NamedTuple):
+    sensor: str  # or ALL
+    status: str
+    text: str  # a whole sentence
+
+
+class Alerts:
+    """`standing` has each alert's status, by sensor. The caller keeps it up to date."""
+
+    def __init__(self, standing: Mapping[str, str]) -> None:
+        self._standing = standing
+        self._clear_since: dict[str, datetime] = {}  # since when an alert's cause has been gone
+        self._lull_s = _FIRST_LULL_S
+
+    def after(self, verdicts: Verdicts) -> list[Alert]:
+        """The alerts that new readings raise or end."""
+        found = [*self._about_all(verdicts)]
+        if assessment := verdicts.assessment:
+            self._lull_s = _longest_lull_s(assessment)
+            is_young = assessment.steps * assessment.step < _DAY
+            is_young &= sum(verdicts.readings.values()) < MAX_READINGS
+            for name, sensor in wording.worst_first(assessment):
+                found += self._about(name, sensor, assessment, is_young=is_young)
+        return found
+
+    def after_lull(self, seconds: float, *, connected: bool) -> list[Alert]:
+        """With no reading at all, no sensor is silent. But nor is anything being checked."""
+        if seconds < self._lull_s or self._standing.get(ALL) == "no-data":
+            return []
+        why = "" if connected else ", and there is no connection to the broker"
+        return [Alert(ALL, "no-data", f"No sensor has read for {roughly(seconds)}{why}.")]
+
+    def _about_all(self, verdicts: Verdicts) -> Iterator[Alert]:
+        standing, assessment = self._standing.get(ALL), verdicts.assessment
+        if why := _why_nobody_is_judged(verdicts):
+            self._clear_since.pop(ALL, None)
+            if standing != "undecided":
+                yield Alert(ALL, "undecided", why)
+        elif standing == "no-data":
+            yield Alert(ALL, "watching", "Readings are coming again.")
+        elif standing and assessment and self._has_stayed_clear(ALL, assessment):
+            yield Alert(ALL, "watching", "The sensors can be judged again.")
+
+    def _about(
+        self, name: str, sensor: Sensor, assessment: Assessment, *, is_young: bool
+    ) -> Iterator[Alert]:
+        standing, status = self._standing.get(name), sensor.status
+        if status not in _SOUND:
+            self._clear_since.pop(name, None)
+        if status == standing:
+            return
+        if status == "faulty" and not (is_young and _began_early(sensor, assessment)):
+            yield Alert(name, status, f"{name} {wording.why_faulty(sensor)}.")
+        elif status == "silent" and _has_shown_its_pace(sensor, assessment):
+            yield Alert(name, status, f"{name} {sensor.remark}.")
+        elif standing == "silent" and assessment.steps_since(sensor.last_reading) <= LASTING:
+            yield Alert(name, status if status in _SOUND else "back", f"{name} is reading again.")
+        elif standing == "faulty" and status in _SOUND and self._has_stayed_clear(name, assessment):
+            yield Alert(name, status, f"{name} {_SOUND[status]}.")
+
+    def _has_stayed_clear(self, name: str, assessment: Assessment) -> bool:
+        """Call it whenever the cause of an alert is not seen."""
+        since = self._clear_since.setdefault(name, assessment.end)
+        return assessment.steps_since(since) >= STEPS_TO_CLEAR
+
+
+def _began_early(sensor: Sensor, assessment: Assessment) -> bool:
+    """Whether its fault dates from the log's first steps, so that no change was seen."""
+    starts = [each.start for each in sensor.episodes if each.grade == "faulty"]
+    return bool(starts) and assessment.steps - assessment.steps_since(starts[-1]) <= LASTING
+
+
+def _has_shown_its_pace(sensor: Sensor, assessment: Assessment) -> bool:
+    """A few readings do not tell how long a sensor usually waits."""
+    return sensor.readings >= LASTING or assessment.end - sensor.last_reading >= _DAY
+
+
+def _why_nobody_is_judged(verdicts: Verdicts) -> str:
+    """Or "", also while the log is too short to tell."""
+    if not (assessment := verdicts.assessment):
+        return verdicts.obstacle if max(verdicts.readings.values(), default=0) >= BRIEF else ""
+    present = [
+        (name, sensor)
+        for name, sensor in assessment.sensors.items()
+        if sensor.status not in ("faulty", "silent")
+    ]
+    if assessment.steps < SETTLED_STEPS or any(each.status != "undecided" for _, each in present):
+        return ""
+    example = [f" {name} {sensor.remark}." for name, sensor in present[:1]]
+    return f"No sensor can be judged.{''.join(example)}"
+
+
+def _longest_lull_s(assessment: Assessment) -> float:
+    """How long all sensors may be quiet. Inverters are, each night."""
+    step_s = assessment.step.total_seconds()
+    longest = int(np.diff(assessment.found.table.places).max(initial=0))
+    usual_s = min(max(LASTING, 2 * longest) * step_s, _DAY.total_seconds())
+    return max(usual_s, 3 * step_s, _LEAST_LULL_S)

@@ -1,0 +1,227 @@
+"""The CSV file that `watch` appends to, and the latest part of it in memory.
+
+A row is a reading, or else an alert, which has no value. The file is all of the state: the alerts
+that stand are those that it last gives for each sensor.
+"""
+
+import fcntl
+import io
+import os
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import numpy as np
+import pandas as pd
+
+from banditfleet.sensors.reading.rows import WATCH_HEADINGS
+from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.files import cannot_write
+from banditfleet_core.names import csv_cell, from_cell
+
+MAX_READINGS = 1_000_000
+"""The latest part of the log has this many."""
+
+ALL = ""
+"""Stands for a sensor in an alert that is about all of them."""
+
+STANDING = "faulty", "silent", "no-data", "undecided"
+"""An alert with any other status only ends one of these."""
+
+_HEADER = ",".join(WATCH_HEADINGS).encode()
+_STILL = "still "  # marks a row that repeats an alert, to keep it within the latest part
+_BLOCK_BYTES = 1 << 20
+_SET_BACK_MS = 3_600_000  # `judge` can sort out a clock that goes back by less
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class Logbook:
+    """A context manager. It takes up an earlier log, but only the sensors that are `wanted`."""
+
+    def __init__(self, path: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
+        self.path, self._wanted = path, wanted
+        self.sensors: dict[str, int] = {}  # each one's number
+        self.alerts: dict[str, str] = {}  # the status of each that stands, by sensor
+        self._cells: list[str] = []  # by number
+        self._times, self._numbers, self._values = array("q"), array("i"), array("d")
+        self._since_restated = 0  # readings
+
+    def __enter__(self) -> Self:
+        try:
+            self._file = self._open()
+            self._load()
+        except OSError as error:
+            raise InputError(cannot_write(self.path, error)) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def __len__(self) -> int:
+        """The readings in its latest part."""
+        return min(len(self._times), MAX_READINGS)
+
+    def add_readings(self, time_ms: int, readings: Sequence[tuple[str, float]]) -> None:
+        """They are in the file when this returns, so `kill -9` cannot lose them."""
+        if self._times and time_ms < self._times[-1] - _SET_BACK_MS:
+            self._keep_last(0)
+        numbers = [self._number(name) for name, _ in readings]
+        time, cells = _stamp(time_ms), self._cells
+        rows = (
+            f"{time},{cells[number]},{value!r},\n"
+            for number, (_, value) in zip(numbers, readings, strict=True)
+        )
+        self._write("".join(rows))
+        self._times.extend([time_ms] * len(numbers))
+        self._numbers.extend(numbers)
+        self._values.extend([value for _, value in readings])
+        self._since_restated += len(numbers)
+        if self._since_restated >= MAX_READINGS // 2:
+            self._restate(time_ms)
+
+    def add_alerts(self, time_ms: int, alerts: Iterable[tuple[str, str]]) -> None:
+        """Each is a sensor and a status. They are on the disk when this returns."""
+        rows = []
+        for name, status in alerts:
+            rows.append(f"{_stamp(time_ms)},{csv_cell(name)},,{status}\n")
+            self._follow(name, status)
+        self._write("".join(rows), durably=True)
+
+    def latest(self) -> pd.DataFrame:
+        """A copy of the latest part's readings, in UTC."""
+        self._keep_last(MAX_READINGS)
+        times = np.array(self._times, "datetime64[ms]")
+        sensors = pd.Categorical.from_codes(np.array(self._numbers), list(self.sensors))
+        columns = pd.DatetimeIndex(times, tz=UTC), sensors, np.array(self._values)
+        return pd.DataFrame(dict(zip(WATCH_HEADINGS, columns, strict=False)), copy=False)
+
+    def follow_rotation(self, time_ms: int) -> None:
+        """If the file was moved, deleted or emptied, go on in a new one under the same name."""
+        try:
+            ours = os.fstat(self._file.fileno())
+            if not (
+                ours.st_size and self.path.exists() and os.path.samestat(ours, self.path.stat())
+            ):
+                self._file.close()
+                self._file = self._open()
+                self._restate(time_ms)
+        except OSError as error:
+            raise RunError(cannot_write(self.path, error)) from None
+
+    def _number(self, name: str) -> int:
+        if name not in self.sensors:
+            self.sensors[name] = len(self._cells)
+            self._cells.append(csv_cell(name))
+        return self.sensors[name]
+
+    def _follow(self, name: str, status: str) -> None:
+        if status in STANDING:
+            self.alerts[name] = status
+        else:
+            self.alerts.pop(name, None)
+
+    def _keep_last(self, readings: int) -> None:
+        for column in self._times, self._numbers, self._values:
+            del column[: max(len(column) - readings, 0)]
+
+    def _restate(self, time_ms: int) -> None:
+        time, self._since_restated = _stamp(time_ms), 0
+        rows = (f"{time},{csv_cell(name)},,{_STILL}{each}\n" for name, each in self.alerts.items())
+        self._write("".join(rows))
+
+    def _write(self, rows: str, *, durably: bool = False) -> None:
+        try:
+            self._file.write(rows.encode())
+            self._file.flush()
+            if durably:
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            raise RunError(cannot_write(self.path, error)) from None
+
+    # Taking up an earlier log
+
+    def _open(self) -> BinaryIO:
+        if self.path.exists() and not self.path.is_file():
+            raise InputError(f"{self.path} is not a file. Give --out one, such as readings.csv.")
+        file = self.path.open("a+b")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise InputError(
+                f"Another watch is writing to {self.path}. Stop it, or give another --out."
+            ) from None
+        file.seek(0)
+        first = file.readline(1_000).removeprefix(b"\xef\xbb\xbf")
+        if first and first.rstrip(b"\r\n") != _HEADER:
+            file.close()
+            raise InputError(
+                f"{self.path} does not begin with {_HEADER.decode()}, so watch did not write it, "
+                "or another program has saved it since. It is left as it is. Give another --out."
+            )
+        if not first:
+            file.write(_HEADER + b"\n")
+            file.flush()
+        return file
+
+    def _load(self) -> None:
+        rows = pd.read_csv(
+            io.BytesIO(_HEADER + b"\n" + self._tail()),
+            dtype={"time": str, "sensor": "category", "value": str, "alert": "category"},
+            usecols=range(len(WATCH_HEADINGS)),
+            keep_default_na=False,
+            encoding_errors="replace",
+        )
+        times = pd.to_datetime(rows["time"], format="ISO8601", utc=True, errors="coerce")
+        names = {cell: from_cell(cell) for cell in rows["sensor"].cat.categories}
+        wanted = [cell for cell, name in names.items() if name == ALL or self._wanted(name)]
+        is_kept = times.notna() & rows["sensor"].isin(wanted)
+
+        alerts = rows[is_kept & (rows["alert"] != "")]
+        for cell, status in zip(alerts["sensor"], alerts["alert"], strict=True):
+            self._follow(names[cell], status.removeprefix(_STILL))
+
+        is_kept &= np.isfinite(pd.to_numeric(rows["value"], errors="coerce")) & (
+            rows["sensor"] != ALL
+        )
+        codes, cells = pd.factorize(rows["sensor"][is_kept])
+        numbers = np.array([self._number(names[cell]) for cell in cells], np.int32)
+        times_ms = times[is_kept].dt.as_unit("ms").astype("int64").to_numpy()
+        self._times.frombytes(times_ms.tobytes())
+        self._numbers.frombytes(numbers[codes].tobytes())
+        self._values.extend(map(float, rows["value"][is_kept]))  # pandas may be a bit off
+        set_back = np.flatnonzero(np.diff(times_ms) < -_SET_BACK_MS)
+        self._keep_last(len(times_ms) - 1 - set_back[-1] if len(set_back) else MAX_READINGS)
+        if len(rows) >= MAX_READINGS // 2:  # the alerts may be about to leave the latest part
+            self._since_restated = MAX_READINGS
+
+    def _tail(self) -> bytes:
+        """Whole rows, from far enough back to hold the latest part. A torn last row is removed."""
+        size = start = self._file.seek(0, os.SEEK_END)
+        blocks: list[bytes] = []
+        readings = 0
+        while start and readings <= MAX_READINGS:
+            stop, start = start, max(start - _BLOCK_BYTES, 0)
+            self._file.seek(start)
+            blocks.append(self._file.read(stop - start))
+            readings += blocks[-1].count(b",\n") + blocks[-1].count(b",\r\n")
+        text = b"".join(reversed(blocks))
+        whole, _, last = text.rpartition(b"\n")
+        # A row that was cut short could read as another number. One that is whole lacks only its
+        # line break, as when an editor saves the file.
+        if last and (not whole or last.count(b",") >= len(WATCH_HEADINGS) - 1):
+            self._write("\n")
+        elif last:
+            self._file.truncate(size - len(last))
+            text = whole
+        return text.partition(b"\n")[2].replace(b"\0", b"")  # a power cut can leave zeros
+
+
+def local_time(time_ms: int) -> datetime:
+    return (_EPOCH + timedelta(milliseconds=time_ms)).astimezone()
+
+
+def _stamp(time_ms: int) -> str:
+    return local_time(time_ms).isoformat(timespec="milliseconds")
