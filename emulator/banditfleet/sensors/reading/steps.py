@@ -1,6 +1,7 @@
 """Puts sensors with their own clocks and rates on one grid of equal time steps."""
 
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ MAX_CELLS = 250_000_000  # steps × machines
 _ROUND_SECONDS = (1, 2, 5, 10, 15, 20, 30, 60, 120, 300, 600, 900, 1200, 1800, 3600, DAY // SECOND)
 _SAMPLE = 20_000  # readings, from which to tell how a sensor reports
 _MIN_CHANGES = 12  # fewer tell nothing about that
+_BURST = SECOND * 9 // 10  # the messages of one report are closer than this
 _NEVER = 2**61  # as a step
 
 
@@ -87,9 +89,23 @@ def hold(row: Floats, steps: Ints, log: SensorLog, machine: int, grid: Grid, lon
 
 
 def without_repeats(log: SensorLog) -> SensorLog:
-    """Drops the rows that only repeat a slow sensor's last reading, as Grafana's `fill` writes."""
-    times, values = zip(*map(_without_repeats, log.times, log.values), strict=True)
+    """Drops the rows that only repeat a reading, as in a burst, or as Grafana's `fill` writes."""
+    reports = map(_last_of_each_burst, log.times, log.values)
+    times, values = zip(*starmap(_without_repeats, reports), strict=True)
     return replace(log, times=times, values=values)
+
+
+def _last_of_each_burst(times: Ints, values: Floats) -> tuple[Ints, Floats]:
+    """Zigbee2MQTT sends a device's whole state once for each quantity that the device reports."""
+    waits = np.diff(times[:_SAMPLE])
+    in_burst = waits < _BURST
+    if not 0.1 * len(waits) < np.count_nonzero(in_burst) < 0.95 * len(waits):
+        return times, values
+    repeats = np.diff(values[:_SAMPLE])[in_burst] == 0
+    if repeats.mean() < 0.25 or np.median(waits[~in_burst]) < 5 * _BURST:
+        return times, values
+    is_last = np.append(np.diff(times) >= _BURST, True)
+    return times[is_last], values[is_last]
 
 
 def _without_repeats(times: Ints, values: Floats) -> tuple[Ints, Floats]:

@@ -18,7 +18,7 @@ from banditfleet.sensors.watching.logbook import ALL, MAX_READINGS
 from banditfleet.sensors.watching.verdicts import Verdicts
 
 STEPS_TO_CLEAR = 16
-SETTLED_STEPS = 2 * LASTING  # by then, a sensor that reads like the others has a status
+ENOUGH_READINGS = 2 * LASTING  # by then, a sensor that reads beside the others has a status
 
 _SOUND = {  # the statuses that end an alert of a fault
     "ok": "agrees with the others again",
@@ -95,6 +95,12 @@ class Alerts:
         return assessment.steps_since(since) >= STEPS_TO_CLEAR
 
 
+def has_settled(assessment: Assessment) -> bool:
+    """Whether the log is long enough that being undecided has another cause."""
+    readings = sorted(sensor.readings for sensor in assessment.sensors.values())
+    return min(assessment.steps, readings[len(readings) // 2]) >= ENOUGH_READINGS
+
+
 def _began_early(sensor: Sensor, assessment: Assessment) -> bool:
     """Whether its fault dates from the log's first steps, so that no change was seen."""
     starts = [each.start for each in sensor.episodes if each.grade == "faulty"]
@@ -115,7 +121,7 @@ def _why_nobody_is_judged(verdicts: Verdicts) -> str:
         for name, sensor in assessment.sensors.items()
         if sensor.status not in ("faulty", "silent")
     ]
-    if assessment.steps < SETTLED_STEPS or any(each.status != "undecided" for _, each in present):
+    if not has_settled(assessment) or any(each.status != "undecided" for _, each in present):
         return ""
     example = [f" {name} {sensor.remark}." for name, sensor in present[:1]]
     return f"No sensor can be judged.{''.join(example)}"

@@ -33,6 +33,7 @@ STANDING = "faulty", "silent", "no-data", "undecided"
 _HEADER = ",".join(WATCH_HEADINGS).encode()
 _STILL = "still "  # marks a row that repeats an alert, to keep it within the latest part
 _BLOCK_BYTES = 1 << 20
+_ROWS_AT_ONCE = 20_000
 _SET_BACK_MS = 3_600_000  # `judge` can sort out a clock that goes back by less
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -167,35 +168,38 @@ class Logbook:
         return file
 
     def _load(self) -> None:
-        rows = pd.read_csv(
-            io.BytesIO(_HEADER + b"\n" + self._tail()),
-            dtype={"time": str, "sensor": "category", "value": str, "alert": "category"},
+        with pd.read_csv(
+            io.BytesIO(self._tail()),
             usecols=range(len(WATCH_HEADINGS)),
+            dtype=str,
             keep_default_na=False,
             encoding_errors="replace",
-        )
+            chunksize=_ROWS_AT_ONCE,
+        ) as pieces:
+            for rows in pieces:
+                self._take_up(rows)
+        set_back = np.flatnonzero(np.diff(self._times) < -_SET_BACK_MS)
+        self._since_restated = len(self._times)  # at most
+        self._keep_last(len(self._times) - 1 - set_back[-1] if len(set_back) else MAX_READINGS)
+
+    def _take_up(self, rows: pd.DataFrame) -> None:
+        """Rows that cannot be read are passed over, as `judge` passes over them."""
         times = pd.to_datetime(rows["time"], format="ISO8601", utc=True, errors="coerce")
-        names = {cell: from_cell(cell) for cell in rows["sensor"].cat.categories}
+        names = {cell: from_cell(cell) for cell in rows["sensor"].unique()}
         wanted = [cell for cell, name in names.items() if name == ALL or self._wanted(name)]
         is_kept = times.notna() & rows["sensor"].isin(wanted)
 
-        alerts = rows[is_kept & (rows["alert"] != "")]
+        alerts = rows[is_kept & (rows["alert"] != "") & (rows["value"] == "")]
         for cell, status in zip(alerts["sensor"], alerts["alert"], strict=True):
             self._follow(names[cell], status.removeprefix(_STILL))
 
-        is_kept &= np.isfinite(pd.to_numeric(rows["value"], errors="coerce")) & (
-            rows["sensor"] != ALL
-        )
+        is_kept &= np.isfinite(pd.to_numeric(rows["value"], errors="coerce"))
+        is_kept &= rows["sensor"] != ALL
         codes, cells = pd.factorize(rows["sensor"][is_kept])
         numbers = np.array([self._number(names[cell]) for cell in cells], np.int32)
-        times_ms = times[is_kept].dt.as_unit("ms").astype("int64").to_numpy()
-        self._times.frombytes(times_ms.tobytes())
-        self._numbers.frombytes(numbers[codes].tobytes())
-        self._values.extend(map(float, rows["value"][is_kept]))  # pandas may be a bit off
-        set_back = np.flatnonzero(np.diff(times_ms) < -_SET_BACK_MS)
-        self._keep_last(len(times_ms) - 1 - set_back[-1] if len(set_back) else MAX_READINGS)
-        if len(rows) >= MAX_READINGS // 2:  # the alerts may be about to leave the latest part
-            self._since_restated = MAX_READINGS
+        self._times.extend(times[is_kept].dt.as_unit("ms").astype("int64").tolist())
+        self._numbers.extend(numbers[codes].tolist())
+        self._values.extend(map(float, rows["value"][is_kept].tolist()))  # right to the last bit
 
     def _tail(self) -> bytes:
         """Whole rows, from far enough back to hold the latest part. A torn last row is removed."""
@@ -216,7 +220,8 @@ class Logbook:
         elif last:
             self._file.truncate(size - len(last))
             text = whole
-        return text.partition(b"\n")[2].replace(b"\0", b"")  # a power cut can leave zeros
+        rows = text.partition(b"\n")[2].replace(b"\0", b"")  # a power cut can leave zeros
+        return b"\n".join([_HEADER, rows])
 
 
 def local_time(time_ms: int) -> datetime:

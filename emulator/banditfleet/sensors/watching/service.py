@@ -12,7 +12,7 @@ from typing import Any
 from banditfleet.display.text import counted
 from banditfleet.sensors.judging.judgement import Options
 from banditfleet.sensors.reading.choice import matching
-from banditfleet.sensors.watching.alerts import SETTLED_STEPS, Alert, Alerts
+from banditfleet.sensors.watching.alerts import ENOUGH_READINGS, Alert, Alerts, has_settled
 from banditfleet.sensors.watching.logbook import ALL, Logbook, local_time
 from banditfleet.sensors.watching.outlets import Notifier, Screen, log, status_of
 from banditfleet.sensors.watching.payloads import Payloads
@@ -233,11 +233,13 @@ class Watch:
 
     def _name_the_unjudged(self) -> None:
         assessment = self._verdicts.assessment
-        if not assessment or assessment.steps < SETTLED_STEPS or ALL in self._logbook.alerts:
+        if not assessment or not has_settled(assessment) or ALL in self._logbook.alerts:
             return
         for name, readings in self._verdicts.readings.items():
             sensor = assessment.sensors.get(name)
-            if readings >= SETTLED_STEPS and not (sensor and sensor.status != "undecided"):
+            if sensor:
+                readings = sensor.readings * (sensor.status == "undecided")
+            if readings >= ENOUGH_READINGS:
                 why = sensor.remark if sensor else "seems to measure something else. See --only"
                 self._say_once(("unjudged", name), f"{name} cannot be judged, since it {why}.")
 
