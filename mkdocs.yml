@@ -51,8 +51,10 @@ nav:
           - guides/testing.md
           - guides/programs.md
           - guides/chaos.md
+          - guides/telemetry.md
       - Real sensors:
           - guides/judging.md
+          - guides/watching.md
           - guides/devices.md
           - guides/sleeping.md
           - guides/published-sensors.md
@@ -70,12 +72,14 @@ nav:
       - reference/noise.md
       - reference/own-code.md
       - reference/faults.md
+      - reference/telemetry.md
       - reference/rules.md
       - reference/covert.md
       - reference/runs.md
       - reference/sweeps.md
       - reference/operating.md
       - reference/logs.md
+      - reference/watch.md
       - reference/brokers.md
       - reference/protocol.md
   - Internals:
