@@ -86,7 +86,8 @@ def measure(folder: Path, port: int, *, together: bool) -> None:
         memory_mb = both[0].memory_info().rss / 1e6
     assert logged > 0.999, f"only {logged:.1%} of the readings were logged"
     clocks = "all at once" if together else "each on its own clock"
-    detail = f"{ours / MEASURED_S:.1%} of a core against {bare / MEASURED_S:.1%}; {memory_mb:.0f} MB"
+    shares = f"{ours / MEASURED_S:.1%} of a core against {bare / MEASURED_S:.1%}"
+    detail = f"{shares}; {memory_mb:.0f} MB"
     at_most(f"CPU time against aiomqtt, {clocks}", ours / bare, 2, detail)
 
 
