@@ -20,3 +20,12 @@ def test_init_writes_the_default_scenario_and_its_schema_and_never_overwrites(tm
     again = banditfleet("init", "lab/fleet.toml", cwd=tmp_path)
     assert (again.returncode, "already exists" in again.stderr) == (2, True)
     assert path.read_text() == uncommented
+
+
+def test_init_writes_a_scenario_with_telemetry_whose_backend_finds_its_faults(tmp_path):
+    assert banditfleet("init", "--telemetry", cwd=tmp_path).returncode == 0
+    done = banditfleet("run", "scenario.toml", "--set=round_s=0.03", "--out=run", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    rows = (tmp_path / "run/clients/backend/temperatures.csv").read_text()
+    alerts = sorted(re.findall(r",([\w-]*),,(.+)", rows))
+    assert alerts == [("door", "faulty"), ("roof", "faulty"), ("shed", "silent")]

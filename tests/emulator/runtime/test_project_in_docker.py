@@ -21,6 +21,7 @@ from tests.support.brokers import free_port
 from tests.support.commands import banditfleet, recorded_round, small, wait_until, write
 from tests.support.containers import SENSOR, compose_command, device_image, docker, project
 from tests.support.devices import EXAMPLES, KINDS, enrolled
+from tests.support.telemetry import backend, greenhouse, received, rounds_of
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(900), pytest.mark.xdist_group("compose")]
 
@@ -251,3 +252,17 @@ def test_a_run_with_no_end_outlasts_its_containers_and_takes_a_new_device(tmp_pa
 
     assert fleet.runs() == [run]
     assert (verification := verify(run)), verification
+
+
+def test_a_project_waits_for_its_client_and_stops_it_at_the_end(tmp_path):
+    with device_image(tmp_path) as image:
+        client = backend(python="python", image=image)
+        scenario = greenhouse(machines=[{"id": "$HOME/1"}], clients=[client], start_timeout_s=200)
+        write(tmp_path, scenario)
+        assert banditfleet("compose", "fleet.toml", "--out=project", cwd=tmp_path).returncode == 0
+        with project(tmp_path / "project") as fleet:
+            fleet.compose("run", "--rm", "agent")
+            codes = fleet.exit_codes()
+            said = fleet.compose("logs", "--no-log-prefix", "client-backend")
+    assert rounds_of(received(said), "$HOME/1") == [*range(1, 61)]
+    assert {service for service, code in codes.items() if code} == {"client-backend"}

@@ -12,6 +12,7 @@ from banditfleet.runtime.children import Job
 from banditfleet.runtime.children.containers import LABEL, Container, Containers, UserContainer
 from tests.support.commands import recorded_round, small, started, wait_until, write
 from tests.support.containers import SENSOR, compose_command, device_image, docker
+from tests.support.telemetry import backend, greenhouse, received_in, rounds_of
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(900), pytest.mark.xdist_group("compose")]
 
@@ -119,3 +120,16 @@ async def test_a_job_that_fails_before_its_companion_starts_gives_its_error(imag
         await containers.prepare(folder)
         with pytest.raises(banditfleet.RunError, match="crashed with TypeError"):
             await containers.start(Job("job", len, tmp_path / "job.log"))
+
+
+def test_a_client_in_a_container_takes_faults(image, tmp_path):
+    faults = [
+        {"at": 0, "do": "partition", "target": "backend"},
+        {"at": 10, "do": "heal", "target": "backend"},
+        {"at": 10, "do": "kill", "target": "backend"},
+        {"at": 20, "do": "restart", "target": "backend"},
+    ]
+    client = backend(python="python", image=image)
+    scenario = greenhouse(machines=[{"id": "bench"}], clients=[client], faults=faults)
+    assert banditfleet.run(scenario, out=tmp_path / "out", compose=True).passed
+    assert rounds_of(received_in(tmp_path / "out"), "bench") == [*range(21, 61)]

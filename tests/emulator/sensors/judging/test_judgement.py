@@ -5,6 +5,7 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 import pytest
+from dateutil.tz import gettz
 
 from banditfleet import InputError, judge
 from tests.support.sensor_logs import on_change, sound, spans, step_of, troubles
@@ -336,3 +337,9 @@ def test_options():
 def test_bad_input(options, message):
     with pytest.raises(InputError, match=message):
         judge(sound(steps=100), **options)
+
+
+def test_a_table_may_have_a_zone_that_does_not_hash():
+    table = sound(4, 100)
+    table["time"] = table["time"].dt.tz_localize(gettz("Europe/Zurich"))
+    assert judge(table).start.isoformat() == "2026-03-02T00:00:00+01:00"
