@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import threading
@@ -85,11 +86,13 @@ def test_mixed_makes_are_logged_and_nothing_retained_is_or_is_published(home):
         "zigbee2mqtt/lamp": '{"state": "ON"}',
         "zigbee2mqtt/freezer": '{"temperature": -18}',
         "tele/pool/SENSOR": '{"AM2301": {"Temperature": 21.7}, "TempUnit": "C"}',
-        "shed/status": "21.9",
+        "pool/status": "21.9",
     }
     filters = "zigbee2mqtt/+", "tele/+/SENSOR", "+/status"
     environment = os.environ | {"TZ": "Asia/Kolkata"}
-    with home.watch(*filters, "--value=temperature", "--only=[!f]*", env=environment) as process:
+    with home.watch(
+        *filters, "--value=temperature", "--only=pool", "--only==*", env=environment
+    ) as process:
         for topic, payload in messages.items():
             home.publish(topic, payload)
         wait_until(lambda: len(home.readings()) == 3)
@@ -99,7 +102,7 @@ def test_mixed_makes_are_logged_and_nothing_retained_is_or_is_published(home):
     assert dict(zip(table.sensor, table.value, strict=True)) == {
         "'=porch": 21.5,
         "pool": 21.7,
-        "shed": 21.9,
+        "pool/status": 21.9,
     }
     assert table.time.str.endswith("+05:30").all()
     assert {topic for topic, _ in home.heard} - {*messages} == {
@@ -142,10 +145,11 @@ def test_an_alert_goes_everywhere_once_through_a_kill_and_an_outage(home, tmp_pa
         wait_until(lambda: status() == {"watch": "gone"})
         with home.watch(*options) as process:
             home.restart_broker()
+            wait_until(lambda: status().get("watch") == "waiting")  # its verdicts may be old
+            read_once()
             wait_until(lambda: status().get("watch") == "watching")
             assert status()["sensors"][name]["alert"] == "faulty"
             assert status()["sensors"]["s0"] == {"status": "ok", "alert": None, "text": ""}
-            read_once()
             process.send_signal(signal.SIGINT)
             assert process.wait() == 0
         wait_until(lambda: status()["watch"] == "stopped")
@@ -172,11 +176,24 @@ def test_a_terminal_shows_the_table_under_the_alerts(home, tmp_path):
     assert text.index("has read") < text.index("uptime")
 
 
-def test_a_wrong_key_is_explained_with_the_keys_that_come(home):
-    with home.watch("zigbee2mqtt/+", "--value=temp"):
+def test_a_wrong_key_and_a_wrong_glob_are_explained_with_what_does_come(home):
+    with home.watch("zigbee2mqtt/+", "bare/+", "--value=temp", "--only=sehd"):
+        home.publish("bare/shed", "21.5")
         home.publish("zigbee2mqtt/porch", '{"humidity": 40, "temperature": 21.5}')
         wait_until(lambda: "Their keys are humidity, temperature" in home.said("errors"), 60)
+        wait_until(lambda: "--only sehd matches no sensor. Left out: shed" in home.said("errors"))
     assert "--value temperature" in home.said("errors")
+
+
+def test_a_full_disk_ends_it_with_one_error(home):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2_000, 2_000))
+
+    with home.watch("s/+", preexec_fn=limit_files) as process:
+        for number in range(100):
+            home.publish("s/porch", number)
+        assert process.wait() == 1
+    assert home.said("errors").splitlines()[-1].startswith("Error: Cannot write log.csv")
 
 
 def test_sensors_past_the_limit_are_ignored_with_one_notice(home):

@@ -91,6 +91,11 @@ class Assessment:
         self._why_all_undecided = self._why_nobody_can_be_judged()
         self.sensors = {name: self._sensor(each) for each, name in enumerate(log.machines)}
 
+    @property
+    def silent(self) -> set[str]:
+        """Some of them have the status `faulty`, which comes first."""
+        return {self.log.machines[sensor] for sensor in self._silent}
+
     def _sensor(self, sensor: int) -> Sensor:
         times = self.log.times[sensor]
         has_value = ~np.isnan(self._table.values[sensor])
@@ -149,7 +154,7 @@ class Assessment:
         waited = len(fresh) - steps[-1]
         if waited <= BRIEF * np.median(waits):
             return False
-        if np.isnan(self._table.values[sensor, -1]):
+        if np.isnan(self._table.values[sensor, -1]) and sensor not in self._table.cut_off:
             return True
         # It reports only on change, so it is missed only if there was a change to report.
         moved = ranges_over(self.found.median[steps[-1] :], self.found.scale.least_movement())

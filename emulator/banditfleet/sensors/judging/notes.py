@@ -8,6 +8,7 @@ from banditfleet.display.text import counted, named
 from banditfleet.sensors.judging.assessment import Assessment
 from banditfleet.sensors.judging.episodes import Span
 from banditfleet.sensors.judging.scale import LASTING
+from banditfleet.sensors.judging.table import OUTAGE_STEPS
 from banditfleet.sensors.judging.units import roughly
 
 _MOST_NAMED = 3  # stretches of time in a note
@@ -68,7 +69,7 @@ def _on_times(assessment: Assessment) -> Iterator[str]:
             "majority says who was right."
         )
     waits = np.diff(places, prepend=places[0])
-    if (outages := int((waits > LASTING).sum())) and not log.on_change:
+    if (outages := int((waits > OUTAGE_STEPS).sum())) and not log.on_change:
         longest = int(waits.argmax())
         length, last = (
             roughly(int(waits[longest]) * grid.step / 1e9),

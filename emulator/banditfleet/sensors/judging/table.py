@@ -19,6 +19,8 @@ from banditfleet.sensors.reading.steps import (
 )
 from banditfleet_core.arrays import Flags, Floats, Ints
 
+OUTAGE_STEPS = 32  # with no reading of any sensor
+
 _HUGE = 1e60
 
 
@@ -30,6 +32,7 @@ class Table:
     places: Ints  # of its steps on the grid
     values: Floats  # by sensor and step; NaN in a gap
     fresh: Flags  # by sensor and step; False in a gap, and where an earlier reading is held
+    cut_off: frozenset[int] = frozenset()  # they would hold a reading at the end, but for an outage
     zero: float = 0.0  # what was subtracted from angles
     has_rises: bool = False  # the values are the rises of running totals
 
@@ -56,7 +59,7 @@ def table_of(log: SensorLog, step: int | None, period: float | None) -> Table:
     places = _places_with_readings(log, grid)
     check_size(len(places), step, log, "use a part of it, or give a longer --step")
     values = np.full((len(log.machines), len(places)), np.nan)
-    fresh = np.zeros(values.shape, bool)
+    fresh, cut_off = np.zeros(values.shape, bool), set()
     for sensor, (times, readings) in enumerate(zip(log.times, log.values, strict=True)):
         if not sensor or times is not log.times[sensor - 1]:
             own = grid.places(times)
@@ -65,9 +68,23 @@ def table_of(log: SensorLog, step: int | None, period: float | None) -> Table:
         fresh[sensor, steps] = True
         if longest := hold_on_change(log, sensor, grid):
             hold(values[sensor], places, log, sensor, grid, longest)
+            if not log.on_change and _end_at_outages(values[sensor], fresh[sensor], places):
+                cut_off.add(sensor)
         else:
             values[sensor, steps] = _means(readings, firsts, period)
-    return Table(grid, places, values, fresh)
+    return Table(grid, places, values, fresh, frozenset(cut_off))
+
+
+def _end_at_outages(held: Floats, fresh: Flags, places: Ints) -> bool:
+    """No reading holds past an outage of the whole log, which may have hidden its change.
+
+    Returns whether that took the sensor's last value.
+    """
+    outages = np.cumsum(np.diff(places, prepend=places[0]) > OUTAGE_STEPS)
+    is_stale = outages > np.maximum.accumulate(np.where(fresh, outages, 0))
+    ends_stale = bool(is_stale[-1] and not np.isnan(held[-1]))
+    held[is_stale] = np.nan
+    return ends_stale
 
 
 def _places_with_readings(log: SensorLog, grid: Grid) -> Ints:

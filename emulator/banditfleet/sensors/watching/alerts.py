@@ -14,6 +14,7 @@ from banditfleet.sensors.judging import wording
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
 from banditfleet.sensors.judging.scale import BRIEF, LASTING
 from banditfleet.sensors.judging.units import roughly
+from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet.sensors.watching.logbook import ALL, MAX_READINGS
 from banditfleet.sensors.watching.verdicts import Verdicts
 
@@ -27,6 +28,7 @@ _SOUND = {  # the statuses that end an alert of a fault
 }
 _DAY = timedelta(days=1)
 _LEAST_LULL_S, _FIRST_LULL_S = 60.0, 3_600.0
+_RECURRING = 3  # times
 
 
 class Alert(NamedTuple):
@@ -41,22 +43,29 @@ class Alerts:
     def __init__(self, standing: Mapping[str, str]) -> None:
         self._standing = standing
         self._clear_since: dict[str, datetime] = {}  # since when an alert's cause has been gone
-        self._lull_s = _FIRST_LULL_S
+        self._gone_since: dict[str, datetime] = {}  # since when a sensor is not in the latest part
 
     def after(self, verdicts: Verdicts) -> list[Alert]:
         """The alerts that new readings raise or end."""
         found = [*self._about_all(verdicts)]
         if assessment := verdicts.assessment:
-            self._lull_s = _longest_lull_s(assessment)
             is_young = assessment.steps * assessment.step < _DAY
             is_young &= sum(verdicts.readings.values()) < MAX_READINGS
+            silent = assessment.silent
             for name, sensor in wording.worst_first(assessment):
-                found += self._about(name, sensor, assessment, is_young=is_young)
+                status = sensor.status
+                is_new_fault = status == "faulty" != self._standing.get(name)
+                if is_new_fault and is_young and _began_early(sensor, assessment):
+                    status = "silent" if name in silent else "undecided"
+                found += self._about(name, sensor, status, assessment)
+            found += self._about_the_gone(verdicts, assessment)
         return found
 
-    def after_lull(self, seconds: float, *, connected: bool) -> list[Alert]:
+    def after_lull(self, seconds: float, verdicts: Verdicts, *, connected: bool) -> list[Alert]:
         """With no reading at all, no sensor is silent. But nor is anything being checked."""
-        if seconds < self._lull_s or self._standing.get(ALL) == "no-data":
+        if seconds < _LEAST_LULL_S or self._standing.get(ALL) == "no-data":
+            return []
+        if seconds < _longest_lull_s(verdicts.assessment, connected=connected):
             return []
         why = "" if connected else ", and there is no connection to the broker"
         return [Alert(ALL, "no-data", f"No sensor has read for {roughly(seconds)}{why}.")]
@@ -73,21 +82,32 @@ class Alerts:
             yield Alert(ALL, "watching", "The sensors can be judged again.")
 
     def _about(
-        self, name: str, sensor: Sensor, assessment: Assessment, *, is_young: bool
+        self, name: str, sensor: Sensor, status: str, assessment: Assessment
     ) -> Iterator[Alert]:
-        standing, status = self._standing.get(name), sensor.status
+        standing = self._standing.get(name)
         if status not in _SOUND:
             self._clear_since.pop(name, None)
         if status == standing:
             return
-        if status == "faulty" and not (is_young and _began_early(sensor, assessment)):
+        if status == "faulty":
             yield Alert(name, status, f"{name} {wording.why_faulty(sensor)}.")
         elif status == "silent" and _has_shown_its_pace(sensor, assessment):
             yield Alert(name, status, f"{name} {sensor.remark}.")
-        elif standing == "silent" and assessment.steps_since(sensor.last_reading) <= LASTING:
+        elif standing == "silent" and _is_back(sensor, assessment):
             yield Alert(name, status if status in _SOUND else "back", f"{name} is reading again.")
         elif standing == "faulty" and status in _SOUND and self._has_stayed_clear(name, assessment):
             yield Alert(name, status, f"{name} {_SOUND[status]}.")
+
+    def _about_the_gone(self, verdicts: Verdicts, assessment: Assessment) -> Iterator[Alert]:
+        """A slow sensor among fast ones can leave the latest part before it counts as silent."""
+        for name in self._gone_since.keys() - verdicts.gone:
+            del self._gone_since[name]
+            if self._standing.get(name) == "silent" and name not in assessment.sensors:
+                yield Alert(name, "back", f"{name} is reading again.")
+        for name in verdicts.gone:
+            since = self._gone_since.setdefault(name, assessment.end)
+            if name not in self._standing and assessment.end - since >= _DAY:
+                yield Alert(name, "silent", f"{name} has had no reading for over a day.")
 
     def _has_stayed_clear(self, name: str, assessment: Assessment) -> bool:
         """Call it whenever the cause of an alert is not seen."""
@@ -112,10 +132,20 @@ def _has_shown_its_pace(sensor: Sensor, assessment: Assessment) -> bool:
     return sensor.readings >= LASTING or assessment.end - sensor.last_reading >= _DAY
 
 
+def _is_back(sensor: Sensor, assessment: Assessment) -> bool:
+    """It takes two readings. Zigbee2MQTT repeats a dead sensor's last one whenever it starts."""
+    has_two = not sensor.gaps or sensor.gaps[-1].end < sensor.last_reading
+    return has_two and assessment.steps_since(sensor.last_reading) <= LASTING
+
+
 def _why_nobody_is_judged(verdicts: Verdicts) -> str:
     """Or "", also while the log is too short to tell."""
     if not (assessment := verdicts.assessment):
-        return verdicts.obstacle if max(verdicts.readings.values(), default=0) >= BRIEF else ""
+        counts = sorted(verdicts.readings.values()) or [0]
+        if len(counts) < MIN_SENSORS:
+            return verdicts.obstacle if counts[-1] >= BRIEF else ""
+        # With few readings, some sensors may seem to measure something else.
+        return verdicts.obstacle if counts[0] >= LASTING or counts[-1] >= 16 * LASTING else ""
     present = [
         (name, sensor)
         for name, sensor in assessment.sensors.items()
@@ -127,9 +157,10 @@ def _why_nobody_is_judged(verdicts: Verdicts) -> str:
     return f"No sensor can be judged.{''.join(example)}"
 
 
-def _longest_lull_s(assessment: Assessment) -> float:
-    """How long all sensors may be quiet. Inverters are, each night."""
-    step_s = assessment.step.total_seconds()
-    longest = int(np.diff(assessment.found.table.places).max(initial=0))
-    usual_s = min(max(LASTING, 2 * longest) * step_s, _DAY.total_seconds())
-    return max(usual_s, 3 * step_s, _LEAST_LULL_S)
+def _longest_lull_s(assessment: Assessment | None, *, connected: bool) -> float:
+    """How long all sensors may be quiet. A gap that keeps recurring is usual, as a night is."""
+    if not assessment:
+        return _FIRST_LULL_S
+    step_s, gaps = assessment.step.total_seconds(), np.diff(assessment.found.table.places)
+    usual = int(np.sort(gaps)[-_RECURRING]) if connected and len(gaps) >= _RECURRING else 0
+    return max(min(max(LASTING, 2 * usual) * step_s, _DAY.total_seconds()), 3 * step_s)

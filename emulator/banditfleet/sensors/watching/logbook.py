@@ -4,6 +4,7 @@ A row is a reading, or else an alert, which has no value. The file is all of the
 that stand are those that it last gives for each sensor.
 """
 
+import csv
 import fcntl
 import io
 import os
@@ -19,7 +20,7 @@ import pandas as pd
 from banditfleet.sensors.reading.rows import WATCH_HEADINGS
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import cannot_write
-from banditfleet_core.names import csv_cell, from_cell
+from banditfleet_core.names import csv_cell, from_cell, to_cell
 
 MAX_READINGS = 1_000_000
 """The latest part of the log has this many."""
@@ -27,8 +28,8 @@ MAX_READINGS = 1_000_000
 ALL = ""
 """Stands for a sensor in an alert that is about all of them."""
 
-STANDING = "faulty", "silent", "no-data", "undecided"
-"""An alert with any other status only ends one of these."""
+_STANDING = "faulty", "silent", "no-data", "undecided"
+_ENDING = "ok", "recovered", "suspect", "back", "watching"  # each ends an alert that stands
 
 _HEADER = ",".join(WATCH_HEADINGS).encode()
 _STILL = "still "  # marks a row that repeats an alert, to keep it within the latest part
@@ -91,10 +92,10 @@ class Logbook:
         self._write("".join(rows), durably=True)
 
     def latest(self) -> pd.DataFrame:
-        """A copy of the latest part's readings, in UTC."""
+        """A copy of the latest part's readings, in UTC, and with the names as the file has them."""
         self._keep_last(MAX_READINGS)
         times = np.array(self._times, "datetime64[ms]")
-        sensors = pd.Categorical.from_codes(np.array(self._numbers), list(self.sensors))
+        sensors = pd.Categorical.from_codes(np.array(self._numbers), [*map(to_cell, self.sensors)])
         columns = pd.DatetimeIndex(times, tz=UTC), sensors, np.array(self._values)
         return pd.DataFrame(dict(zip(WATCH_HEADINGS, columns, strict=False)), copy=False)
 
@@ -102,12 +103,17 @@ class Logbook:
         """If the file was moved, deleted or emptied, go on in a new one under the same name."""
         try:
             ours = os.fstat(self._file.fileno())
-            if not (
-                ours.st_size and self.path.exists() and os.path.samestat(ours, self.path.stat())
-            ):
+            if not (self.path.exists() and os.path.samestat(ours, self.path.stat())):
                 self._file.close()
                 self._file = self._open()
-                self._restate(time_ms)
+            elif not _has_header(self._file):  # it may have got some rows since it was emptied
+                self._file.seek(0)
+                rows = self._file.read().decode(errors="replace")
+                self._file.truncate(0)
+                self._write(f"{_HEADER.decode()}\n{rows}")
+            else:
+                return
+            self._restate(time_ms)
         except OSError as error:
             raise RunError(cannot_write(self.path, error)) from None
 
@@ -118,9 +124,9 @@ class Logbook:
         return self.sensors[name]
 
     def _follow(self, name: str, status: str) -> None:
-        if status in STANDING:
+        if status in _STANDING:
             self.alerts[name] = status
-        else:
+        elif status in _ENDING:
             self.alerts.pop(name, None)
 
     def _keep_last(self, readings: int) -> None:
@@ -134,8 +140,9 @@ class Logbook:
 
     def _write(self, rows: str, *, durably: bool = False) -> None:
         try:
-            self._file.write(rows.encode())
-            self._file.flush()
+            data = rows.encode()
+            while data:  # the file has no buffer, in which a failed write could linger
+                data = data[self._file.write(data) :]
             if durably:
                 os.fsync(self._file.fileno())
         except OSError as error:
@@ -146,7 +153,7 @@ class Logbook:
     def _open(self) -> BinaryIO:
         if self.path.exists() and not self.path.is_file():
             raise InputError(f"{self.path} is not a file. Give --out one, such as readings.csv.")
-        file = self.path.open("a+b")
+        file = self.path.open("a+b", buffering=0)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -154,17 +161,14 @@ class Logbook:
             raise InputError(
                 f"Another watch is writing to {self.path}. Stop it, or give another --out."
             ) from None
-        file.seek(0)
-        first = file.readline(1_000).removeprefix(b"\xef\xbb\xbf")
-        if first and first.rstrip(b"\r\n") != _HEADER:
+        if not os.fstat(file.fileno()).st_size:
+            file.write(_HEADER + b"\n")
+        elif not _has_header(file):
             file.close()
             raise InputError(
                 f"{self.path} does not begin with {_HEADER.decode()}, so watch did not write it, "
                 "or another program has saved it since. It is left as it is. Give another --out."
             )
-        if not first:
-            file.write(_HEADER + b"\n")
-            file.flush()
         return file
 
     def _load(self) -> None:
@@ -213,15 +217,30 @@ class Logbook:
             readings += blocks[-1].count(b",\n") + blocks[-1].count(b",\r\n")
         text = b"".join(reversed(blocks))
         whole, _, last = text.rpartition(b"\n")
-        # A row that was cut short could read as another number. One that is whole lacks only its
-        # line break, as when an editor saves the file.
-        if last and (not whole or last.count(b",") >= len(WATCH_HEADINGS) - 1):
+        if last and (not whole or _is_whole(last)):  # an editor may leave out the last line break
             self._write("\n")
         elif last:
             self._file.truncate(size - len(last))
             text = whole
         rows = text.partition(b"\n")[2].replace(b"\0", b"")  # a power cut can leave zeros
+        if b'"' in rows:  # a quote that is never closed would swallow the rows after it
+            rows = b"\n".join(row for row in rows.split(b"\n") if row.count(b'"') % 2 == 0)
         return b"\n".join([_HEADER, rows])
+
+
+def _has_header(file: BinaryIO) -> bool:
+    first = os.pread(file.fileno(), 100, 0).removeprefix(b"\xef\xbb\xbf").splitlines()[:1]
+    return first == [_HEADER]
+
+
+def _is_whole(row: bytes) -> bool:
+    """One that was cut short could read as another number, or another status."""
+    cells = next(csv.reader([row.decode(errors="replace").replace("\0", "")[:10_000]]))
+    if len(cells) != len(WATCH_HEADINGS):
+        return False
+    return cells[3].removeprefix(_STILL) in (*_STANDING, *_ENDING) or bool(
+        cells[2] and not cells[3]
+    )
 
 
 def local_time(time_ms: int) -> datetime:

@@ -27,6 +27,7 @@ log = logging.getLogger("banditfleet.watch")
 _STYLES = wording.STATUSES | {"no-data": "bold yellow"}
 _NOT_JUDGED = "is not judged: it has too few readings, or measures something else"
 _GONE = "has no reading in the latest part of the log"
+_WHY_STALE = {"no-data": "No readings are coming. ", "waiting": "Waiting for a reading. "}
 
 _MOST_PENDING = 1_000  # alerts that wait to be sent
 _MOST_IN_A_NOTIFICATION = 20
@@ -72,7 +73,7 @@ class Screen(logging.Handler):
             when = f"{time:%Y-%m-%d %H:%M:%S}  ", "dim"
             self._out.line_of(Text.assemble(when, status, "  ", escaped(alert.text)))
 
-    def table(self, verdicts: Verdicts, standing: Mapping[str, str]) -> None:
+    def table(self, verdicts: Verdicts, standing: Mapping[str, str], state: str) -> None:
         """The sensors, worst first, as far as they fit."""
         if not self._live:
             return
@@ -92,32 +93,32 @@ class Screen(logging.Handler):
             lines.append(Text())
             summary = f"As of {assessment.clock(assessment.end)}: "
             summary += " ".join(wording.answer(assessment))
-        if standing.get(ALL) == "no-data":
-            summary = f"No readings are coming. {summary}"
+        summary = f"{_WHY_STALE.get(state, '')}{summary}"
         self._live.update(Group(*lines, Text(escaped(summary), "bold")), refresh=True)
 
 
-def status_of(verdicts: Verdicts, standing: Mapping[str, str]) -> dict[str, Any]:
+def status_of(verdicts: Verdicts, standing: Mapping[str, str], state: str) -> dict[str, Any]:
     """What `--publish` keeps, less its time. A sensor's `status` is `judge`'s."""
     judged = verdicts.judgement.machines if verdicts.judgement else {}
     found = {
         name: (each.status, "; ".join(wording.findings(each))) for name, each in judged.items()
     }
     for name in _left_out(verdicts, standing):
-        has_readings = name in verdicts.readings
-        found[name] = ("undecided", _NOT_JUDGED) if has_readings else ("silent", _GONE)
+        found[name] = (
+            standing.get(name, "undecided"),
+            _NOT_JUDGED if name in verdicts.readings else _GONE,
+        )
     sensors = {
         name: {"status": status, "alert": standing.get(name), "text": text}
         for name, (status, text) in sorted(found.items())
     }
-    state = standing.get(ALL, "watching" if judged else "undecided")
     return {"watch": state, "alerts": len(standing), "sensors": sensors}
 
 
 def _left_out(verdicts: Verdicts, standing: Mapping[str, str]) -> list[str]:
-    """The sensors that have readings or an alert, and no place in the judgement."""
+    """The sensors that are known, and have no place in the judgement."""
     judged = verdicts.judgement.machines if verdicts.judgement else {}
-    return sorted({*verdicts.readings, *standing} - {*judged, ALL})
+    return sorted({*verdicts.readings, *verdicts.gone, *standing} - {*judged, ALL})
 
 
 class Notifier:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic_core import from_json
@@ -56,6 +56,11 @@ class Payloads:
         named = [(f"{name} {probe}".rstrip(), value) for probe, value in numbers]
         return named if len(named) > 1 or named[0][0] in self._known else [(name, named[0][1])]
 
+    def spellings(self, name: str) -> list[str]:
+        """The name, and if it is a whole topic, what the wildcards match in it."""
+        matches = (each.pattern.fullmatch(name) for each in self._subscriptions)
+        return [name, *(_matched(match) for match in matches if match)]
+
     def problems(self) -> Iterator[tuple[str, str]]:
         """Each filter that has had messages but no reading, with the cause and the fix."""
         for each in self._subscriptions:
@@ -68,7 +73,7 @@ class Payloads:
             self._owners = {name: own for name, own in self._owners.items() if name in self._known}
         for each in self._subscriptions:
             if match := each.pattern.fullmatch(topic):
-                self._topics[topic] = each, "/".join(filter(None, match.groups())) or topic
+                self._topics[topic] = each, _matched(match)
                 return self._topics[topic]
         return None
 
@@ -95,7 +100,7 @@ class Payloads:
                 return [("", value)]
         for wanted in self._keys:
             numbers = [
-                (key[: -len(wanted)].rstrip("."), value)
+                (_probe(key[: -len(wanted)], values), value)
                 for key in values
                 if has_key(key, wanted) and not key.startswith(_OWN_CHIP)
                 if (value := _number(values[key])) is not None
@@ -115,12 +120,21 @@ class Payloads:
         problem = "they are JSON, and no key is named."
         if self._keys:
             problem = f"none has a number under {' or '.join(self._keys)}."
-        numbers = [key for key in keys if subscription.keys[key]]
+        numbers = [key for key in keys if subscription.keys[key] and not key.startswith(_OWN_CHIP)]
         near = next(filter(None, (nearest(each, numbers) for each in self._keys)), None)
         fix = "Check the topic."
         if numbers:
             fix = f"Give one of those, as in {option('value', near or likeliest(numbers))}"
         return f"{problem} Their keys are {listing(keys, 40)}. {fix}"
+
+
+def _matched(match: re.Match[str]) -> str:
+    return "/".join(filter(None, match.groups())) or match[0]
+
+
+def _probe(prefix: str, values: Mapping[str, object]) -> str:
+    """Its serial number if it has one, since Tasmota numbers its probes anew when one drops out."""
+    return str(values.get(f"{prefix}Id") or prefix.rstrip("."))
 
 
 def _number(given: object) -> float | None:

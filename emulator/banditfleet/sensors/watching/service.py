@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 from banditfleet.display.text import counted
 from banditfleet.sensors.judging.judgement import Options
 from banditfleet.sensors.reading.choice import matching
+from banditfleet.sensors.reading.columns import option
 from banditfleet.sensors.watching.alerts import ENOUGH_READINGS, Alert, Alerts, has_settled
 from banditfleet.sensors.watching.logbook import ALL, Logbook, local_time
 from banditfleet.sensors.watching.outlets import Notifier, Screen, log, status_of
@@ -66,11 +67,14 @@ class Watch:
             qos=0,  # its session ends with each connection, so QoS 1 would save no reading
             retained=lambda each: each == topic,
         )
-        self._verdicts = Verdicts({}, obstacle="No reading has come yet.")
+        self._verdicts = Verdicts({})
         self._published: tuple[int, dict[str, Any]] | None = None  # on which connection, and what
         self._said: set[object] = set()
+        self._matched_globs: set[str] = set()  # of `--only`
+        self._unwanted: set[str] = set()  # the sensors that match none of them
         self._stopping = asyncio.Event()
         self._has_news = False  # readings that are not yet judged
+        self._is_current = False  # the verdicts have a reading from since it started
         self._read_at = self._began_at = time.monotonic()
         self._has_message = False
         self._unexplained_since: float | None = None
@@ -106,6 +110,7 @@ class Watch:
     async def _finish(self) -> None:
         if self._has_news:
             await self._judge()
+        self._logbook.follow_rotation(_now_ms())
         try:
             async with asyncio.timeout(_LAST_NOTIFICATIONS_S):
                 for notifier in self._notifiers:
@@ -130,7 +135,17 @@ class Watch:
                 self._read_at, self._has_news = time.monotonic(), True
 
     def _is_wanted(self, name: str) -> bool:
-        return not self._settings.only or bool(matching([name], self._settings.only))
+        spellings, only = self._payloads.spellings(name), self._settings.only
+        matched = [glob for glob in only if matching(spellings, [glob])]
+        self._matched_globs.update(matched)
+        return bool(matched or not only)
+
+    def _unmatched_globs(self) -> Iterator[tuple[str, str]]:
+        """Each of `--only` that has picked no sensor though others were heard, with a notice."""
+        for glob in self._settings.only if self._unwanted else ():
+            if glob not in self._matched_globs:
+                heard = listing(sorted(self._unwanted))
+                yield glob, f"So far {option('only', glob)} matches no sensor. Left out: {heard}."
 
     def _admitted(self, readings: list[tuple[str, float]]) -> list[tuple[str, float]]:
         """Less those of new sensors that are not wanted, have no usable name, or are too many."""
@@ -142,6 +157,7 @@ class Watch:
                 self._say_once("name", f"A sensor is ignored, since {error}.")
                 continue
             if not self._is_wanted(name):
+                self._unwanted.update([name] * (len(self._unwanted) < MAX_SENSORS))
                 continue
             if name in known or name in new or len(known) + len(new) < MAX_SENSORS:
                 new.update([name] * (name not in known))
@@ -180,7 +196,7 @@ class Watch:
                 await self._judge()
                 judge_at = now + max((time.monotonic() - now) / _JUDGING_SHARE, self._rest_s())
             lull_s = time.monotonic() - self._read_at
-            if alerts := self._alerts.after_lull(lull_s, connected=self._link.up):
+            if alerts := self._alerts.after_lull(lull_s, self._verdicts, connected=self._link.up):
                 self._raise(alerts)
             if self._published and self._published[0] != self._link.connections:
                 self._publish(self._published[1])
@@ -202,7 +218,7 @@ class Watch:
 
     async def _judge(self) -> None:
         self._has_news = False
-        self._verdicts = await self._verdicts_now()
+        self._verdicts, self._is_current = await self._verdicts_now(), True
         self._raise(self._alerts.after(self._verdicts))
         self._name_the_unjudged()
 
@@ -217,9 +233,12 @@ class Watch:
         self._show()
 
     def _show(self) -> None:
-        self._screen.table(self._verdicts, self._logbook.alerts)
+        standing = self._logbook.alerts
+        usual = "watching" if self._verdicts.judgement else "undecided"
+        state = standing.get(ALL, usual if self._is_current else "waiting")
+        self._screen.table(self._verdicts, standing, state)
         if self._settings.publish:
-            self._publish(status_of(self._verdicts, self._logbook.alerts))
+            self._publish(status_of(self._verdicts, standing, state))
 
     def _publish(self, status: dict[str, Any]) -> None:
         """Only if it has changed, or the broker may have lost it."""
@@ -245,14 +264,14 @@ class Watch:
 
     def _explain_no_readings(self) -> None:
         now = time.monotonic()
-        if not (problems := [*self._payloads.problems()]):
+        if not (problems := [*self._payloads.problems(), *self._unmatched_globs()]):
             self._unexplained_since = None
         elif self._unexplained_since is None:
             self._unexplained_since = now
         elif now >= self._unexplained_since + _EXPLAIN_AFTER_S:
             self._unexplained_since = None
-            for topic_filter, problem in problems:
-                self._say_once(("filter", topic_filter), problem)
+            for argument, problem in problems:
+                self._say_once(("argument", argument), problem)
         if self._link.up and not self._has_message and now >= self._began_at + _NOTHING_AFTER_S:
             self._say_once(
                 "nothing",

@@ -1,21 +1,24 @@
 """What `judge` says of the latest part of a log, or why it can say nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
 from dateutil.tz import tzlocal
 
-from banditfleet.display.text import counted, named
+from banditfleet.display.text import named
 from banditfleet.sensors.judging.assessment import Assessment
 from banditfleet.sensors.judging.judgement import Judgement, Options, judge_log
 from banditfleet.sensors.reading.log import FRAME, read_log
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet_core.errors import InputError
+from banditfleet_core.names import from_cell
 
 
 @dataclass(frozen=True)
 class Verdicts:
-    readings: dict[str, int]  # how many each sensor has
+    readings: dict[str, int]  # how many each sensor has in the latest part, if it has any
+    gone: Sequence[str] = ()  # the sensors that have none there
     judgement: Judgement | None = None
     obstacle: str = ""  # why there is no judgement
 
@@ -26,18 +29,17 @@ class Verdicts:
 
 def verdicts_on(latest: pd.DataFrame, name: str, options: Options, *, all_chosen: bool) -> Verdicts:
     """Unless `all_chosen`, sensors that measure something else are left out, as by `judge`."""
-    counts = latest["sensor"].value_counts(sort=False)
-    readings: dict[str, int] = counts[counts > 0].to_dict()
-    if len(readings) < MIN_SENSORS:
-        heard = f"{counted(len(readings), 'sensor')} ({named([*readings])})"
-        return Verdicts(
-            readings,
-            obstacle=f"Judging takes three sensors that measure the same thing, and there are "
-            f"readings of {heard if readings else 'none'}.",
+    counts = latest["sensor"].value_counts(sort=False).rename(from_cell)
+    found = Verdicts(counts[counts > 0].to_dict(), counts.index[counts == 0].tolist())
+    if len(sensors := [*found.readings]) < MIN_SENSORS:
+        obstacle = (
+            "Judging takes three sensors that measure the same thing, and there are readings of "
+            f"only {named(sensors)}."
         )
+        return replace(found, obstacle=obstacle)
     try:
         only = ["*"] if all_chosen else []
         log = read_log(latest, time="time", machine="sensor", value="value", only=only)
-        return Verdicts(readings, judge_log(replace(log, zone=tzlocal(), name=name), options))
+        return replace(found, judgement=judge_log(replace(log, zone=tzlocal(), name=name), options))
     except InputError as error:
-        return Verdicts(readings, obstacle=str(error).replace(FRAME, name, 1))
+        return replace(found, obstacle=str(error).replace(FRAME, name, 1))

@@ -2,9 +2,20 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from banditfleet import judge
+from banditfleet.sensors.watching import logbook
 from banditfleet.sensors.watching.alerts import Alerts
 from banditfleet.sensors.watching.logbook import ALL, Logbook
-from tests.support.sensor_logs import START, STEP, solar, sound, step_of, varied
+from tests.support.sensor_logs import (
+    START,
+    STEP,
+    on_change,
+    solar,
+    sound,
+    step_of,
+    troubles,
+    varied,
+)
 from tests.support.watching import as_rows, replay, verdicts_of, zigbee
 
 
@@ -69,16 +80,54 @@ def test_it_says_when_no_sensor_can_be_judged_and_when_they_can(alerts_on):
     assert alerts_on(table)[0] == [(ALL, "undecided"), (ALL, "watching")]
 
 
-@pytest.mark.parametrize(("table", "hours"), [(sound(5, 100), 5.3), (solar(5, 3), 23)])
-def test_it_says_when_all_readings_stop_but_not_each_night(table, hours, tmp_path):
+@pytest.mark.parametrize(
+    ("table", "connected", "hours"),
+    [
+        (sound(5, 300).drop(range(100, 200)), True, 5.3),  # one outage makes no gap usual
+        (solar(5, 5), True, 23),
+        (solar(5, 5), False, 5.3),
+    ],
+)
+def test_it_says_when_all_readings_stop_but_not_each_night(table, connected, hours, tmp_path):
     rows = as_rows(table)
     replay(rows[rows.value != 0], path := tmp_path / "log.csv", every="10D")
-    with Logbook(path) as logbook:
-        alerts = Alerts(logbook.alerts)
-        assert alerts.after(verdicts := verdicts_of(logbook)) == []
-        assert alerts.after_lull(hours * 3_600, connected=True) == []
-        [alert] = alerts.after_lull((hours + 1) * 3_600, connected=False)
-        assert (alert.status, "no connection" in alert.text) == ("no-data", True)
-        logbook.add_alerts(0, [alert[:2]])
-        assert alerts.after_lull(10**7, connected=False) == []
+    with Logbook(path) as book:
+        alerts, verdicts = Alerts(book.alerts), verdicts_of(book)
+        assert alerts.after_lull(hours * 3_600, verdicts, connected=connected) == []
+        [alert] = alerts.after_lull((hours + 1) * 3_600, verdicts, connected=connected)
+        assert (alert.status, "no connection" in alert.text) == ("no-data", not connected)
+        book.add_alerts(0, [alert[:2]])
+        assert alerts.after_lull(10**7, verdicts, connected=connected) == []
         assert [each.status for each in alerts.after(verdicts)] == ["watching"]
+
+
+def test_one_repeated_reading_does_not_bring_a_dead_sensor_back(alerts_on):
+    table = sound(5, 330)
+    table.loc[(table.index >= 100) & (table.index != 220), "s2"] = np.nan
+    assert alerts_on(table, every="1h")[0] == [("s2", "silent")]
+
+
+def test_a_sensor_that_was_always_wrong_is_not_left_unnamed_when_it_dies(alerts_on):
+    table = sound(5, 100)
+    table["s1"] = table["s1"].where(table.index < 40) + 8
+    assert alerts_on(table)[0] == [("s1", "silent")]
+
+
+def test_a_slow_sensor_that_dies_is_named_though_the_log_has_moved_on(alerts_on, monkeypatch):
+    monkeypatch.setattr(logbook, "MAX_READINGS", 300)
+    table = sound(5, 400)
+    table.loc[~table.index.isin([0, 20, 40, 60, 380]), "s2"] = np.nan
+    assert alerts_on(table, every="2h")[0] == [("s2", "silent"), ("s2", "back")]
+
+
+@pytest.mark.parametrize("first", range(200, 340, 20))
+def test_an_outage_is_no_fault_of_sensors_that_report_only_on_change(first, tmp_path):
+    table = sound(6, 480, noise=0.02, swing=2).astype({"time": "datetime64[ns]"})
+    table[["s0", "s1"]] = (table[["s0", "s1"]] * 2).round() / 2
+    rows = pd.concat(
+        [as_rows(table.drop(columns=["s0", "s1"])), on_change(table[["time", "s0", "s1"]])]
+    )
+    steps = (rows.time - START) / STEP
+    rows = rows[(steps < first) | steps.between(first + 40, first + 75)]
+    for end in range(first + 42, first + 76, 3):
+        assert troubles(judge(rows[rows.time <= START + end * STEP])) == {}

@@ -46,7 +46,14 @@ def test_a_restart_finds_the_same_readings_and_alerts(tmp_path_factory, entries)
 
 @pytest.mark.parametrize(
     ("end", "values"),
-    [("porch,2", [21.5]), ("porch,22.5,", [21.5, 22.5]), ("po\0\0\0\0", [21.5])],
+    [
+        ("porch,2", [21.5]),
+        ("porch,22.5,", [21.5, 22.5]),
+        ("po\0\0\0\0", [21.5]),
+        ('"hall, up",2', [21.5]),
+        ('"hall, up, le', [21.5]),
+        ("porch,,fau", [21.5]),
+    ],
 )
 def test_a_torn_row_is_removed_and_a_whole_one_kept(end, values, tmp_path):
     rows = f"2027-01-02T10:00:00.000+01:00,porch,21.5,\r\n\n2027-01-02T10:01:00.000+01:00,{end}"
@@ -55,6 +62,14 @@ def test_a_torn_row_is_removed_and_a_whole_one_kept(end, values, tmp_path):
         logbook.add_readings(NOW, [("porch", 1.0)])
     assert taken_up(path)[0]["value"] == [*values, 1.0]
     assert pd.read_csv(path).value.tolist() == [*values, 1.0]
+
+
+def test_a_row_that_an_edit_broke_is_passed_over(tmp_path):
+    rows = "porch,1.0,", '"porch,2.0,', "porch,,silent", "porch,,mended?", "porch,x,", "porch,3.0,,"
+    text = HEADER + "".join(f"2027-01-02T10:00:00.000+01:00,{row}\n" for row in rows)
+    (path := tmp_path / "log.csv").write_text(text)
+    found, standing = taken_up(path)
+    assert (found["value"], standing) == ([1.0, 3.0], {"porch": "silent"})
 
 
 def test_another_file_is_left_alone_and_so_is_one_in_use(tmp_path):
@@ -74,10 +89,11 @@ def test_a_rotated_log_begins_anew_with_the_alerts_that_stand(rotate, tmp_path):
     with Logbook(path := tmp_path / "log.csv") as logbook:
         logbook.add_alerts(NOW, [("porch", "faulty")])
         rotate(path)
+        logbook.add_readings(NOW, [("porch", 0.0)])  # before it has noticed
         logbook.follow_rotation(NOW)
         logbook.add_readings(NOW, [("porch", 1.0)])
     found, standing = taken_up(path)
-    assert (found["value"], standing) == ([1.0], {"porch": "faulty"})
+    assert (found["value"][-1], standing) == (1.0, {"porch": "faulty"})
 
 
 def test_the_latest_part_begins_where_the_clock_was_set_back(tmp_path):

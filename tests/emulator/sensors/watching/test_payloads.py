@@ -46,10 +46,11 @@ def test_the_first_key_that_a_payload_has_is_used():
 
 
 def test_each_probe_keeps_its_name_when_another_drops_out():
-    one, two = {"DS18B20-1": {"Temperature": 1}}, {"DS18B20-2": {"Temperature": 2}}
-    both = read("tele/pool/SENSOR", one | two)
-    assert both == [("pool DS18B20-1", 1), ("pool DS18B20-2", 2)]
-    assert read("tele/pool/SENSOR", two, known=dict(both)) == both[1:]
+    one, two = ({"Id": f"0316A{n}", "Temperature": n} for n in (1, 2))
+    payload = {"AM2301": {"Temperature": 0}, "DS18B20-1": one, "DS18B20-2": two}
+    every = read("tele/pool/SENSOR", payload)
+    assert every == [("pool AM2301", 0), ("pool 0316A1", 1), ("pool 0316A2", 2)]
+    assert read("tele/pool/SENSOR", {"DS18B20": two}, known=dict(every)) == every[2:]
 
 
 def test_two_devices_never_share_a_name_even_after_a_restart():
