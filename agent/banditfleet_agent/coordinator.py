@@ -152,6 +152,11 @@ class Coordinator:
         not_asleep = self._devices.intersection(awaited).difference(self.dispatcher.asleep)
         return {machine for machine in not_asleep if not self.dispatcher.is_present(machine)}
 
+    @property
+    def _skips_the_down(self) -> bool:
+        """Whether a machine that is known to be down is not asked at all."""
+        return bool(self._settings.timing.round_s or self._settings.telemetry)
+
     def run_until(self, order: RunUntil) -> None:
         self._order = order
         for id in order.started | order.down:
@@ -301,7 +306,7 @@ class Coordinator:
             is_device = machine in self._devices
             if self._settings.machines[machine] not in self._order.down:
                 pulling_s = timing.read_s * len(rounds) if is_device else computing_s
-            elif timing.round_s or self._settings.telemetry:
+            elif self._skips_the_down:
                 # Asking it would hold up the others, or leave an overdue request. Unasked and
                 # unexcused, it becomes unreachable in this very batch, whatever the timing.
                 self.dispatcher.contacts[machine].slept_instead = False
@@ -379,10 +384,12 @@ class Coordinator:
         return tuple(excused)
 
     def _reworded(self, event: Event) -> Event:
-        """Give the true cause if a machine is set aside. To the agent, it has only gone silent."""
+        """Give the true cause of a silence. To the agent, it is only a missed deadline."""
         is_silence = isinstance(event, Unreachable) and not event.cause
         if is_silence and self.agent.numbers[event.machine or ""] in self.dispatcher.aside:
             return replace(event, text="it is set aside")
+        if is_silence and self._skips_the_down and event.machine in self._order.down:
+            return replace(event, text="it is down")
         return event
 
 

@@ -43,7 +43,8 @@ class Access:
     def may_subscribe(self, topic_filter: str) -> bool:
         """Outside the protocol a filter may be wider than the rights, as Mosquitto lets it be."""
         if not is_ours(topic_filter):
-            return not all(map(is_ours, self.reads))
+            is_shared = topic_filter.startswith("$share/")  # the embedded broker has no such groups
+            return not (is_shared or all(map(is_ours, self.reads)))
         return "#" not in topic_filter and self.may_read(topic_filter)
 
     def may_read(self, topic: str) -> bool:

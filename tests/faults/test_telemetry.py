@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 from collections import Counter
 
 import pandas as pd
@@ -19,7 +20,8 @@ from tests.support.telemetry import backend, greenhouse, received_in, rounds_of
 def exported(folder):
     done = commands.banditfleet("export", folder, "--out=truth.csv", cwd=folder.parent)
     assert done.returncode == 0, done.stderr
-    return pd.read_csv(folder.parent / "truth.csv", encoding="utf-8-sig", converters={"fault": str})
+    table = pd.read_csv(folder.parent / "truth.csv", encoding="utf-8-sig", dtype={"fault": str})
+    return table.fillna({"fault": ""})
 
 
 def outage(target, do, undo, first, last):
@@ -59,6 +61,8 @@ async def test_the_export_has_what_a_client_got_and_what_was_true(
     assert len(rounds_of(got.to_dict("records"), "bench-1")) == 60 - 8  # it never sits out
     assert by_fault[odd, "offset"] == [*range(21, 61)]
     assert by_fault["roof", "frozen"] == [*range(31, 61)]
+    judged = banditfleet.judge(fleet.folder.parent / "truth.csv", time="round")
+    assert judged.columns["value"] == "value"
     noisy = table[table.machine.isin([odd, "roof"])]
     assert noisy.true_value.tolist() == exported(tmp_path / "sound").value.tolist()
     assert ((noisy.value != noisy.true_value) <= (noisy.fault != "")).all()
@@ -110,9 +114,9 @@ async def test_a_machine_that_dies_unannounced_holds_up_no_other(start_fleet):
     while fleet.summary.machines["bench-1"].pulls < 15:
         await fleet.advance(to=fleet.round + 10)
     assert happenings(fleet, "bench-1") == []
-    table = exported(fleet.folder).dropna(subset="value")
-    meanwhile = table[table["round"].between(12, 40)]
-    assert {*meanwhile.machine} == {"bench-2", "bench-3"}
+    meanwhile = exported(fleet.folder).query("12 <= round <= 40")
+    assert {*meanwhile.dropna(subset="value").machine} == {"bench-2", "bench-3"}
+    assert meanwhile[meanwhile.machine == "bench-1"].fault.tolist() == ["silent"] * 29
 
 
 async def test_a_paced_run_does_not_wait_for_a_machine_that_a_fault_holds_down(start_fleet):
@@ -168,16 +172,40 @@ def test_a_client_that_crashes_fails_the_run_even_on_the_last_reading(rounds, tm
         banditfleet.run(scenario, out=tmp_path)
 
 
-def test_a_client_that_hears_nothing_is_named(tmp_path):
-    scenario = commands.write(tmp_path, greenhouse(clients=[backend(topic="greenhouse/+")]))
-    done = commands.banditfleet("run", scenario, cwd=tmp_path)
-    assert "No message reached backend" in done.stdout + done.stderr
+def test_a_client_that_no_reading_reaches_fails_the_run(tmp_path):
+    scenario = greenhouse(clients=[backend(topic="greenhouse/nobody/status")])
+    with pytest.raises(banditfleet.RunError, match="No reading reached the client backend"):
+        banditfleet.run(scenario, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("client", "notice"),
+    [
+        (backend(topic="greenhouse/+"), "subscribes to greenhouse/+, which is neither"),
+        (backend(topic="$share/a/greenhouse/#"), "was refused a subscription"),
+        (backend("speaks-mqtt-5"), "Try --broker mosquitto"),
+        (backend(topics=["alarms/#"]), "may not publish to alarm/online"),
+    ],
+)
+def test_what_a_client_does_that_cannot_work_is_named_at_once(client, notice, tmp_path):
+    client["env"] |= {"HELLO": "alarm/online"}
+    scenario = commands.write(tmp_path, greenhouse(clients=[client], start_timeout_s=600))
+    with commands.started("run", scenario, cwd=tmp_path, stderr=subprocess.STDOUT) as run:
+        assert any(notice in line for line in run.stdout)
+
+
+@pytest.mark.mosquitto
+def test_clients_may_speak_mqtt_5_share_a_subscription_or_only_publish(tmp_path):
+    herald = backend(id="herald", topic="", telemetry=False, topics=["alarms/#"])
+    clients = [backend("speaks-mqtt-5", topic="$share/all/{topic}"), herald]
+    banditfleet.run(greenhouse(clients=clients), broker="mosquitto", out=tmp_path)
+    assert rounds_of(received_in(tmp_path), "bench-1") == [*range(1, 61)]
 
 
 def test_chaos_finds_a_client_that_never_subscribes_again(tmp_path):
     def chaos(bug):
         scenario = greenhouse(
-            clients=[backend(bug)], start_timeout_s=6, seed=16
+            clients=[backend(bug, topics=["alarms/#"])], start_timeout_s=6, seed=16
         )  # it draws one disconnect
         path = commands.write(tmp_path, scenario)
         return commands.banditfleet("chaos", path, "--runs=1", f"--out={bug}", cwd=tmp_path)
@@ -185,7 +213,8 @@ def test_chaos_finds_a_client_that_never_subscribes_again(tmp_path):
     assert chaos("none").returncode == 0
     failed = chaos("never-subscribes-again")
     assert failed.returncode == 1
-    assert "The client backend has not subscribed again" in failed.stdout
+    assert "has not subscribed to greenhouse/+/status again" in failed.stdout
+    assert "See run/logs/client.backend.log" in failed.stdout
 
 
 async def test_each_login_has_its_own_topics_and_no_others(start_fleet, broker_kind):

@@ -10,7 +10,11 @@ from paho.mqtt.client import CallbackAPIVersion, Client
 bug, seen = sys.argv[3], set()
 
 def on_connect(client, *_):
-    if not (bug == "never-subscribes-again" and seen):
+    if "HELLO" in os.environ:
+        client.publish(os.environ["HELLO"])
+    if bug == "never-subscribes-again" and seen:
+        client.subscribe("alarms/#")
+    elif os.environ["TOPIC"]:
         client.subscribe(os.environ["TOPIC"], qos=1)
     seen.add(True)
 
@@ -19,7 +23,8 @@ def on_message(client, _, message):
     if bug == "crashes" and b'"round": 20,' in message.payload:
         raise ZeroDivisionError
 
-client = Client(CallbackAPIVersion.VERSION2, "backend", clean_session=bug != "keeps-its-session")
+options = {"speaks-mqtt-5": {"protocol": 5}, "keeps-its-session": {"clean_session": False}}
+client = Client(CallbackAPIVersion.VERSION2, os.environ["BANDITFLEET_ID"], **options.get(bug, {}))
 client.username_pw_set(os.environ["BANDITFLEET_USERNAME"], os.environ["SECRET"])
 client.on_connect, client.on_message = on_connect, on_message
 client.reconnect_delay_set(0.05, 0.2)

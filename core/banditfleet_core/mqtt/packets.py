@@ -5,7 +5,7 @@ answering it. So the connection and the embedded broker handle those themselves,
 packets to the libraries.
 """
 
-PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = range(0x30, 0x80, 0x10)
+CONNECT, CONNACK, PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = range(0x10, 0x80, 0x10)
 SUBSCRIBE, SUBACK, UNSUBSCRIBE, UNSUBACK = range(0x80, 0xC0, 0x10)
 TYPE, QOS, RETAIN = 0xF0, 0x06, 0x01  # the parts of a packet's first byte
 

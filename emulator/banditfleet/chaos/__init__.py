@@ -176,7 +176,7 @@ class Search:
             result = await launch.finish()
         verification = await asyncio.to_thread(verify, folder)
         unsound = [f"verify: {name}: {found[0]}" for name, found in verification.violations.items()]
-        problems = [*self._judge(result), *unsound]
+        problems = [text.replace(str(folder), FAILED_RUN) for text in self._judge(result)] + unsound
         if not problems:
             shutil.rmtree(folder)
         is_certain = bool(problems and (unsound or exited or deadlines == self._own))

@@ -9,7 +9,7 @@ import typer
 from banditfleet.cli.options import Json, NoTls, Scenario, load_plan
 from banditfleet_core.errors import InputError, escaped
 from banditfleet_core.protocol import MAX_ARMS
-from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET, machine_user
+from banditfleet_core.protocol.topics import AGENT_USER, DEFAULT_FLEET, client_user, machine_user
 
 if TYPE_CHECKING:
     from banditfleet.scenario.plans import Program
@@ -126,6 +126,9 @@ def password(
             help="In place of ID: a viewer reads the status and telemetry, an operator readmits."
         ),
     ] = None,
+    client: Annotated[
+        str | None, typer.Option(metavar="ID", help="In place of a machine's ID: a client's.")
+    ] = None,
     url: Annotated[
         str | None,
         typer.Option("--broker", metavar="URL", help="A broker that `run` has started here."),
@@ -142,9 +145,12 @@ def password(
     from banditfleet_core.mqtt.endpoint import account_secret, local_secret
     from banditfleet_core.names import checked_name
 
-    if (id is None) == (user is None):
-        raise InputError("Give either a machine's ID or --user.")
-    username = user or machine_user(checked_name("ID", id))
+    if [id, user, client].count(None) != 2:
+        raise InputError("Give either a machine's ID, --user or --client.")
+    if client is None:
+        username = user or machine_user(checked_name("ID", id))
+    else:
+        username = client_user(checked_name("--client", client))
     secret = local_secret(url) if url else account_secret()[0]
     typer.echo(f"The password of the user {username}:", err=True)
     typer.echo(credentials.password(secret, username))

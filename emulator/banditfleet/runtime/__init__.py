@@ -11,7 +11,7 @@ What runs in the children:
 
     brokers, agent and status_service, machines, programs and relay
 
-`clients` has the rights and the variables of telemetry's readers.
+`clients` has the rights and the variables of telemetry's readers, and `readiness` follows them.
 
 Containers:
 

@@ -161,7 +161,10 @@ def telemetry_directions(
             command = shlex.join(["banditfleet", "password", "--user=viewer", f"--broker={url}"])
             lines[0] += f" To read along, log in as viewer. For its password: {command}"
     if others := sorted(set(plan.clients).difference(started)):
-        lines.append(f"Only `run` starts clients, so start {listing(others)} yourself.")
+        command = shlex.join(["banditfleet", "password", f"--client={others[0]}"])
+        lines.append(
+            f"Only `run` starts clients, so start {listing(others)} yourself. Password: {command}"
+        )
     return lines
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from banditfleet.scenario.plans import Plan, Program
+from banditfleet.runtime.readiness import ClientTerms
+from banditfleet.scenario.plans import CLIENT_PLACEHOLDERS, Plan, Program
 from banditfleet_broker.access import Access
 from banditfleet_core.mqtt.endpoint import split_url
 from banditfleet_core.protocol.topics import VIEWER_USER, client_user, machine_user
@@ -24,9 +25,28 @@ def grants(plan: Plan) -> Mapping[str, Access]:
             own = tuple(telemetry.topic_of(id, arm) for arm in arms)
             found[machine_user(id)] = Access(writes=own)
     for id in plan.clients:
-        topics = plan.programs[id].topics
-        found[client_user(id)] = Access(reads=readings + topics, writes=topics)
+        topics, reads = plan.programs[id].topics, plan.programs[id].reads_telemetry
+        found[client_user(id)] = Access(reads=readings * reads + topics, writes=topics)
     return found
+
+
+def client_terms(plan: Plan, id: str, *, own_broker: bool) -> ClientTerms | None:
+    """None for a device."""
+    if not (program := plan.programs[id]).is_client:
+        return None
+    readings = plan.telemetry.filter if plan.telemetry and program.reads_telemetry else None
+    return ClientTerms(id, readings, program.topics if own_broker else None)
+
+
+def not_ready(plan: Plan, id: str, *, again: bool = False) -> str:
+    """The problem with a client that is not ready in time."""
+    late = f"{' again' * again} within {plan.timing.start_timeout_s:g} s (start_timeout_s)."
+    if not (plan.telemetry and plan.programs[id].reads_telemetry):
+        return f"The client {id} has not connected{late}"
+    fix = "It must do so after each connection."
+    if not again:
+        fix = "If it is not meant to, give it telemetry = false."
+    return f"The client {id} has not subscribed to {plan.telemetry.filter}{late} {fix}"
 
 
 def client_variables(plan: Plan, id: str, run_folder: Path | None = None) -> dict[str, str]:
@@ -45,8 +65,7 @@ def as_started(
     if not program.is_client:
         return program.command, dict(environment)
     texts = {
-        name: environment.get(f"BANDITFLEET_{name.upper()}", "")
-        for name in ("broker", "username", "password", "topic", "folder")
+        name: environment.get(f"BANDITFLEET_{name.upper()}", "") for name in CLIENT_PLACEHOLDERS
     }
     address = split_url(texts["broker"])
     texts |= {"host": address.host, "port": str(address.port)}

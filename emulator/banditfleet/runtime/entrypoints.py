@@ -20,12 +20,13 @@ from pathlib import Path
 from banditfleet.record.database import Database
 from banditfleet.record.folder import DATABASE_FILE, new_folder
 from banditfleet.runtime.brokers import COMPOSE_ENROLL, device_file, enrolling
-from banditfleet.runtime.clients import grants
-from banditfleet.runtime.programs import container_relay, wire_of
-from banditfleet.runtime.relay import Relay
+from banditfleet.runtime.clients import client_terms, grants, not_ready
+from banditfleet.runtime.programs import container_relay, follow_client, wire_of
+from banditfleet.runtime.readiness import Readiness
 from banditfleet.runtime.services import BROKER_URL, PORT, machine_containers, user_of
 from banditfleet.scenario.loading import DEFAULT_SCENARIO, load
 from banditfleet.scenario.plans import SCENARIO_FILE, Plan
+from banditfleet.updates import Notice
 from banditfleet_broker.access import Access
 from banditfleet_broker.listeners import BrokerSettings, tls_listener
 from banditfleet_broker.serving import serve
@@ -256,8 +257,8 @@ async def run_relay(id: str) -> None:
     plan = load(scenario_file())
     broker, timeout_s = endpoint(BROKER_URL, user_of(plan, id)), plan.timing.start_timeout_s
     async with container_relay(broker, wire_of(plan, id)) as relay:
-        if id in plan.clients:
-            await asyncio.start_server(partial(_say_when_ready, relay), "0.0.0.0", _READY_PORT)
+        if readiness := follow_client(relay, client_terms(plan, id, own_broker=True), _log_notice):
+            await asyncio.start_server(partial(_say_when_ready, readiness), "0.0.0.0", _READY_PORT)
             login = Login(_END_USER, read_credential(PRIVATE / _END_PASSWORD))
             await wait_for_the_end(replace(broker, login=login), timeout_s)
         else:
@@ -266,8 +267,15 @@ async def run_relay(id: str) -> None:
         await asyncio.sleep(_SIGN_OFF_S)
 
 
-def _say_when_ready(relay: Relay, _: asyncio.StreamReader, agent: asyncio.StreamWriter) -> None:
-    relay.when_ready(lambda: agent.write(_READY))
+def _log_notice(message: object) -> None:
+    if isinstance(message, Notice):
+        log.warning("%s", message.text)
+
+
+def _say_when_ready(
+    readiness: Readiness, _: asyncio.StreamReader, agent: asyncio.StreamWriter
+) -> None:
+    readiness.when_ready(lambda: agent.write(_READY))
 
 
 def wait_for_clients() -> None:
@@ -281,10 +289,7 @@ def wait_for_clients() -> None:
         except OSError:
             is_ready = False
         if not is_ready:
-            raise RunError(
-                f"The client {id} has not subscribed within {timeout_s:g} s (start_timeout_s). "
-                "`docker compose logs` shows what it has said."
-            )
+            raise RunError(f"{not_ready(plan, id)} See `docker compose logs`.")
 
 
 async def wait_for_end_message(device: Endpoint, requests: str, timeout_s: float) -> None:

@@ -19,7 +19,7 @@ from banditfleet.runtime.agent import Ending, Held, Lose, Stop, agent_job
 from banditfleet.runtime.children import Backend, Job, Parent, allow_open_files
 from banditfleet.runtime.children.containers import Containers, check_docker
 from banditfleet.runtime.children.processes import Processes
-from banditfleet.runtime.clients import client_variables
+from banditfleet.runtime.clients import client_terms, client_variables, not_ready
 from banditfleet.runtime.faults import is_link_setting
 from banditfleet.runtime.machines import machine_spec, machines_job
 from banditfleet.runtime.programs import (
@@ -104,7 +104,7 @@ class Launch:
         self._broker_has_fault = False
         self._ending: Ending | None = None
         self._client_problem: str | None = None
-        self._clients_are_back = False  # and no longer starting for the first time
+        self._clients_joined_at: int | None = None  # the last round before they were first ready
         self._watch_error: Exception | None = None
 
     async def __aenter__(self) -> Self:
@@ -267,9 +267,14 @@ class Launch:
 
     async def _start_program(self, id: str) -> None:
         supervisor, program, wire = self.supervisor, self.plan.programs[id], wire_of(self.plan, id)
-        user = program.user(id)
+        user, client = (
+            program.user(id),
+            client_terms(self.plan, id, own_broker=bool(self.own_broker)),
+        )
         if program.is_container:
-            work = partial(relay_job, endpoint(self._inner_url, user, supervisor.secret), wire)
+            work = partial(
+                relay_job, endpoint(self._inner_url, user, supervisor.secret), wire, client
+            )
             await supervisor.start(self._backend, "relay", work, [id], user)
             return
         has_link_faults = any(f.target == id and f.verb.acts_on == "link" for f in self._schedule)
@@ -281,7 +286,7 @@ class Launch:
         )
         if spec.note:
             self._notify(Notice(spec.note))
-        hosting = partial(program_job, spec, self._logs)
+        hosting = partial(program_job, replace(spec, client=client), self._logs)
         await supervisor.start(self._local, "program", hosting, [id], user)
 
     async def _start_machines(self, ids: list[str]) -> None:
@@ -330,14 +335,16 @@ class Launch:
 
     async def _until_ready(self, clients: list[str]) -> None:
         """No reading is published before they have subscribed."""
+        is_again = self._clients_joined_at is not None
         for id in clients:
             slow = Notice(f"Still waiting for the client {id} to subscribe.")
             timer = asyncio.get_running_loop().call_later(_SLOW_CLIENT_S, self._notify, slow)
             try:
-                await self.supervisor.until_ready(id, again=self._clients_are_back)
+                await self.supervisor.until_ready(id, not_ready(self.plan, id, again=is_again))
             finally:
                 timer.cancel()
-        self._clients_are_back = True
+        if not is_again:
+            self._clients_joined_at = self.round
 
     async def _until_held(self) -> None:
         await self.supervisor.until(lambda: self._held_at is not None)
@@ -364,15 +371,26 @@ class Launch:
 
     async def _stop_clients(self) -> None:
         supervisor = self.supervisor
-        clients = [id for id in self.plan.clients if id in supervisor.hosts]
-        if clients and self._ending and self._ending.summary.finished:
+        up = [
+            id for id in self.plan.clients if id in supervisor.hosts and id not in self.outages.down
+        ]
+        summary = self._ending.summary if self._ending else None
+        joined_at = self._clients_joined_at
+        has_played = joined_at is not None and getattr(summary, "rounds", 0) > joined_at
+        if up and has_played and not supervisor.problem:
             await asyncio.sleep(_LAST_READINGS_S)
-            unheard = [id for id in clients if id not in supervisor.have_heard]
-            if unheard and (telemetry := self.plan.telemetry):
-                where = f"The readings were published to {telemetry.filter}."
-                self._notify(Notice(f"No message reached {listing(unheard)}. {where}"))
-        up = (id for id in clients if id not in self.outages.down)
+            self._check_readers(up)
         await asyncio.gather(*(supervisor.end_client(id, _CLIENT_STOP_S) for id in up))
+
+    def _check_readers(self, clients: list[str]) -> None:
+        """A client that no reading has reached was not tested."""
+        readers = (id for id in clients if self.plan.programs[id].reads_telemetry)
+        unheard = [id for id in readers if id not in self.supervisor.have_heard]
+        if unheard and self.plan.telemetry and not self._client_problem:
+            self._client_problem = (
+                f"No reading reached the client {listing(unheard)}. Check its filter against "
+                f"{self.plan.telemetry.filter}, and that the broker allows those topics."
+            )
 
     def _tell_agent(self, message: object) -> None:
         assert self.supervisor.agent

@@ -25,6 +25,7 @@ import psutil
 from banditfleet.runtime.children import Parent, log
 from banditfleet.runtime.clients import as_started
 from banditfleet.runtime.faults import SIGNALS, apply_to_link
+from banditfleet.runtime.readiness import ClientTerms, Readiness, Ready
 from banditfleet.runtime.relay import Relay
 from banditfleet.scenario.faults import Fault, fault_event
 from banditfleet.scenario.plans import Plan, Program
@@ -60,6 +61,7 @@ class ProgramSpec:
     broker: Endpoint
     wire: Wire | None  # without one, the program connects straight to the broker
     note: str | None = None  # for the user
+    client: ClientTerms | None = None  # a client needs a wire too
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,6 @@ class Exited:
     machine: str
     code: int
     how: str  # such as "exited with code 1"
-
-
-class Ready:
-    """To a client's child, which sends it back as soon as the client has subscribed."""
-
-
-class Heard:
-    """From a relayed program's child, when the broker first delivers a message to the program."""
 
 
 def check_command(place: str, program: Program) -> None:
@@ -154,19 +148,31 @@ def container_relay(broker: Endpoint, wire: Wire) -> Relay:
     return Relay(broker, wire, port=RELAY_PORT, stand_in=STAND_IN_PASSWORD)
 
 
-async def relay_job(broker: Endpoint, wire: Wire, parent: Parent) -> None:
+def follow_client(
+    relay: Relay, client: ClientTerms | None, tell: Callable[[object], object]
+) -> Readiness | None:
+    if not client:
+        return None
+    relay.follow = (readiness := Readiness(client, tell)).follow
+    return readiness
+
+
+async def relay_job(
+    broker: Endpoint, wire: Wire, client: ClientTerms | None, parent: Parent
+) -> None:
     """Receives each `Fault` on a container's link, and sends it back once it has taken effect."""
     async with container_relay(broker, wire) as relay:
+        readiness = follow_client(relay, client, parent.channel.send)
 
         def on_command(command: Fault | Ready) -> None:
             if isinstance(command, Ready):
-                relay.when_ready(lambda: parent.channel.send(command))
+                assert readiness
+                readiness.when_ready(lambda: parent.channel.send(command))
             else:
                 apply_to_link(command, wire, relay)
                 parent.channel.send(command)
 
         parent.on_command = on_command
-        relay.on_first_delivery = lambda: parent.channel.send(Heard())
         parent.channel.send("listening")  # the back end then starts the user's container
         await asyncio.Event().wait()
 
@@ -184,18 +190,18 @@ async def program_job(spec: ProgramSpec, logs: Path, parent: Parent) -> Exited |
     inbox: asyncio.Queue[Fault | Ready | int | None] = asyncio.Queue()
     parent.on_command, parent.on_stop = inbox.put_nowait, lambda: inbox.put_nowait(None)
     async with AsyncExitStack() as stack:
-        environment, relay = spec.environment, None
+        environment, relay, readiness = spec.environment, None, None
         if spec.wire:
             relay = await stack.enter_async_context(Relay(spec.broker, spec.wire))
             environment = environment | {"BANDITFLEET_BROKER": relay.url}
-            relay.on_first_delivery = lambda: parent.channel.send(Heard())
+            readiness = follow_client(relay, spec.client, parent.channel.send)
         stack.push_async_callback(_signal_until_gone, signal.SIGKILL)
         noted_at = note(f"Starting {shlex.join(spec.program.command)}")
         _start(spec, environment, inbox.put_nowait)
         while isinstance(message := await inbox.get(), Fault | Ready):
             if isinstance(message, Ready):
-                assert relay
-                relay.when_ready(partial(parent.channel.send, message))
+                assert readiness
+                readiness.when_ready(partial(parent.channel.send, message))
                 continue
             noted_at = note(f"Fault: {fault_event(message).text}.")
             if message.verb.acts_on == "process":

@@ -2,8 +2,6 @@
 
 It passes MQTT packets on as they are. While the wire is degraded, it acknowledges each PUBLISH
 itself and sends it over the wire at QoS 0, so that neither end waits for one that was lost.
-
-A client speaks no protocol of ours, so only its relay can tell that it is ready for the readings.
 """
 
 import asyncio
@@ -19,11 +17,8 @@ from banditfleet_core.mqtt import packets
 from banditfleet_core.mqtt.endpoint import Endpoint, tls_context
 from banditfleet_core.mqtt.impairment import Direction, Wire
 
-_CONNECT, _CONNACK = 0x10, 0x20
-_SESSION_PRESENT = b"\x01\x00"  # how a CONNACK begins if the broker has kept the subscriptions
-_TIME_TO_SUBSCRIBE_S = 1.0  # a program that publishes, and has not subscribed by then, never will
-
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+PacketObserver = Callable[[Direction, int, bytes], None]  # with the first byte, and the body
 
 
 class Relay:
@@ -39,10 +34,9 @@ class Relay:
         self._broker, self._wire, self._port, self._stand_in = broker, wire, port, stand_in
         self._tls = tls_context(broker.tls) if broker.tls else None
         self._writers: set[asyncio.StreamWriter] = set()
-        self._is_cut = self._has_subscribed = self._has_delivered = False
-        self._ready: set[asyncio.StreamWriter] = set()  # the program's ends of such connections
-        self._awaiting_ready: list[Callable[[], object]] = []
-        self.on_first_delivery: Callable[[], object] = lambda: None
+        self._is_cut = False
+        self.follow: Callable[[asyncio.StreamWriter], PacketObserver] | None = None
+        """If set, it gives the observer of each connection, from the program's end of it."""
 
     async def __aenter__(self) -> Self:
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", self._port)
@@ -62,25 +56,18 @@ class Relay:
     def heal(self) -> None:
         self._is_cut = False
 
-    def when_ready(self, callback: Callable[[], object]) -> None:
-        """Call it once the program is subscribed, or, if it only publishes, connected."""
-        if any(not program.is_closing() for program in self._ready):
-            callback()
-        else:
-            self._awaiting_ready.append(callback)
-
     async def _serve(self, reader: asyncio.StreamReader, machine: asyncio.StreamWriter) -> None:
         with suppress(OSError):
             async with AsyncExitStack() as stack:
                 self._track(machine, stack)
-                stack.callback(self._ready.discard, machine)
                 if self._is_cut:
                     return
                 replies, broker = await self._connect(stack)
                 self._track(broker, stack)
+                observe = self.follow(machine) if self.follow else None
                 await asyncio.gather(
-                    self._forward("to-agent", reader, machine, broker),
-                    self._forward("to-machine", replies, broker, machine),
+                    self._forward("to-agent", reader, machine, broker, observe),
+                    self._forward("to-machine", replies, broker, machine, observe),
                 )
 
     def _track(self, writer: asyncio.StreamWriter, stack: AsyncExitStack) -> None:
@@ -99,13 +86,13 @@ class Relay:
         reader: asyncio.StreamReader,
         sender: asyncio.StreamWriter,
         receiver: asyncio.StreamWriter,
+        observe: PacketObserver | None,
     ) -> None:
         unreleased: set[bytes] = set()  # the ids of QoS 2 messages that were acknowledged here
         with suppress(OSError):
             async for first, body in _read_packets(reader):
-                self._observe(
-                    direction, first, body, sender if direction == "to-agent" else receiver
-                )
+                if observe:
+                    observe(direction, first, body)
                 if first & packets.TYPE == packets.PUBLISH and self._wire.degraded:
                     topic, id, payload = packets.parse_publish(first, body)
                     if packets.qos_of(first) == 1:
@@ -118,36 +105,12 @@ class Relay:
                 elif first & packets.TYPE == packets.PUBREL and body[:2] in unreleased:
                     unreleased.remove(body[:2])
                     _write(sender, packets.frame(packets.PUBCOMP, body[:2]))
-                elif first == _CONNECT:
+                elif first == packets.CONNECT:
                     _write(receiver, packets.frame(first, self._with_real_password(body)))
                 else:
                     _write(receiver, packets.frame(first, body))
                 await receiver.drain()
         receiver.close()
-
-    def _observe(
-        self, direction: Direction, first: int, body: bytes, program: asyncio.StreamWriter
-    ) -> None:
-        if first & packets.TYPE != packets.PUBLISH:
-            if first == packets.SUBACK or (first == _CONNACK and body.startswith(_SESSION_PRESENT)):
-                self._has_subscribed = True
-                self._set_ready(program)
-        elif direction == "to-machine" and not self._has_delivered:
-            self._has_delivered = True
-            self.on_first_delivery()
-        elif not (self._has_subscribed or self._ready):
-            loop = asyncio.get_running_loop()
-            loop.call_later(_TIME_TO_SUBSCRIBE_S, self._take_for_publisher, program)
-
-    def _take_for_publisher(self, program: asyncio.StreamWriter) -> None:
-        if not self._has_subscribed:
-            self._set_ready(program)
-
-    def _set_ready(self, program: asyncio.StreamWriter) -> None:
-        if not program.is_closing():
-            self._ready.add(program)
-            while self._awaiting_ready:
-                self._awaiting_ready.pop()()
 
     def _with_real_password(self, connect: bytes) -> bytes:
         """The password is the last field of a CONNECT, in every version of MQTT."""

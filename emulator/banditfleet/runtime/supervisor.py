@@ -15,7 +15,8 @@ from typing import Any, Literal, TypeVar
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
 from banditfleet.runtime.children import Backend, Child, Done, Job, Work
 from banditfleet.runtime.faults import SIGNALS, ends_outage, is_link_setting, takes_off_network
-from banditfleet.runtime.programs import Exited, Heard, Ready, describe_exit, log_name
+from banditfleet.runtime.programs import Exited, describe_exit, log_name
+from banditfleet.runtime.readiness import Heard, Ready
 from banditfleet.scenario.faults import VERBS, Fault
 from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError
@@ -39,7 +40,7 @@ class Died:
 
     text: str  # for the user
     program: Exited | None  # if it was a user's program that exited
-    is_client: bool
+    is_client: bool = False
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Supervisor:
         self.broker: Child | None = None
         self.agent: Child | None = None
         self.hosts: dict[str, Child] = {}  # the child that each machine is in
-        self.have_heard: set[str] = set()  # the relayed programs that have had a message
+        self.have_heard: set[str] = set()  # the clients that a reading has reached
         self.stopping = False
         self.problem: str | None = None  # why it is stopping
         self.agent_is_done = False
@@ -159,16 +160,11 @@ class Supervisor:
 
     # Clients
 
-    async def until_ready(self, id: str, *, again: bool) -> None:
-        """Wait until a client has subscribed. If it does not, the supervisor stops."""
+    async def until_ready(self, id: str, otherwise: str) -> None:
+        """Wait until a client is ready. If it takes too long, stop with that problem."""
         child = self.hosts[id]
         child.send(Ready())
-        late = (
-            f"The client {id} has not subscribed{' again' * again} within {self._patience_s:g} s "
-            f"(start_timeout_s). It must connect to the broker that it is given, and subscribe "
-            f"after every connection. See {self._states[child].log}."
-        )
-        await self._reply(child, self._patience_s, late)
+        await self._reply(child, self._patience_s, f"{otherwise} See {self._states[child].log}.")
 
     async def end_client(self, id: str, within_s: float) -> None:
         """Send it SIGTERM, and give it time to exit."""

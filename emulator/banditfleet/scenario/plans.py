@@ -28,6 +28,8 @@ from banditfleet_machines.telemetry import Telemetry
 SCENARIO_FILE = "scenario.toml"
 TRACE_FILE = "trace.csv"
 
+CLIENT_PLACEHOLDERS = "broker", "host", "port", "username", "password", "topic", "folder"
+
 
 class Expectation(NamedTuple):
     """A key of `[expect]`, whether the run met it, and a sentence on what happened."""
@@ -52,7 +54,8 @@ class Program:
     cwd: Path
     image: str | None = None
     build: Path | None = None
-    is_client: bool = False  # it speaks no protocol of ours. Only a client has the next two.
+    is_client: bool = False  # it speaks no protocol of ours. Only a client has the next three.
+    reads_telemetry: bool = False
     topics: tuple[str, ...] = ()  # the filters that it may read and write
     env: Mapping[str, str] = field(default_factory=dict)
 

@@ -16,7 +16,9 @@ def test_every_machine_reads_in_every_round_and_none_is_excluded():
     "keys", [{"exclusion": {"delta": 0.1}}, {"expect": {"excluded": ["bench"]}}]
 )
 def test_the_agent_judges_too_if_the_scenario_says_so(keys):
-    exclusion = load(greenhouse(**keys)).agent.exclusion
+    with pytest.raises(InputError, match="h: is missing, and the agent judges"):
+        load(greenhouse(**keys))  # with all in play, it could exclude none
+    exclusion = load(greenhouse(h=2, **keys)).agent.exclusion
     assert (exclusion.rules, exclusion.check_every) == ("calibrated", 64)
 
 
@@ -44,6 +46,8 @@ def test_h_is_needed_without_telemetry():
         ("telemetry.topic", "a/+/{id}", "topic: a sensor cannot publish"),
         ("telemetry.topic", "banditfleet/x/{id}", "topic: .*keeps for itself"),
         ("telemetry.topic", "{id}/{id}/{id}/report", "topic: .*keeps for itself"),
+        ("telemetry.payload", '{{"t": {value}}}', "payload: needs no doubled braces"),
+        ("clients.backend.env", {"URL": "{brokr}"}, r'env.URL: .*did you mean "\{broker\}"'),
         ("telemetry.range", [40, -10], "range: must rise"),
         ("telemetry", None, "clients.backend: has nothing to read"),
         ("clients.backend.topics", ["#"], "backend.topics: .*keeps for itself"),

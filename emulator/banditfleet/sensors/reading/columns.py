@@ -425,7 +425,8 @@ class Columns:
     def _reading(self, machine: Sequence[str]) -> str:
         """The column of a long log's readings. The other columns of numbers are noted."""
         every = [each for each in self._free if self._filled[each] and self._holds_numbers(each)]
-        values = self._likely_values() or every
+        is_telemetry = {"reward", "value", "true_value"} <= {*every}  # an export, with units
+        values = ["value"] if is_telemetry else self._likely_values() or every
         values = [each for each in values if self._filled[each]] or values
         values = [each for each in values if not self._identifies(each, machine)] or values
         values = [each for each in values if quantity_of(each) not in DEVICE_HEALTH] or values

@@ -100,7 +100,7 @@ class Screen(logging.Handler):
 def status_of(verdicts: Verdicts, standing: Mapping[str, str], state: str) -> dict[str, Any]:
     """What `--publish` keeps, less its time. A sensor's `status` is `judge`'s."""
     judged = verdicts.judgement.machines if verdicts.judgement else {}
-    found = {
+    found: dict[str, tuple[str, str]] = {
         name: (each.status, "; ".join(wording.findings(each))) for name, each in judged.items()
     }
     for name in _left_out(verdicts, standing):

@@ -201,8 +201,9 @@ def _recorded_batches(record: Record) -> Iterator[Batch]:
         while renumbering and renumbering[0][0] < batch.header.first:
             renumbering.popleft()
         if renumbering:
-            entries = [e._replace(machine=renumbering[0][1][e.machine]) for e in batch.entries]
-            batch = batch._replace(entries=entries)
+            place = renumbering[0][1]
+            header = batch.header._replace(busy=tuple(place[m] for m in batch.header.busy))
+            batch = Batch(header, [e._replace(machine=place[e.machine]) for e in batch.entries])
         yield batch
 
 

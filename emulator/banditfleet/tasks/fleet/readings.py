@@ -8,35 +8,40 @@ from collections.abc import Iterable, Iterator
 from banditfleet.scenario.faults import UNDOES, VERBS
 from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
+from banditfleet.tasks.fleet.timeline import timelines
 from banditfleet_agent.events import Event, FaultApplied
 from banditfleet_agent.journal import Batch, MachineBatch
 from banditfleet_core.mqtt.impairment import Impairment
 from banditfleet_core.names import csv_cell
+from banditfleet_core.protocol import MAX_ROUNDS
 from banditfleet_core.protocol.messages import NO_ARM
 from banditfleet_core.streams import machine_seed
 from banditfleet_machines.emulated import stream_keys
 from banditfleet_machines.noise import timeline
 from banditfleet_machines.rewards import InOrder, reward_draws
 
+_SILENT = "silent"  # and no fault of the run's explains it
+_ABSENCES = {"unreachable": _SILENT, "excluded": "excluded"}
+
 
 def reading_rows(
     plan: FleetPlan, batches: Iterable[Batch], events: Iterable[Event]
 ) -> Iterator[list[str]]:
-    """A row for each round in which a machine was asked to read, or a fault held it down."""
+    """A row for each round in which a machine was asked to read, or was away."""
     own_events = defaultdict(list)
     for event in events:
         own_events[event.machine].append(event)
     machines = [_Machine(plan, id, own_events[id]) for id in plan.all_ids]
-    ever_down = [number for number, machine in enumerate(machines) if machine.outage.ever]
+    ever_away = {number for number, machine in enumerate(machines) if machine.is_ever_away}
     names, played, is_whole = [*map(csv_cell, plan.all_ids)], 0, True
-    for (first, last, *_), entries, *_ in batches:
-        is_whole &= first == played + 1  # a damaged record has gaps
-        played = last
+    for header, entries, *_ in batches:
+        is_whole &= header.first == played + 1  # a damaged record has gaps
+        played = header.last
         cells = {
-            (round, number): f",,,,,{machines[number].fault(round)}"
-            for number in ever_down
-            for round in range(first, last + 1)
-            if machines[number].outage.at(round)
+            (round, number): machines[number].no_reading(round)
+            for number in ever_away.union(header.busy)
+            for round in range(header.first, header.last + 1)
+            if number in header.busy or machines[number].is_away(round)
         }
         for entry in entries:
             own = machines[entry.machine].cells(entry, is_whole=is_whole)
@@ -70,27 +75,39 @@ class _Machine:
             for first, noise in timeline(noises)
         )
         faults = [event for event in events if isinstance(event, FaultApplied)]
-        self.outage = _Course(
+        self._outage = _Course(
             (each.round + 1, "" if each.do in UNDOES else each.do)
             for each in faults
             if each.do in UNDOES or VERBS[each.do].undone_by
         )
+        stretches = timelines(events, MAX_ROUNDS)[id].stretches()
+        self._absence = _Course(
+            (each.after + 1, _ABSENCES.get(each.status, "")) for each in stretches
+        )
+        self.is_ever_away = self._outage.ever or self._absence.ever
         links = [(1, plan.link(id) not in (None, Impairment()))]
         links += [(each.round + 1, bool(each.link)) for each in faults if each.link is not None]
         self._link = _Course((first, "link" * is_degraded) for first, is_degraded in links)
-        self._has_faults = self._noise.ever or self.outage.ever or self._link.ever
+        self._has_faults = self._noise.ever or self._outage.ever or self._link.ever
 
-    def fault(self, round: int) -> str:
+    def is_away(self, round: int) -> bool:
+        return bool(self._outage.at(round) or self._absence.at(round))
+
+    def no_reading(self, round: int) -> str:
+        """The cells of a round in which it was away, or did not answer."""
+        return f",,,,,{self._fault(round, self._absence.at(round) or _SILENT)}"
+
+    def _fault(self, round: int, absence: str = "") -> str:
         if not self._has_faults:
-            return ""
-        names = (course.at(round) for course in (self.outage, self._noise, self._link))
+            return absence
+        names = self._outage.at(round) or absence, self._noise.at(round), self._link.at(round)
         return csv_cell("+".join(filter(None, names)))
 
     def cells(self, entry: MachineBatch, *, is_whole: bool) -> Iterator[tuple[int, str]]:
         """Give it the machine's entries in order. Without all of them, its draws are unknown."""
         _, rounds, commands, rewards, pulled = entry
         if commands is None or rewards is None:
-            yield from ((round, f",,,,,{self.fault(round)}") for round in rounds)
+            yield from ((round, self.no_reading(round)) for round in rounds)
             return
         arms = self._arms
         for round, command, reward, arm in zip(
@@ -101,7 +118,7 @@ class _Machine:
                 true_value = self._true_value(round, command, is_whole=is_whole)
             self._pulls += 1
             made = "," if reward is None else f"{reward!r},{arms[arm]}"
-            yield round, f"{arms[command]},{made},{value},{true_value},{self.fault(round)}"
+            yield round, f"{arms[command]},{made},{value},{true_value},{self._fault(round)}"
 
     def _true_value(self, round: int, command: int, *, is_whole: bool) -> str:
         """What this very pull of the commanded arm gives a machine with no noise."""

@@ -116,7 +116,7 @@ def test_a_sensor_that_was_always_wrong_is_not_left_unnamed_when_it_dies(alerts_
 def test_a_slow_sensor_that_dies_is_named_though_the_log_has_moved_on(alerts_on, monkeypatch):
     monkeypatch.setattr(logbook, "MAX_READINGS", 300)
     table = sound(5, 400)
-    table.loc[~table.index.isin([0, 20, 40, 60, 380]), "s2"] = np.nan
+    table.loc[~table.index.isin([0, 20, 40, 60, 370, 380]), "s2"] = np.nan
     assert alerts_on(table, every="2h")[0] == [("s2", "silent"), ("s2", "back")]
 
 

@@ -217,6 +217,7 @@ class ClientKeys(Table):
         None, description="Makes it a container of this image."
     )
     build: Annotated[Argument, Field(min_length=1)] | None = Field(None, description=_BUILD)
+    telemetry: bool = Field(True, description="False if it uses only its other topics.")
     topics: list[str] = Field(
         [], max_length=100, description="Other topics that it may read and write, with + and #."
     )

@@ -14,7 +14,7 @@ from typing import Any, cast
 from banditfleet.scenario.documents import Document
 from banditfleet.scenario.errors import ScenarioError
 from banditfleet.scenario.faults import SERVICES, Fault, FaultError, Targets, schedule
-from banditfleet.scenario.plans import Plan, Program
+from banditfleet.scenario.plans import CLIENT_PLACEHOLDERS, Plan, Program
 from banditfleet.scenario.trace import Options, Trace, read_trace
 from banditfleet.tasks.fleet.scenario.keys import (
     ClientKeys,
@@ -43,6 +43,7 @@ from banditfleet_core.usercode.policies import UserPolicy
 from banditfleet_machines.emulated import BanditSettings
 from banditfleet_machines.noise import Noise
 from banditfleet_machines.rewards import Bernoulli, Gaussian, InOrder, Rewards
+from banditfleet_machines.telemetry import PLACEHOLDER
 
 KEYS = FleetKeys
 MAX_MACHINE_ARMS = 1_000_000  # machines times arms: the size of the agent's evidence
@@ -185,16 +186,25 @@ def _clients(keys: FleetKeys, machines: Collection[str], folder: Path) -> dict[s
             raise ScenarioError(key, f'the id "{entry.id}" is taken; rename the client')
         if not (entry.command or program.is_container):
             raise ScenarioError(key, 'add a command, such as command = ["node", "backend.js"]')
-        if not (keys.telemetry or entry.topics):
-            raise ScenarioError(key, "has nothing to read or write; add [telemetry], or topics")
+        reads = bool(keys.telemetry and entry.telemetry)
+        if not (reads or entry.topics):
+            raise ScenarioError(key, "has nothing to read or write; give it telemetry, or topics")
         _check_program(entry, key)
         for topic in entry.topics:
             check_outside_protocol(f"{key}.topics", topic)
+        for name, text in entry.env.items():
+            if (whole := PLACEHOLDER.fullmatch(text)) and whole[1] not in CLIENT_PLACEHOLDERS:
+                fix = suggest(text, (f"{{{each}}}" for each in CLIENT_PLACEHOLDERS))
+                raise ScenarioError(f"{key}.env.{name}", f"there is no {text:.100}; {fix}")
         texts = *program.command, *entry.env.values()
         if program.is_container and any("{folder}" in text for text in texts):
             raise ScenarioError(key, "a container has no {folder}; name a path in its image")
         clients[entry.id] = replace(
-            program, is_client=True, topics=tuple(entry.topics), env=entry.env
+            program,
+            is_client=True,
+            reads_telemetry=reads,
+            topics=tuple(entry.topics),
+            env=entry.env,
         )
     return clients
 

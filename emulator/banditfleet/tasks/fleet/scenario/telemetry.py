@@ -34,6 +34,9 @@ def with_defaults(keys: FleetKeys, machines: int) -> FleetKeys:
         exclusion = exclusion.model_copy(update={"rules": "none"})
     if exclusion.rules == "none" and "check_every" not in given:
         exclusion = exclusion.model_copy(update={"check_every": 1})  # machines return at a check
+    if exclusion.rules != "none" and not keys.h:
+        problem = "is missing, and the agent judges here; add the number that it must keep in play"
+        raise ScenarioError("h", problem)
     telemetry = telemetry.model_copy(update={"range": [low, high], "decimals": decimals})
     changed = {"h": keys.h or machines, "exclusion": exclusion, "telemetry": telemetry}
     return keys.model_copy(update=changed)
@@ -55,6 +58,8 @@ def plan_telemetry(
     telemetry = Telemetry(given.topic, given.payload, low, high, given.decimals or 0, arms, time_of)
     used = _placeholders("topic", given.topic, IN_TOPIC)
     used |= _placeholders("payload", given.payload, IN_PAYLOAD)
+    if given.payload.lstrip().startswith('{{"'):
+        raise ScenarioError("telemetry.payload", "needs no doubled braces; write each once")
     if "value" not in used:
         raise ScenarioError("telemetry.payload", "has no reading in it; add {value}")
     if "id" not in used and len(emulated) > 1:
