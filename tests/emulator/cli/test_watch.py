@@ -14,8 +14,8 @@ import pandas as pd
 import pytest
 from paho.mqtt.client import CallbackAPIVersion, Client
 
+from banditfleet.sensors.watching.intake import MAX_SENSORS
 from banditfleet.sensors.watching.logbook import Logbook
-from banditfleet.sensors.watching.service import MAX_SENSORS
 from tests.support import terminal
 from tests.support.brokers import by_the_manual, free_port, mosquitto
 from tests.support.commands import banditfleet, started, wait_until

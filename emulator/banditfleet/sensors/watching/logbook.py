@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import BinaryIO, Self
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,7 @@ _HEADER = ",".join(WATCH_HEADINGS).encode()
 _STILL = "still "  # marks a row that repeats an alert, to keep it within the latest part
 _BLOCK_BYTES = 1 << 20
 _ROWS_AT_ONCE = 20_000
+_LONGEST_ROW = 1_000
 _SET_BACK_MS = 3_600_000  # `judge` can sort out a clock that goes back by less
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -46,6 +48,7 @@ class Logbook:
         self.path, self._wanted = path, wanted
         self.sensors: dict[str, int] = {}  # each one's number
         self.alerts: dict[str, str] = {}  # the status of each that stands, by sensor
+        self.unreadable_rows = 0  # of those that it took up
         self._cells: list[str] = []  # by number
         self._times, self._numbers, self._values = array("q"), array("i"), array("d")
         self._since_restated = 0  # readings
@@ -189,7 +192,9 @@ class Logbook:
     def _take_up(self, rows: pd.DataFrame) -> None:
         """Rows that cannot be read are passed over, as `judge` passes over them."""
         times = pd.to_datetime(rows["time"], format="ISO8601", utc=True, errors="coerce")
-        names = {cell: from_cell(cell) for cell in rows["sensor"].unique()}
+        names = {
+            cell: normalize("NFC", from_cell(cell.strip())) for cell in rows["sensor"].unique()
+        }
         wanted = [cell for cell, name in names.items() if name == ALL or self._wanted(name)]
         is_kept = times.notna() & rows["sensor"].isin(wanted)
 
@@ -197,8 +202,10 @@ class Logbook:
         for cell, status in zip(alerts["sensor"], alerts["alert"], strict=True):
             self._follow(names[cell], status.removeprefix(_STILL))
 
-        is_kept &= np.isfinite(pd.to_numeric(rows["value"], errors="coerce"))
-        is_kept &= rows["sensor"] != ALL
+        is_reading = np.isfinite(pd.to_numeric(rows["value"], errors="coerce"))
+        is_reading &= rows["sensor"] != ALL
+        self.unreadable_rows += int((times.isna() | ~(is_reading | (rows["alert"] != ""))).sum())
+        is_kept &= is_reading
         codes, cells = pd.factorize(rows["sensor"][is_kept])
         numbers = np.array([self._number(names[cell]) for cell in cells], np.int32)
         self._times.extend(times[is_kept].dt.as_unit("ms").astype("int64").tolist())
@@ -229,18 +236,20 @@ class Logbook:
 
 
 def _has_header(file: BinaryIO) -> bool:
-    first = os.pread(file.fileno(), 100, 0).removeprefix(b"\xef\xbb\xbf").splitlines()[:1]
-    return first == [_HEADER]
+    first = os.pread(file.fileno(), 100, 0).removeprefix(b"\xef\xbb\xbf").partition(b"\n")[0]
+    return first.rstrip(b"\r") == _HEADER
 
 
 def _is_whole(row: bytes) -> bool:
     """One that was cut short could read as another number, or another status."""
-    cells = next(csv.reader([row.decode(errors="replace").replace("\0", "")[:10_000]]))
+    text = row.decode(errors="replace").replace("\0", "")
+    if len(text) > _LONGEST_ROW or "\r" in text:  # no crash of ours wrote that, so it must stay
+        return True
+    cells = next(csv.reader([text]))
     if len(cells) != len(WATCH_HEADINGS):
         return False
-    return cells[3].removeprefix(_STILL) in (*_STANDING, *_ENDING) or bool(
-        cells[2] and not cells[3]
-    )
+    *_, value, alert = cells
+    return alert.removeprefix(_STILL) in (*_STANDING, *_ENDING) if alert else bool(value)
 
 
 def local_time(time_ms: int) -> datetime:

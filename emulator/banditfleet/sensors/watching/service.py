@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,25 +11,21 @@ from typing import Any
 
 from banditfleet.display.text import counted
 from banditfleet.sensors.judging.judgement import Options
-from banditfleet.sensors.reading.choice import matching
-from banditfleet.sensors.reading.columns import option
 from banditfleet.sensors.watching.alerts import ENOUGH_READINGS, Alert, Alerts, has_settled
+from banditfleet.sensors.watching.intake import Intake
 from banditfleet.sensors.watching.logbook import ALL, Logbook, local_time
 from banditfleet.sensors.watching.outlets import Notifier, Screen, log, status_of
 from banditfleet.sensors.watching.payloads import Payloads
 from banditfleet.sensors.watching.verdicts import Verdicts, verdicts_on
 from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.mqtt.link import Link
-from banditfleet_core.names import check_name, listing
-
-MAX_SENSORS = 5_000
-MAX_READINGS_A_MINUTE = 600_000
+from banditfleet_core.names import listing
 
 _BACKLOG = 100_000  # messages; far more than one read of the socket holds
 _TICK_S = 0.1
 _JUDGING_SHARE = 0.05  # of the time, at most
 _LONGEST_REST_S = 60.0  # between two judgements, if the share allows
-_EXPLAIN_AFTER_S = 10.0  # that messages come, and hold no reading
+_EXPLAIN_EVERY_S = 5.0
 _NOTHING_AFTER_S = 60.0
 _LAST_NOTIFICATIONS_S = 5.0
 
@@ -54,8 +50,10 @@ class Watch:
         self._settings = settings
         self._notifiers = [Notifier(url, settings.out.stem) for url in settings.notify]
         self._screen = Screen(as_json=settings.as_json)
-        self._logbook = Logbook(settings.out, self._is_wanted)
-        self._payloads = Payloads(settings.filters, settings.keys, self._logbook.sensors)
+        self._logbook = Logbook(settings.out, lambda name: self._intake.is_wanted(name))
+        known = self._logbook.sensors
+        payloads = Payloads(settings.filters, settings.keys, known)
+        self._intake: Intake = Intake(payloads, settings.only, known, self._say_once)
         self._alerts = Alerts(self._logbook.alerts)
         topic = settings.publish
         self._link = Link(
@@ -70,15 +68,11 @@ class Watch:
         self._verdicts = Verdicts({})
         self._published: tuple[int, dict[str, Any]] | None = None  # on which connection, and what
         self._said: set[object] = set()
-        self._matched_globs: set[str] = set()  # of `--only`
-        self._unwanted: set[str] = set()  # the sensors that match none of them
         self._stopping = asyncio.Event()
         self._has_news = False  # readings that are not yet judged
         self._is_current = False  # the verdicts have a reading from since it started
-        self._read_at = self._began_at = time.monotonic()
+        self._read_at = self._began_at = self._explain_at = time.monotonic()
         self._has_message = False
-        self._unexplained_since: float | None = None
-        self._minute, self._readings_this_minute = 0, 0
 
     def stop(self) -> None:
         self._stopping.set()
@@ -105,6 +99,8 @@ class Watch:
         if len(logbook):
             text += f" It has readings of {counted(len(logbook.sensors), 'sensor')}"
             text += f", and {counted(len(logbook.alerts), 'standing alert')}."
+        if rows := logbook.unreadable_rows:
+            text += f" Passed over {counted(rows, 'row')} with no ISO 8601 time or no number."
         log.info("%s", text)
 
     async def _finish(self) -> None:
@@ -118,70 +114,16 @@ class Watch:
         except TimeoutError:
             log.warning("Some notifications were not sent. The alerts are in the log.")
 
-    # Logging
-
     async def _listen(self) -> None:
-        readings_of, known = self._payloads.readings, self._logbook.sensors
+        own_topic = self._settings.publish
         while not self._stopping.is_set():
-            readings = []
-            for topic, payload in await self._link.receive(_NOTHING_AFTER_S):
-                if topic != self._settings.publish:
-                    self._has_message = True
-                    readings += readings_of(topic, payload)
-            if not all(name in known for name, _ in readings):
-                readings = self._admitted(readings)
-            if readings and self._is_within_rate(len(readings)):
+            messages = await self._link.receive(_NOTHING_AFTER_S)
+            if own_topic:
+                messages = [each for each in messages if each[0] != own_topic]
+            self._has_message |= bool(messages)
+            if readings := self._intake.readings(messages):
                 self._logbook.add_readings(_now_ms(), readings)
                 self._read_at, self._has_news = time.monotonic(), True
-
-    def _is_wanted(self, name: str) -> bool:
-        spellings, only = self._payloads.spellings(name), self._settings.only
-        matched = [glob for glob in only if matching(spellings, [glob])]
-        self._matched_globs.update(matched)
-        return bool(matched or not only)
-
-    def _unmatched_globs(self) -> Iterator[tuple[str, str]]:
-        """Each of `--only` that has picked no sensor though others were heard, with a notice."""
-        for glob in self._settings.only if self._unwanted else ():
-            if glob not in self._matched_globs:
-                heard = listing(sorted(self._unwanted))
-                yield glob, f"So far {option('only', glob)} matches no sensor. Left out: {heard}."
-
-    def _admitted(self, readings: list[tuple[str, float]]) -> list[tuple[str, float]]:
-        """Less those of new sensors that are not wanted, have no usable name, or are too many."""
-        known, new, admitted = self._logbook.sensors, set[str](), []
-        for given, value in readings:
-            try:
-                name = given if given in known else check_name(given.strip())
-            except ValueError as error:
-                self._say_once("name", f"A sensor is ignored, since {error}.")
-                continue
-            if not self._is_wanted(name):
-                self._unwanted.update([name] * (len(self._unwanted) < MAX_SENSORS))
-                continue
-            if name in known or name in new or len(known) + len(new) < MAX_SENSORS:
-                new.update([name] * (name not in known))
-                admitted.append((name, value))
-            else:
-                self._say_once(
-                    "sensors",
-                    f"There are over {MAX_SENSORS:,} sensors, so {name} and any further ones are "
-                    "ignored. Split them among several watches, by their topics or with --only.",
-                )
-        return admitted
-
-    def _is_within_rate(self, readings: int) -> bool:
-        if (minute := int(time.monotonic() // 60)) != self._minute:
-            self._minute, self._readings_this_minute = minute, 0
-        self._readings_this_minute += readings
-        if self._readings_this_minute <= MAX_READINGS_A_MINUTE:
-            return True
-        self._say_once(
-            "rate",
-            f"Over {MAX_READINGS_A_MINUTE:,} readings came in one minute, and the rest of such a "
-            "minute's are dropped. Have the sensors report less often, or narrow the topics.",
-        )
-        return False
 
     # Judging
 
@@ -264,14 +206,9 @@ class Watch:
 
     def _explain_no_readings(self) -> None:
         now = time.monotonic()
-        if not (problems := [*self._payloads.problems(), *self._unmatched_globs()]):
-            self._unexplained_since = None
-        elif self._unexplained_since is None:
-            self._unexplained_since = now
-        elif now >= self._unexplained_since + _EXPLAIN_AFTER_S:
-            self._unexplained_since = None
-            for argument, problem in problems:
-                self._say_once(("argument", argument), problem)
+        if now >= self._explain_at:
+            self._explain_at = now + _EXPLAIN_EVERY_S
+            self._intake.explain()
         if self._link.up and not self._has_message and now >= self._began_at + _NOTHING_AFTER_S:
             self._say_once(
                 "nothing",
