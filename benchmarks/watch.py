@@ -1,6 +1,7 @@
 """`watch` against a bare subscriber: `python -m benchmarks.watch`. Needs Mosquitto."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -12,12 +13,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import psutil
 
+from banditfleet.sensors.watching.alerts import Alerts
 from banditfleet.sensors.watching.logbook import MAX_READINGS, Logbook
 from banditfleet_core.mqtt import packets
 from benchmarks.targets import at_most
 from tests.support.brokers import free_port, mosquitto
 from tests.support.clients import packet, text
 from tests.support.commands import COMMAND
+from tests.support.watching import verdicts_of
 
 SENSORS, WARM_UP_S, MEASURED_S = 1_000, 10, 60
 BARE = """
@@ -91,9 +94,28 @@ def measure(folder: Path, port: int, *, together: bool) -> None:
     at_most(f"CPU time against aiomqtt, {clocks}", ours / bare, 2, detail)
 
 
+def measure_memory(folder: Path) -> None:
+    """A year of 100 sensors that read each minute, with no broker, and judged once a day."""
+    sizes_mb, names = [], [f"s{n}" for n in range(100)]
+    with Logbook(folder / "year.csv") as logbook:
+        alerts = Alerts(logbook.alerts)
+        for minute in range(1, 365 * 1_440 + 1):
+            time_ms = 1_800_000_000_000 + 60_000 * minute
+            values = 20 + 5 * np.sin(minute / 229) + random.normal(0, 0.1, len(names))
+            logbook.add_readings(time_ms, [*zip(names, values.round(2).tolist(), strict=True)])
+            if minute % 1_440 == 0:
+                logbook.add_alerts(time_ms, (a[:2] for a in alerts.after(verdicts_of(logbook))))
+                sizes_mb.append(psutil.Process().memory_info().rss / 1e6)
+                os.truncate(logbook.path, 0)  # as logrotate would
+                logbook.follow_rotation(time_ms)
+    early, late = max(sizes_mb[:30]), max(sizes_mb)
+    at_most("memory after a year against a month", late / early, 1.2, f"{late:.0f} MB")
+
+
 if __name__ == "__main__":
     port = free_port()
     settings = f"listener {port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true"
     with TemporaryDirectory() as name, mosquitto(Path(name), settings):
         measure(Path(name), port, together=False)
         measure(Path(name), port, together=True)
+        measure_memory(Path(name))

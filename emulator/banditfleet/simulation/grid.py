@@ -204,6 +204,8 @@ def lay_out(
                 f"A real device cannot be simulated: {listing(sorted(cell.devices))}. "
                 "Use `run`, and then simulate the trace that `export` makes of it."
             )
+        if cell.is_endless:
+            raise InputError("A run with no end cannot be simulated. Give the scenario rounds.")
         if cell.task_name != base.task_name:
             raise InputError("--vary task: a sweep has one task. Run one sweep for each.")
         # A class could crash this process, so the workers that play it make its dry runs.

@@ -1,6 +1,6 @@
 import pytest
 
-from banditfleet import InputError
+from banditfleet import InputError, simulate
 from banditfleet.scenario.loading import load
 from tests.support.commands import small
 from tests.support.telemetry import backend, greenhouse
@@ -27,6 +27,8 @@ def test_the_saved_scenario_is_the_same_plan(tmp_path):
     again = load(plan.save(tmp_path))
     assert (again, again.telemetry, again.is_endless) == (plan, plan.telemetry, True)
     assert again.programs["backend"].topics == ("a/#",)
+    with pytest.raises(InputError, match="no end cannot be simulated"):
+        simulate(plan)
 
 
 def test_h_is_needed_without_telemetry():
