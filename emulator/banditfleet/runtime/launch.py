@@ -104,7 +104,8 @@ class Launch:
         self._broker_has_fault = False
         self._ending: Ending | None = None
         self._client_problem: str | None = None
-        self._clients_joined_at: int | None = None  # the last round before they were first ready
+        self._were_ready: set[str] = set()  # the clients that have been, at some time
+        self._has_played = False  # whether the agent has been told to play any round
         self._watch_error: Exception | None = None
 
     async def __aenter__(self) -> Self:
@@ -267,26 +268,21 @@ class Launch:
 
     async def _start_program(self, id: str) -> None:
         supervisor, program, wire = self.supervisor, self.plan.programs[id], wire_of(self.plan, id)
-        user, client = (
-            program.user(id),
-            client_terms(self.plan, id, own_broker=bool(self.own_broker)),
-        )
+        user, secret = program.user(id), supervisor.secret
+        client = client_terms(self.plan, id, own_broker=bool(self.own_broker))
         if program.is_container:
-            work = partial(
-                relay_job, endpoint(self._inner_url, user, supervisor.secret), wire, client
-            )
-            await supervisor.start(self._backend, "relay", work, [id], user)
+            relaying = partial(relay_job, endpoint(self._inner_url, user, secret), wire, client)
+            await supervisor.start(self._backend, "relay", relaying, [id], user)
             return
         has_link_faults = any(f.target == id and f.verb.acts_on == "link" for f in self._schedule)
-        is_relayed = wire.impairment or has_link_faults or self._by_hand or program.is_client
-        variables = client_variables(self.plan, id, self.folder) if program.is_client else {}
-        url, secret = supervisor.url, supervisor.secret
-        spec = program_spec(
-            id, program, self.fleet, url, secret, wire if is_relayed else None, variables
-        )
+        relayed = wire if wire.impairment or has_link_faults or self._by_hand or client else None
+        spec = program_spec(id, program, self.fleet, supervisor.url, secret, relayed)
+        if client:
+            environment = spec.environment | client_variables(self.plan, id, self.folder)
+            spec = replace(spec, environment=environment, client=client)
         if spec.note:
             self._notify(Notice(spec.note))
-        hosting = partial(program_job, replace(spec, client=client), self._logs)
+        hosting = partial(program_job, spec, self._logs)
         await supervisor.start(self._local, "program", hosting, [id], user)
 
     async def _start_machines(self, ids: list[str]) -> None:
@@ -328,6 +324,7 @@ class Launch:
         self.outages.started.clear()
         clients = self.plan.clients
         await self._until_ready([id for id in clients if id in started])
+        self._has_played |= until > self.round
         self._held_at = None
         machines = started.difference(clients), down.difference(clients)
         self._tell_agent(RunUntil(until, until_excluded, *machines))
@@ -335,16 +332,15 @@ class Launch:
 
     async def _until_ready(self, clients: list[str]) -> None:
         """No reading is published before they have subscribed."""
-        is_again = self._clients_joined_at is not None
         for id in clients:
             slow = Notice(f"Still waiting for the client {id} to subscribe.")
             timer = asyncio.get_running_loop().call_later(_SLOW_CLIENT_S, self._notify, slow)
+            problem = not_ready(self.plan, id, again=id in self._were_ready)
             try:
-                await self.supervisor.until_ready(id, not_ready(self.plan, id, again=is_again))
+                await self.supervisor.until_ready(id, problem)
             finally:
                 timer.cancel()
-        if not is_again:
-            self._clients_joined_at = self.round
+            self._were_ready.add(id)
 
     async def _until_held(self) -> None:
         await self.supervisor.until(lambda: self._held_at is not None)
@@ -371,13 +367,9 @@ class Launch:
 
     async def _stop_clients(self) -> None:
         supervisor = self.supervisor
-        up = [
-            id for id in self.plan.clients if id in supervisor.hosts and id not in self.outages.down
-        ]
-        summary = self._ending.summary if self._ending else None
-        joined_at = self._clients_joined_at
-        has_played = joined_at is not None and getattr(summary, "rounds", 0) > joined_at
-        if up and has_played and not supervisor.problem:
+        started = (id for id in self.plan.clients if id in supervisor.hosts)
+        up = [id for id in started if id not in self.outages.down]
+        if up and self._has_played and not supervisor.problem:
             await asyncio.sleep(_LAST_READINGS_S)
             self._check_readers(up)
         await asyncio.gather(*(supervisor.end_client(id, _CLIENT_STOP_S) for id in up))

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -96,13 +96,7 @@ def wire_of(plan: Plan, id: str) -> Wire:
 
 
 def program_spec(
-    id: str,
-    program: Program,
-    fleet: str,
-    url: str,
-    secret: str | None,
-    wire: Wire | None,
-    variables: Mapping[str, str] = {},
+    id: str, program: Program, fleet: str, url: str, secret: str | None, wire: Wire | None
 ) -> ProgramSpec:
     """The program inherits none of our own variables, since they may name the fleet's secrets."""
     broker = endpoint(url, program.user(id), secret).resolved()
@@ -129,7 +123,6 @@ def program_spec(
         "PYTHONUNBUFFERED": "1",  # or a kill would lose the end of its log
         **{name: text for name, text in os.environ.items() if not name.startswith("BANDITFLEET_")},
         **{f"BANDITFLEET_{name}": text for name, text in told.items()},
-        **variables,
         "PATH": _search_path(),
     }
     return ProgramSpec(id, program, environment, broker, wire, note)
