@@ -9,12 +9,18 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 from banditfleet_broker.mosquitto import find_program
 from banditfleet_core.mqtt.credentials import new_secret
 from banditfleet_core.mqtt.endpoint import endpoint
+
+_PORTS_OF_A_WORKER = 200
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_FIRST_PORT = 20_000 + _WORKER * _PORTS_OF_A_WORKER
+_PORTS = cycle(range(_FIRST_PORT, _FIRST_PORT + _PORTS_OF_A_WORKER))
 
 _PROGRAM = """
 import asyncio, json, os, sys, threading
@@ -116,6 +122,13 @@ def is_open(port):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays free until the test uses it.
+
+    The kernel could give a port of its own choosing to any outgoing connection meanwhile. So these
+    lie below its range, and each of pytest's workers has its own.
+    """
+    for port in islice(_PORTS, _PORTS_OF_A_WORKER):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("every port of this worker is taken")
