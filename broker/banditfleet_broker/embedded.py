@@ -197,9 +197,9 @@ class FleetBroker(Broker):
         self, source_session: Session, topic_name: str, data: bytes, qos: int | None = None
     ) -> None:
         user, retained = source_session.username, self.retained_messages
-        kept = sum(each.source_session.username == user for each in retained.values())
+        owned = (each.source_session.username == user for each in retained.values())
         most = MAX_RETAINED if is_ours(topic_name) else MAX_RETAINED_BY_CLIENT
-        has_room = kept < most or topic_name in retained
+        has_room = topic_name in retained or sum(owned) < most
         if has_room and _client_of(source_session).rights.may_publish(topic_name):
             await super().retain_message(source_session, topic_name, data, qos)
 

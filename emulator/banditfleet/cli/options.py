@@ -1,5 +1,7 @@
-"""The arguments and options that several commands share."""
+"""The arguments, options and first steps that several commands share."""
 
+import signal
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -61,6 +63,14 @@ def require_pandas(command: str) -> None:
             f"{command} needs pandas, which a 32-bit Raspberry Pi does without. "
             "Run `pip install pandas`, or use another computer."
         )
+
+
+def stop_on_signals(stop: Callable[[], object]) -> None:
+    """Make Ctrl-C and `kill` call `stop`, so that the command ends cleanly."""
+    import asyncio
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, stop)
 
 
 def load_plan(scenario: Path | None, seed: int | None, settings: list[str] | None) -> "Plan":

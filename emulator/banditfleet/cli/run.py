@@ -21,6 +21,7 @@ from banditfleet.cli.options import (
     Seed,
     Settings,
     load_plan,
+    stop_on_signals,
 )
 from banditfleet_core.errors import RunError
 
@@ -75,7 +76,7 @@ def run(
     import asyncio
 
     from banditfleet.display.view import View
-    from banditfleet.runtime.brokers import directions, telemetry_directions
+    from banditfleet.runtime.brokers import directions
     from banditfleet.runtime.launch import Launch
     from banditfleet.updates import Notice
 
@@ -92,15 +93,15 @@ def run(
         watch=view,
         local=local,
     )
-    launch.before_start = lambda: _stop_on_signals(launch.supervisor.stop)
+    launch.before_start = lambda: stop_on_signals(launch.supervisor.stop)
 
     async def play() -> "Result":
         async with launch:
             if not launch.supervisor.url:  # it was stopped before it had a broker
                 return await launch.finish()
             with view.showing(launch.plan, launch.folder, launch.supervisor.url):
-                run = launch.plan, launch.supervisor.url, launch.own_broker, plan.programs
-                for line in *directions(*run), *telemetry_directions(*run):
+                url = launch.supervisor.url
+                for line in directions(launch.plan, url, launch.own_broker, plan.programs):
                     view(Notice(line))
                 return await launch.finish()
 
@@ -221,7 +222,7 @@ def _play_agent(
     from banditfleet.record.folder import LOGS, claim, new_folder
     from banditfleet.result import Result
     from banditfleet.runtime.agent import AgentHost, Ending, refuse_outages
-    from banditfleet.runtime.brokers import directions, telemetry_directions
+    from banditfleet.runtime.brokers import directions
     from banditfleet.updates import Notice
     from banditfleet_core.files import expanded
     from banditfleet_core.mqtt.endpoint import endpoint
@@ -234,7 +235,7 @@ def _play_agent(
     view = View(plan, to_stderr=as_json)
 
     async def play(host: AgentHost) -> Ending:
-        _stop_on_signals(host.stop)
+        stop_on_signals(host.stop)
         host.play_to_the_end()
         return await host.run()
 
@@ -243,19 +244,10 @@ def _play_agent(
         fleet, timeout_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
         host = AgentHost(record, as_agent, fleet, view, timeout_s=timeout_s)
         with view.showing(record.plan, record.folder, as_agent.url):
-            usual = [*directions(plan, as_agent.url), *telemetry_directions(plan, as_agent.url)]
-            for line in explain(plan) if explain else usual:
+            for line in explain(plan) if explain else directions(plan, as_agent.url):
                 view(Notice(line))
             ending = asyncio.run(play(host))
     return Result(record.folder, record.plan, ending.summary, ending.problem), view
-
-
-def _stop_on_signals(stop: Callable[[], object]) -> None:
-    """Make Ctrl-C and `kill` stop the run cleanly, with the summary so far."""
-    import asyncio
-
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, stop)
 
 
 def _as_typed(folder: Path) -> list[str]:

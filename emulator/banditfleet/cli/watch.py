@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from banditfleet.cli.options import Step, Tolerance, Wrap, require_pandas
+from banditfleet.cli.options import Step, Tolerance, Wrap, require_pandas, stop_on_signals
 from banditfleet_core.errors import InputError
 
 
@@ -55,7 +55,6 @@ def watch(
     """
     require_pandas("watch")
     import asyncio
-    import signal
 
     from banditfleet.sensors.judging.judgement import parse_options
     from banditfleet.sensors.watching.service import Settings, Watch
@@ -88,8 +87,7 @@ def watch(
 
     async def until_stopped() -> None:
         watching = Watch(settings)
-        for number in signal.SIGINT, signal.SIGTERM:
-            asyncio.get_running_loop().add_signal_handler(number, watching.stop)
+        stop_on_signals(watching.stop)
         await watching.run()
 
     asyncio.run(until_stopped())

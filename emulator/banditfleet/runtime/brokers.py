@@ -3,7 +3,7 @@
 import json
 import secrets
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from banditfleet.runtime.children import Parent
@@ -120,12 +120,18 @@ def device_file(id: str, fleet: str, url: str, secret: str) -> DeviceFile:
 
 
 def directions(
-    plan: Plan, url: str, own: BrokerSettings | None = None, started: Iterable[str] = ()
+    plan: Plan, url: str, own: BrokerSettings | None = None, started: Collection[str] = ()
 ) -> list[str]:
-    """Lines that tell the user how to connect the devices, except those that the run has `started`.
+    """Lines that tell the user how to connect devices and readers, except those it has `started`.
 
     `own` has the settings of the broker at `url`, if the run started that broker.
     """
+    return [*_for_devices(plan, url, own, started), *_for_readers(plan, url, own, started)]
+
+
+def _for_devices(
+    plan: Plan, url: str, own: BrokerSettings | None, started: Iterable[str]
+) -> list[str]:
     if own and (own.tls or not is_loopback(own.host)):
         url = device_url(replace(own, port=split_url(url).port))
         fleet = plan.fleet or DEFAULT_FLEET
@@ -150,10 +156,9 @@ def directions(
     return lines
 
 
-def telemetry_directions(
-    plan: Plan, url: str, own: BrokerSettings | None = None, started: Iterable[str] = ()
+def _for_readers(
+    plan: Plan, url: str, own: BrokerSettings | None, started: Iterable[str]
 ) -> list[str]:
-    """Lines that tell the user how to read the telemetry. The arguments are `directions`'."""
     lines = []
     if plan.telemetry:
         lines.append(f"The machines publish to {plan.telemetry.filter}.")

@@ -14,19 +14,23 @@ from banditfleet_machines.telemetry import filled
 FOLDERS = "clients"  # in a run's folder
 
 
+def readings_of(plan: Plan, id: str) -> str | None:
+    """The telemetry's filter, if this client is to read it."""
+    return plan.telemetry.filter if plan.telemetry and plan.programs[id].reads_telemetry else None
+
+
 def grants(plan: Plan) -> Mapping[str, Access]:
     """A machine writes only its own topics, so that no reading comes under a false name."""
     found = {}
-    readings = (plan.telemetry.filter,) if plan.telemetry else ()
     if telemetry := plan.telemetry:
         arms = telemetry.arms if "{arm}" in telemetry.topic else telemetry.arms[:1]
-        found[VIEWER_USER] = Access(reads=readings)
+        found[VIEWER_USER] = Access(reads=(telemetry.filter,))
         for id in plan.emulated_ids:
             own = tuple(telemetry.topic_of(id, arm) for arm in arms)
             found[machine_user(id)] = Access(writes=own)
     for id in plan.clients:
-        topics, reads = plan.programs[id].topics, plan.programs[id].reads_telemetry
-        found[client_user(id)] = Access(reads=readings * reads + topics, writes=topics)
+        topics, readings = plan.programs[id].topics, readings_of(plan, id)
+        found[client_user(id)] = Access((readings, *topics) if readings else topics, writes=topics)
     return found
 
 
@@ -34,19 +38,18 @@ def client_terms(plan: Plan, id: str, *, own_broker: bool) -> ClientTerms | None
     """None for a device."""
     if not (program := plan.programs[id]).is_client:
         return None
-    readings = plan.telemetry.filter if plan.telemetry and program.reads_telemetry else None
-    return ClientTerms(id, readings, program.topics if own_broker else None)
+    return ClientTerms(id, readings_of(plan, id), program.topics if own_broker else None)
 
 
 def not_ready(plan: Plan, id: str, *, again: bool = False) -> str:
     """The problem with a client that is not ready in time."""
     late = f"{' again' * again} within {plan.timing.start_timeout_s:g} s (start_timeout_s)."
-    if not (plan.telemetry and plan.programs[id].reads_telemetry):
+    if not (readings := readings_of(plan, id)):
         return f"The client {id} has not connected{late}"
     fix = "It must do so after each connection."
     if not again:
         fix = "If it is not meant to, give it telemetry = false."
-    return f"The client {id} has not subscribed to {plan.telemetry.filter}{late} {fix}"
+    return f"The client {id} has not subscribed to {readings}{late} {fix}"
 
 
 def client_variables(plan: Plan, id: str, run_folder: Path | None = None) -> dict[str, str]:

@@ -263,9 +263,7 @@ class Assessment:
 
     def steps_since(self, moment: datetime) -> int:
         """How many of the log's steps come after the one of this time, which has a zone."""
-        place = (
-            round(moment.timestamp() * 1e6) * 1_000 - self._table.grid.start
-        ) // self._table.grid.step
+        place = self._table.grid.places(np.array(round(moment.timestamp() * 1e6) * 1_000))
         return self.steps - int(np.searchsorted(self._table.places, place, "right"))
 
     def moment(self, step: int, sensor: int | None = None) -> datetime:

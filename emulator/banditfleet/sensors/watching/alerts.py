@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-import numpy as np
-
 from banditfleet.sensors.judging import wording
 from banditfleet.sensors.judging.assessment import Assessment, Sensor
 from banditfleet.sensors.judging.scale import BRIEF, LASTING
@@ -28,7 +26,6 @@ _SOUND = {  # the statuses that end an alert of a fault
 }
 _DAY = timedelta(days=1)
 _LEAST_LULL_S, _FIRST_LULL_S = 60.0, 3_600.0
-_RECURRING = 3  # times
 
 
 class Alert(NamedTuple):
@@ -65,7 +62,7 @@ class Alerts:
         """With no reading at all, no sensor is silent. But nor is anything being checked."""
         if seconds < _LEAST_LULL_S or self._standing.get(ALL) == "no-data":
             return []
-        if seconds < _longest_lull_s(verdicts.assessment, connected=connected):
+        if seconds < _longest_lull_s(verdicts, connected=connected):
             return []
         why = "" if connected else ", and there is no connection to the broker"
         return [Alert(ALL, "no-data", f"No sensor has read for {roughly(seconds)}{why}.")]
@@ -157,10 +154,10 @@ def _why_nobody_is_judged(verdicts: Verdicts) -> str:
     return f"No sensor can be judged.{''.join(example)}"
 
 
-def _longest_lull_s(assessment: Assessment | None, *, connected: bool) -> float:
+def _longest_lull_s(verdicts: Verdicts, *, connected: bool) -> float:
     """How long all sensors may be quiet. A gap that keeps recurring is usual, as a night is."""
-    if not assessment:
+    if not verdicts.assessment:
         return _FIRST_LULL_S
-    step_s, gaps = assessment.step.total_seconds(), np.diff(assessment.found.table.places)
-    usual = int(np.sort(gaps)[-_RECURRING]) if connected and len(gaps) >= _RECURRING else 0
+    step_s = verdicts.assessment.step.total_seconds()
+    usual = verdicts.recurring_gap if connected else 0
     return max(min(max(LASTING, 2 * usual) * step_s, _DAY.total_seconds()), 3 * step_s)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import pandas as pd
 from dateutil.tz import tzlocal
 
@@ -13,6 +15,8 @@ from banditfleet.sensors.reading.log import FRAME, read_log
 from banditfleet.sensors.reading.quantities import MIN_SENSORS
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import from_cell
+
+_RECURRING = 3  # times
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,12 @@ class Verdicts:
     @property
     def assessment(self) -> Assessment | None:
         return self.judgement.assessment if self.judgement else None
+
+    @cached_property
+    def recurring_gap(self) -> int:
+        """The most steps from one reading of any sensor to the next that recur, as nights do."""
+        gaps = np.diff(self.assessment.found.table.places if self.assessment else [])
+        return int(np.sort(gaps)[-_RECURRING]) if len(gaps) >= _RECURRING else 0
 
 
 def verdicts_on(latest: pd.DataFrame, name: str, options: Options, *, all_chosen: bool) -> Verdicts:
