@@ -236,3 +236,10 @@ async def test_each_login_has_its_own_topics_and_no_others(start_fleet, broker_k
             assert b'"round": 1,' in await overhear(each, b"")
     async with meddler(fleet, "client.backend", "greenhouse/#", "+/frost") as late:
         assert await overhear(late, b"") == b"cold"  # and no reading was retained
+
+
+async def test_a_client_that_is_started_by_hand_can_get_its_password(start_fleet, tmp_path):
+    login = (await start_fleet(greenhouse())).endpoint("client.backend")
+    command = "password", "--client=backend", f"--broker={login.url}"
+    done = commands.banditfleet(*command, cwd=tmp_path)
+    assert (done.stdout.strip(), "client.backend" in done.stderr) == (login.login.password, True)
