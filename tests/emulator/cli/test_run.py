@@ -179,3 +179,9 @@ def test_machines_and_help_load_no_heavy_package(tmp_path):
     imports += (tmp_path / "out/logs/machines.log").read_text()
     assert "banditfleet_machines.service" in imports
     assert not [name for name in heavy if f" {name}\n" in imports]
+
+
+def test_ctrl_c_while_a_dataclass_is_being_made_exits_with_130(tmp_path):
+    """Importing one runs `exec`, and CPython remembers an interrupt there even if it is handled."""
+    (tmp_path / "tomli_w.py").write_text('exec("raise KeyboardInterrupt")')
+    assert banditfleet("run", cwd=tmp_path).returncode == 130
