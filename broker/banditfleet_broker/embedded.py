@@ -10,7 +10,6 @@ amqtt's minor version is pinned.
 """
 
 import asyncio
-import hmac
 import io
 import logging
 import re
@@ -32,8 +31,9 @@ from amqtt.session import Session
 from paho.mqtt.matcher import MQTTMatcher
 
 from banditfleet_broker.access import MAX_BACKLOG_BYTES, MAX_PACKET_BYTES, Access, access
+from banditfleet_broker.passwords import Passwords
 from banditfleet_core.mqtt import packets
-from banditfleet_core.mqtt.credentials import password
+from banditfleet_core.mqtt.credentials import log
 from banditfleet_core.mqtt.filters import overlap
 from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.protocol.quota import Quota
@@ -41,6 +41,9 @@ from banditfleet_core.protocol.topics import AGENT_USER, MACHINE_USER_PREFIX, is
 
 LOGIN_TIMEOUT_S = 30.0
 MAX_LOGIN_BYTES = 16 * 1024
+
+RELOAD_EVERY_S = 0.2
+"""How long a connection can outlast its password."""
 
 MAX_SUBSCRIPTIONS = 100
 """For one connection. The agent, or a reader of telemetry, may have one more for each machine."""
@@ -67,14 +70,14 @@ _current_client: ContextVar["ClientSocket"] = ContextVar("client")
 
 
 async def serve(
-    secret: str,
+    passwords: Passwords,
     grants: Mapping[str, Access],
     listeners: Mapping[socket.socket, ssl.SSLContext | None],
     ready: Callable[[], None],
 ) -> None:
     """Serve on these sockets until cancelled."""
     logging.getLogger("amqtt").setLevel(logging.CRITICAL)  # it warns of every client's mistake
-    broker = FleetBroker(secret, grants)
+    broker = FleetBroker(passwords, grants)
     await broker.start()
     servers = [
         await asyncio.start_server(broker.accept, sock=listener, ssl=tls, backlog=socket.SOMAXCONN)
@@ -82,7 +85,9 @@ async def serve(
     ]
     try:
         ready()
-        await asyncio.Future()
+        while True:
+            await asyncio.sleep(RELOAD_EVERY_S)
+            broker.apply_revocations()
     finally:
         for server in servers:
             server.close()
@@ -99,12 +104,12 @@ class LoginPlugin(BaseAuthPlugin):
 
 
 class FleetBroker(Broker):
-    def __init__(self, secret: str, grants: Mapping[str, Access] = {}) -> None:
+    def __init__(self, passwords: Passwords, grants: Mapping[str, Access] = {}) -> None:
         listeners = {"default": ListenerConfig(type=ListenerType.EXTERNAL)}
         plugins: dict[str, object] = {f"{__name__}.{LoginPlugin.__name__}": {}}
         super().__init__(BrokerConfig(listeners=listeners, plugins=plugins))
         self._subscriptions = _Subscriptions()
-        self._secret, self._grants = secret, grants
+        self._passwords, self._grants = passwords, grants
         self._other_filters: Any = MQTTMatcher()  # type: ignore[no-untyped-call]
         """Each filter outside the protocol that has a subscriber."""
         self._clients: dict[ClientSocket, asyncio.Task[None]] = {}
@@ -119,6 +124,16 @@ class FleetBroker(Broker):
         for client in self._clients:
             client.hang_up()
         await asyncio.gather(*self._clients.values())
+
+    def apply_revocations(self) -> None:
+        """Drop each client whose password no longer holds, with its will and its unread packets."""
+        if not self._passwords.reload():
+            return
+        for client in self._clients:
+            if client.proof and not self._passwords.holds(*client.proof):
+                log.warning("Dropped a connection of %s: it is locked out.", client.proof[0])
+                client.proof, client.rights = None, Access()
+                client.hang_up()
 
     async def _serve(self, client: "ClientSocket") -> None:
         _current_client.set(client)
@@ -139,9 +154,10 @@ class FleetBroker(Broker):
         # id. So it is given ids that nobody can guess, and only `_logins` has the clients' own.
         session.client_id, session.clean_session = secrets.token_hex(16), True
         session.attributes["client"], client.session = client, session
-        expected = password(self._secret, username)
-        if not hmac.compare_digest(expected.encode(), (session.password or "").encode()):
+        self.apply_revocations()
+        if not self._passwords.admits(*(proof := (username, session.password or ""))):
             return False
+        client.proof = proof
         # A machine with grants is emulated, and publishes as many readings as it is asked for.
         if username.startswith(MACHINE_USER_PREFIX) and username not in self._grants:
             client.quota = self._quotas[username]
@@ -260,6 +276,7 @@ class ClientSocket(ReaderAdapter, WriterAdapter):
         self.broker = broker
         self.session: Session = None  # until amqtt has read its CONNECT
         self.login: tuple[str, str] | None = None  # its username and client id, once it is admitted
+        self.proof: tuple[str, str] | None = None  # its username and password, if they are right
         self.rights = Access()
         self.filters: set[str] = set()  # all that it has subscribed to
         self.quota: Quota | None = None  # a machine's, shared by all of that machine's connections

@@ -39,7 +39,7 @@ class BrokerSettings:
     """0 takes a free one."""
     secret: str = field(repr=False)
     machines: tuple[str, ...] = ()
-    """Mosquitto admits only these. The embedded broker admits any that knows its password."""
+    """Mosquitto admits only these. The embedded broker also admits any other not locked out."""
     grants: Mapping[str, Access] = field(default_factory=dict)
     tls: TlsListener | None = None
 

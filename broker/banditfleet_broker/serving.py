@@ -5,17 +5,20 @@ import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from banditfleet_broker import mosquitto
 from banditfleet_broker.listeners import BrokerSettings, TlsListener, bind, listening_address
+from banditfleet_broker.passwords import Passwords
 from banditfleet_core.errors import RunError
-from banditfleet_core.mqtt.credentials import shared_loopback_port, shared_secret
+from banditfleet_core.mqtt.credentials import current, shared_loopback_port, shared_secret
 from banditfleet_core.protocol import MAX_MACHINES
 
 
 async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
     """Serve until cancelled. `ready` gets the port once the broker accepts logins."""
     _allow_many_connections()
+    settings = replace(settings, secret=current(settings.secret))
     with _bound_listeners(settings) as (listener, tls_listener):
         address, port = listener.getsockname()[:2]
         if settings.kind == "mosquitto":
@@ -28,11 +31,13 @@ async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
             listeners: dict[socket.socket, ssl.SSLContext | None] = {listener: None}
             if settings.tls and tls_listener:
                 listeners[tls_listener] = _tls_context(settings.tls)
-            await embedded.serve(settings.secret, settings.grants, listeners, lambda: ready(port))
+            passwords = Passwords(settings.secret, settings.machines)
+            await embedded.serve(passwords, settings.grants, listeners, lambda: ready(port))
 
 
 def check(settings: BrokerSettings) -> None:
     """Raise now the errors that `serve` would raise at its start, as far as they can be known."""
+    current(settings.secret)
     if settings.kind == "mosquitto":
         mosquitto.find_program()
     if settings.tls:

@@ -9,6 +9,7 @@ import aiomqtt
 import pytest
 
 from banditfleet_broker import embedded
+from banditfleet_broker.passwords import Passwords
 from banditfleet_core.mqtt.credentials import new_secret
 from banditfleet_core.protocol import quota
 from banditfleet_core.protocol.topics import agent_topic, fleet_topic, machine_topic
@@ -21,7 +22,7 @@ REPORT = machine_topic("f", "a", "report")
 async def broker():
     """It runs in this process, so that a test can lower its limits and look inside."""
     secret = new_secret()
-    inside = embedded.FleetBroker(secret)
+    inside = embedded.FleetBroker(Passwords(secret))
     await inside.start()
     server = await asyncio.start_server(inside.accept, "127.0.0.1", 0)
     yield SimpleNamespace(secret=secret, port=server.sockets[0].getsockname()[1], inside=inside)

@@ -96,7 +96,7 @@ def running_mosquitto(*arguments, cwd, prefix=()):
                 line = process.stderr.readline()
                 assert line, said
                 said += line
-            yield
+            yield process
         finally:
             process.kill()
 

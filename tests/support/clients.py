@@ -35,14 +35,18 @@ def text(value):
     return struct.pack("!H", len(value.encode())) + value.encode()
 
 
-def log_in(broker, username, *, keepalive_s=0, will=None, will_qos=1, will_retain=False):
+def log_in(
+    broker, username, *, given=None, keepalive_s=0, will=None, will_qos=1, will_retain=False
+):
     """A bare socket that has logged in. It sends nothing more by itself, not even a ping."""
     flags = 0b1100_0010 | (will_retain << 5 | will_qos << 3 | 0b100 if will else 0)
-    fields = ["", *(will or ()), username, password(broker.secret, username)]
+    fields = ["", *(will or ()), username, given or password(broker.secret, username)]
     body = text("MQTT") + struct.pack("!BBH", 4, flags, keepalive_s) + b"".join(map(text, fields))
     wire = socket.create_connection(("127.0.0.1", broker.port), timeout=60)
     wire.sendall(packet(0x10, body))
-    assert wire.recv(4) == packet(0x20, b"\0\0"), f"{username} was refused"
+    if wire.recv(4) != packet(0x20, b"\0\0"):
+        wire.close()
+        raise PermissionError(f"{username} was refused")
     return wire
 
 

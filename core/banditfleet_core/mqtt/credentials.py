@@ -1,7 +1,8 @@
 """Passwords, and the files through which commands on one account share a broker's secret.
 
 Every password is derived from one secret and the username, so a broker can check a machine that it
-has never heard of, and a machine's password tells nothing about another's.
+has never heard of, and a machine's password tells nothing about another's. A secret that
+is kept in a file may have revocations beside it, which change or withdraw single passwords.
 """
 
 import fcntl
@@ -13,16 +14,63 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cached_property
 from ipaddress import ip_address
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from banditfleet_core.errors import InputError, RunError
+from banditfleet_core.mqtt import revocations
+from banditfleet_core.mqtt.revocations import Revocations
+from banditfleet_core.protocol.topics import MACHINE_USER_PREFIX, machine_user
 
 MIN_SECRET_CHARS = 16
 MAX_CREDENTIAL_BYTES = 1_024
 
+_NO_REVOCATIONS = Revocations()
+
 log = logging.getLogger("banditfleet.broker")
+
+
+class StoredSecret(str):
+    """A secret from a file. It takes its revocations along, so no caller can forget them.
+
+    They are read when first needed, so that a damaged file keeps out only the machines.
+    """
+
+    revocations_file: Path
+
+    @cached_property
+    def revocations(self) -> Revocations:
+        return revocations.read(self.revocations_file) or Revocations()
+
+
+def _stored(text: str, revocations_file: Path) -> StoredSecret:
+    secret = StoredSecret(text)
+    secret.revocations_file = revocations_file
+    return secret
+
+
+def revocations_of(secret: str) -> Revocations:
+    return secret.revocations if isinstance(secret, StoredSecret) else _NO_REVOCATIONS
+
+
+def current(secret: str) -> str:
+    """The secret with its revocations read again.
+
+    If there is no file, those read before still hold. A broker in a container cannot see the file.
+    """
+    if not isinstance(secret, StoredSecret):
+        return secret
+    fresh = _stored(secret, secret.revocations_file)
+    fresh.revocations = revocations.read(secret.revocations_file) or secret.revocations
+    return fresh
+
+
+def renew(secret: StoredSecret, id: str) -> str:
+    """Give this machine a new password. Returns the secret that derives it."""
+    revocations.update(secret.revocations_file, lambda known: known.renewing(machine_user(id)))
+    return current(secret)
 
 
 def new_secret() -> str:
@@ -31,6 +79,8 @@ def new_secret() -> str:
 
 def password(secret: str, username: str) -> str:
     """128 bits of HMAC-SHA256, in hexadecimal."""
+    if username.startswith(MACHINE_USER_PREFIX):
+        secret += revocations_of(secret).renewed.get(username, "")
     return hmac.digest(secret.encode(), username.encode(), "sha256")[:16].hex()
 
 
@@ -51,17 +101,17 @@ def read_credential(path: Path) -> str:
     return lines[0]
 
 
-def read_secret(path: Path) -> str:
+def read_secret(path: Path) -> StoredSecret:
     secret = read_credential(path).strip()
     if len(secret) < MIN_SECRET_CHARS:
         raise InputError(
             f"the secret in {path} has fewer than {MIN_SECRET_CHARS} characters, so one password "
             "would let it be guessed; make one with `openssl rand -hex 32`"
         )
-    return secret
+    return _stored(secret, revocations.file_for(path))
 
 
-def lasting_secret(path: Path) -> str:
+def lasting_secret(path: Path) -> StoredSecret:
     """The secret in this file, which is made on first use."""
     if not path.exists():
         # Of two processes that race here, the first to link wins and both read its secret.
@@ -78,9 +128,26 @@ def secret_file(address: str, port: int) -> Path:
     return _listener_file(address, port, "secret")
 
 
-def shared_secret(address: str, port: int, secret: str) -> AbstractContextManager[None]:
+@contextmanager
+def shared_secret(address: str, port: int, secret: str) -> Iterator[None]:
     """Let this account's commands log in to the broker at this address while the block lasts."""
-    return _shared(secret_file(address, port), secret)
+    path = secret_file(address, port)
+    with _linked_revocations(path, secret), _shared(path, secret):
+        yield
+
+
+@contextmanager
+def _linked_revocations(copy: Path, secret: str) -> Iterator[None]:
+    """Give a copy of the secret the revocations of the original."""
+    link = Path(f"{copy}{revocations.SUFFIX}")
+    with ExitStack() as stack:
+        with suppress(OSError):  # `_shared` warns of a folder that cannot be written
+            link.unlink(missing_ok=True)  # a killed broker's
+            if isinstance(secret, StoredSecret):
+                link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                link.symlink_to(secret.revocations_file)
+                stack.callback(link.unlink, missing_ok=True)
+        yield
 
 
 def shared_loopback_port(address: str, port: int, plain: int) -> AbstractContextManager[None]:
@@ -97,10 +164,11 @@ class LocalBroker(NamedTuple):
 def local_broker(host: str, port: int) -> LocalBroker | None:
     """The broker that this account is running at this address. For a TLS port, its plain one."""
     for address in ("127.0.0.1", "::1") if host == "localhost" else (host,):
-        if secret := _read_shared(address, port, "secret"):
-            return LocalBroker(address, port, secret)
-        if plain := _read_shared(address, port, "loopback"):
-            return local_broker("127.0.0.1", int(plain))
+        if shared := _read_shared(address, port, "secret"):
+            secret, path = shared
+            return LocalBroker(address, port, _stored(secret, revocations.file_for(path)))
+        if shared := _read_shared(address, port, "loopback"):
+            return local_broker("127.0.0.1", int(shared[0]))
     return None
 
 
@@ -127,8 +195,8 @@ def _shared(path: Path, text: str) -> Iterator[None]:
         yield
 
 
-def _read_shared(host: str, port: int, kind: str) -> str | None:
-    """What a broker that listens at this address has shared, if it still holds the file's lock."""
+def _read_shared(host: str, port: int, kind: str) -> tuple[str, Path] | None:
+    """What a broker at this address has shared, and in which file, if it still holds its lock."""
     try:
         address = ip_address(host)
     except ValueError:
@@ -136,11 +204,12 @@ def _read_shared(host: str, port: int, kind: str) -> str | None:
     everywhere = "0.0.0.0" if address.version == 4 else "::"
     is_here = address.is_loopback or (kind == "loopback" and _is_own_address(str(address)))
     for listener in (str(address), everywhere) if is_here else (str(address),):
-        with suppress(OSError), _listener_file(listener, port, kind).open() as file:
+        path = _listener_file(listener, port, kind)
+        with suppress(OSError), path.open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                return file.read().strip()
+                return file.read().strip(), path
     return None
 
 

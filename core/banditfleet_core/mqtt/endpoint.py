@@ -189,12 +189,14 @@ def refuse_one_client_id() -> None:
         )
 
 
-def account_secret() -> tuple[str, Path]:
+def account_secret() -> tuple[credentials.StoredSecret, Path]:
     """The secret that outlives a broker, so that devices keep their passwords, and its file."""
-    if path := _path("SECRET_FILE"):
-        return credentials.read_secret(path), path
-    path = credentials.state_folder() / "secret"
+    path = account_secret_file()
     return credentials.lasting_secret(path), path
+
+
+def account_secret_file() -> Path:
+    return _path("SECRET_FILE") or credentials.state_folder() / "secret"
 
 
 def local_secret(url: str) -> str:

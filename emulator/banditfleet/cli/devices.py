@@ -92,6 +92,9 @@ def enroll(
     ] = None,
     fleet: Annotated[str, typer.Option(metavar="NAME", help="The device's fleet.")] = DEFAULT_FLEET,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: ID.json.")] = None,
+    renew: Annotated[
+        bool, typer.Option("--renew", help="Give it a new password, and lock out the old one.")
+    ] = False,
 ) -> None:
     """Write a device's password, certificate and address.
 
@@ -100,21 +103,34 @@ def enroll(
 
     Example: banditfleet enroll porch --broker mqtts://gateway.local:8883
     """
-    from banditfleet.runtime.brokers import device_file
+    from banditfleet.runtime.brokers import device_file, write_device_file
     from banditfleet_broker.certificates import CA_FILE
     from banditfleet_broker.listeners import certify, reachable_host, tls_folder
+    from banditfleet_core.mqtt.credentials import revocations_of
     from banditfleet_core.mqtt.endpoint import account_secret, device_file_name
 
     url = url or f"mqtts://{reachable_host('0.0.0.0')}"
-    device = device_file(id, fleet, url, account_secret()[0])
-    ca_file, renewed = tls_folder() / CA_FILE, False
+    secret = account_secret()[0]
+    device = device_file(id, fleet, url, secret)
+    ca_file, reissued = tls_folder() / CA_FILE, False
     if not device.no_tls:
-        renewed = ca_file.exists() & certify(device.host)  # `&`, since `and` could skip the call
+        reissued = ca_file.exists() & certify(device.host)  # `and` could skip the call
         device = device.model_copy(update={"ca": ca_file.read_text()})
     out = out or Path(device_file_name(device.id))
-    device.write(out)
+    write_device_file(device, out, secret, renew=renew)
     typer.echo(f"Wrote {out}, for {device.url}. It holds a password. Move it to the device.")
-    if renewed:
+    if renew:
+        typer.echo(
+            f"The embedded broker now refuses every earlier password of {device.id}.\n"
+            "For your own Mosquitto, repeat `banditfleet credentials` and reload it. "
+            "Restart a run that has --broker mosquitto or --compose."
+        )
+    elif machine_user(device.id) in revocations_of(secret).removed:
+        typer.echo(
+            f"{device.id} was removed from a run, and is locked out until a run has it again. "
+            "If its old file may be in other hands, add --renew."
+        )
+    if reissued:
         typer.echo(f"The certificate now has {device.host}. If the broker is running, restart it.")
 
 

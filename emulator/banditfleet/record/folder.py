@@ -32,7 +32,11 @@ from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.covert.coordinator import CovertCoordinator
 from banditfleet_agent.events import Event
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.files import expanded, replacing
+from banditfleet_core.files import expanded, flush, replacing
+from banditfleet_core.mqtt import revocations
+from banditfleet_core.mqtt.credentials import log
+from banditfleet_core.mqtt.endpoint import account_secret_file
+from banditfleet_core.protocol.topics import machine_user
 
 DATABASE_FILE = "run.db"
 SUMMARY_FILE = "summary.json"
@@ -85,6 +89,7 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
                 legacy.drop_backup(path)
         else:
             _refuse_to_overwrite(folder, plan)
+        _lock_out_and_let_in(plan, plan.changes[-1].before if changed else plan)
         with closing(Database(path, writable=True)) as database:
             if database.is_empty:  # new, or killed while it was being made
                 _begin(folder, plan, database)
@@ -137,9 +142,9 @@ def copy(source: Path, target: Path) -> str | None:
                 _copy_files(record, draft)
                 for path in *draft.rglob("*"), draft:
                     if not path.is_symlink():
-                        _flush(path)
+                        flush(path)
                 draft.rename(target)
-            _flush(target.parent)
+            flush(target.parent)
         except OSError as error:
             cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
             raise RunError(
@@ -176,15 +181,6 @@ def _copy_tree(source: Path, target: Path, skip: Set[Path] = frozenset()) -> Non
             (target / path.name).symlink_to(path.readlink())
         elif path.is_dir():
             _copy_tree(path, target / path.name)
-
-
-def _flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
 
 
 class Premise(NamedTuple):
@@ -369,6 +365,25 @@ def _record_change(folder: Path, plan: Plan, database: Database) -> None:
     with writing(folder):
         (folder / SUMMARY_FILE).unlink(missing_ok=True)
     database.commit()
+
+
+def _lock_out_and_let_in(plan: Plan, before: Plan) -> None:
+    """Tell this account's brokers of the real devices that the run has, and that it has lost.
+
+    It comes before the change is recorded, so that no crash leaves a removed device its login.
+    """
+    real = {id for _, each in plan.history for id in each.hardware}
+    present = set(map(machine_user, real.intersection(plan.machine_ids)))
+    removed = set(map(machine_user, before.hardware.difference(plan.machine_ids)))
+    # Without a secret, no device has a password from this account.
+    if (present or removed) and os.path.lexists(secret := account_secret_file()):
+        try:
+            revocations.update(
+                revocations.file_for(secret),
+                lambda known: known.moving(removed=removed, present=present),
+            )
+        except RunError as error:  # the run may be on a broker with logins of its own
+            log.warning("%s", error)
 
 
 def _edited_modules(plan: Plan, recorded: Plan) -> list[str]:

@@ -5,6 +5,7 @@ import secrets
 import shlex
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from banditfleet.runtime.children import Parent
 from banditfleet.runtime.clients import grants
@@ -12,7 +13,8 @@ from banditfleet.scenario.plans import Plan
 from banditfleet_broker.listeners import BrokerSettings, device_url, parse_listen, secured
 from banditfleet_broker.serving import serve
 from banditfleet_core.errors import InputError
-from banditfleet_core.mqtt.credentials import new_secret, password
+from banditfleet_core.mqtt import credentials
+from banditfleet_core.mqtt.credentials import StoredSecret, new_secret, password
 from banditfleet_core.mqtt.endpoint import (
     DeviceFile,
     account_secret,
@@ -117,6 +119,13 @@ def device_file(id: str, fleet: str, url: str, secret: str) -> DeviceFile:
         password=password(secret, machine_user(id)),
         no_tls=address.scheme == "mqtt",
     )
+
+
+def write_device_file(device: DeviceFile, path: Path, secret: StoredSecret, *, renew: bool) -> None:
+    device.write(path)  # first, so that a path that cannot be written locks nobody out
+    if renew:
+        renewed = password(credentials.renew(secret, device.id), machine_user(device.id))
+        device.model_copy(update={"password": renewed}).write(path)
 
 
 def directions(

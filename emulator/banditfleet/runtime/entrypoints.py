@@ -19,7 +19,7 @@ from pathlib import Path
 
 from banditfleet.record.database import Database
 from banditfleet.record.folder import DATABASE_FILE, new_folder
-from banditfleet.runtime.brokers import COMPOSE_ENROLL, device_file, enrolling
+from banditfleet.runtime.brokers import COMPOSE_ENROLL, device_file, enrolling, write_device_file
 from banditfleet.runtime.clients import client_terms, grants, not_ready
 from banditfleet.runtime.programs import container_relay, follow_client, wire_of
 from banditfleet.runtime.readiness import Readiness
@@ -99,15 +99,18 @@ def set_up(published_host: str | None) -> None:
     _give_to_services()
 
 
-def enroll(id: str, url: str) -> Path:
+def enroll(id: str, url: str, *, renew: bool = False) -> Path:
     """Write a device's file for the project's owner. Like `set_up`, it runs as root."""
     plan = load(scenario_file())
     secret = lasting_secret(PRIVATE / "broker/secret")
     device = device_file(id, plan.fleet or DEFAULT_FLEET, url, secret)
     if device.id not in plan.devices:
         raise InputError(f'The scenario has no device "{id}"; {suggest(id, sorted(plan.devices))}')
+    if renew and device.id not in outside_devices(plan):
+        raise InputError(f'"{id}" is a container, which needs no device file. Drop --renew.')
     path, ignored = DEVICES / device_file_name(device.id), DEVICES / ".gitignore"
-    device.model_copy(update={"ca": _certify(device.host)}).write(path)
+    device = device.model_copy(update={"ca": _certify(device.host)})
+    write_device_file(device, path, secret, renew=renew)
     ignored.write_text("*\n")  # so that committing the project leaks no password
     for each in DEVICES, path, ignored:
         _give_to_owner(each)

@@ -23,6 +23,7 @@ from banditfleet.scenario.plans import Plan
 from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import replacing
+from banditfleet_core.mqtt.credentials import current
 from banditfleet_core.protocol.topics import DEFAULT_FLEET, machine_user
 
 PORT = 1883
@@ -127,7 +128,11 @@ def check_broker(settings: BrokerSettings | None) -> None:
 
 
 def with_fixed_port(settings: BrokerSettings) -> BrokerSettings:
-    """Docker could choose a free port, but would choose another when the broker is restarted."""
+    """Docker could choose a free port, but would choose another when the broker is restarted.
+
+    The revocations are fixed too, since the container cannot read their file.
+    """
+    settings = replace(settings, secret=current(settings.secret))
     if settings.port:
         return settings
     with socket.socket() as probe:
