@@ -21,6 +21,7 @@ TIMEOUT_S = 5
 WIFI_MS = 15000  # how long joining the network may take
 
 _LAST_SESSION = 0x3FFFFFFF
+_PICO_SLEEP_MS = 4200000  # its alarm counts 2**32 microseconds, a little over 71 minutes
 _REFUSALS = {
     1: "it does not accept MQTT 3.1.1",
     2: "set client_id or keepalive_s to what it allows",
@@ -108,10 +109,26 @@ def serve(
         if sleep_s:  # after a failure too, or a broker that is down would drain the battery
             if wifi:
                 _leave_wifi()
-            (sleep or time.sleep_ms)(int(1000 * sleep_s))
+            _sleep(sleep or time.sleep_ms, int(1000 * sleep_s))
         else:
             time.sleep_ms(backoff_ms)
             backoff_ms = min(2 * backoff_ms, 2000)
+
+
+def _sleep(sleep, ms):
+    """A Pico refuses a long sleep, so it takes that in parts, and only the last may reset it.
+
+    Its `deepsleep` is a `lightsleep` and then a reset, so the parts need no more power.
+    """
+    try:
+        sleep(ms)
+    except ValueError:
+        while ms > _PICO_SLEEP_MS:
+            from machine import lightsleep
+
+            lightsleep(_PICO_SLEEP_MS)
+            ms -= _PICO_SLEEP_MS
+        sleep(ms)
 
 
 def _variable(name):

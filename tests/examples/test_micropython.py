@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import socket
 import ssl
@@ -21,11 +22,11 @@ from banditfleet.conformance import check_device
 from banditfleet_agent.settings import Timing
 from banditfleet_broker.certificates import issue
 from banditfleet_core.policies import ct_ucb
-from banditfleet_core.protocol import MAX_ROUNDS
+from banditfleet_core.protocol import MAX_ROUNDS, MAX_SLEEP_S
 from banditfleet_core.protocol.messages import Decoder, Presence, Reply
 from banditfleet_core.protocol.topics import machine_topic, machine_user
 from tests.support.brokers import Broker
-from tests.support.clients import client, packet
+from tests.support.clients import client, next_payload, packet
 from tests.support.devices import EXAMPLES, MISWIRED, SENSOR, board, micropython, scenario
 
 decode = Decoder.of(Presence, Reply)
@@ -263,3 +264,42 @@ def test_a_sleeper_that_finds_no_network_turns_its_radio_off_until_the_next_wake
     ):
         device.wait_for("Connected")
     assert device.output.split("Connected")[0].count("Radio False\nRadio True\n") == 2
+
+
+# The rp2 port's two sleeps, which take no time here. A deep one ends in a reset.
+PICO = """
+import sys
+class machine:
+    def lightsleep(ms):
+        if ms >= 2**32 // 1000:
+            raise ValueError("sleep too long")
+        print("Slept", ms)
+    def deepsleep(ms):
+        machine.lightsleep(ms)
+        print("Reset")
+        sys.exit()
+sys.modules["machine"] = machine
+def serve(read, serve=banditfleet_device.serve, **options):
+    serve(read, sleep=machine.deepsleep, **options)
+banditfleet_device.serve = serve
+def read(arm):
+    return 1
+"""
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("sleep_s", [290, 4_294, 4_295, 8_400, 86_400, MAX_SLEEP_S])
+async def test_a_pico_sleeps_for_as_long_as_it_says_and_resets_once(sleep_s, tmp_path):
+    with Broker() as broker:
+        async with client(broker, "agent") as agent:
+            await agent.subscribe(machine_topic("default", "b", "report"), 1)
+            with board(broker, "b", tmp_path, PICO, sleep_s=sleep_s) as device:
+                await next_payload(agent)
+                brief = json.dumps(json.loads(hello()) | {"wait_s": 0.01})
+                await agent.publish(machine_topic("default", "b", "request"), brief, 1)
+                while not (said := decode(await next_payload(agent)).sleep_s):
+                    pass
+                device.wait_for("Reset")
+    slept_ms = sum(map(int, re.findall(r"Slept (\d+)", device.output)))
+    assert (said, slept_ms) == (sleep_s, 1000 * sleep_s)
+    assert device.output.count("Connected") == 1
