@@ -34,17 +34,32 @@ class Arm:
         self.keys = keys.split(".") if keys else []
         self.max_age_s = max_age_s
         self.newest = asyncio.Queue(1)
+        self.last = None  # the value in the last message
 
-    def hear(self, payload):
+    def hear(self, payload, *, retained=False):
         try:
-            value = json.loads(payload)
+            value = message = json.loads(payload)
+        except ValueError:
+            return
+        try:
             for key in self.keys:
                 value = value[key]
-        except (ValueError, LookupError, TypeError):
-            return  # about something else, such as the battery
+        except (LookupError, TypeError):
+            value = None  # about something else, such as the battery
+        is_repeat = value == self.last and self.may_be_cached(message)
+        self.last = value
+        if value is None or is_repeat or retained:  # nobody knows how old a retained reading is
+            return
         if self.newest.full():
             self.newest.get_nowait()
         self.newest.put_nowait((time.monotonic(), value))
+
+    def may_be_cached(self, message):
+        """Zigbee2MQTT puts each last value in every message. Only `linkquality` is always new."""
+        if [*self.topic.split("/"), *self.keys][-1] == "linkquality":
+            return False
+        has_link_quality = isinstance(message, dict) and "linkquality" in message
+        return has_link_quality or self.topic.startswith("zigbee2mqtt/")
 
     async def read(self):
         """If no reading comes in time, `serve` cancels this and reports a failed read."""
@@ -68,9 +83,8 @@ async def listen(source, arms):
                 print("Listening to the sensor.", file=sys.stderr)
                 async for message in client.messages:
                     for arm in arms:
-                        # Nobody knows how old a retained reading is.
-                        if message.topic.matches(arm.topic) and not message.retain:
-                            arm.hear(message.payload)
+                        if message.topic.matches(arm.topic):
+                            arm.hear(message.payload, retained=message.retain)
         except aiomqtt.MqttError as error:
             print(f"No connection to {source.hostname}: {error}", file=sys.stderr)
             await asyncio.sleep(RETRY_S)
