@@ -246,11 +246,20 @@ async def test_the_recipe_for_home_assistant(start_fleet, broker_kind, tmp_path)
         status = await read_status(endpoint(f"mqtt://127.0.0.1:{port}", "anyone"), "greenhouse")
     templates = re.findall(r"\{\{.*?\}\}", PAGE, re.DOTALL)
     gone = Status(fleet="greenhouse", run="r", agent="gone")
-    assert [
-        jinja2.Template(template).render(value_json=json.loads(each.encode()))
-        for each in (status, gone)
-        for template in templates
-    ] == ["active", "online", "unknown", "offline"]
+
+    def shown(status, after_s):
+        """With Home Assistant's two functions of time."""
+        names = {
+            "value_json": json.loads(status.encode()),
+            "now": lambda: sent_at + timedelta(seconds=after_s),
+            "as_timestamp": lambda time: datetime.fromisoformat(str(time)).timestamp(),
+        }
+        return [jinja2.Template(template).render(names) for template in templates]
+
+    sent_at = status.time
+    assert shown(status, after_s=10) == ["active", "online"]
+    assert shown(status, after_s=61) == ["active", "offline"]  # the bridge's retained copy
+    assert shown(gone, after_s=0) == ["unknown", "offline"]
 
 
 def test_the_viewers_password(tmp_path):
