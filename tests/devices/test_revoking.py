@@ -28,6 +28,7 @@ from tests.support.commands import (
     wait_until,
     write,
 )
+from tests.support.containers import compose_command
 
 
 class Gateway:
@@ -70,7 +71,7 @@ class Gateway:
         write(self.folder, greenhouse(*ids))
         played = recorded_round(self.folder / "run")
         with started("run", "fleet.toml", "--out=run", *options, cwd=self.folder) as process:
-            wait_until(lambda: recorded_round(self.folder / "run") > played or process.poll())
+            wait_until(lambda: recorded_round(self.folder / "run") > played or process.poll(), 600)
             assert process.poll() is None, process.stderr.read()
             yield
             process.terminate()
@@ -238,6 +239,22 @@ def test_a_removed_device_cannot_log_in_to_the_broker_of_a_run(gateway, broker_k
             gateway.run(["porch", "shed"], *options),
         ):
             assert gateway.admits("shed", shed)
+
+
+@pytest.mark.compose
+@pytest.mark.timeout(900)
+@pytest.mark.xdist_group("compose")
+def test_a_broker_in_a_container_starts_with_the_revocations(gateway):
+    compose_command()
+    stolen, shed = gateway.enroll("porch"), gateway.enroll("shed")
+    renewed = gateway.enroll("porch", "--renew")
+    resume_with(gateway.folder, "porch", "shed")
+    with (
+        devices.enrolled("pi", gateway.folder / "porch.json"),
+        gateway.run(["porch"], "--compose", "--listen", gateway.port),
+    ):
+        assert [gateway.admits("porch", each) for each in (stolen, renewed)] == [False, True]
+        assert not gateway.admits("shed", shed)
 
 
 def test_what_lets_a_removed_device_in_again(gateway):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 from contextlib import ExitStack
 
@@ -121,12 +122,21 @@ def test_no_tls_is_the_way_out(gateway):
 
 
 @pytest.mark.mosquitto
-def test_the_mosquitto_of_credentials_speaks_tls_under_an_enrolled_name(gateway):
+def test_the_mosquitto_of_credentials_speaks_tls_under_an_enrolled_name_and_reloads(gateway):
     write(gateway["cwd"], scenario(["board"]))
     banditfleet("enroll", "board", "--broker=mqtts://127.0.0.2:8884", **gateway)
     banditfleet("credentials", "fleet.toml", "--out=own", "--listen=0.0.0.0:8884", **gateway)
     with (
-        running_mosquitto("-c", "own/mosquitto.cfg", cwd=gateway["cwd"], prefix=gateway["prefix"]),
+        running_mosquitto(
+            "-c", "own/mosquitto.cfg", cwd=gateway["cwd"], prefix=gateway["prefix"]
+        ) as mosquitto,
         device("board", gateway) as board,
     ):
         board.wait_for("Connected")
+        banditfleet("enroll", "board", "--renew", "--broker=mqtts://127.0.0.2:8884", **gateway)
+        banditfleet("credentials", "fleet.toml", "--out=own", "--listen=0.0.0.0:8884", **gateway)
+        mosquitto.send_signal(signal.SIGHUP)
+        board.wait_for("The broker refused machine.board")
+        board.power_off()
+        board.power_on()
+        board.wait_for("Connected", times=2)
