@@ -169,6 +169,7 @@ def container(
     host: str | None = None,
     tls: bool = False,
     url: str = "",
+    renew: bool = False,
 ) -> None:
     """The entry point of each service of a Compose project, and of a job of `run --compose`."""
     import asyncio
@@ -183,8 +184,10 @@ def container(
         case "setup":
             entrypoints.set_up(host)
         case "enroll":
-            path = entrypoints.enroll(id, url)
+            path = entrypoints.enroll(id, url, renew=renew)
             typer.echo(f"Wrote {path}, for {url}. It holds a password. Move it to the device.")
+            if renew:
+                typer.echo("To lock out the old password: docker compose restart broker")
         case "broker":
             entrypoints.run_broker(tls=tls)
         case "machine":

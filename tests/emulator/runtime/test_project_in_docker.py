@@ -234,10 +234,18 @@ def test_a_run_with_no_end_outlasts_its_containers_and_takes_a_new_device(tmp_pa
     write_project("pi")
     with project(tmp_path / "project") as fleet, ExitStack() as devices:
         fleet.compose("run", "--rm", "enroll", "pi")
-        devices.enter_context(enrolled("pi", fleet.folder / "devices/pi.json"))
+        pi = devices.enter_context(enrolled("pi", fleet.folder / "devices/pi.json"))
         fleet.compose("up", "--detach")
         [run] = fleet.runs()
         wait_until(lambda: recorded_round(run) > 0 and "stuck" in load_run(run).summary.excluded)
+
+        fleet.compose("run", "--rm", "enroll", "pi", "--renew")
+        fleet.compose("restart", "broker")
+        pi.wait_for("refused the password")
+        joins = pi.output.count("Joined")
+        pi.power_off()
+        pi.power_on()
+        pi.wait_for("Joined", joins + 1)
         fleet.compose("stop")
         assert fleet.exit_codes()["agent"] == 0
         assert "To resume: docker compose up" in fleet.compose("logs", "agent")
