@@ -75,7 +75,9 @@ class Agent:
     @property
     def batch_limit(self) -> int:
         """The last round that the next batch may reach."""
-        return min(self.round + self.settings.batch, self._next_check, self.settings.rounds)
+        limit = min(self.round + self.settings.batch, self._next_check, self.settings.rounds)
+        forced_until = self.rules.forced_until  # a request is forced in all its rounds, or in none
+        return min(limit, forced_until) if forced_until > self.round else limit
 
     @property
     def check_is_due(self) -> bool:
@@ -136,6 +138,8 @@ class Agent:
         for entry in *batch.late, *batch.entries:
             if entry.machine in batch.excused:
                 self.roster.uneven_at[entry.machine] = header.last
+                is_forced = self.evidence.is_forced(entry.machine, header.first)
+                self.evidence.owes_forced[entry.machine] = is_forced
                 continue
             self._add_to_evidence(entry)
             is_silent = entry.commands is None or entry.rewards is None
@@ -223,6 +227,7 @@ class Agent:
             # The pulls since the last check were made under the old settings, so the rules must
             # not judge them under the new. They stay in the totals.
             start_period(self.evidence)
+            self.rules.end_trial()
             self.roster.returned_at[:] = self.round
         if settings.machines == self.settings.machines:
             agent.restore(self.save())
@@ -261,7 +266,7 @@ class Agent:
         for id in self.removed.keys() & self.numbers:
             totals, machine = self.removed.pop(id), self.numbers[id]
             self.evidence.counts[machine] = totals.counts
-            self.evidence.sums[machine] = totals.sums
+            self.evidence.sums[machine] = self.evidence.old_sums[machine] = totals.sums
             self.evidence.failures[machine] = totals.failed
 
     def _go_to(self, round: int) -> None:

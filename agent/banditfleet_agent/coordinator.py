@@ -319,13 +319,14 @@ class Coordinator:
 
     def _request(self, machine: int, number: int, rounds: list[int]) -> Request:
         evidence = self.agent.evidence
+        counts, sums = evidence.record(machine, rounds[0])
         return Request(
             run=self.dispatcher.run,
             session=self.dispatcher.contacts[machine].session or 0,
             number=number,
             rounds=rounds,
-            counts=evidence.record_counts[machine].tolist(),
-            sums=evidence.record_sums[machine].tolist(),
+            counts=counts,
+            sums=sums,
             pulls=evidence.pulls(machine),
             memo=self._memos.get(machine),
         )

@@ -117,6 +117,15 @@ class SecondChance(Event):
 
 
 @dataclass(frozen=True)
+class Switched(Event):
+    """Two arms swap places in the machine's record: after a trial, or to undo a false win."""
+
+    kind = "switched"
+    old: int  # the arm that it leaves
+    new: int
+
+
+@dataclass(frozen=True)
 class Undecided(Event):
     """Two machines disagree, and too few others answer to tell which is wrong."""
 

@@ -13,9 +13,13 @@ from numpy.typing import NDArray
 
 from banditfleet_agent.saving import Saved, arrays, restore_arrays
 from banditfleet_agent.settings import AgentSettings
-from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.arrays import Flags, Floats, Ints
 
 FROZEN_AFTER = 32  # this many equal rewards in a row suggest a frozen sensor
+FORCED_COUNT = 1_000_000  # T of every command in a forced record, and S of the challenger
+SILENT = -1  # in the log, in place of the command of a machine that did not reply
+
+_FADING = 0.25  # the share of recent rewards that each check makes old
 
 _STREAK = np.dtype([("machine", np.int32), ("command", np.int32), ("length", np.int32)])
 
@@ -34,7 +38,7 @@ class Log(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """The count T and the reward sum S, indexed by machine and command, in three versions.
+    """The count T and the reward sum S, indexed by machine and command, in four versions.
 
     Snapshots store the arrays under these names, and users' rules may read them.
     """
@@ -45,8 +49,15 @@ class Evidence(NamedTuple):
     record_sums: Floats
     checked_counts: Ints  # the record as it was at the last check
     checked_sums: Floats
+    # What a trial's forced requests carry in place of the record. Without drift it has no commands.
+    forced_counts: Ints
+    forced_sums: Floats
+    forced_until: Ints  # by machine: its last forced round in this check, or 0 outside a trial
+    owes_forced: Flags  # by machine: whether its overdue request, if it has one, was forced
+    old_sums: Floats  # a moving average of `sums`. What is beyond it has been earned lately.
     new_failures: Ints  # by machine and command: the failed reads since the last check
     failures: Ints  # by machine: the failed reads of the whole run
+    failures_in_a_row: Ints  # by machine. Only the agent counts these and the next.
     repeats: Floats  # by machine: its last reward, and how many times in a row it reported that
     log: Log
 
@@ -60,7 +71,10 @@ class Evidence(NamedTuple):
         """Add a machine's reply. A reward is None if the read failed."""
         pulls = _as_arrays(commands, rewards)
         self._log(machine, rounds, *pulls)
-        self._count(machine, *pulls, self.new_failures)
+        if self.is_forced(machine, rounds[0]):
+            self._count(machine, *pulls, (self.forced_counts, self.forced_sums), None)
+        else:
+            self._count(machine, *pulls, (self.record_counts, self.record_sums), self.new_failures)
 
     def add_unjudged(
         self, machine: int, commands: Sequence[int], rewards: Sequence[float | None]
@@ -69,10 +83,14 @@ class Evidence(NamedTuple):
 
         The pulls go into the totals and the record, so its policy learns from them. The rules never
         judge them: its peers' pulls from that time are gone, and the check may have changed the
-        record by which it picked these commands.
+        record by which it picked these commands. Forced pulls go only into the totals.
         """
+        pulls, record = _as_arrays(commands, rewards), (self.record_counts, self.record_sums)
+        if self.owes_forced[machine]:
+            self._count(machine, *pulls, None, None)
+            return
         # Failed reads go straight into the record, as `start_period` would have put them there.
-        self._count(machine, *_as_arrays(commands, rewards), self.record_counts)
+        self._count(machine, *pulls, record, self.record_counts)
         self.checked_counts[machine] = self.record_counts[machine]
         self.checked_sums[machine] = self.record_sums[machine]
 
@@ -81,7 +99,30 @@ class Evidence(NamedTuple):
 
         They change no count. The rules need them only to know when the machine was selected.
         """
-        self._log(machine, rounds, np.zeros(len(rounds), np.int64), np.full(len(rounds), np.nan))
+        self._log(machine, rounds, np.full(len(rounds), SILENT), np.full(len(rounds), np.nan))
+
+    def is_forced(self, machine: int, round: int) -> bool:
+        """`round` must be one of the present check."""
+        return bool(round <= self.forced_until.item(machine))
+
+    def record(self, machine: int, round: int) -> tuple[list[int], list[float]]:
+        """The counts and sums for a request that begins with this round."""
+        if self.is_forced(machine, round):
+            return self.forced_counts[machine].tolist(), self.forced_sums[machine].tolist()
+        return self.record_counts[machine].tolist(), self.record_sums[machine].tolist()
+
+    def since_last_check(self) -> tuple[Ints, Floats]:
+        """T and S of the pulls that the coming check judges, forced or not."""
+        counts = self.record_counts - self.checked_counts
+        sums = self.record_sums - self.checked_sums
+        if len(forced := self.forced_until.nonzero()[0]):
+            counts[forced] += self.forced_counts[forced] - FORCED_COUNT
+            sums[forced] += self.forced_sums[forced] % FORCED_COUNT
+        return counts, sums
+
+    def recent_sums(self) -> Floats:
+        """S, where a reward counts a quarter less with each check that has passed."""
+        return self.sums - self.old_sums
 
     def pulls(self, machine: int) -> int:
         """How many pulls the machine has reported, failed reads included."""
@@ -102,13 +143,28 @@ class Evidence(NamedTuple):
         for name, array in arrays(self.log).items():
             array[: len(saved["log"][name])] = saved["log"][name]
 
-    def _count(self, machine: int, commands: Ints, rewards: Floats, failures: Ints) -> None:
-        """Add pulls to the totals and the record. Failed reads are counted in `failures`."""
-        if np.count_nonzero(failed := np.isnan(rewards)):
-            np.add.at(failures[machine], commands[failed], 1)
-            self.failures[machine] += np.count_nonzero(failed)
+    def _count(
+        self,
+        machine: int,
+        commands: Ints,
+        rewards: Floats,
+        record: tuple[Ints, Floats] | None,
+        failures: Ints | None,
+    ) -> None:
+        """Add pulls to the totals and to `record`. Failed reads are counted in `failures`.
+
+        Forced reads have no `failures`. It is not the machine's fault if a challenger is dead.
+        """
+        how_many = np.count_nonzero(failed := np.isnan(rewards))
+        if how_many < len(rewards):
+            self.failures_in_a_row[machine] = 0
+        if how_many:
+            if failures is not None:
+                np.add.at(failures[machine], commands[failed], 1)
+                self.failures_in_a_row[machine] += np.logical_and.accumulate(failed[::-1]).sum()
+            self.failures[machine] += how_many
             commands, rewards = commands[~failed], rewards[~failed]
-        for counts, sums in (self.counts, self.sums), (self.record_counts, self.record_sums):
+        for counts, sums in filter(None, [(self.counts, self.sums), record]):
             np.add.at(counts[machine], commands, 1)
             # This adds one reward at a time, as the machine did, so both get the very same sum.
             np.add.at(sums[machine], commands, rewards)
@@ -150,17 +206,30 @@ def _as_arrays(commands: Sequence[int], rewards: Sequence[float | None]) -> tupl
 def new_evidence(settings: AgentSettings) -> Evidence:
     machines, arms = len(settings.machines), len(settings.arms)
     pulls_in_a_check = min(settings.period, settings.rounds) * settings.h
-    counts, record_counts, checked_counts, new_failures = np.zeros((4, machines, arms), np.int64)
-    sums, record_sums, checked_sums = np.zeros((3, machines, arms))
-    log = Log(
-        np.zeros(2, np.int64),
-        np.zeros(pulls_in_a_check, _STREAK),
-        np.zeros(pulls_in_a_check, np.int32),
-        np.zeros(pulls_in_a_check),
+    shape, forced_shape = (machines, arms), (machines, arms * settings.exclusion.allow_drift)
+    return Evidence(
+        counts=np.zeros(shape, np.int64),
+        sums=np.zeros(shape),
+        record_counts=np.zeros(shape, np.int64),
+        record_sums=np.zeros(shape),
+        checked_counts=np.zeros(shape, np.int64),
+        checked_sums=np.zeros(shape),
+        forced_counts=np.zeros(forced_shape, np.int64),
+        forced_sums=np.zeros(forced_shape),
+        forced_until=np.zeros(machines, np.int64),
+        owes_forced=np.zeros(machines, np.bool_),
+        old_sums=np.zeros(shape),
+        new_failures=np.zeros(shape, np.int64),
+        failures=np.zeros(machines, np.int64),
+        failures_in_a_row=np.zeros(machines, np.int64),
+        repeats=np.zeros((machines, 2)),
+        log=Log(
+            np.zeros(2, np.int64),
+            np.zeros(pulls_in_a_check, _STREAK),
+            np.zeros(pulls_in_a_check, np.int32),
+            np.zeros(pulls_in_a_check),
+        ),
     )
-    record = record_counts, record_sums, checked_counts, checked_sums
-    failures, repeats = np.zeros(machines, np.int64), np.zeros((machines, 2))
-    return Evidence(counts, sums, *record, new_failures, failures, repeats, log)
 
 
 def add_streak(evidence: Evidence, machine: int, command: int, length: int, wins: int) -> None:
@@ -187,7 +256,7 @@ def add_streak(evidence: Evidence, machine: int, command: int, length: int, wins
 
 def add_silent_streak(evidence: Evidence, machine: int, length: int) -> None:
     """The simulator's `Evidence.add_silence`. It has already written the rounds into the log."""
-    first = _log_streak(evidence.log, machine, 0, length)
+    first = _log_streak(evidence.log, machine, SILENT, length)
     for pull in range(first, first + length):
         evidence.log.rewards[pull] = math.nan
 
@@ -218,7 +287,17 @@ def start_period(evidence: Evidence) -> None:
             evidence.new_failures[machine, command] = 0
             evidence.checked_counts[machine, command] = evidence.record_counts[machine, command]
             evidence.checked_sums[machine, command] = evidence.record_sums[machine, command]
+            recent = evidence.sums[machine, command] - evidence.old_sums[machine, command]
+            evidence.old_sums[machine, command] += _FADING * recent
     evidence.log.size[0] = evidence.log.size[1] = 0
+
+
+def force(evidence: Evidence, machine: int, challenger: int, until: int) -> None:
+    """Up to round `until`, hand the machine a record in which the challenger leads by far."""
+    evidence.forced_until[machine] = until
+    for command in range(evidence.counts.shape[1]):
+        evidence.forced_counts[machine, command] = FORCED_COUNT
+        evidence.forced_sums[machine, command] = FORCED_COUNT if command == challenger else 0.0
 
 
 def clear_record(evidence: Evidence, machine: int) -> None:
@@ -273,6 +352,6 @@ def leading_command(counts: Ints, sums: Floats, machine: int) -> int:
     return leader
 
 
-def mean_reward(total: float, count: int) -> float:
+def mean_reward(total: float, count: float) -> float:
     """S/T, taken as 0 for a command that was never given."""
     return total / count if count > 0 else 0.0

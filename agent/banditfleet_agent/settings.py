@@ -29,6 +29,7 @@ class Exclusion:
     lines: Sequence[int] = (12, 13, 15, 18)
     extra_rules: Sequence[str] = ()  # the names of users' own rule files
     readmit_after: int | None = None  # in rounds
+    trials: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,29 @@ class Timing:
     read_s: float = 1.0  # added to a device's deadline for each pull that it is asked for
     round_s: float = 0.0  # the length of a round, or 0 to run as fast as the machines answer
     start_timeout_s: float = 60.0
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The readings that the rewards 0 and 1 stand for, and their unit. It decides nothing."""
+
+    low: float
+    high: float
+    unit: str = ""
+
+    def reading(self, reward: float) -> float:
+        return self.low + reward * (self.high - self.low)
+
+    def level(self, reward: float) -> str:
+        """A mean reward as a reading, down to a five-hundredth of the range or less: "21.3 °C"."""
+        decimals = max(math.ceil(math.log10(500 / (self.high - self.low))), 0)
+        return f"{self.reading(reward):z,.{decimals}f} {self.unit}".rstrip()
+
+    def difference(self, rewards: float) -> str:
+        """The size of a gap between two rewards, to at least two digits: "3.1 °C"."""
+        size = abs(rewards) * (self.high - self.low)
+        decimals = max(1 - math.floor(math.log10(size)), 0) if size else 0
+        return f"{size:,.{decimals}f} {self.unit}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -75,6 +99,10 @@ class AgentSettings:
     # Whether the emulated machines publish their readings. They then stand for sensors with clocks
     # of their own: none waits for one that is down, and none sits out once it is back.
     telemetry: bool = False
+    scale: Scale | None = None  # for sentences in the user's terms
+    # The last round that was played by a release without trials. Those rounds must be replayed as
+    # they were: with no forced pulls, and with frozen peers able to convict.
+    trials_after: int = 0
     # These two are set only if the run has been resumed with changes.
     most_machines: int = 0  # the size of its largest fleet so far
     changed_draw: PanelDraw | None = None
@@ -87,8 +115,9 @@ class AgentSettings:
         return self.policies[machine].in_hello if machine in self.policies else self.policy
 
     def judges_like(self, other: "AgentSettings") -> bool:
-        """Whether these have the same machines, h and rounds as `other`, and so judge alike."""
-        return (self.machines, self.h, self.rounds) == (other.machines, other.h, other.rounds)
+        """Whether the pulls made under `other` since its last check can be judged under these."""
+        ours, theirs = ((s.machines, s.h, s.rounds, s.exclusion.trials) for s in (self, other))
+        return ours == theirs
 
     @property
     def draw(self) -> PanelDraw:

@@ -46,6 +46,7 @@ def following(settings: AgentSettings, before: AgentSettings) -> AgentSettings:
 def inherit(state: State, before: State, kept: Kept) -> None:
     """Carry what `before` has learnt into a new state, whose roster is already filled in."""
     move_rows(learnt_by_machine(state), learnt_by_machine(before), kept)
+    state.trial[:] = before.trial
     state.scores["u"] = state.roster.checks[0]
     had_panel, has_panel = before.terms.panel_quorum > 0, state.terms.panel_quorum > 0
     if not (had_panel or has_panel):
@@ -65,8 +66,8 @@ def _keep_seats(state: State, before: State, kept: Kept, seats: Kept) -> None:
     """Copy the peers in the kept seats, and the kept machines' scores against them."""
     numbers = {NOBODY: NOBODY, **dict(zip(*kept, strict=True))}
     state.peers[seats.after] = [numbers[peer] for peer in before.peers[seats.before].tolist()]
-    raised = before.raised[np.ix_(kept.before, seats.before)]
-    state.raised[np.ix_(kept.after, seats.after)] = raised
+    for table, earlier in (state.raised, before.raised), (state.paired_at, before.paired_at):
+        table[np.ix_(kept.after, seats.after)] = earlier[np.ix_(kept.before, seats.before)]
     kinds = range(state.scores.shape[1])
     scores = before.scores[np.ix_(kept.before, kinds, seats.before)]
     cells = np.ix_(kept.after, kinds, seats.after)

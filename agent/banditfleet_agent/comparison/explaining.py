@@ -41,9 +41,7 @@ class RecentSums:
         self._levels: list[deque[_Bin]] = []
 
     def add(self, first: int, last: int, evidence: Evidence) -> None:
-        counts = evidence.record_counts - evidence.checked_counts
-        sums = evidence.record_sums - evidence.checked_sums
-        new = _Bin(first, last, np.array([counts, sums], np.float32))
+        new = _Bin(first, last, np.array(evidence.since_last_check(), np.float32))
         for level in self._levels:
             level.append(new)
             if len(level) <= self._most:
@@ -137,20 +135,38 @@ class Verdict:
         self, peers: Sequence[int], others: int, *, only_less: bool = False
     ) -> Explanation:
         """How the machine differs from `peers`. It was compared with `others` machines in all."""
-        since, command, size = self.history.gap(self.machine, peers, only_less=only_less)
-        when = f"since about round {round(since, -1):,}" if since >= 10 else "from the start"
-        whom = f"{len(peers)} of the {others} others'"
+        gap = self.history.gap(self.machine, peers, only_less=only_less)
+        whom = f"{len(peers)} of the {others} others"
         if len(peers) == others:
-            whom = {1: "the other's", 2: "both others'"}.get(others, f"all {others} others'")
-        amount = f"{abs(size):.2f}" if abs(size) >= 0.05 else f"{abs(size):.2g}"
+            whom = {1: "the other", 2: "both others"}.get(others, f"all {others} others")
         sentence = (
-            f"{when} its command {self.settings.arms[command]} has earned {amount} "
-            f"{'more' if size > 0 else 'less'} than {whom} at the same time"
+            self._in_readings(gap, whom) if self.settings.scale else self._in_rewards(gap, whom)
         )
         return sentence, {
-            "span": [min(since, self.round), self.round],
-            "command": command,
-            "gap": size,
+            "span": [min(gap.since, self.round), self.round],
+            "command": gap.command,
+            "gap": gap.size,
             "peers": [self.settings.machines[peer] for peer in sorted(peers)],
             "others": others,
         }
+
+    def _in_rewards(self, gap: Gap, whom: str) -> str:
+        since, command, size = gap
+        when = f"since about round {round(since, -1):,}" if since >= 10 else "from the start"
+        amount = f"{abs(size):.2f}" if abs(size) >= 0.05 else f"{abs(size):.2g}"
+        whose = f"{whom}'" if whom.endswith("s") else f"{whom}'s"
+        return (
+            f"{when} its command {self.settings.arms[command]} has earned {amount} "
+            f"{'more' if size > 0 else 'less'} than {whose} at the same time"
+        )
+
+    def _in_readings(self, gap: Gap, whom: str) -> str:
+        """Where the rounds have times, the round is later replaced by its time."""
+        settings, since = self.settings, min(gap.since, self.round)
+        assert settings.scale
+        when = f"since about round {since:,}" if since >= 10 else "from the start"
+        arm = f" on arm {settings.arms[gap.command]}" if len(settings.arms) > 1 else ""
+        return (
+            f"{settings.machines[self.machine]} has read {settings.scale.difference(gap.size)} "
+            f"{'above' if gap.size > 0 else 'below'} {whom}{arm} {when}"
+        )

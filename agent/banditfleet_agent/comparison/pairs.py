@@ -66,6 +66,16 @@ class Pairing(NamedTuple):
     paired: Ints  # lists the rewards of one cell that have a pair
 
 
+class Slots(NamedTuple):
+    """How a check's rounds are cut. A trial's forced rounds come first, and are not shifted."""
+
+    first: int
+    last: int
+    length: int  # L
+    forced: int  # the number of forced rounds
+    shift: int  # ⌊U·L⌋
+
+
 def new_pairing(machines: int, arms: int, pulls: int, *, drift: bool) -> Pairing:
     return Pairing(
         cells=np.zeros((machines, arms), _CELL),
@@ -204,37 +214,35 @@ def _with_precise_pair(gain: float, won: bool, margin: float) -> float:
 
 
 def keep_first_attempts(
-    pairing: Pairing,
-    log: Log,
-    machines: Ints,
-    returned_at: Ints,
-    start: int,
-    length: int,
-    last: int,
+    pairing: Pairing, log: Log, machines: Ints, returned_at: Ints, slots: Slots
 ) -> int:
-    """Cut the rounds up to `last` into slots, the first of which begins at round `start`.
+    """Cut the check's rounds into slots, and return their number.
 
     This changes the log: each round is replaced by its slot, and each reward by NaN unless it is
     from a machine's first attempt in its slot.
-    Returns the number of slots.
     """
-    slots = (last - start) // length + 1
+    length, first_free = slots.length, slots.first + slots.forced
+    forced_slots = (slots.forced + length - 1) // length
+    # The free slots are counted on from the forced ones, as if slot 0 had begun in this round.
+    free_start = first_free - slots.shift - forced_slots * length
+    count = (slots.last - free_start) // length + 1
     for machine in range(len(pairing.rows)):
         pairing.rows[machine] = -1
     for row in range(len(machines)):
         machine = machines[row]
-        pairing.rows[machine] = row * slots
-        for slot in range(slots):
+        pairing.rows[machine] = row * count
+        for slot in range(count):
             # A machine that came back within a slot could not be selected in its early rounds.
+            start = slots.first if slot < forced_slots else free_start
             late = max(start + slot * length, 1) <= returned_at[machine]
-            pairing.attempts[row * slots + slot]["command"] = _FAILED if late else _EMPTY
+            pairing.attempts[row * count + slot]["command"] = _FAILED if late else _EMPTY
     first = 0
     for number in range(log.size[0]):
         streak = log.streaks[number]
         row, end = pairing.rows[streak["machine"]], first + int(streak["length"])
         for pull in range(first, end):
             round, reward = int(log.rounds[pull]), log.rewards[pull]
-            slot = (round - start) // length
+            slot = (round - (slots.first if round < first_free else free_start)) // length
             log.rounds[pull], log.rewards[pull] = slot, math.nan
             attempt = pairing.attempts[max(row, 0) + slot]
             if row >= 0 and attempt["command"] == _EMPTY:
@@ -242,7 +250,7 @@ def keep_first_attempts(
                 attempt["reward"] = log.rewards[pull] = reward
                 attempt["round"] = round
         first = end
-    return slots
+    return count
 
 
 def set_margins(pairing: Pairing, machines: Ints, slot: int, tolerance: float) -> None:

@@ -53,45 +53,50 @@ def seat_peers(state: State) -> int:
     return judged
 
 
+def slot_length(state: State) -> int:
+    """L: the machines that are not excluded, divided by h and rounded."""
+    playing = 0
+    for machine in range(len(state.judged)):
+        playing += not state.roster.excluded[machine]
+    return max((2 * playing + state.terms.h) // (2 * state.terms.h), 1)
+
+
 def compare(state: State, judged: Ints, round: int) -> None:
     """Pair the pulls of the check that ends with `round`, and move the scores."""
     terms, pairing, log = state.terms, state.pairing, state.evidence.log
     draw = uniform(terms.key, round)
     if terms.drift:
-        playing = 0
-        for machine in range(len(state.judged)):
-            playing += not state.roster.excluded[machine]
-        length = max((2 * playing + terms.h) // (2 * terms.h), 1)
-        start = round - terms.period + 1 - int(draw * length)
-        returned_at = state.roster.returned_at
-        slots = pairs.keep_first_attempts(pairing, log, judged, returned_at, start, length, round)
-        for slot in range(slots):
+        first, length = round - terms.period + 1, slot_length(state)
+        forced = max(state.trial[0]["forced_until"] + 1 - first, 0)
+        slots = pairs.Slots(first, round, length, forced, int(draw * length))
+        count = pairs.keep_first_attempts(pairing, log, judged, state.roster.returned_at, slots)
+        for slot in range(count):
             pairs.set_margins(pairing, judged, slot, state.bets.tolerance)
     pairs.sort_pulls(pairing, log, terms.drift)
     if not terms.drift:
         for machine in judged:
             for command in range(pairing.cells.shape[1]):
                 pairs.pack_bits(pairing, machine, command)
-    lately = max(round - 2 * terms.period, 0)
     for machine in judged:
         for seat in range(len(state.pooled)):
             state.pooled[seat] = False
         for command in range(pairing.cells.shape[1]):
             cell = pairing.cells[machine, command]
             if cell["start"] < cell["end"]:
-                _compare_command(state, machine, command, draw < 0.5, lately)
+                _compare_command(state, machine, command, draw < 0.5, round)
 
 
 def _compare_command(
-    state: State, machine: int, command: int, drops_surplus: bool, lately: int
+    state: State, machine: int, command: int, drops_surplus: bool, round: int
 ) -> None:
     """Pair the machine's pulls of one command with each peer's pulls of it, and of its leader.
 
-    If either machine's chance of selection was not the others' at some time after round `lately`,
+    If either machine's chance of selection was not the others' in this check or the one before,
     only attempts of the same round are paired.
     """
     terms, pairing, bets = state.terms, state.pairing, state.bets
     own, arms = pairing.cells[machine, command], pairing.cells.shape[1]
+    lately = max(round - 2 * terms.period, 0)
     for seat in range(len(state.peers)):
         peer = state.peers[seat]
         if terms.panel_quorum == 0 and state.machines[seat]["probation"] > 0:
@@ -111,6 +116,7 @@ def _compare_command(
                 got = pairs.pair_in_order(pairing, bets, own, other, surplus, both)
             if got.number <= 0:
                 continue
+            state.paired_at[machine, seat] = round
             if theirs == command:
                 for pooled in range(1 + terms.drift):
                     number, first = arms if pooled else command, not (pooled and state.pooled[seat])
@@ -150,9 +156,14 @@ def reseat(state: State, seat: int) -> None:
             state.peers[seat], state.waiting[peer] = peer, False
             break
     for machine in range(len(state.scores)):
-        state.raised[machine, seat] = 0
-        for number in range(state.scores.shape[1]):
-            reset(state.scores[machine, number, seat])
+        drop_scores(state, machine, seat)
+        state.paired_at[machine, seat] = 0
+
+
+def drop_scores(state: State, machine: int, seat: int) -> None:
+    state.raised[machine, seat] = 0
+    for number in range(state.scores.shape[1]):
+        reset(state.scores[machine, number, seat])
 
 
 def is_raised(state: State, machine: int, seat: int, kind: int) -> bool:

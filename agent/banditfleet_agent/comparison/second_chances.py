@@ -9,11 +9,17 @@ r-th reminder takes 4·r² such checks in a row.
 """
 
 from banditfleet_agent.comparison.peers import lags
-from banditfleet_agent.comparison.state import EVERYTHING, NO_RULE, NOTHING, OWN_POLICY, State
+from banditfleet_agent.comparison.state import (
+    DECAY,
+    EVERYTHING,
+    NO_RULE,
+    NOTHING,
+    OWN_POLICY,
+    State,
+)
+from banditfleet_agent.comparison.trials import undo_false_win
 from banditfleet_agent.evidence import Evidence, gave_another, was_given
 from banditfleet_core.arrays import Ints
-
-_DECAY = 0.75
 
 
 def give_second_chances(state: State, judged: Ints, round: int) -> None:
@@ -24,7 +30,8 @@ def give_second_chances(state: State, judged: Ints, round: int) -> None:
         own["cleared"] = NOTHING
         if own["repeats"] >= 0 and gave_another(state.evidence, machine, own["repeated"]):
             own["repeats"] = -1
-        if own["rule"] == NO_RULE and lags(state, machine):
+        is_lagging = own["rule"] == NO_RULE and lags(state, machine)
+        if is_lagging and not undo_false_win(state, machine, round):
             _choose_what_to_clear(state, machine, round)
     for machine in judged:
         _update_leader(state, machine, round)
@@ -71,7 +78,7 @@ def _looks_dead(evidence: Evidence, machine: int, command: int) -> bool:
 def _update_leader(state: State, machine: int, round: int) -> None:
     """E ← 0.75·E + the command's reward sum in this check. The leader has the highest E."""
     evidence, earnings, own, leader = state.evidence, state.earnings, state.machines[machine], 0
-    decay = 0.0 if own["cleared"] == EVERYTHING else _DECAY
+    decay = 0.0 if own["cleared"] == EVERYTHING else DECAY
     for command in range(earnings.shape[1]):
         earned = evidence.record_sums[machine, command] - evidence.checked_sums[machine, command]
         kept = decay * earnings[machine, command] + earned

@@ -25,6 +25,8 @@ from banditfleet_core.streams import bits, derive
 MOST_WITHOUT_A_PANEL = 64
 PANEL_SEATS = 32
 
+DECAY = 0.75  # of E and C, at each check
+
 OWN_POLICY = -1  # a user's policy that has no index
 UNJUDGED = -2  # a user's index that `wasteful` cannot use: not monotone, or in a stored record
 NO_RULE = NOBODY = -1
@@ -46,6 +48,37 @@ _MACHINE = np.dtype(
         ("repeated_since", int),  # the round in which it first lagged
         ("repeats", int),  # how often it has lagged again, or -1 once it gives another command
         ("probation", int),  # the checks that are left before it serves as a peer again
+        # These are for `trials`.
+        ("incumbent", int),
+        ("lead", float),  # D: the challenger's rewards less the incumbent's
+        ("squares", float),  # Q: the squares of those differences
+        ("replaced", int),  # the incumbent that lost its place at the last check, or NOTHING
+        ("won_at", int),  # the round of its last win, while that can still be undone, or 0
+        ("loser", int),  # the incumbent that lost then
+        ("losers_mean", float),  # and what that had lately earned for each attempt
+        ("false_wins", int),
+        ("sits_out", int),  # the trials that it must yet sit out for those
+        # And these for `frozen`.
+        ("last_reward", float),
+        ("missing_changes", float),  # how often it should have changed, since it last did
+        ("frozen", int),  # 1 or 0
+        ("spared", int),  # 1 if only frozen peers made a quorum against it, while any is frozen
+    ]
+)
+_TRIAL = np.dtype(
+    [
+        ("begun", int),  # the number of trials so far
+        ("challenger", int),
+        ("checks", int),  # since the last trial began, or the run
+        ("slots", int),
+        ("forced_until", int),  # the last forced round of this check, or 0 if nobody is forced
+    ]
+)
+_VARIATION = np.dtype(
+    [
+        ("last", float),  # reward
+        ("changes", int),
+        ("rate", float),  # the changes for each reward, or 0 if they are too few to tell
     ]
 )
 _FROM_SETTINGS = "policy", "exploration", "kin"
@@ -66,6 +99,8 @@ class Terms(NamedTuple):
     honest: int
     same_arms: bool
     drift: bool
+    trials: bool
+    trials_after: int  # see `AgentSettings`
     period: int  # the rounds between two checks
     panel_quorum: int  # q, or 0 in a fleet so small that every machine is a peer
     key: int  # of the random stream of U. No machine can derive it from its own seed.
@@ -92,6 +127,13 @@ class State(NamedTuple):
     raised: NDArray[np.uint8]  # by machine and seat: a bit for each kind that may have reached Θ
     pooled: Flags  # by seat: whether the `all` scores have had their deposit in this check
     extra_rules: Ints  # the numbers of the users' rules
+    paired_at: NDArray[np.int32]  # by machine and seat: the last check with a pair, as its round
+    trial: NDArray[np.void]  # it has one element
+    # The next two are by machine and command, and have no commands without drift.
+    usage: Floats  # C: recent attempts, which decide the incumbent
+    variation: NDArray[np.void]  # how its rewards have varied
+    queues: Ints  # these two are scratch space for `trials`
+    next_in_queue: Ints
 
 
 def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> State:
@@ -108,6 +150,8 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
         honest=exclusion.honest,
         same_arms=exclusion.same_arms,
         drift=exclusion.allow_drift,
+        trials=exclusion.trials,
+        trials_after=settings.trials_after,
         period=settings.period,
         panel_quorum=quorum,
         key=derive(settings.seed, "pairing"),
@@ -115,6 +159,7 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
     kinds = (3 if panel else 2) * (arms + 1) if exclusion.rules == "calibrated" else 0
     machines = np.zeros(size, _MACHINE)
     machines["rule"], machines["cleared"], machines["repeats"] = NO_RULE, NOTHING, -1
+    machines["replaced"] = NOTHING
     _note_policies(settings, machines)
     extra_rules = [steps.number for steps in user_rules(settings)]
     bets = new_bets(threshold, float(exclusion.tolerance))
@@ -137,6 +182,12 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
         raised=np.zeros((size, seats), np.uint8),
         pooled=np.zeros(seats, np.bool_),
         extra_rules=np.array(extra_rules, np.int64),
+        paired_at=np.zeros((size, seats), np.int32),
+        trial=np.zeros(1, _TRIAL),
+        usage=np.zeros(evidence.forced_sums.shape),
+        variation=np.zeros(evidence.forced_sums.shape, _VARIATION),
+        queues=np.zeros((2, size), np.int64),
+        next_in_queue=np.zeros(len(evidence.log.rewards) if terms.trials else 0, np.int64),
     )
 
 
@@ -155,13 +206,14 @@ def learnt_by_machine(state: State) -> dict[str, NDArray[Any]]:
     """What the checks have found out about each machine alone."""
     names = (name for name in _MACHINE.names or () if name not in _FROM_SETTINGS)
     own = {name: state.machines[name] for name in names}
-    return own | {"earnings": state.earnings, "first_given": state.first_given}
+    by_command = "earnings", "first_given", "usage", "variation"
+    return own | {name: getattr(state, name) for name in by_command}
 
 
 def learnt(state: State) -> dict[str, NDArray[Any]]:
     """All that one check leaves to the next. The rest is settings and scratch space."""
-    by_seat = "peers", "waiting", "scores", "raised"
-    return learnt_by_machine(state) | {name: getattr(state, name) for name in by_seat}
+    others = "peers", "waiting", "scores", "raised", "paired_at", "trial"
+    return learnt_by_machine(state) | {name: getattr(state, name) for name in others}
 
 
 def _note_policies(settings: AgentSettings, machines: NDArray[np.void]) -> None:

@@ -1,8 +1,10 @@
 """The rule sets that decide who is excluded, and their base class. See docs/reference/rules.md."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
+from banditfleet_agent.comparison.unjudged import Doubts, Unjudged, doubt_all
 from banditfleet_agent.events import Event, Excluded, Suspected
 from banditfleet_agent.evidence import Evidence, leading_command, mean_reward, start_period
 from banditfleet_agent.roster import Roster
@@ -17,6 +19,7 @@ class Standings:
     commands: list[int]
     means: list[float]  # that command's mean reward
     nearness: list[float] | None  # from 0 to 1, or None if the rules have no such measure
+    unjudged: dict[int, Unjudged] = field(default_factory=dict)
 
 
 def next_multiple(after_round: int, step: int) -> int:
@@ -41,6 +44,31 @@ class Rules:
     def start_period(self) -> None:
         """Call this after the check that ends a period, to begin collecting pulls for the next."""
         start_period(self._evidence)
+
+    @property
+    def forced_until(self) -> int:
+        """The last round of this check in which a trial forces any machine, or 0."""
+        return 0
+
+    @property
+    def challenger(self) -> int:
+        """The arm to which it forces them."""
+        return 0
+
+    def end_trial(self) -> None:
+        """End the trial that is going on, if any."""
+
+    def doubts(self, round: int) -> Doubts:
+        """The machines that answer and have no verdict, but are not known to be sound."""
+        return doubt_all(self._roster, "no-rules")
+
+    def explain_dispute(self, round: int, machine: int, seats: Sequence[int]) -> str:
+        """How the machine differs from the peers that `doubts` says dispute it."""
+        raise NotImplementedError
+
+    def quorum(self) -> tuple[list[int], int]:
+        """The peers, and with how many of them a machine must share rounds to be judged."""
+        return [], 0
 
     def readmit(self, machine: int, after_round: int) -> None:
         """Lift a verdict. Only the calibrated rules can give a machine a clean record."""
@@ -69,13 +97,13 @@ class Rules:
     def explain_all_excluded(self) -> str:
         return "Every machine was excluded."
 
-    def standings(self) -> Standings:
+    def standings(self, round: int) -> Standings:
         counts, sums = self._evidence.counts, self._evidence.sums
         machines = range(len(counts))
         commands = [leading_command(counts, sums, each) for each in machines]
         best_sums, best_counts = sums[machines, commands], counts[machines, commands]
         means = list(map(mean_reward, best_sums.tolist(), best_counts.tolist()))
-        return Standings(commands, means, self._nearness())
+        return Standings(commands, means, self._nearness(), self.doubts(round).unjudged)
 
     def _nearness(self) -> list[float] | None:
         return None

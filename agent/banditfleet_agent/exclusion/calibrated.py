@@ -6,7 +6,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Self, cast
@@ -16,6 +16,7 @@ import numpy as np
 from banditfleet_agent import rules
 from banditfleet_agent.comparison import changes
 from banditfleet_agent.comparison.explaining import Explanation, RecentSums, Verdict
+from banditfleet_agent.comparison.frozen import drop_frozen_evidence, find_frozen
 from banditfleet_agent.comparison.pairs import smallest
 from banditfleet_agent.comparison.peers import BELOW, below, compare, is_raised, seat_peers
 from banditfleet_agent.comparison.readmission import readmit, serve_probation
@@ -31,7 +32,9 @@ from banditfleet_agent.comparison.state import (
     new_state,
     user_rules,
 )
-from banditfleet_agent.events import Convicted, Event, SecondChance, Undecided
+from banditfleet_agent.comparison.trials import advance_trial, end_trial, pair_forced_pulls
+from banditfleet_agent.comparison.unjudged import Doubts, find_doubts, peers_needed
+from banditfleet_agent.events import Convicted, Event, SecondChance, Switched, Undecided
 from banditfleet_agent.evidence import FROZEN_AFTER, Evidence, is_silent, mean_reward, start_period
 from banditfleet_agent.exclusion import Rules
 from banditfleet_agent.roster import Roster, flagged
@@ -71,30 +74,50 @@ def link_user_code(state: State) -> None:
 
 def find_verdicts(state: State, round: int) -> int:
     """Compare the pulls since the last check, try the rules, and count the new verdicts."""
-    compare(state, state.judged[: seat_peers(state)], round)
-    return _try_rules(state)
+    judged = state.judged[: seat_peers(state)]
+    if state.terms.drift:
+        find_frozen(state)
+    if state.terms.trials:
+        pair_forced_pulls(state)
+    compare(state, judged, round)
+    return _try_rules(state, round)
 
 
-def _try_rules(state: State) -> int:
+def _try_rules(state: State, round: int) -> int:
     """Mark each machine with the first rule that holds for it, and count the marked ones."""
     convicted = 0
     for machine in state.judged[: state.quorum[0]["machines"]]:
         if state.roster.unreachable[machine] and is_silent(state.evidence, machine):
             continue
-        for rule in range(_RULE_COUNT + len(state.extra_rules)):
-            number = rule if rule < _RULE_COUNT else state.extra_rules[rule - _RULE_COUNT]
-            if rule_holds(number, state, machine):
-                state.machines[machine]["rule"] = rule
-                convicted += 1
+        own = state.machines[machine]
+        # A loop, since each call of the rules is compiled by itself, which takes seconds.
+        for is_second_try in range(2):  # the second is without the evidence of frozen peers
+            own["rule"] = _first_rule_that_holds(state, machine)
+            if is_second_try:
+                own["spared"] = own["rule"] == NO_RULE
                 break
+            is_final = own["rule"] == NO_RULE or round <= state.terms.trials_after
+            if is_final or not drop_frozen_evidence(state, machine):
+                break
+        convicted += own["rule"] != NO_RULE
     return convicted
 
 
+def _first_rule_that_holds(state: State, machine: int) -> int:
+    for rule in range(_RULE_COUNT + len(state.extra_rules)):
+        number = rule if rule < _RULE_COUNT else state.extra_rules[rule - _RULE_COUNT]
+        if rule_holds(number, state, machine):
+            return rule
+    return NO_RULE
+
+
 def apply_verdicts(state: State, round: int, convicted: int) -> None:
-    """Exclude the convicted, and give the others their second chances."""
+    """Exclude the convicted. For the others, decide the trial and give second chances."""
     judged = state.judged[: state.quorum[0]["machines"]]
     if serve_probation(state, judged) + convicted > 0:  # a new peer may let a suspect be excluded
         _exclude(state)
+    if state.terms.trials:
+        advance_trial(state, judged, round)
     give_second_chances(state, judged, round)
 
 
@@ -214,7 +237,7 @@ class CalibratedRules(Rules):
                 raise
             # A user's compiled code gave up. Plain Python gives its answer, or names its error.
             state.machines["rule"][judged] = NO_RULE
-            _try_rules(state)
+            _try_rules(state, round)
         for machine, event in self._recorded.get(round, {}).items():
             if judged[machine] and state.machines[machine]["rule"] == NO_RULE:
                 state.machines[machine]["rule"] = rule_names(self._settings).index(event.rule)
@@ -225,6 +248,8 @@ class CalibratedRules(Rules):
         self._has_changed = False
         replaced = [machine for machine in suspects if self._roster.excluded[machine]]
         events = [self._verdict(round, m, *self._reasons[m]) for m in convicted + replaced]
+        switched = flagged(judged & (state.machines["replaced"] != NOTHING))
+        events += (self._switch(round, machine) for machine in switched)
         cleared = flagged(judged & (state.machines["cleared"] != NOTHING))
         events += (self._second_chance(round, machine) for machine in cleared)
         if not (convicted or self._told_undecided) and np.count_nonzero(state.raised):
@@ -233,6 +258,30 @@ class CalibratedRules(Rules):
 
     def start_period(self) -> None:
         self._start(self._evidence)
+
+    @property
+    def forced_until(self) -> int:
+        return int(self._state.trial[0]["forced_until"])
+
+    @property
+    def challenger(self) -> int:
+        return int(self._state.trial[0]["challenger"])
+
+    def end_trial(self) -> None:
+        end_trial(self._state)
+
+    def doubts(self, round: int) -> Doubts:
+        return find_doubts(self._state, round)
+
+    def explain_dispute(self, round: int, machine: int, seats: Sequence[int]) -> str:
+        return Verdict(self._settings, self._state, self._history, round, machine).against(seats)[0]
+
+    def quorum(self) -> tuple[list[int], int]:
+        if not self._state.terms.drift:
+            return [], 0
+        seat_peers(self._state)
+        peers = self._state.peers[self._state.peers != NOBODY]
+        return peers.tolist(), int(peers_needed(self._state, len(peers) - 1))
 
     def readmit(self, machine: int, after_round: int) -> None:
         readmit(self._state, machine, after_round)
@@ -298,10 +347,27 @@ class CalibratedRules(Rules):
             reason, figures = _explain_as_user(module, verdict)
         if (reward := self._evidence.frozen_at(machine)) is not None:
             verb = "may be" if reward in (0, 1) else "is"  # a sound 0/1 arm can repeat too
-            reason += f"; its last {FROZEN_AFTER} rewards were all {reward:.4g}"
+            scale = self._settings.scale
+            what = (
+                f"readings were all {scale.level(reward)}"
+                if scale
+                else f"rewards were all {reward:.4g}"
+            )
+            reason += f"; its last {FROZEN_AFTER} {what}"
             reason += f", so it {verb} frozen or stuck"
             figures["frozen_at"] = reward
         return name, reason, figures
+
+    def _switch(self, round: int, machine: int) -> Event:
+        own, arms = self._state.machines[machine], self._settings.arms
+        old, new = int(own["replaced"]), int(own["incumbent"])
+        if own["won_at"] == round:
+            text = f"arm {arms[new]} has beaten arm {arms[old]} in a trial, and takes its place"
+        else:
+            text = (
+                f"it has earned less since arm {arms[old]} won a trial, so arm {arms[new]} is back"
+            )
+        return Switched(round, self._settings.machines[machine], text, old, new)
 
     def _second_chance(self, round: int, machine: int) -> Event:
         command = int(self._state.machines[machine]["cleared"])

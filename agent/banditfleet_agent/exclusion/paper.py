@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from banditfleet_agent.comparison.unjudged import Doubts, doubt_all
 from banditfleet_agent.events import Event
 from banditfleet_agent.evidence import Evidence, leading_command, mean_reward
 from banditfleet_agent.exclusion import Rules, next_multiple
@@ -143,6 +144,12 @@ def judge_round(
     return convicted
 
 
+def paper_doubts(terms: PaperTerms, roster: Roster, round: int) -> Doubts:
+    """Algorithm 2 needs no peers, so it judges every machine once its warm-up is over."""
+    has_judged = terms.warm_up <= min(round, terms.rounds - 1)
+    return Doubts() if has_judged else doubt_all(roster, "too-early")
+
+
 def rule_name(line: int) -> str:
     return f"line-{line}"
 
@@ -191,6 +198,9 @@ class PaperRules(Rules):
             for machine, line in enumerate(lines.tolist())
             if line
         ]
+
+    def doubts(self, round: int) -> Doubts:
+        return paper_doubts(self._terms, self._roster, round)
 
     def take_over(self) -> None:
         """Line 18 needs the leading commands of the round before."""

@@ -34,6 +34,8 @@ def explain(verdict: Verdict) -> Explanation:
         s for s in range(len(verdict.state.peers)) if is_against(verdict.state, verdict.machine, s)
     ]
     sentence, figures = verdict.against(seats, only_less=True)
-    if len(verdict.settings.arms) > 1:
+    if len(verdict.settings.arms) > 1 and verdict.settings.scale:
+        sentence += ", and none of its arms reads as high as their best"
+    elif len(verdict.settings.arms) > 1:
         sentence += ", and none of its commands earns as much as their best"
     return sentence, figures

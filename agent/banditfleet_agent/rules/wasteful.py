@@ -3,13 +3,15 @@
 The rule compares two bounds, both from the record that the machine was handed. When a command was
 last given, its index was at most index(S, T − 1). Since the last check, each command's index has
 been at least index(S′, T), where S′ is its sum at that check.
+
+The same goes for the record of a trial's forced rounds, by which only the challenger can be picked.
 """
 
 import math
 
 from banditfleet_agent.comparison.explaining import Explanation, Verdict
 from banditfleet_agent.comparison.state import State
-from banditfleet_agent.evidence import new_rewards
+from banditfleet_agent.evidence import FORCED_COUNT, new_rewards
 from banditfleet_core.policies import index
 
 ORDER = 3
@@ -36,15 +38,41 @@ def indices(state: State, machine: int) -> tuple[int, float, float]:
     return worst, lowest, rival
 
 
-def holds(state: State, machine: int) -> bool:
-    if state.machines[machine]["policy"] < 0:
-        return False
-    _, own, rival = indices(state, machine)
+def forced_indices(state: State, machine: int) -> tuple[int, float, float]:
+    """Like `indices`, for the forced rounds since the last check."""
+    evidence, row = state.evidence, state.machines[machine]
+    policy, exploration = row["policy"], row["exploration"]
+    worst, lowest, rival = 0, math.inf, -math.inf
+    for command in range(evidence.counts.shape[1] if evidence.forced_until[machine] else 0):
+        count, total = (
+            evidence.forced_counts[machine, command],
+            evidence.forced_sums[machine, command],
+        )
+        if command == state.trial[0]["challenger"]:
+            rival = index(policy, exploration, float(FORCED_COUNT), count)
+        elif count > FORCED_COUNT:
+            worst, lowest = command, index(policy, exploration, total, count - 1)
+    return worst, lowest, rival
+
+
+def is_wasteful(state: State, found: tuple[int, float, float]) -> bool:
+    _, own, rival = found
     return bool(own + ROUNDING_SLACK + state.bets.tolerance < rival)
 
 
+def holds(state: State, machine: int) -> bool:
+    if state.machines[machine]["policy"] < 0:
+        return False
+    if is_wasteful(state, indices(state, machine)):
+        return True
+    return is_wasteful(state, forced_indices(state, machine))
+
+
 def explain(verdict: Verdict) -> Explanation:
-    command, own, rival = indices(verdict.state, verdict.machine)
+    found = indices(verdict.state, verdict.machine)
+    if not is_wasteful(verdict.state, found):
+        found = forced_indices(verdict.state, verdict.machine)
+    command, own, rival = found
     arm, untried = verdict.settings.arms[command], math.isinf(rival)
     sentence = (
         f"it repeated command {arm} while another was untried, which its policy never does"

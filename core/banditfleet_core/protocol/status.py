@@ -8,9 +8,21 @@ from banditfleet_core.protocol.messages import Message, Strict, Token
 
 STATUS_EVERY_S = 10.0
 STALE_AFTER_S = 60.0
+MAX_STATUS_BYTES = 120_000  # AWS IoT takes 128 kB
 
 AgentState = Literal["running", "ended", "stopped", "gone"]
-MachineState = Literal["active", "sleeping", "unreachable", "suspect", "excluded"]
+MachineState = Literal["active", "sleeping", "failing", "unreachable", "suspect", "excluded"]
+Unjudged = Literal[
+    "no-rules",
+    "too-early",
+    "too-few-machines",
+    "peers-silent",
+    "peers-frozen",
+    "few-peers-met",
+    "disputed",
+    "duplicate-id",
+]
+"""Why the rules cannot judge a machine that answers."""
 
 
 class MachineStatus(Strict):
@@ -22,6 +34,7 @@ class MachineStatus(Strict):
     reason: str | None = Field(description="Why, in words.")
     last_heard: AwareDatetime | None = Field(description="Null if it never was.")
     probation: int = Field(description="After a readmission: the checks until it is a peer.")
+    unjudged: Unjudged | None = Field(None, description="Why the rules cannot judge it, if so.")
 
 
 class Status(Message):
@@ -38,7 +51,10 @@ class Status(Message):
     round: int | None = Field(None, description="The last round played.")
     best_arm: str | None = Field(None, description="Its name. Null until there is a reward.")
     recent_reward: float | None = Field(None, description="That arm's recent mean, from 0 to 1.")
+    recent_reading: float | None = Field(None, description="That mean, in the scenario's range.")
+    unit: str | None = Field(None, description="Of `recent_reading`, if the scenario names one.")
     counts: dict[str, int] = Field({}, description="By status, over all machines.")
+    unjudged: int | None = Field(None, description="How many machines the rules cannot judge.")
     machines: list[MachineStatus] = Field(
         [], description="The convicted first, and the active last."
     )

@@ -203,6 +203,14 @@ class Database:
             raise DamagedError(self.path, f"{round!r:.20} is not a round")
         return round
 
+    @property
+    def trials_after(self) -> int:
+        """The last round that was played by a release without trials. It is 0 for a new run."""
+        round = self.get("trials_after")
+        if not isinstance(round, int | None):
+            raise DamagedError(self.path, f"{round!r:.20} is not a round")
+        return self.last_round() if round is None else round
+
     def clear(self, table: str) -> None:
         """Empty a log. A reader that is in the middle of it then finds it damaged."""
         self.execute(f"DELETE FROM {table}")

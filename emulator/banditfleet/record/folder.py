@@ -93,6 +93,10 @@ def claim(folder: Path, plan: Plan) -> Iterator[Record]:
         with closing(Database(path, writable=True)) as database:
             if database.is_empty:  # new, or killed while it was being made
                 _begin(folder, plan, database)
+            if database.get("trials_after") is None:  # an earlier release began the run
+                database.begin_recording(durable=True)
+                database.set("trials_after", database.trials_after)
+                database.commit()
             if changed:
                 _record_change(folder, plan, database)
             if plan.changes:  # a crash may have come between recording a change and this
@@ -243,6 +247,7 @@ def _begin(folder: Path, plan: Plan, database: Database) -> None:
             "run": secrets.token_hex(8),
             "version": version("banditfleet"),
             "scenario": scenario,
+            "trials_after": 0,
             "trace": plan.trace.digest if plan.trace else None,
         }
     )

@@ -21,7 +21,7 @@ from banditfleet.record.tables import LOGS, Row
 from banditfleet_agent.events import EVENT_TYPES
 from banditfleet_agent.saving import Saved
 
-LAYOUT = 2
+LAYOUT = 3
 """Raise it when the saved state changes. A snapshot in another layout is ignored."""
 
 _PIECE_BYTES = 1 << 20

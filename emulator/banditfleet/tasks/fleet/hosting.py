@@ -131,7 +131,7 @@ class FleetRun:
             None if self._plan.is_endless else self._plan.agent.rounds,
             statuses(self.coordinator),
             agent.evidence.counts.sum(axis=1).tolist(),
-            agent.rules.standings(),
+            agent.rules.standings(agent.round),
         )
 
     def summary(self, unfinished: Unfinished) -> Summary:

@@ -63,9 +63,12 @@ class EarlierRules:
 class RebuiltAgent:
     """An agent and its scorekeeper, which are fed a run's batches and changes of scenario."""
 
-    def __init__(self, plan: FleetPlan, earlier: EarlierRules, last_round: int) -> None:
+    def __init__(
+        self, plan: FleetPlan, earlier: EarlierRules, trials_after: int, last_round: int
+    ) -> None:
         self.scorekeeper = Scorekeeper(plan)
         self._plan, self._earlier, self._last_round = plan, earlier, last_round
+        self._trials_after = trials_after
         self._changes = 0  # how many of the plan's changes have been applied
         self.agent = Agent(self._settings())
         self._prepared: Agent | None = None
@@ -114,7 +117,11 @@ class RebuiltAgent:
         }
         policies = {name: moved.get(id(each), each) for name, each in settings.policies.items()}
         return replace(
-            settings, recorded=latest.recorded, modules=latest.modules, policies=policies
+            settings,
+            trials_after=self._trials_after,
+            recorded=latest.recorded,
+            modules=latest.modules,
+            policies=policies,
         )
 
 
@@ -127,7 +134,8 @@ class ResumedAgent(RebuiltAgent):
         snapshot = read_snapshot(database)
         until = database.earlier_rules_until or 0
         events = database.events() if until and not snapshot else ()
-        super().__init__(plan, EarlierRules(until, events), database.last_round())
+        earlier = EarlierRules(until, events)
+        super().__init__(plan, earlier, database.trials_after, database.last_round())
         if snapshot:
             try:
                 self.restore(snapshot.saved)

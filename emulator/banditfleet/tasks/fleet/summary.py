@@ -19,11 +19,14 @@ from banditfleet_agent.evidence import Evidence
 from banditfleet_agent.journal import Batch, MachineBatch
 from banditfleet_agent.roster import Roster
 from banditfleet_agent.saving import Saved
-from banditfleet_core.arrays import Ints
+from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.protocol.status import Unjudged
 from banditfleet_machines.emulated import BanditSettings
+from banditfleet_machines.rewards import Rewards
 
 Outcome = Literal["completed", "all-excluded", "no-pulls", "interrupted", "failed"]
 
+LEAST_RECENT_SUM = 1e-3  # what is left of a check's rewards after some 40 more
 _MOST_CELLS_UNSHARED = 1_000_000
 
 
@@ -33,6 +36,7 @@ class MachineSummary(BaseModel):
     status: Status | Literal["removed"]
     excluded_at: int | None  # the last round whose evidence was used
     rule: str | None  # the rule behind the verdict, if it is excluded or a suspect
+    unjudged: Unjudged | None = None  # why the rules could not judge it, if it is active
     pulls: int
     failed: int = 0  # reads that gave no reward. They count among the run's missed pulls.
     readmissions: int = 0  # verdicts that were lifted
@@ -47,7 +51,7 @@ class Summary(RunSummary):
     missed: int
     reward: float
     regret: float | None  # None where there is no ground truth
-    best_arm: str | None  # None before the first pull
+    best_arm: str | None  # see `best_arm`
     machines: dict[str, MachineSummary]
     resumed_at: list[int]
 
@@ -63,7 +67,7 @@ class Summary(RunSummary):
     def with_absent(self, ids: Iterable[str]) -> "Summary":
         """The summary with these devices as unreachable. They never showed up."""
         absent = {
-            id: self.machines[id].model_copy(update={"status": "unreachable"})
+            id: self.machines[id].model_copy(update={"status": "unreachable", "unjudged": None})
             for id in ids
             if self.machines[id].status == "active"
         }
@@ -84,6 +88,7 @@ class Tally:
     It is empty for a machine whose pulls are in another's table: see `table_owners`.
     """
     verdicts: Mapping[int, tuple[int, str]]  # the round and the rule
+    unjudged: Mapping[int, Unjudged]
     resumed_at: Sequence[int] | None = (
         None  # if None, the rounds at which the scenario kills the agent
     )
@@ -162,6 +167,7 @@ class Scorekeeper:
             agent.roster,
             [self._table(machine) for machine in range(len(self._owners))],
             agent.verdicts,
+            agent.rules.doubts(agent.round).unjudged,
             resumed_at,
             agent.removed,
         )
@@ -176,8 +182,7 @@ class Scorekeeper:
 def summarize(plan: FleetPlan, tally: Tally) -> Summary:
     machines = {id: _summarize_machine(tally, m) for m, id in enumerate(plan.machine_ids)}
     kept = [machine.status != "excluded" for machine in machines.values()]
-    counts = tally.evidence.counts
-    commands = (counts[kept] if any(kept) else counts).sum(axis=0)
+    best = best_arm(plan, tally.evidence, kept if any(kept) else [True] * len(kept))
     machines |= {id: _removed(tally.removed[id]) for id in plan.all_ids[len(machines) :]}
     pulls = sum(machine.pulls for machine in machines.values())
     agent_kills = [f.at for f in plan.faults if (f.do, f.target) == ("kill", "agent")]
@@ -189,7 +194,7 @@ def summarize(plan: FleetPlan, tally: Tally) -> Summary:
         missed=plan.pulls_due(tally.rounds) - pulls,
         reward=math.fsum(machine.reward for machine in machines.values()),
         regret=_regret(plan, tally),
-        best_arm=plan.agent.arms[commands.argmax()] if commands.any() else None,
+        best_arm=best,
         machines=machines,
         resumed_at=list(
             [at for at in agent_kills if at < tally.rounds]
@@ -199,24 +204,46 @@ def summarize(plan: FleetPlan, tally: Tally) -> Summary:
     )
 
 
+def best_arm(plan: FleetPlan, evidence: Evidence, kept: list[bool]) -> str | None:
+    """The arm that the kept machines commanded most. Under drift, the one that leads now.
+
+    That is the one that has lately earned them most, unless none has earned anything for long.
+    """
+    ranking = evidence.counts[kept].sum(axis=0)
+    if plan.agent.exclusion.allow_drift:
+        recent = evidence.recent_sums()[kept].sum(axis=0)
+        ranking = recent if recent.max() > LEAST_RECENT_SUM else ranking
+    return plan.agent.arms[ranking.argmax()] if ranking.any() else None
+
+
 def favoured_arms(plan: FleetPlan, summary: Summary) -> list[str]:
     """`best_arm` and the arms that tie with it.
 
-    An arm ties if it has the same true means, or if its commands are fewer by at most one for each
-    machine. If no arm paid anything, all that were commanded tie.
+    An arm ties if it has the same true means, under drift at the end, or if its commands differ by
+    at most one for each machine. If no arm paid anything, all that were commanded tie.
     """
     ids = [id for id in plan.machines if summary.machines[id].status != "excluded"]
     ids = ids or list(plan.machines)
     commands = np.sum([summary.machines[id].commands for id in ids], axis=0)
-    best = commands.argmax()
-    tied = (commands > 0) & (commands >= commands[best] - len(ids))
+    best = plan.agent.arms.index(summary.best_arm or plan.agent.arms[0])
+    tied = (commands > 0) & (abs(commands - commands[best]) <= len(ids))
     if not any(summary.machines[id].reward for id in ids):
         tied = commands > 0
     bandits = [bandit for name in ids if (bandit := plan.machines[name].bandit)]
     if len(bandits) == len(ids):
-        tables = {id(bandit.rewards): bandit.rewards.means for bandit in bandits}.values()
+        sources = {id(bandit.rewards): bandit.rewards for bandit in bandits}.values()
+        tables = [_means_that_count(plan, summary.rounds, each) for each in sources]
         tied |= np.all([(means == means[:, [best]]).all(axis=0) for means in tables], axis=0)
     return [plan.agent.arms[arm] for arm in np.flatnonzero(tied)]
+
+
+def _means_that_count(plan: FleetPlan, rounds: int, rewards: Rewards) -> Floats:
+    """By phase and arm. Under drift, those of the last phase in which any arm paid."""
+    if not plan.agent.exclusion.allow_drift:
+        return rewards.means
+    played = rewards.means[: bisect_right(rewards.starts, max(rounds, 1))]
+    paying = played[played.any(axis=1)]
+    return paying[-1:]
 
 
 def _regret(plan: FleetPlan, tally: Tally) -> float | None:
@@ -237,6 +264,7 @@ def _summarize_machine(tally: Tally, machine: int) -> MachineSummary:
         status=tally.roster.status(machine),
         excluded_at=round if tally.roster.excluded[machine] else None,
         rule=rule,
+        unjudged=tally.unjudged.get(machine),
         pulls=int(evidence.counts[machine].sum()),
         failed=int(evidence.failures[machine]),
         readmissions=int(tally.roster.readmissions[machine]),

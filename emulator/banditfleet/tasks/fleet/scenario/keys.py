@@ -15,6 +15,7 @@ from banditfleet_machines.noise import Noise
 MAX_DRIFTS = 1_000
 MAX_CLIENTS = 100
 MAX_TEMPLATE_CHARS = 10_000
+MAX_UNIT_CHARS = 20
 
 _CWD = "Where the command runs, relative to the scenario. Left out: beside it."
 _BUILD = "In place of image: a folder with a Dockerfile, relative to the scenario."
@@ -134,6 +135,11 @@ class ExclusionKeys(Table):
         None,
         description="Allow for means that change alike on all machines. "
         "Default: true with [[drift]], a device or in_order, and otherwise false.",
+    )
+    trials: bool | None = Field(
+        None,
+        description="Try other arms now and then, to follow the best one as it changes. "
+        "Default: true with allow_drift, the calibrated rules and two or more arms.",
     )
     readmit_after: Round | None = Field(
         None,
@@ -330,7 +336,10 @@ class FleetKeys(TaskKeys):
     omit: list[Name] = Field([], description="Machines of the trace to leave out.")
     columns: ColumnKeys | None = None
     reward_range: Range | None = Field(
-        None, description="The trace's values that count as 0 and as 1, such as [-40, 125]."
+        None, description="The readings that count as the rewards 0 and 1, such as [-40, 125]."
+    )
+    unit: Annotated[Name, Field(max_length=MAX_UNIT_CHARS)] | None = Field(
+        None, description='The unit of reward_range, such as "°C".'
     )
     in_order: bool = Field(False, description="Replay the trace through time.")
     batch: Batch | None = Field(

@@ -22,7 +22,7 @@ from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
 from banditfleet_machines.machine import Player
 
 _NEGLIGIBLE_MISSES = 0.001  # deadlines that one link is expected to miss in a run
-_MAY_CHANGE = "rounds", "batch", *(each.name for each in fields(Timing))
+_MAY_CHANGE = "rounds", "batch", "exclusion.trials", "unit", *(each.name for each in fields(Timing))
 _MAY_CHANGE_WITH_DEVICES = "machines", "faults", "h", "exclusion.honest"  # when one comes or goes
 
 
@@ -106,6 +106,8 @@ class FleetPlan(Plan):
             *_MAY_CHANGE,
             *(_MAY_CHANGE_WITH_DEVICES if _added_or_removed(self, before) else ()),
         }
+        if not (self.trace or self.telemetry):  # otherwise the rewards or the payloads depend on it
+            free.add("reward_range")
         reasons = dict(_reasons_against(self, before, played))
         return [
             f"{key} ({reasons[key]})" if key in reasons else key

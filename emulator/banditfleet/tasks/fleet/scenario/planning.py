@@ -30,7 +30,7 @@ from banditfleet.tasks.fleet.scenario.telemetry import (
     plan_telemetry,
     with_defaults,
 )
-from banditfleet_agent.settings import AgentSettings, Exclusion, MachinePolicy, Timing
+from banditfleet_agent.settings import AgentSettings, Exclusion, MachinePolicy, Scale, Timing
 from banditfleet_core.files import expanded
 from banditfleet_core.names import check_name, members, suggest
 from banditfleet_core.policies import POLICIES, POLICY_SETTINGS, Run, defaults, exploration
@@ -52,6 +52,7 @@ MAX_MACHINE_ARMS = 1_000_000  # machines times arms: the size of the agent's evi
 def make_plan(
     keys: FleetKeys, written: Document, seed: int, folder: Path, earlier: Plan | None
 ) -> FleetPlan:
+    scale = _scale(keys)
     trace = _trace(keys, folder, earlier.trace if earlier else None)
     entries = _entries_by_machine(keys, trace)
     endless = keys.rounds is None and not (trace and trace.course)
@@ -94,6 +95,7 @@ def make_plan(
         readmissions=readmissions,
         runs_user_code=bool(code),
         telemetry=bool(keys.telemetry),
+        scale=scale,
     )
     files = [name for name in code if name.endswith(".py")] + _rule_files(keys.exclusion, modules)
     time_of = trace.course.clock(rounds) if trace and trace.course else None
@@ -123,11 +125,27 @@ def make_plan(
 # The fleet as a whole
 
 
+def _scale(keys: FleetKeys) -> Scale | None:
+    """The readings' range and unit. Telemetry's range serves for a unit that has no other."""
+    key, limits = "reward_range", keys.reward_range
+    if keys.unit and not limits and keys.telemetry:
+        key, limits = "telemetry.range", keys.telemetry.range
+    if not limits:
+        if keys.unit:
+            fix = "add the readings that count as 0 and as 1, such as reward_range = [-40, 125]"
+            raise ScenarioError("unit", f"needs a range; {fix}")
+        return None
+    low, high = limits
+    if not 0 < high - low < math.inf:
+        raise ScenarioError(key, "must rise, as [-40, 125] does")
+    return Scale(low, high, keys.unit or "")
+
+
 def _trace(keys: FleetKeys, folder: Path, earlier: Trace | None) -> Trace | None:
     if keys.trace is None:
         if keys.omit:
             raise ScenarioError("omit", "leaves out machines of a trace, and there is no trace")
-        for key in "columns", "reward_range", "in_order":
+        for key in "columns", "in_order":
             if getattr(keys, key):
                 raise ScenarioError(key, 'goes with a trace; add trace = "file.csv", or remove it')
         return None
@@ -137,8 +155,6 @@ def _trace(keys: FleetKeys, folder: Path, earlier: Trace | None) -> Trace | None
         raise ScenarioError("trace", f"{keys.trace!r} is not a path; write / between folders")
     path = folder / expanded(keys.trace)
     low, high = keys.reward_range or (0.0, 1.0)
-    if not 0 < high - low < math.inf:
-        raise ScenarioError("reward_range", "must rise, as [-40, 125] does")
     columns = keys.columns.model_dump(exclude_none=True) if keys.columns else {}
     limits = (low, high) if keys.reward_range else None
     options = Options(tuple(keys.omit), columns, limits, keys.in_order)
@@ -278,6 +294,9 @@ def _resolve(
     same_arms = keys.exclusion.same_arms
     if same_arms is None:
         same_arms = not (own_arms or (keys.trace and arms > 1))
+    drift = keys.exclusion.allow_drift
+    if drift is None:
+        drift = devices or keys.in_order or bool(keys.drift)
     has_real_readings = devices or keys.in_order or bool(keys.trace and same_arms)
     given = keys.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"seed"})
     entries: list[MachineKeys | ClientKeys] = [*keys.machines, *keys.clients]
@@ -305,10 +324,26 @@ def _resolve(
             "honest": _default_honest(keys, machines, has_real_readings=has_real_readings),
             "same_arms": same_arms,
             "tolerance": 0.05 if devices or keys.trace else 0.0,
-            "allow_drift": devices or keys.in_order or bool(keys.drift),
-            **keys.exclusion.model_dump(exclude_none=True),
+            "allow_drift": drift,
+            **keys.exclusion.model_dump(exclude_none=True, exclude={"trials"}),
+            **_trials(keys.exclusion, arms, drift=drift),
         },
     }
+
+
+def _trials(exclusion: ExclusionKeys, arms: int, *, drift: bool) -> dict[str, bool]:
+    """The key `trials`, or nothing where there can be none."""
+    needs = {
+        "allow_drift = true": drift,
+        'rules = "calibrated"': exclusion.rules == "calibrated",
+        "two or more arms": arms > 1,
+    }
+    for what, holds in needs.items():
+        if not holds:
+            if exclusion.trials:
+                raise ScenarioError("exclusion.trials", f"need {what}; remove trials, or add that")
+            return {}
+    return {"trials": exclusion.trials is not False}
 
 
 def _default_honest(

@@ -1,7 +1,8 @@
 """The loop that the simulator compiles. It makes each decision by calling the services' own code.
 
-It plays in batches, each machine in turn. A batch ends at a check, at a stop, and wherever a noise
-or a mean changes. A machine plays a *streak* at a time: pulls that all have the same command.
+It plays in batches, each machine in turn. A batch ends at a check, at a stop, after a trial's
+forced rounds, and wherever a noise or a mean changes. A machine plays a *streak* at a time: pulls
+that all have the same command.
 """
 
 import math
@@ -74,6 +75,9 @@ def play(setup: Setup, world: World, fleet: RunState, state: State, played: int,
         else:
             due = next_multiple(played, setup.check_every)
         pool = fleet.pool[: _list_pool(fleet, state, played)]
+        forced_until = state.trial[0]["forced_until"]
+        if forced_until > played:
+            stop = min(stop, forced_until)
         last = _advance(setup, world, fleet, pool, played + 1, min(due, stop, until))
         blocks = (last - played + BLOCK - 1) // BLOCK
         for block in range(blocks):
@@ -183,6 +187,9 @@ def _play_machine(
             if not state.roster.unreachable[machine]:
                 roster.mark_silent(state.roster, machine)
         return
+    is_forced = turns > 0 and first <= state.evidence.forced_until[machine]
+    if is_forced:
+        _exchange_records(fleet, state, machine)
     _pull_arms(
         state.machines[machine]["policy"],
         state.machines[machine]["exploration"],
@@ -196,6 +203,24 @@ def _play_machine(
         turns,
         rounds,
     )
+    if is_forced:
+        _exchange_records(fleet, state, machine)
+
+
+def _exchange_records(fleet: RunState, state: State, machine: int) -> None:
+    """Put the forced record in the record's place, where the machine looks for it, or back again.
+
+    Forced rounds come first in a check, so any new failed reads are forced, and do not count.
+    """
+    evidence = state.evidence
+    for command in range(evidence.counts.shape[1]):
+        cell = machine, command
+        count, total = evidence.record_counts[cell], evidence.record_sums[cell]
+        evidence.record_counts[cell] = evidence.forced_counts[cell]
+        evidence.record_sums[cell] = evidence.forced_sums[cell]
+        evidence.forced_counts[cell], evidence.forced_sums[cell] = count, total
+        evidence.new_failures[cell] = 0
+    _refresh_indices(fleet, state, machine)
 
 
 def _check(setup: Setup, fleet: RunState, state: State, round: int) -> None:
@@ -221,7 +246,8 @@ def _check(setup: Setup, fleet: RunState, state: State, round: int) -> None:
             own["excluded_at"] = round
         second_chance = due and checked["cleared"] != NOTHING
         fleet.progress[0]["second_chances"] += second_chance
-        if second_chance or (due and evidence.failures[machine] > 0):
+        is_changed = checked["replaced"] != NOTHING or evidence.failures[machine] > 0
+        if second_chance or (due and is_changed):
             _refresh_indices(fleet, state, machine)
     roster.finish_check(state.roster)
     if setup.telemetry:

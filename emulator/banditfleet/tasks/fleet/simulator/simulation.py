@@ -18,9 +18,10 @@ from banditfleet.tasks.fleet.regret import regret
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import kernel
 from banditfleet.tasks.fleet.simulator.linking import Callbacks, link_files
-from banditfleet.tasks.fleet.simulator.tables import RunState, Tables
+from banditfleet.tasks.fleet.simulator.tables import CALIBRATED, PAPER, RunState, Setup, Tables
 from banditfleet.tasks.fleet.summary import Summary, Tally, summarize
 from banditfleet_agent.comparison.state import NO_RULE, State
+from banditfleet_agent.comparison.unjudged import Doubts, doubt_all, find_doubts
 from banditfleet_agent.exclusion import calibrated, paper
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.errors import BanditfleetError, InputError
@@ -175,10 +176,20 @@ def _play_compiled(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event)
         roster=state.roster,
         pulled=[fleet.pulled[first:end] for first, end in pairwise(tables.tally_rows)],
         verdicts=_verdicts(plan, fleet, state),
+        unjudged=_doubts(setup, state, played).unjudged,
     )
     summary, points = summarize(plan.with_seed(seed), tally), fleet.points
     second_chances = int(fleet.progress[0]["second_chances"])
     return _Result(summary, points["earned"], points["caught"], second_chances)
+
+
+def _doubts(setup: Setup, state: State, played: int) -> Doubts:
+    """What `Rules.doubts` gives."""
+    if setup.rules == CALIBRATED:
+        return find_doubts(state, played)
+    if setup.rules == PAPER:
+        return paper.paper_doubts(setup.paper, state.roster, played)
+    return doubt_all(state.roster, "no-rules")
 
 
 def _verdicts(plan: FleetPlan, fleet: RunState, state: State) -> dict[int, tuple[int, str]]:

@@ -1,21 +1,22 @@
 """The verifier's own account of a fleet's run, kept from the record alone.
 
 It shares no code with the agent's roster or with the regret of a summary, so a bug in those shows
-up as a difference. What the agent's rules decided is taken from the events.
+up as a difference. What the agent's rules decided is taken from the events, except for who is in a
+trial, which no event tells.
 """
 
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan, MachinePlan
-from banditfleet.tasks.fleet.summary import Summary
+from banditfleet.tasks.fleet.summary import LEAST_RECENT_SUM, Summary
 from banditfleet_agent.agent import RULE_SETS
 from banditfleet_agent.events import (
     Convicted,
@@ -24,6 +25,7 @@ from banditfleet_agent.events import (
     Readmitted,
     RunResumed,
     SecondChance,
+    Switched,
     Unreachable,
 )
 from banditfleet_agent.journal import Batch, MachineBatch
@@ -43,6 +45,15 @@ class RecordedRun:
     earlier_rules_until: int = 0  # the last round that an earlier release judged by its own rules
     last_round: int = 0  # a long run is worth compiling the rules for
     snapshot: Saved | None = None
+    trials_after: int = 0  # the last round that was played by a release without trials
+
+
+class Trial(NamedTuple):
+    """Who is forced in one check, to what, and until when."""
+
+    challenger: int = 0
+    machines: Container[str] = ()
+    until: int = 0
 
 
 class Reported:
@@ -50,7 +61,30 @@ class Reported:
 
     def __init__(self, arms: int) -> None:
         self.counts, self.sums, self.failures = [0] * arms, [0.0] * arms, 0
+        self.recent = [0.0] * arms  # the sums, each of which counts a quarter less at every check
         self.clear_record()
+        self._forced: tuple[list[int], list[float]] | None = None  # if its last request was forced
+        self._forced_until = 0
+
+    @property
+    def record(self) -> tuple[list[int], list[float]]:
+        """The counts and sums that its last request carried, with any pulls that it has made."""
+        return self._forced or (self.record_counts, self.record_sums)
+
+    def ask(self, trial: Trial | None) -> None:
+        """It gets a request, which is forced if there is a trial."""
+        if trial is None:
+            self._forced = None
+        elif trial.until != self._forced_until:
+            arms = range(len(self.counts))
+            self._forced = [10**6 for _ in arms], [1e6 * (arm == trial.challenger) for arm in arms]
+            self._forced_until = trial.until
+
+    def switch(self, one: int, other: int) -> None:
+        counts, sums, swapped = self.record_counts, self.record_sums, {one: other, other: one}
+        counts[one], counts[other] = counts[other], counts[one]
+        sums[one], sums[other] = sums[other], sums[one]
+        self.failed = [swapped.get(command, command) for command in self.failed]
 
     def clear_record(self) -> None:
         arms = len(self.counts)
@@ -58,15 +92,16 @@ class Reported:
         self.failed: list[int] = []  # the commands of its failed reads since the last check
 
     def add(self, commands: list[int], rewards: list[float | None]) -> None:
-        counts, sums = self.counts, self.sums
-        record_counts, record_sums = self.record_counts, self.record_sums
+        counts, sums, recent = self.counts, self.sums, self.recent
+        record_counts, record_sums = self.record
         for command, reward in zip(commands, rewards, strict=True):
             if reward is None:
-                self.failed.append(command)
+                self.failed += [] if self._forced else [command]
                 self.failures += 1
             else:
                 counts[command] += 1
                 sums[command] += reward
+                recent[command] += reward
                 record_counts[command] += 1
                 record_sums[command] += reward
 
@@ -74,6 +109,7 @@ class Reported:
         """At a check, each failed read joins the record as a pull that earned nothing."""
         while self.failed:
             self.record_counts[self.failed.pop()] += 1
+        self.recent = [0.75 * total for total in self.recent]
 
 
 class Books:
@@ -90,6 +126,7 @@ class Books:
         self.rules: dict[str, str | None] = {}  # the rule behind each verdict that stands
         self.readmissions: Counter[str] = Counter()
         self.unreachable: set[str] = set()
+        self.trial = Trial()  # set it before each batch
         self.losses: list[tuple[int, str]] = []  # who stopped answering, and after which round
         self._knows_arms = run.plan.has_truth  # whether every reward's true arm is known
         self._pulled: dict[int, Counter[tuple[int, int]]] = defaultdict(Counter)  # by machine
@@ -115,12 +152,13 @@ class Books:
         yield
         self._close(batch)
 
-    def summary(self) -> dict[str, Any]:
-        """The fields that a summary must have, if it is written now."""
+    def summary(self, *, is_by_commands: bool = False) -> dict[str, Any]:
+        """The fields that a summary must have, if it is written now.
+
+        `is_by_commands` asks for the arm that was commanded most as the best, even under drift.
+        """
         settings, reported = self.plan.agent, self.reported
         kept = [id for id in settings.machines if id not in self.excluded]
-        counts = (reported[id].counts for id in kept or settings.machines)
-        commands = [sum(column) for column in zip(*counts, strict=True)]
         machines = {}
         for id, own in reported.items():
             status = "unreachable" if id in self.unreachable else "active"
@@ -147,12 +185,19 @@ class Books:
             "missed": self._run.plan.pulls_due(self.round) - pulls,
             "reward": math.fsum(total for own in reported.values() for total in own.sums),
             "regret": self._regret(self.round if kept else settings.rounds),
-            "best_arm": settings.arms[commands.index(max(commands))] if any(commands) else None,
+            "best_arm": self._best_arm(kept or settings.machines, is_by_commands=is_by_commands),
             "machines": machines,
             "resumed_at": [
                 event.round for event in self._run.events if isinstance(event, RunResumed)
             ],
         }
+
+    def _best_arm(self, ids: Sequence[str], *, is_by_commands: bool) -> str | None:
+        ranking = np.sum([self.reported[id].counts for id in ids], axis=0)
+        if self.plan.agent.exclusion.allow_drift and not is_by_commands:
+            recent = np.sum([self.reported[id].recent for id in ids], axis=0)
+            ranking = np.where(recent.max() > LEAST_RECENT_SUM, recent, ranking)
+        return self.plan.arm_names[ranking.argmax()] if ranking.any() else None
 
     def _regret(self, rounds: int) -> float | None:
         """h ideal pulls for each round, less the true means of the arms that were really pulled.
@@ -206,6 +251,10 @@ class Books:
         self.unreachable.difference_update(returned)
         self.pool.update(returned)
         self.pool.difference_update(absent)
+        trial = self.trial
+        for id in self.named(entry.machine for entry in batch.entries):
+            is_forced = batch.header.first <= trial.until and id in trial.machines
+            self.reported[id].ask(trial if is_forced else None)
 
     def _close(self, batch: Batch) -> None:
         ids, lost = self.plan.machine_ids, []
@@ -240,6 +289,9 @@ class Books:
                 automatic.append(id)
             elif sits_out(event):
                 self.unreachable.add(id)
+            elif isinstance(event, Switched):
+                if {event.old, event.new} <= set(range(len(self.plan.arm_names))):
+                    self.reported[id].switch(event.old, event.new)
             elif isinstance(event, SecondChance):
                 own = self.reported[id]
                 for command in range(len(own.counts)):
@@ -267,6 +319,7 @@ class Books:
                 self._readmit(id)
             for id in self.plan.machines.keys() ^ before.machines:
                 del self.readmissions[id]
+                self.reported[id].recent = [0.0] * len(self.plan.arm_names)
 
     def _readmit(self, id: str) -> None:
         self.readmissions[id] += 1

@@ -26,6 +26,7 @@ from banditfleet.tasks.fleet.summary import Summary
 from banditfleet.tasks.fleet.verify.books import (
     Books,
     RecordedRun,
+    Trial,
     is_automatic_readmission,
     sits_out,
 )
@@ -39,12 +40,14 @@ from banditfleet_agent.events import (
     Readmitted,
     ScenarioChanged,
     SecondChance,
+    Switched,
     Unreachable,
 )
 from banditfleet_agent.journal import Batch, MachineBatch
 from banditfleet_agent.selection import select_woken_first
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.protocol.messages import NO_ARM, MessageError, Request, Reward
+from banditfleet_core.protocol.status import Unjudged
 from banditfleet_core.streams import derive
 from banditfleet_machines.emulated import EmulatedBandit
 from banditfleet_machines.noise import Noise
@@ -65,12 +68,13 @@ def read_run(record: Record, events: list[Event], summary: Summary | None) -> Re
         database.earlier_rules_until or 0,
         database.last_round(),
         snapshot.saved if snapshot else None,
+        database.trials_after,
     )
 
 
 def check_run(run: RecordedRun) -> Verification:
     rounds, books = EveryRoundOnce(run.plan), Books(run)
-    replay = EmulatedPullsFollow(run, books)
+    verdicts, replay = VerdictsFollow(run, books), EmulatedPullsFollow(run, books)
     shape = rounds, EveryPullOnce(rounds), LateRepliesWereAwaited(rounds)
     others = (
         NoExcludedSelected(run, books),
@@ -78,9 +82,9 @@ def check_run(run: RecordedRun) -> Verification:
         SilenceIsRecorded(run, books),
         ReadmissionsAreRecorded(run, books),
         ChangesAreRecorded(run, books),
-        VerdictsFollow(run, books),
+        verdicts,
         replay,
-        SummaryAddsUp(run, books),
+        SummaryAddsUp(run, books, verdicts),
     )
     findings, notes = check_invariants(run.batches(), shape, others, books.entering), []
     if findings[replay.name] == [] and not replay.has_replayed:
@@ -359,8 +363,9 @@ class ChangesAreRecorded(FleetInvariant):
 class VerdictsFollow(FleetInvariant):
     """The rules, applied to the recorded pulls, give the recorded decisions and no others.
 
-    Decisions are verdicts, second chances, sitting out for failed reads, and `readmit_after`. The
-    snapshot must also be the state that the pulls lead to, since a resume decides from it.
+    Decisions are verdicts, switches, second chances, sitting out for failed reads, and
+    `readmit_after`. The snapshot must also be the state that the pulls lead to, since a resume
+    decides from it.
     """
 
     name = "verdicts follow from the evidence"
@@ -368,12 +373,22 @@ class VerdictsFollow(FleetInvariant):
     def __init__(self, run: RecordedRun, books: Books) -> None:
         super().__init__(run, books)
         earlier = EarlierRules(run.earlier_rules_until, run.events)
-        self._rebuilt = RebuiltAgent(run.plan.as_recorded(run.events), earlier, run.last_round)
+        plan = run.plan.as_recorded(run.events)
+        self._rebuilt = RebuiltAgent(plan, earlier, run.trials_after, run.last_round)
         self._expected: dict[_Decision, Any] = {}
         self._snapshot = run.snapshot
 
+    def unjudged(self) -> dict[str, Unjudged]:
+        self._rebuilt.take_changes()
+        agent = self._rebuilt.agent
+        found = agent.rules.doubts(agent.round).unjudged
+        return {agent.settings.machines[machine]: reason for machine, reason in found.items()}
+
     def before(self, batch: Batch) -> Iterator[str]:
         self._rebuilt.take_changes()
+        self.books.trial = trial = self._trial()
+        if batch.header.first <= trial.until < batch.header.last:
+            yield f"{_span(*batch.header[:2])}: one batch, though a trial forces only some."
         if self._rebuilt.agent.outcome is None:
             self._expected.update(_decisions(self._rebuilt.play(batch)))
         if (saved := self._snapshot) and saved["agent"]["round"] == batch.header.last:
@@ -383,6 +398,13 @@ class VerdictsFollow(FleetInvariant):
             for part, expected in flatten(self._rebuilt.save()):
                 if not is_close(expected, stored.get(part)):
                     yield f"The snapshot after round {batch.header.last:,} is wrong in {part}."
+
+    def _trial(self) -> Trial:
+        agent = self._rebuilt.agent
+        if agent.round >= agent.rules.forced_until:
+            return Trial()
+        forced = self.books.named(agent.evidence.forced_until.nonzero()[0].tolist())
+        return Trial(agent.rules.challenger, set(forced), agent.rules.forced_until)
 
     def at_the_end(self) -> Iterator[str]:
         if self._snapshot:
@@ -408,6 +430,8 @@ def _decisions(events: Iterable[Event]) -> list[tuple[_Decision, Any]]:
             command = event.command
             cleared = "every command" if command is None else f"command {command!r:.20}"
             what = f"given a second chance on {cleared}"
+        elif isinstance(event, Switched):
+            what = "switching arms"
         elif sits_out(event):
             what = "sitting out for its failed reads"
         elif is_automatic_readmission(event):
@@ -465,8 +489,8 @@ class EmulatedPullsFollow(FleetInvariant):
             session=0,
             number=rounds[0],
             rounds=rounds,
-            counts=own.record_counts,
-            sums=own.record_sums,
+            counts=own.record[0],
+            sums=own.record[1],
             pulls=sum(own.counts) + own.failures,
             memo=self._memos.get(id),
         )
@@ -494,23 +518,28 @@ class SummaryAddsUp(FleetInvariant):
 
     name = "the summary adds up"
 
-    def __init__(self, run: RecordedRun, books: Books) -> None:
+    def __init__(self, run: RecordedRun, books: Books, verdicts: VerdictsFollow) -> None:
         super().__init__(run, books)
+        self._verdicts = verdicts
         self._expected: dict[str, Any] | None = None
 
     def before(self, batch: Batch) -> tuple[()]:
         summary = self.run.summary
         # An unfinished run may have been resumed since its summary was written, and got further.
         if summary and not summary.finished and batch.header.last > summary.rounds:
-            self._expected = self._expected or self.books.summary()
+            self._expected = self._expected or self._from_the_books(summary)
         return ()
 
     def at_the_end(self) -> Iterator[str]:
         run = self.run
         if (summary := run.summary) is None:
             return
-        expected = only_stated(self._expected or self.books.summary(), summary)
+        expected = only_stated(self._expected or self._from_the_books(summary), summary)
+        unjudged = self._verdicts.unjudged()
         for id in expected["machines"].keys() & summary.machines:
+            # In an unfinished run, this too depends on the batch that was under way.
+            reason = unjudged.get(id) if summary.finished else summary.machines[id].unjudged
+            expected["machines"][id]["unjudged"] = reason
             expected["machines"][id] = only_stated(expected["machines"][id], summary.machines[id])
         stated = summary.model_dump(exclude_unset=True)
         if not summary.finished:
@@ -527,6 +556,11 @@ class SummaryAddsUp(FleetInvariant):
         if summary.pulls + summary.missed != run.plan.pulls_due(summary.rounds):
             yield f"pulls + missed is {summary.pulls + summary.missed:,}, which is not rounds·h."
         yield from differences(expected, stated)
+
+    def _from_the_books(self, summary: Summary) -> dict[str, Any]:
+        """A release that knew of no `unjudged` took the most commanded arm for the best."""
+        is_earlier = not any("unjudged" in m.model_fields_set for m in summary.machines.values())
+        return self.books.summary(is_by_commands=is_earlier)
 
 
 def _pairs(selection: dict[int, list[int]]) -> set[tuple[int, int]]:

@@ -1,0 +1,111 @@
+"""Finds the machines that the rules cannot judge, so that nobody takes them for sound.
+
+None of this decides anything. It is for the status, the live view and the summary.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from banditfleet_agent.comparison.peers import ABOVE, BELOW, seat_peers
+from banditfleet_agent.comparison.state import NOBODY, State
+from banditfleet_agent.roster import Roster, flagged
+from banditfleet_core.arrays import Flags, Ints
+from banditfleet_core.protocol.status import Unjudged as Unjudged
+
+REASONS: dict[Unjudged, str] = {
+    "no-rules": 'the scenario has rules = "none"',
+    "too-early": "the rules have made no check yet",
+    "too-few-machines": "the fleet has too few machines for a verdict",
+    "peers-silent": "too few peers answer for a verdict",
+    "peers-frozen": "too many machines' readings have stopped varying",
+    "few-peers-met": "too few peers have lately read at the same time",
+    "disputed": "most peers disagree, but too few for a verdict",
+    "duplicate-id": "two devices answer to one id",
+}
+
+_CHECKS_REMEMBERED = 16  # a peer counts as met if they had a pair in so many checks
+
+
+@dataclass(frozen=True)
+class Doubts:
+    """Each is by machine, and has only machines that answer and have no verdict."""
+
+    unjudged: dict[int, Unjudged] = field(default_factory=dict)
+    shortfalls: dict[int, tuple[int, int]] = field(default_factory=dict)  # peers had, and needed
+    disputed: dict[int, list[int]] = field(default_factory=dict)  # the seats against it
+    frozen: list[int] = field(default_factory=list)  # those that would have convicted another
+
+
+def doubt_all(roster: Roster, reason: Unjudged) -> Doubts:
+    return Doubts(dict.fromkeys(flagged(_in_play(roster)), reason))
+
+
+def peers_needed(state: State, peers: ArrayLike) -> Ints:
+    """The quorum of `outvoted`. Where the settings put that out of reach, that of `trailing`."""
+    quorum = state.quorum[0]
+    can_outvote = state.terms.same_arms & (np.asarray(peers) >= quorum["outvoted"])
+    needed: Ints = np.where(can_outvote, quorum["outvoted"], quorum["trailing"])
+    return needed
+
+
+def find_doubts(state: State, round: int) -> Doubts:
+    roster, period = state.roster, state.terms.period
+    if round < period:
+        return doubt_all(roster, "too-early")
+    seat_peers(state)
+    in_play, machines = _in_play(roster), np.arange(len(state.machines))
+    # These are by machine and seat, and each is a part of the one before.
+    peers = (state.peers != NOBODY) & (state.peers != machines[:, None])
+    answering = peers & in_play[state.peers]
+    # While all machines agree, as in the dark, it does not matter that they are frozen.
+    frozen = in_play & (state.machines["frozen"] > 0) & state.machines["spared"][in_play].any()
+    varying = answering & ~frozen[state.peers]
+    met = varying & (state.paired_at > max(round - _CHECKS_REMEMBERED * period, 0))
+
+    disputed = _disputed(state, answering & in_play[:, None])
+    doubts = Doubts(dict.fromkeys(disputed, "disputed"), {}, disputed, flagged(frozen))
+    needed = peers_needed(state, peers.sum(axis=1))
+    causes: dict[Unjudged, Flags] = {  # a later one replaces an earlier one
+        "few-peers-met": met,
+        "peers-frozen": varying,
+        "peers-silent": answering,
+        "too-few-machines": peers,
+    }
+    for reason, seats in causes.items():
+        had = seats.sum(axis=1)
+        for machine in flagged(in_play & (had < needed)):
+            doubts.unjudged[machine] = reason
+            doubts.shortfalls[machine] = int(had[machine]), int(needed[machine])
+    return doubts
+
+
+def _in_play(roster: Roster) -> Flags:
+    return ~(roster.excluded | roster.suspect | roster.unreachable)
+
+
+def _disputed(state: State, voters: Flags) -> dict[int, list[int]]:
+    """The machines that over half of their voting peers would outvote, each with those seats."""
+    if not state.terms.same_arms:
+        return {}
+    has_panel = state.terms.panel_quorum > 0
+    raised = (state.raised & (1 << BELOW | 1 << ABOVE)) > 0
+    may_be_against = voters & (raised if has_panel else raised | raised.T)
+    half = voters.sum(axis=1) / 2
+    if not (rows := flagged(may_be_against.sum(axis=1) > half)):
+        return {}
+    if has_panel:
+        against = _have_reached(state, BELOW, rows) | _have_reached(state, ABOVE, rows)
+    else:
+        below = _have_reached(state, BELOW, slice(None))
+        against = (below | below.T)[rows]
+    found = zip(rows, against & voters[rows], strict=True)
+    return {machine: flagged(seats) for machine, seats in found if seats.sum() > half[machine]}
+
+
+def _have_reached(state: State, kind: int, machines: list[int] | slice) -> Flags:
+    """By machine and seat: whether the mean of the scores of this kind is Θ or more."""
+    scores = state.earnings.shape[1] + 1
+    stakes = state.scores["w"][machines, kind * scores : (kind + 1) * scores]
+    return np.asarray(stakes.mean(axis=(1, 3), dtype=np.float64) >= state.bets.threshold)
