@@ -172,7 +172,7 @@ class AgentService:
         self._dispatcher.tick(broker_time)
         wake_at = min(self._coordinator.step(broker_time), self._dispatcher.wake_at)
         if self._dispatcher.aside.keys() != self._muted:
-            self._resubscribe()
+            self._mute()
         if self._dispatcher.outbox or self._held:
             self._send(monotonic)
         wait_s = wake_at - broker_time if self._clock.is_running(monotonic) else math.inf
@@ -200,11 +200,12 @@ class AgentService:
             self._requests += kind is not Hello
         self.link.post_all(leaving, watched=watched)
 
-    def _resubscribe(self) -> None:
-        """Subscribe to each machine by name, except those set aside. This works on any broker."""
+    def _mute(self) -> None:
+        """Listen to the fleet's machines alone, and not to those that are set aside."""
         self._muted = set(self._dispatcher.aside)
         heard = [topic for topic, machine in self._senders.items() if machine not in self._muted]
-        self.link.resubscribe([self._own_topic, *heard])
+        # Its own topic is last. If a broker ignores some, deadlines stop, and nobody is blamed.
+        self.link.listen_only_to([*heard, self._own_topic])
 
     def _announce(self, monotonic: float) -> None:
         if self._connections != self.link.connections:
@@ -246,7 +247,7 @@ class AgentService:
         if self._strangers_quota.spend(_size(payload), monotonic):
             self._strangers_quota = Quota()
             log.warning("%.120r floods the fleet's topics.", machine_of(topic))
-            self._resubscribe()
+            self._mute()
         elif self._is_presence(payload, online=True) and self._throttle.take(monotonic):
             requests = f"{topic.removesuffix('report')}request"
             self.link.post(requests, Refusal(run=self._dispatcher.run).encode())
@@ -258,7 +259,7 @@ class AgentService:
         if self._quotas[machine].spend(_size(payload), monotonic):
             reason = "it sends more than the protocol's rate limit allows"
             self._dispatcher.set_aside(machine, Flooding, reason, broker_time)
-            self._resubscribe()  # at once, since a flood can keep the agent from ever taking a step
+            self._mute()  # at once, since a flood can keep the agent from ever taking a step
             return
         try:
             message = self._decode(payload)

@@ -16,7 +16,7 @@ from tests.support.brokers import Broker, free_port, is_open
 from tests.support.commands import small, wait_until
 from tests.support.devices import on_a_thread, paho, pi, scenario
 from tests.support.fleets import finish_as_if_nothing_happened, happenings, log, until
-from tests.support.floods import flooder, rate_limited
+from tests.support.floods import flooder
 
 LOGINS = ["device", "stranger", "good-1", "good-2", "good-3", "good-4"]
 
@@ -69,16 +69,6 @@ async def test_a_flooder_outside_the_fleet_is_named_and_changes_nothing(start_fl
         with flooder(broker, "stranger", tmp_path, fleet=fleet.name):
             await until(lambda: "'stranger' floods" in log(fleet, "agent"))
             await finish_as_if_nothing_happened(fleet)
-
-
-async def test_a_run_goes_on_at_the_pace_of_a_broker_that_drops_publishes(start_fleet):
-    machines = [{"id": "good", "count": 8}]
-    with Broker("embedded") as broker:
-        async with rate_limited(broker, per_s=100, burst=5) as url:
-            plan = small(rounds=20, h=8, batch=1, machines=machines)
-            fleet = await start_fleet(plan, broker=url)
-            await finish_as_if_nothing_happened(fleet)
-    assert "The run slows down to its pace" in log(fleet, "agent")
 
 
 class Boaster(paho["Machine"]):

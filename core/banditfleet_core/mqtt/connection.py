@@ -24,7 +24,7 @@ from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.protocol.topics import ROOT, is_retained
 
 TIMEOUT_S = 5
-"""For each step of connecting: the socket, the login, and each packet of subscriptions."""
+"""For each step of connecting: the socket, the login, and each group of subscriptions."""
 
 GOODBYE_S = 2.0
 """How long `close` waits for the broker to read what was sent."""
@@ -37,7 +37,8 @@ MAX_DROPS = 1_000
 
 _MAX_QUEUED = 3 * MAX_MACHINES  # packets that wait for room in the socket, or for a PUBACK
 _WRITE_BYTES = 16 * 1024  # small messages leave together, up to about this much
-_TOPICS_IN_A_PACKET = 250
+_TOPICS_IN_A_PACKET = 8  # AWS IoT hangs up on a SUBSCRIBE with more
+_TOPICS_AT_ONCE = 256  # before it waits for the broker's answers
 
 
 class RefusedError(ConnectionError):
@@ -128,6 +129,7 @@ class Connection:
     ) -> None:
         self._endpoint = endpoint = endpoint.resolved()
         self.login = endpoint.login
+        self.has_logged_in = False
         self._deliver, self._on_drop = deliver, on_drop
         self._qos, self._retained = qos, retained
         self._loop = asyncio.get_running_loop()
@@ -135,8 +137,8 @@ class Connection:
         self._aborted = False
         self._changed = asyncio.Event()  # the broker has answered, or the connection has ended
         self._refusal: RefusedError | None = None
-        self._awaited: int | None = None  # the id of the packet whose acknowledgement is awaited
-        self._granted: list[ReasonCode] = []  # for each topic of the last subscription
+        self._awaited: dict[int, Sequence[str]] = {}  # the topics of each unanswered packet, by id
+        self._denied: str | None = None  # the first topic that the broker has refused
         self._has_qos_1 = True
         self._unacknowledged: dict[int, None] = {}  # packet ids, oldest first
         self._posts = self._drops = 0
@@ -169,24 +171,27 @@ class Connection:
             )
             self._watch_socket()
             await self._wait_for_answer(client.is_connected, TIMEOUT_S)
-            for first in range(0, len(topics), _TOPICS_IN_A_PACKET):
-                self.subscribe(some := topics[first : first + _TOPICS_IN_A_PACKET])
+            for first in range(0, len(topics), _TOPICS_AT_ONCE):
+                self.subscribe(topics[first : first + _TOPICS_AT_ONCE])
                 await self._wait_for_answer(lambda: self.caught_up, TIMEOUT_S)
-                for topic, code in zip(some, self._granted, strict=True):
-                    if code.is_failure:
-                        await self.close()  # with a goodbye, or the broker would send the will
-                        raise DeniedError(topic)
+                if self._denied:
+                    await self.close()  # with a goodbye, or the broker would send the will
+                    raise DeniedError(self._denied)
         except BaseException:
             self.abort()
             raise
 
     @property
     def caught_up(self) -> bool:
-        """Whether the broker has acknowledged the last `subscribe`."""
-        return self._awaited is None
+        """Whether the broker has answered every `subscribe`."""
+        return not self._awaited
 
     def subscribe(self, topics: Sequence[str]) -> None:
-        _, self._awaited = self._client.subscribe([(topic, self._qos) for topic in topics])
+        for first in range(0, len(topics), _TOPICS_IN_A_PACKET):
+            some = topics[first : first + _TOPICS_IN_A_PACKET]
+            _, id = self._client.subscribe([(topic, self._qos) for topic in some])
+            if id is not None:
+                self._awaited[id] = some
         self._write_rest_later()
 
     def unsubscribe(self, topic: str) -> None:
@@ -223,7 +228,8 @@ class Connection:
             with suppress(OSError):
                 # A broker may drop what it has not yet read when a connection ends. It answers any
                 # UNSUBSCRIBE, and the answer shows that it has read everything before it.
-                _, self._awaited = self._client.unsubscribe(ROOT)
+                _, id = self._client.unsubscribe(ROOT)
+                self._awaited = {} if id is None else {id: [ROOT]}
                 self._write_rest_later()
                 await self._wait_for_answer(lambda: self.caught_up, GOODBYE_S)
             self._client.disconnect()
@@ -312,6 +318,7 @@ class Connection:
     ) -> None:
         if code.is_failure:
             raise RefusedError(str(code))
+        self.has_logged_in = True
         self._changed.set()
 
     def _on_retry_in_mqtt_3_1(self, *_: object) -> None:
@@ -323,13 +330,13 @@ class Connection:
     ) -> None:
         if any(code.value == 0 for code in granted):
             self._has_qos_1 = False
-        if id == self._awaited:
-            self._awaited, self._granted = None, granted
+        if topics := self._awaited.pop(id, None):
+            denied = (topic for topic, code in zip(topics, granted, strict=True) if code.is_failure)
+            self._denied = self._denied or next(denied, None)
             self._changed.set()
 
     def _on_unsubscribe(self, client: Client, data: None, id: int, *_: object) -> None:
-        if id == self._awaited:
-            self._awaited = None
+        if self._awaited.pop(id, None):
             self._changed.set()
 
     def _on_message(self, client: Client, data: None, message: MQTTMessage) -> None:

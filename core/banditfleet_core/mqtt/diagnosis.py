@@ -9,6 +9,8 @@ from banditfleet_core.mqtt.connection import Connection, DeniedError, HungUpErro
 from banditfleet_core.mqtt.endpoint import ANY_CLIENT_ID, WEBSOCKET_PATH, Endpoint, Tls
 from banditfleet_core.protocol.topics import MACHINE_USER_PREFIX
 
+_USUAL_SUBSCRIPTIONS = 10  # the lowest known limit for a connection, which is EMQX Serverless'
+
 
 def explain(error: OSError, endpoint: Endpoint, user: str | None) -> str:
     """What went wrong in `Connection.open`, and how to fix it."""
@@ -29,6 +31,16 @@ def explain(error: OSError, endpoint: Endpoint, user: str | None) -> str:
     else:
         problem = f"cannot be reached ({error.strerror or error}). Start it, or check the address."
     return f"The broker at {endpoint.url} {problem}"
+
+
+def subscription_limit(count: int) -> str:
+    """A sentence to add if subscribing to this many topics has failed, or nothing."""
+    if count <= _USUAL_SUBSCRIPTIONS:
+        return ""
+    return (
+        f" It may also limit a connection's subscriptions, and this one asks for {count}. "
+        "A wildcard counts as one."
+    )
 
 
 def is_refusal(error: OSError) -> bool:

@@ -65,6 +65,8 @@ class Link:
         self.connections = 0  # how many it has made so far
         self.dropped = 0  # messages at QoS 1 that the broker never acknowledged
         self._subscriptions = subscriptions
+        self._only: dict[str, None] | None = None  # an ordered set: see `listen_only_to`
+        self._may_name_each = True  # until the broker refuses a subscription to each of those
         self._log = log
         self._timeout_s, self._retry_refusals = timeout_s, retry_refusals
         self._will = will
@@ -93,7 +95,7 @@ class Link:
 
     @property
     def caught_up(self) -> bool:
-        """Whether the broker has dealt with the last `subscribe`, and so with all before it."""
+        """Whether the broker has dealt with every `subscribe`, and so with all before them."""
         return self._connection is not None and self._connection.caught_up
 
     def post(self, topic: str, payload: bytes) -> None:
@@ -113,10 +115,15 @@ class Link:
         if self._connection:
             self._connection.unsubscribe(topic)
 
-    def resubscribe(self, subscriptions: Sequence[str]) -> None:
-        """Connect again with these topics, which also discards all that the broker has queued."""
-        self._subscriptions = subscriptions
-        self._abort_connection()
+    def listen_only_to(self, topics: Sequence[str]) -> None:
+        """From now on, receive only these of the topics that its subscriptions match.
+
+        It connects again, which discards all that the broker has queued, and subscribes to each by
+        name. If the broker will not have that, it keeps its subscriptions and discards the rest.
+        """
+        self._only = dict.fromkeys(topics)
+        if self._may_name_each:
+            self._abort_connection()
 
     def cut(self) -> None:
         """Break the connection, and make no new one until `heal`."""
@@ -152,6 +159,10 @@ class Link:
         self._inbox.append((topic, payload[: MAX_PAYLOAD_BYTES + 1]))
         self.wake()
 
+    def _on_message(self, topic: str, payload: bytes) -> None:
+        if self._only is None or topic in self._only:
+            self.deliver(topic, payload)
+
     def _count_drop(self) -> None:
         self.dropped += 1
 
@@ -163,12 +174,12 @@ class Link:
 
     async def _stay_connected(self) -> None:
         while True:
-            subscriptions = self._subscriptions
+            only = self._only
             connection = await self._connect()
             steady_at = time.monotonic() + _STEADY_S
             try:
-                # `resubscribe` or `cut` may have been called while it connected.
-                if subscriptions is self._subscriptions and self._healed.is_set():
+                # `listen_only_to` or `cut` may have been called while it connected.
+                if only is self._only and self._healed.is_set():
                     self._connection = connection
                     self.connections += 1
                     self._log.info("Connected to %s.", self.endpoint.url)
@@ -204,20 +215,26 @@ class Link:
         backoff_s, refusals, logged = _FIRST_BACKOFF_S, 0, ""
         wrong_scheme = None
         while True:
+            by_name = list(self._only) if self._only and self._may_name_each else None
             try:
                 async with slots:
                     will = self._will and self._will()
                     connection = self._new_connection(
-                        self.endpoint, self.deliver, will, self._count_drop
+                        self.endpoint, self._on_message, will, self._count_drop
                     )
-                    await connection.open(self._subscriptions)
+                    await connection.open(by_name or self._subscriptions)
                 return connection
             except OSError as error:
                 self._flaps = 0
+                if by_name and connection.has_logged_in and diagnosis.is_refusal(error):
+                    self._stop_naming_each(len(by_name))
+                    continue
                 refusals = refusals + 1 if diagnosis.is_refusal(error) else 0
                 user = connection.login.username if connection.login else None
                 problem = diagnosis.explain(error, self.endpoint, user)
-                if diagnosis.hung_up(error) and not self.connections:
+                if connection.has_logged_in:
+                    problem += diagnosis.subscription_limit(len(self._subscriptions))
+                elif diagnosis.hung_up(error) and not self.connections:
                     if refusals == 2:  # the first may have come from a broker that was starting
                         wrong_scheme = await diagnosis.wrong_scheme(self.endpoint)
                     problem = wrong_scheme or problem
@@ -231,6 +248,15 @@ class Link:
                 logged = problem
             await asyncio.sleep(backoff_s)
             backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+
+    def _stop_naming_each(self, count: int) -> None:
+        self._may_name_each = False
+        self._log.warning(
+            "The broker at %s does not take a subscription for each of %d topics. So a flood still "
+            "arrives here, and is discarded. Stop its sender, or revoke its login.",
+            self.endpoint.url,
+            count,
+        )
 
 
 @contextlib.asynccontextmanager
