@@ -7,9 +7,11 @@ Only `_FastClient` uses private names of paho.
 
 import asyncio
 import io
+import math
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -31,6 +33,13 @@ GOODBYE_S = 2.0
 
 SAMPLE_EVERY = 31
 """One message in this many goes at QoS 1. It is a prime, so that each machine gets its turn."""
+
+REORDER_S = 0.5
+"""An unacknowledged message counts as dropped once one sent this much later is acknowledged.
+
+MQTT has PUBACKs come in order (MQTT-4.6.0-2), but AWS IoT does not keep to that. Only the times of
+sending are compared, so a stall of the network or of this process is never taken for a drop.
+"""
 
 MAX_DROPS = 1_000
 """Paho keeps each message that the broker drops. After this many, reconnect to free them."""
@@ -111,7 +120,7 @@ class Connection:
 
     Requests are repeated until they are answered, so messages go at QoS 0. QoS 1 serves only to
     notice a broker that drops messages. A sample of the messages goes at QoS 1, and all of them do
-    once the broker has skipped an acknowledgement.
+    once the broker has dropped one.
 
     It subscribes at `qos`. On a topic for which `retained` holds, it retains what it sends, and
     delivers what the broker has retained. On any other it does neither.
@@ -140,7 +149,7 @@ class Connection:
         self._awaited: dict[int, Sequence[str]] = {}  # the topics of each unanswered packet, by id
         self._denied: str | None = None  # the first topic that the broker has refused
         self._has_qos_1 = True
-        self._unacknowledged: dict[int, None] = {}  # packet ids, oldest first
+        self._unacknowledged: dict[int, float] = {}  # when each was sent, by id, oldest first
         self._posts = self._drops = 0
         self._client = client = _FastClient(
             deliver,
@@ -212,7 +221,7 @@ class Connection:
             if at_qos_1:
                 sent = self._client.publish(topic, payload, qos=1, retain=self._retained(topic))
                 if sent.rc == MQTTErrorCode.MQTT_ERR_SUCCESS:
-                    self._unacknowledged[sent.mid] = None
+                    self._unacknowledged[sent.mid] = time.monotonic()
             else:
                 data += packets.publish(topic, payload, retain=self._retained(topic))
         self._client.write_packets(data)
@@ -344,12 +353,13 @@ class Connection:
             self._deliver(message.topic, bytes(message.payload))
 
     def _on_publish(self, client: Client, data: None, id: int, *_: object) -> None:
-        """PUBACKs come in order (MQTT-4.6.0-2), so any that this one has passed will never come."""
-        while id in self._unacknowledged:
-            del self._unacknowledged[oldest := next(iter(self._unacknowledged))]
-            if oldest != id:
-                self._drops += 1
-                self._on_drop()
+        """Count the messages that this acknowledgement shows to be dropped. See `REORDER_S`."""
+        waiting = self._unacknowledged
+        dropped_before = waiting.pop(id, -math.inf) - REORDER_S
+        while waiting and waiting[oldest := next(iter(waiting))] < dropped_before:
+            del waiting[oldest]
+            self._drops += 1
+            self._on_drop()
         if self._drops >= MAX_DROPS:
             self.abort()
 

@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -185,6 +186,7 @@ async def test_a_link_whose_pings_get_no_answer_connects_again():
 
 async def test_dropped_messages_are_counted_and_not_kept_for_ever(monkeypatch):
     monkeypatch.setattr("banditfleet_core.mqtt.connection.MAX_DROPS", 4)
+    monkeypatch.setattr("banditfleet_core.mqtt.connection.REORDER_S", 0)
     logins = asyncio.Queue()
     async with (
         fake_broker(logins) as way_in,
@@ -203,6 +205,29 @@ async def test_dropped_messages_are_counted_and_not_kept_for_ever(monkeypatch):
             assert link.dropped == dropped
         assert await reader.read() == b""
         await logins.get()
+
+
+async def test_a_message_is_dropped_only_once_a_much_later_one_is_acknowledged(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now_s)
+    monkeypatch.setattr("banditfleet_core.mqtt.connection.time", clock)
+    logins, ids = asyncio.Queue(), []
+    async with (
+        fake_broker(logins) as way_in,
+        Link(way_in, [], log=log) as link,
+        asyncio.timeout(60),
+    ):
+        reader, writer = await logins.get()
+        writer.write(CONNACK)
+        await link.receive(60)
+        for now_s in 0, 0.1, 0.4, 0.8, 1:  # noqa: B007
+            link.post_all([("t", b"")], watched=True)
+            ids.append((await reader.readexactly(len(packet(0x32, text("t") + b"id"))))[-2:])
+        now_s = 600  # how late the acknowledgements are read makes no difference
+        for acknowledged, dropped in (2, 0), (0, 0), (4, 1), (3, 1):
+            writer.write(packet(0x40, ids[acknowledged]) + packet(0x30, text("t")))
+            assert await link.receive(60) == [("t", b"")]
+            assert link.dropped == dropped
+        link.cut()
 
 
 @pytest.mark.parametrize(
