@@ -23,7 +23,13 @@ from banditfleet_core.protocol.messages import (
     Readmission,
 )
 from banditfleet_core.protocol.status import STALE_AFTER_S, STATUS_EVERY_S, Status
-from banditfleet_core.protocol.topics import agent_topic, fleet_of, fleet_topic, machine_topic
+from banditfleet_core.protocol.topics import (
+    DEFAULT_FLEET,
+    agent_topic,
+    fleet_of,
+    fleet_topic,
+    machine_topic,
+)
 from banditfleet_core.service_log import printable
 from banditfleet_machines.noise import Noise
 
@@ -31,11 +37,13 @@ T = TypeVar("T")
 
 _TIMEOUT_S = 5.0
 _LISTEN_FOR_AGENTS_S = 1.2  # every agent announces itself at least once a second
-_LISTEN_FOR_STATUSES_S = 0.5  # after the first one, for those of other fleets
+_LISTEN_FOR_STATUSES_S = 0.5  # for those that it has just asked for
+_LATE_STATUS_S = 2.0  # how much later than `STATUS_EVERY_S` the next one may come
 _RESEND_S = 0.25
 _NEXT_PULL_S = 3.0  # how long `inject` waits for the machine's next pull
 _decode: Decoder[Announcement | Confirmation] = Decoder.of(Announcement, Confirmation)
 _decode_status: Decoder[Status] = Decoder.of(Status)
+_decode_from_agent: Decoder[Status | Announcement] = Decoder.of(Status, Announcement)
 
 
 class InjectionResult(NamedTuple):
@@ -46,7 +54,7 @@ class InjectionResult(NamedTuple):
 async def read_status(endpoint: Endpoint, fleet: str | None) -> Status:
     """With a fleet of None, that of the only fleet that is running, or else of the only one."""
     async with connected(endpoint, [fleet_topic(fleet, "status")], _TIMEOUT_S) as link:
-        status = await _find_status(link, fleet)
+        status = await (_status_of(link, fleet) if fleet else _only_status(link))
         age_s = (datetime.now(UTC) - status.time).total_seconds() if status.time else 0
         if status.agent != "running" or age_s < STALE_AFTER_S:
             return status
@@ -109,24 +117,67 @@ def _several_fleets(names: Iterable[str]) -> InputError:
     return InputError(f"The broker has several fleets: {listed}. Choose one with --fleet.")
 
 
-async def _find_status(link: Link, fleet: str | None) -> Status:
-    found: dict[str, Status] = {}
+async def _status_of(link: Link, fleet: str) -> Status:
     give_up_at = time.monotonic() + _TIMEOUT_S
     while (left_s := give_up_at - time.monotonic()) > 0:
-        found |= await _receive_statuses(link, left_s)
-        if found:
-            longer_s = 0 if fleet else _LISTEN_FOR_STATUSES_S
-            give_up_at = min(give_up_at, time.monotonic() + longer_s)
+        if status := (await _receive_statuses(link, left_s)).get(fleet):
+            return status
+    raise _no_status(link, fleet)
+
+
+async def _only_status(link: Link) -> Status:
+    """That of the only fleet that is running, or else of the only one.
+
+    AWS IoT sends a retained message only to a subscription that names its topic. So this also asks
+    by name for each fleet whose agent it hears. A login may lack the right to hear them. If nothing
+    comes, it therefore asks for the default fleet, and waits for any agent's next status.
+    """
+    found: dict[str, Status] = {}
+    asked: set[str] = set()
+
+    def ask_for(fleet: str) -> None:
+        if fleet not in asked:
+            asked.add(fleet)
+            link.subscribe(fleet_topic(fleet, "status"))
+
+    async def listen(for_s: float, *, until_one_runs: bool = False) -> None:
+        give_up_at = time.monotonic() + for_s
+        while (left_s := give_up_at - time.monotonic()) > 0:
+            for topic, message in await _receive(link, _decode_from_agent, left_s):
+                if isinstance(message, Announcement):
+                    ask_for(fleet_of(topic))
+                else:
+                    found[message.fleet] = message
+            if until_one_runs and _running(found):
+                return
+
+    link.subscribe(agent_topic(None))
+    await listen(_LISTEN_FOR_AGENTS_S)
     if not found:
-        which = f'the fleet "{fleet}"' if fleet else "any fleet"
-        raise RunError(
-            f"The broker at {link.endpoint.url} has no status of {which}. Start the run, and check "
-            f"that the agent may write {fleet_topic(fleet, 'status')} and this login read it."
-        )
-    running = {name: status for name, status in found.items() if status.agent == "running"}
-    if len(found := running or found) > 1:
-        raise _several_fleets(found)
-    return found.popitem()[1]
+        while not link.up:  # some brokers hang up at a subscription that they deny
+            await listen(_RESEND_S)
+        ask_for(DEFAULT_FLEET)
+        await listen(STATUS_EVERY_S + _LATE_STATUS_S, until_one_runs=True)
+    if asked - found.keys():
+        await listen(_LISTEN_FOR_STATUSES_S)
+    if not found:
+        raise _no_status(link, None)
+    if len(candidates := _running(found) or found) > 1:
+        raise _several_fleets(candidates)
+    return candidates.popitem()[1]
+
+
+def _running(statuses: dict[str, Status]) -> dict[str, Status]:
+    return {name: status for name, status in statuses.items() if status.agent == "running"}
+
+
+def _no_status(link: Link, fleet: str | None) -> RunError:
+    which = f'the fleet "{fleet}"' if fleet else "any fleet"
+    by_name = "" if fleet else " Some brokers give a stopped run's status only with --fleet."
+    return RunError(
+        f"The broker at {link.endpoint.url} has no status of {which}. Start the run, and check "
+        f"that the agent may write {fleet_topic(fleet, 'status')} and this login read it.{by_name}"
+    )
 
 
 async def _find_run(link: Link, fleet: str | None) -> tuple[str, Announcement]:
