@@ -32,6 +32,7 @@ STRANGER = "a sender outside the fleet"
 """The name under which such senders' dropped messages are counted."""
 
 _FIRST_ECHO_S = 5.0  # for the agent's first announcement to come back
+_OUTAGE_S = 5.0  # a run with no end tells the user of an outage that lasts this long
 _SIGN_OFF_S = 2.0  # for the machines to answer that the run has ended
 _WATCHED = 128  # this many first requests go at QoS 1: sampling would notice a rate limit too late
 _decode_announcement: Decoder[Announcement] = Decoder.of(Announcement)
@@ -87,6 +88,9 @@ class AgentService:
 
     It also announces the agent about once a second. Hearing its own announcements proves that the
     broker works, and hearing others shows that a second agent has the same fleet.
+
+    It gives up after `timeout_s` without a broker. An `endless` one does so only until the broker
+    has first worked, and from then on waits for it.
     """
 
     def __init__(
@@ -97,10 +101,12 @@ class AgentService:
         *,
         deadline_s: float,
         timeout_s: float,
+        endless: bool = False,
     ) -> None:
         self._coordinator, self._fleet = coordinator, fleet
         self._dispatcher = coordinator.dispatcher
-        self._timeout_s = timeout_s
+        self._timeout_s, self._endless = timeout_s, endless
+        self._is_waiting = False  # it has told the user that it waits for the broker
         ids = [contact.name for contact in coordinator.dispatcher.contacts]
         self._request_topics = [machine_topic(fleet, id, "request") for id in ids]
         self._senders = {machine_topic(fleet, id, "report"): m for m, id in enumerate(ids)}
@@ -218,12 +224,26 @@ class AgentService:
         self._announce_at = monotonic + self._interval_s
         self._unheard += self.link.up
         self.link.post(self._own_topic, self._announcement.encode())
+        if self._endless and self._clock.proven_at is not None:
+            self._tell_of_outage(monotonic - self._clock.proven_at)
+            return
         limit_s = _FIRST_ECHO_S if self._clock.proven_at is None else self._timeout_s
         if self._unheard * self._interval_s > max(limit_s, _FIRST_ECHO_S):
             raise RunError(
                 f"The broker at {self.link.endpoint.url} accepts messages on {self._own_topic} "
                 "and does not deliver them. It is silently denying that topic, so let the agent "
                 "read and write it in the broker's access list."
+            )
+
+    def _tell_of_outage(self, silent_s: float) -> None:
+        # An agent that was itself held up has heard nothing either, but has sent nothing.
+        is_gone = not self.link.up or self._unheard * self._interval_s > _OUTAGE_S
+        if is_gone and silent_s > _OUTAGE_S and not self._is_waiting:
+            self._is_waiting = True
+            log.warning(
+                "The broker at %s has not carried the agent's messages on %s for %.0f s. "
+                "The run waits for it.",
+                *(self.link.endpoint.url, self._own_topic, silent_s),
             )
 
     def _hear(self, topic: str, payload: bytes, monotonic: float) -> None:
@@ -277,6 +297,11 @@ class AgentService:
             self._announcement = self._announcement.model_copy(update={"new": False})
             self._unheard = 0
             self._clock.prove(monotonic)
+            if self._endless:
+                self.link.keep_trying()
+            if self._is_waiting:
+                self._is_waiting = False
+                log.warning("The broker at %s is back. The run goes on.", self.link.endpoint.url)
         elif announcement.session != self._rival_session:
             # Of two agents, the one whose announcement the broker carried first stays. So does one
             # that has run for a while. The other waits a little before it gives way, since an agent

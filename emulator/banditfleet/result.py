@@ -83,6 +83,8 @@ class Result:
     @cached_property
     def expectations(self) -> list[Expectation]:
         """Each one's `key`, whether it `held`, and an `account` of what happened."""
+        if self.plan.is_endless:  # it can have no `[expect]`, and has no end for machines to reach
+            return []
         return self._wording.expectations(self.plan, self.summary, self._closing_events)
 
     @property

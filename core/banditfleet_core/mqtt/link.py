@@ -43,7 +43,8 @@ class Link:
     newest `backlog` unread messages.
 
     `receive` raises `RunError` after `timeout_s` without a broker. Unless `retry_refusals` is set,
-    it also does so within seconds if the broker refuses the login or a topic.
+    it also does so within seconds if the broker refuses the login or a topic. `keep_trying`
+    turns both off.
 
     `qos` and `retained` are those of each `Connection`.
     """
@@ -69,6 +70,7 @@ class Link:
         self._may_name_each = True  # until the broker refuses a subscription to each of those
         self._log = log
         self._timeout_s, self._retry_refusals = timeout_s, retry_refusals
+        self._keeps_trying = False
         self._will = will
         self._new_connection = partial(Connection, qos=qos, retained=retained)
         self._inbox: deque[tuple[str, bytes]] = deque(maxlen=backlog)
@@ -125,6 +127,10 @@ class Link:
         if self._may_name_each:
             self._abort_connection()
 
+    def keep_trying(self) -> None:
+        """Once it has connected, never give up on the broker. Warn instead."""
+        self._keeps_trying = True
+
     def cut(self) -> None:
         """Break the connection, and make no new one until `heal`."""
         self._healed.clear()
@@ -158,6 +164,10 @@ class Link:
         """Queue a message for `receive`. Too large a payload is cut to one byte over the limit."""
         self._inbox.append((topic, payload[: MAX_PAYLOAD_BYTES + 1]))
         self.wake()
+
+    @property
+    def _may_give_up(self) -> bool:
+        return not (self._keeps_trying and self.connections)
 
     def _on_message(self, topic: str, payload: bytes) -> None:
         if self._only is None or topic in self._only:
@@ -200,7 +210,7 @@ class Link:
                 "say why. Allow this login's topics in its access list, and raise its limit on a "
                 "packet's size or lower batch in the scenario."
             )
-            if not self._retry_refusals:
+            if self._may_give_up and not self._retry_refusals:
                 raise RunError(problem)
             self._log.warning("%s", problem)
         await asyncio.sleep(_FIRST_BACKOFF_S if self._flaps < MAX_FLAPS else MAX_BACKOFF_S)
@@ -241,7 +251,8 @@ class Link:
                 hopeless = isinstance(error, DeniedError) or (
                     refusals >= MAX_REFUSALS and not self.connections
                 )
-            if time.monotonic() >= give_up_at or (hopeless and not self._retry_refusals):
+            is_over = time.monotonic() >= give_up_at or (hopeless and not self._retry_refusals)
+            if is_over and self._may_give_up:
                 raise RunError(problem)
             if backoff_s > 1 and problem != logged:  # a short outage is not worth a warning
                 self._log.warning("%s Trying again.", problem)

@@ -140,6 +140,18 @@ def machine(
 
     Example: banditfleet machine fleet.toml --id good-1 --id evil --broker mqtt://localhost
     """
+    _play_machines(scenario, ids, broker, settings, broker_returns=True)
+
+
+def _play_machines(
+    scenario: Path,
+    ids: list[str],
+    broker: str,
+    settings: list[str] | None = None,
+    *,
+    broker_returns: bool,
+) -> None:
+    """If `broker_returns`, the machines of a run with no end wait out any outage of the broker."""
     import asyncio
     import logging
 
@@ -160,6 +172,9 @@ def machine(
     log_to(logging.StreamHandler())
     fleet, timeout_s = plan.fleet or DEFAULT_FLEET, plan.timing.start_timeout_s
     hosted = machine_services(specs, fleet, timeout_s=timeout_s, retry_refusals=False)
+    if plan.is_endless and broker_returns:
+        for service in hosted.values():
+            service.link.keep_trying()
     asyncio.run(serve_all(list(hosted.values())))
 
 
@@ -191,7 +206,8 @@ def container(
         case "broker":
             entrypoints.run_broker(tls=tls)
         case "machine":
-            machine(entrypoints.scenario_file(), [id], BROKER_URL)
+            # A project's broker exits once the agent has, and its machines must not outlive that.
+            _play_machines(entrypoints.scenario_file(), [id], BROKER_URL, broker_returns=False)
         case "relay":
             asyncio.run(entrypoints.run_relay(id))
         case "agent":

@@ -52,6 +52,7 @@ class AgentHost:
             fleet,
             deadline_s=record.plan.timing.deadline_s,
             timeout_s=timeout_s,
+            endless=record.plan.is_endless,
         )
         self._fleet = fleet
         self._status: StatusService | None = None
