@@ -10,7 +10,7 @@ from typing import TextIO
 
 from banditfleet.record.database import Database
 from banditfleet.record.folder import Record, hosting_of
-from banditfleet.record.tables import PaceRow
+from banditfleet.record.times import round_times
 from banditfleet.scenario.plans import TRACE_FILE
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.files import replacing
@@ -62,20 +62,15 @@ def _clock(record: Record) -> Callable[[str], str] | None:
 
 
 def _paced_times(database: Database) -> Callable[[int], datetime | None] | None:
-    """The function must be given rounds in rising order. None if the run never had a pace."""
-    rows = map(PaceRow._make, database.log("pace"))
-    current, coming = PaceRow(), next(rows, None)
+    if (unix_time_of := round_times(database)) is None:
+        return None
 
     def time_of(round: int) -> datetime | None:
-        nonlocal current, coming
-        while coming and coming.round <= round:
-            current, coming = coming, next(rows, None)
-        if not current.round_s:
+        if (seconds := unix_time_of(round)) is None:
             return None
-        since_1970 = timedelta(milliseconds=int(1000 * current.time_of(round)))
-        return datetime.fromtimestamp(0, UTC) + since_1970
+        return datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=int(1000 * seconds))
 
-    return time_of if coming else None
+    return time_of
 
 
 def _refuse_to_destroy(out: Path, folder: Path) -> None:

@@ -56,7 +56,7 @@ class PaceRow(NamedTuple):
 
     round: int = 0
     time: float = 0.0
-    round_s: float = 0.0  # 0 if the rounds have no fixed length
+    round_s: float = 0.0  # 0 if the rounds have no fixed length, or their time is not known
 
     def time_of(self, round: int) -> float:
         return self.time + (round - self.round) * self.round_s

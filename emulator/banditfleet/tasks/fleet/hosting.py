@@ -1,6 +1,5 @@
 """A fleet's run on the agent's side: its journal, its coordinator, its summary and its pulls."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from banditfleet.record.database import Database
 from banditfleet.record.folder import Premise, Record
 from banditfleet.record.snapshots import standing_events
-from banditfleet.record.tables import PaceRow
+from banditfleet.record.times import PaceWriter
 from banditfleet.scenario.faults import describe_noise, fault_event
 from banditfleet.summary import Unfinished
 from banditfleet.tasks.fleet.readings import reading_rows
@@ -37,9 +36,6 @@ SUMMARY = Summary
 UNKNOWN = -2  # in a column of arms, where -1 is taken by the protocol's NO_ARM
 
 _ROWS_IN_A_PIECE = 50_000
-# A round's time is recorded only if it is further than both of these from what the pace predicts.
-_PACE_SLACK_ROUNDS = 0.25
-_PACE_SLACK_S = 0.1
 
 
 class SqliteJournal:
@@ -105,9 +101,9 @@ class FleetRun:
     def __init__(self, plan: FleetPlan, database: Database) -> None:
         self._plan, self._database = plan, database
         self._resumed = resumed = ResumedAgent(plan, database)
-        self._pace = PaceRow(*database.last_row("pace") or ())
+        self._pace = PaceWriter(database, plan.timing.round_s)
         journal = SqliteJournal(database, plan.machine_ids, plan.agent.devices)
-        journal.between_batches = resumed.snapshot_if_due
+        journal.between_batches = self._between_batches
         self.coordinator = Coordinator(
             plan.agent, database.get("run"), journal, self._observe, resumed.agent
         )
@@ -155,21 +151,16 @@ class FleetRun:
     def _standing_events(self) -> list[Event]:
         return self._database.events(standing_events(self._database))
 
+    def _between_batches(self) -> None:
+        self._resumed.snapshot_if_due()
+        self._pace.open()
+
     def _observe(self, batch: Batch) -> None:
         self._resumed.observe(batch)
-        self._note_pace(batch.header.first, time.time() - self.coordinator.clock.lasted_s)
+        self._pace.close(batch.header.first, self.coordinator.clock.lasted_s)
         # A scheduled fault is recorded with the first round that it touched, and so only once.
         while self._faults and self._faults[0].at < batch.header.last:
             self._database.write_events([fault_event(self._faults.popleft())])
-
-    def _note_pace(self, round: int, began: float) -> None:
-        """Record when a round began, but only if that does not follow from the last such row."""
-        round_s = self._plan.timing.round_s
-        slack_s = max(_PACE_SLACK_ROUNDS * round_s, _PACE_SLACK_S)
-        is_off_pace = round_s and abs(began - self._pace.time_of(round)) > slack_s
-        if is_off_pace or round_s != self._pace.round_s:
-            self._pace = PaceRow(round, began, round_s)
-            self._database.append("pace", *self._pace)
 
 
 def open_run(record: Record) -> FleetRun:
