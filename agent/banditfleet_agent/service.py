@@ -33,6 +33,7 @@ STRANGER = "a sender outside the fleet"
 
 _FIRST_ECHO_S = 5.0  # for the agent's first announcement to come back
 _OUTAGE_S = 5.0  # a run with no end tells the user of an outage that lasts this long
+_MOST_ON_THEIR_WAY = 2  # announcements; there are at least five in a deadline
 _SIGN_OFF_S = 2.0  # for the machines to answer that the run has ended
 _WATCHED = 128  # this many first requests go at QoS 1: sampling would notice a rate limit too late
 _decode_announcement: Decoder[Announcement] = Decoder.of(Announcement)
@@ -121,6 +122,7 @@ class AgentService:
         self._joined_at = math.inf
         self._connections = 0
         self._unheard = 0  # announcements sent since the last that came back
+        self._on_their_way = 0  # all those of this connection that have not come back
         self._rival_session: int | None = None  # of another agent for this fleet
         self._give_way_at = math.inf  # when this agent stops, if that one is still there
         self._stopping = False
@@ -216,13 +218,16 @@ class AgentService:
     def _announce(self, monotonic: float) -> None:
         if self._connections != self.link.connections:
             self._connections = self.link.connections
-            self._announce_at, self._unheard = monotonic, 0
+            self._announce_at, self._unheard, self._on_their_way = monotonic, 0, 0
             self._joined_at = min(self._joined_at, monotonic)
             self._dispatcher.extend(2 * MAX_BACKOFF_S)  # the machines may be reconnecting too
         if monotonic < self._announce_at:
             return
         self._announce_at = monotonic + self._interval_s
+        if self._on_their_way >= _MOST_ON_THEIR_WAY:  # then replies are as late as they are
+            self.link.skip_backlog()
         self._unheard += self.link.up
+        self._on_their_way += self.link.up
         self.link.post(self._own_topic, self._announcement.encode())
         if self._endless and self._clock.proven_at is not None:
             self._tell_of_outage(monotonic - self._clock.proven_at)
@@ -295,7 +300,7 @@ class AgentService:
     def _hear_announcement(self, announcement: Announcement, monotonic: float) -> None:
         if announcement.session == self._announcement.session:
             self._announcement = self._announcement.model_copy(update={"new": False})
-            self._unheard = 0
+            self._unheard, self._on_their_way = 0, max(self._on_their_way - 1, 0)
             self._clock.prove(monotonic)
             if self._endless:
                 self.link.keep_trying()

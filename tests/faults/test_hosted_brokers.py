@@ -46,7 +46,7 @@ async def test_a_flooder_costs_the_others_no_pull(
     plan = scenario(["device"], others, h=others, rounds=320, expect={"active": ids})
     async with hosted(broker, limits) as site:
         fleet = await start_fleet(plan, broker=site.url)
-        with flooder(site, "device", tmp_path, fleet=fleet.name, padding=20_000):
+        with flooder(site, "device", tmp_path, fleet=fleet.name):
             await fleet.advance(to=128)
             (tmp_path / "flood").touch()
             await until(lambda: happenings(fleet, "device"))
@@ -59,6 +59,27 @@ async def test_a_flooder_costs_the_others_no_pull(
     assert {result.machines[place] for place in missed} == {"device"}
     assert log(fleet, "agent").count(DISCARDS) == discards
     assert verify(fleet.folder)
+
+
+@pytest.mark.mosquitto
+async def test_a_flood_that_fills_the_agents_bandwidth_costs_the_others_no_pull(
+    start_fleet, tmp_path
+):
+    """Their replies would queue behind it for ever longer, and in the end past the deadline."""
+    ids = [f"good-{number + 1}" for number in range(11)]
+    plan = scenario(["device"], 11, h=11, rounds=20, batch=1, expect={"active": ids})
+    with Broker("mosquitto", ["device", *ids]) as broker:
+        async with (
+            hosted(broker, replace(EMQX, bytes_per_s=500_000)) as site,
+            hosted(broker, replace(EMQX, bytes_per_s=800_000)) as faster,
+        ):
+            fleet = await start_fleet(plan, broker=site.url, deadline_s=3)
+            with flooder(faster, "device", tmp_path, fleet=fleet.name):
+                await fleet.advance(to=1)
+                (tmp_path / "flood").touch()
+                await until(lambda: DISCARDS in log(fleet, "agent"))
+                await fleet.finish()
+    assert {event.machine for event in fleet.events if event.kind == "unreachable"} == {"device"}
 
 
 async def test_a_flooder_outside_the_fleet_is_named_once(start_fleet, broker, tmp_path):

@@ -28,6 +28,7 @@ class Limits:
     jitter_s: float = 0  # each acknowledgement is up to this late, so some overtake others
     publishes_per_s: float = math.inf  # of one connection; more are dropped, unacknowledged
     burst: float = math.inf
+    bytes_per_s: float = math.inf  # of one connection, each way; more are delayed
 
 
 AWS = Limits(
@@ -37,6 +38,7 @@ AWS = Limits(
     hangs_up=True,
     retains_for_wildcards=False,
     jitter_s=0.003,
+    bytes_per_s=512 * 1024,
 )
 EMQX = Limits(subscriptions=10, payload_bytes=1024 * 1024)
 
@@ -109,7 +111,7 @@ class _Connection:
         return True
 
 
-async def _carry(reader, handle, writer):
+async def _carry(reader, handle, writer, bytes_per_s):
     incoming = packets.Packets()
     with suppress(OSError), closing(writer):
         while data := await reader.read(packets.CHUNK_BYTES):
@@ -117,6 +119,7 @@ async def _carry(reader, handle, writer):
             while (packet := incoming.take()) and not writer.is_closing():
                 handle(*packet)
             await writer.drain()
+            await asyncio.sleep(len(data) / bytes_per_s)
 
 
 @asynccontextmanager
@@ -132,8 +135,8 @@ async def hosted(broker, limits):
             writers.append(to_broker)
             connection = _Connection(limits, to_client, to_broker)
             await asyncio.gather(
-                _carry(from_client, connection.from_client, to_broker),
-                _carry(from_broker, connection.from_broker, to_client),
+                _carry(from_client, connection.from_client, to_broker, limits.bytes_per_s),
+                _carry(from_broker, connection.from_broker, to_client, limits.bytes_per_s),
             )
 
     server = await asyncio.start_server(relay, "127.0.0.1", 0)

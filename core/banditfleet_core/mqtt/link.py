@@ -68,6 +68,7 @@ class Link:
         self._subscriptions = subscriptions
         self._only: dict[str, None] | None = None  # an ordered set: see `listen_only_to`
         self._may_name_each = True  # until the broker refuses a subscription to each of those
+        self._has_discarded = False  # on this connection
         self._log = log
         self._timeout_s, self._retry_refusals = timeout_s, retry_refusals
         self._keeps_trying = False
@@ -127,6 +128,11 @@ class Link:
         if self._may_name_each:
             self._abort_connection()
 
+    def skip_backlog(self) -> None:
+        """If it receives a flood only to discard it, connect again, to be rid of what is queued."""
+        if self._has_discarded:
+            self._abort_connection()
+
     def keep_trying(self) -> None:
         """Once it has connected, never give up on the broker. Warn instead."""
         self._keeps_trying = True
@@ -172,6 +178,8 @@ class Link:
     def _on_message(self, topic: str, payload: bytes) -> None:
         if self._only is None or topic in self._only:
             self.deliver(topic, payload)
+        else:
+            self._has_discarded = True
 
     def _count_drop(self) -> None:
         self.dropped += 1
@@ -190,7 +198,7 @@ class Link:
             try:
                 # `listen_only_to` or `cut` may have been called while it connected.
                 if only is self._only and self._healed.is_set():
-                    self._connection = connection
+                    self._connection, self._has_discarded = connection, False
                     self.connections += 1
                     self._log.info("Connected to %s.", self.endpoint.url)
                     self.wake()
