@@ -23,6 +23,7 @@ from banditfleet.cli.options import (
     load_plan,
     stop_on_signals,
 )
+from banditfleet.cli.output import outlast_output_errors, output_problem
 from banditfleet_core.errors import RunError
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def run(
     local = Processes(PRELOADED)
     if not compose:
         local.fork_server_now()  # before the scenario is read, which may run the user's code
+    outlast_output_errors()
 
     import asyncio
 
@@ -233,6 +235,7 @@ def _play_agent(
 ) -> tuple["Result", "View"]:
     """`explain` replaces the usual lines that tell the user how to connect the devices."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` acts like Ctrl-C
+    outlast_output_errors()
 
     import asyncio
     import logging
@@ -286,6 +289,8 @@ def _conclude(result: "Result", view: "View", resume: list[str], *, as_json: boo
     view.conclude(result, shlex.join(resume))
     if result.problem:
         raise RunError(result.problem)
+    if as_json and (problem := output_problem()):
+        raise RunError(f"Cannot print the summary: {problem}. It is in {result.folder}.")
     if result.summary.outcome == "interrupted" and not result.plan.is_endless:
         raise typer.Exit(130)
     if not result.passed:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet import cli
+from banditfleet import cli, load
 from banditfleet.display.text import ascii_json
 from banditfleet_core.errors import InputError
 from tests.support.commands import banditfleet, small, write
@@ -53,3 +53,23 @@ def test_an_unknown_key_is_shown_as_text(tmp_path):
     done = banditfleet("run", write(tmp_path, small() | {"\x1b]0;owned\x07": 1}), cwd=tmp_path)
     assert done.returncode == 2
     assert r"\x1b]0;owned\x07" in done.stderr
+
+
+def onto_a_full_disk(*arguments, redirection, cwd):
+    shell = "sh", "-c", f'exec "$@" {redirection}', "sh"
+    return banditfleet(*arguments, cwd=cwd, prefix=shell)
+
+
+@pytest.mark.parametrize(("redirection", "notes"), [(">/dev/full", 1), (">/dev/full 2>&1", 0)])
+def test_a_run_goes_on_when_its_output_cannot_be_written(tmp_path, redirection, notes):
+    scenario = write(tmp_path, small(rounds=64))
+    done = onto_a_full_disk("run", scenario, "--out=run", redirection=redirection, cwd=tmp_path)
+    assert (done.returncode, load(tmp_path / "run").summary.outcome) == (0, "completed")
+    assert done.stderr.count("No space left on device") == len(done.stderr.splitlines()) == notes
+
+
+def test_a_summary_that_was_asked_for_and_cannot_be_printed_is_an_error(tmp_path):
+    arguments = "run", write(tmp_path, small(rounds=64)), "--json", "--out=run"
+    done = onto_a_full_disk(*arguments, redirection=">/dev/full", cwd=tmp_path)
+    assert (done.returncode, load(tmp_path / "run").summary.outcome) == (1, "completed")
+    assert "Error: Cannot print the summary: No space left on device" in done.stderr
