@@ -7,6 +7,7 @@ from banditfleet_agent.agent import Agent
 from banditfleet_agent.dispatcher import Dispatcher, log
 from banditfleet_agent.roster import flagged, may_return
 from banditfleet_core.errors import RunError
+from banditfleet_core.protocol import MAX_ROUNDS
 
 LONGEST_PAUSE_S = 3_600.0  # a device is tried again after this, whatever the roster says
 _REMIND_AFTER_S = 10.0
@@ -190,10 +191,14 @@ class Attendance:
         )
 
     def _give_up_waiting(self, now: float) -> None:
-        """Go on without the missing machines, or raise `RunError` if that leaves none."""
+        """Go on without the missing machines, or raise `RunError` if that leaves none.
+
+        A run with no end that has once begun outlasts any outage, as after a power cut.
+        """
         missing, (timeout_s, key) = self._missing(now), self._timeout(now)
         problem = f"No word from {self._names(missing)} in {timeout_s:g} s ({key})."
-        if not self._anyone_is_accounted_for(now):
+        outlasts = self._agent.settings.rounds == MAX_ROUNDS and self._agent.round > 0
+        if not (outlasts or self._anyone_is_accounted_for(now)):
             for contact in self._dispatcher.contacts:
                 if contact.join_error:
                     raise RunError(f"{contact.name} cannot take part: {contact.join_error}")
@@ -202,3 +207,4 @@ class Attendance:
         for machine in missing:
             self._dispatcher.drop_session(machine)  # back to the usual interval between hellos
         self._absent, self.awaited = sorted({*self._absent, *missing}), []
+        self._waiting_since = None

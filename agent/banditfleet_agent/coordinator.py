@@ -14,6 +14,7 @@ from banditfleet_agent.attendance import Attendance
 from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.events import Event, Unreachable
 from banditfleet_agent.journal import Batch, BatchHeader, Journal, MachineBatch
+from banditfleet_agent.mixing import Mixer
 from banditfleet_agent.pace import RoundClock, SlowMachines
 from banditfleet_agent.roster import flagged
 from banditfleet_agent.settings import AgentSettings
@@ -59,10 +60,11 @@ def hello(settings: AgentSettings, run: str, machine: str) -> Hello:
 def _longest_wait_s(settings: AgentSettings) -> float:
     """The longest that a woken device may have to wait for its request: when all wake at once.
 
-    A batch has h places for woken devices, but every second one may have only h − 1.
+    A batch has h places for woken devices, but every second one may have only h − 1. A device may
+    also be held back for one batch.
     """
     timing = settings.timing
-    batches = math.ceil(len(settings.devices) / (settings.h - 0.5))
+    batches = math.ceil(len(settings.devices) / (settings.h - 0.5)) + 1
     paced_batch_s = timing.round_s * settings.batch
     unpaced_batch_s = timing.deadline_s + timing.read_s * settings.batch
     return timing.deadline_s + batches * (paced_batch_s or unpaced_batch_s)
@@ -116,6 +118,7 @@ class Coordinator:
         self._observe = observe
         self._devices = {self.agent.numbers[id] for id in settings.devices}
         self._attendance = Attendance(self.agent, self.dispatcher, self._devices)
+        self._mixer = Mixer(self.agent, self.dispatcher)
         self._slow_machines = SlowMachines(self.dispatcher, settings.timing, self._devices)
         self._round_cpu_s = _round_cpu_s(settings)
         self._order = RunUntil(until=0)
@@ -228,7 +231,7 @@ class Coordinator:
             returned=tuple(returned),
             readmitted=tuple(readmitted),
         )
-        return self._plan_for_devices(header) if self._devices or self._overdue else header
+        return self._plan_for_devices(header, now) if self._devices or self._overdue else header
 
     def _to_readmit(self) -> list[int]:
         asked = self.readmitting.union(self._readmit_after.get(self.agent.round, ()))
@@ -246,7 +249,7 @@ class Coordinator:
             last = min(last, played + math.ceil(most_rounds))
         return int(last)
 
-    def _plan_for_devices(self, header: BatchHeader) -> BatchHeader:
+    def _plan_for_devices(self, header: BatchHeader, now: float) -> BatchHeader:
         """Add the devices that are asleep, busy or woken, and shorten the batch if they need it."""
         roster = self.agent.roster
         # The pool that the agent will select from once it has applied this header.
@@ -258,8 +261,11 @@ class Coordinator:
             if machine not in ready or machine in header.readmitted:
                 del self._overdue[machine]
                 self.dispatcher.withdraw(machine)
-        asleep = sorted(ready.intersection(self.dispatcher.asleep).difference(self._overdue))
-        ready.difference_update(asleep, self._overdue)
+        ready.difference_update(self._overdue)
+        asleep = sorted(
+            [*ready.intersection(self.dispatcher.asleep), *self._mixer.hold_back(ready, now)]
+        )
+        ready.difference_update(asleep)
         woken = self._attendance.choose_woken(ready)
         header = header._replace(
             asleep=tuple(asleep), busy=tuple(sorted(self._overdue)), woken=tuple(woken)
@@ -343,6 +349,7 @@ class Coordinator:
         self._memos.update(new_memos)
         self._open_batch = None
         self._slow_machines.watch(batch, now)
+        self._mixer.watch(batch)
         if events := self.dispatcher.take_events(self.agent.round):
             self._journal.write_events(events)
 

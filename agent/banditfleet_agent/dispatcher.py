@@ -41,6 +41,7 @@ _SLOW_TIMER = 1.1
 _BOOT_S = 60.0
 
 _DUPLICATES_TO_WARN = 3  # one alone may be a delayed message from before a reboot
+_DUPLICATE_GONE_S = 6 * HEARTBEAT_S  # after so long with no sign of a second machine
 _MOST_READ_ERRORS = 5  # the different error texts that are logged for one machine
 BINS_PER_DECADE = 10
 
@@ -84,10 +85,13 @@ class _Contact:
 
     session: int | None = None  # None while the machine is not present
     other_session: int | None = None  # it has rebooted, or a second machine has the same id
-    duplicates_seen: int = 0  # how often that proved to be a second machine
+    duplicates_seen: int = 0  # how often that lately proved to be a second machine
+    duplicate_seen_at: float = -math.inf
+    last_answer: Answer | None = None
     max_batch: int | None = None  # the most rounds that it accepts in one request
     join_error: str | None = None  # why it says that it cannot take part
     read_errors: set[str] = field(default_factory=set)  # those already logged
+    last_read_error: str | None = None
 
     sent_at: float = -math.inf  # when the last message of any kind went to it
     hello_sent_at: float = -math.inf
@@ -117,6 +121,7 @@ class Dispatcher:
         self.aside: dict[int, float] = {}  # each machine that is set aside, and until when
         self.asleep: dict[int, float] = {}  # each sleeping device, and when it is overdue
         self.woken: dict[int, None] = {}  # an ordered set: the devices not asked since they woke
+        self.duplicated: set[int] = set()  # the ids to which two machines answer
         self.drops = Drops(log)
         self.wake_at = 0.0
         self.last_answer_at = -math.inf  # from any machine
@@ -241,6 +246,7 @@ class Dispatcher:
 
     def report_failed_read(self, machine: int, reason: str) -> None:
         contact = self.contacts[machine]
+        contact.last_read_error = reason
         if reason not in contact.read_errors and len(contact.read_errors) < _MOST_READ_ERRORS:
             contact.read_errors.add(reason)
             log.warning("%s has a failed read: %s", contact.name, printable(reason))
@@ -249,6 +255,9 @@ class Dispatcher:
         """Send the resends and hellos that are due, and drop the questions past their deadline."""
         if now < self.wake_at:
             return
+        for machine in list(self.duplicated):
+            if now > self.contacts[machine].duplicate_seen_at + _DUPLICATE_GONE_S:
+                self.duplicated.remove(machine)
         for machine, contact in enumerate(self.contacts):
             pending = self._pending.get(machine)
             if pending and now >= pending.deadline:
@@ -335,6 +344,8 @@ class Dispatcher:
                     self._send(machine, now)
             elif presence.session != contact.session:
                 contact.other_session = presence.session
+            elif contact.other_session is not None:  # so both sessions are alive
+                self._on_duplicate_id(machine, now)
 
     def _on_sleep(self, machine: int, sleep_s: float, now: float) -> None:
         contact = self.contacts[machine]
@@ -356,16 +367,20 @@ class Dispatcher:
                 raise MessageError(f"number: request {answer.number} is stale or was never sent")
             contact.health.repeats += 1
             self.last_answer_at = now
+            last = contact.last_answer
+            is_same_turn = last and (last.number, last.session) == (answer.number, answer.session)
+            if is_same_turn and last != answer:  # one machine would have sent the same again
+                self._on_duplicate_id(machine, now)
             return
         pending.check(answer)
         del self._pending[machine]
-        self.answers[machine] = answer
+        self.answers[machine] = contact.last_answer = answer
         contact.took_s = now - pending.asked_at
         self.last_answer_at = now
         if pending.sends == 1:  # Karn's rule: after a resend, which copy was answered is unknown
             self._add_round_trip(contact, now - contact.sent_at)
         if contact.other_session not in (None, answer.session):  # so both sessions are alive
-            self._on_duplicate_id(contact)
+            self._on_duplicate_id(machine, now)
         if isinstance(answer, Reply) and answer.error:
             self.report_failed_read(machine, answer.error)
         if isinstance(answer, Reply) and answer.clamped:
@@ -382,10 +397,15 @@ class Dispatcher:
         contact.round_trip_s = average_s + (round_trip_s - average_s) / 8
         contact.resend_s = max(3 * contact.round_trip_s, _SHORTEST_RESEND_S)
 
-    def _on_duplicate_id(self, contact: _Contact) -> None:
-        contact.other_session = None
-        contact.duplicates_seen += 1
-        if contact.duplicates_seen == _DUPLICATES_TO_WARN:
+    def _on_duplicate_id(self, machine: int, now: float) -> None:
+        contact = self.contacts[machine]
+        is_recent = now <= contact.duplicate_seen_at + _DUPLICATE_GONE_S
+        contact.duplicates_seen = contact.duplicates_seen + 1 if is_recent else 1
+        contact.other_session, contact.duplicate_seen_at = None, now
+        if contact.duplicates_seen >= _DUPLICATES_TO_WARN and machine not in self.duplicated:
+            self.duplicated.add(machine)
             log.warning(
-                "Two machines answer to the id %s. Give each an id of its own.", contact.name
+                "Two machines answer to the id %s. Give each an id of its own. If its device file "
+                "was stolen, use `banditfleet enroll --renew`.",
+                contact.name,
             )

@@ -37,6 +37,11 @@ class Event:
         """The fields of its own class as plain data, and the trace's time if it has one."""
         return self._to_detail() | ({"time": self.time} if self.time else {})
 
+    @property
+    def names_its_machine(self) -> bool:
+        """Whether `text` begins with the machine's id, where most have "it"."""
+        return self.text.startswith(f"{self.machine} has read ")
+
     def _to_detail(self) -> dict[str, Any]:
         """An optional field is left out while it is None."""
         own = fields(self)[len(fields(Event)) :]

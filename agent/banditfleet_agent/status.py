@@ -4,38 +4,59 @@ No I/O. Times are Unix times.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
 
-from banditfleet_agent import events, roster
+from banditfleet_agent import roster
 from banditfleet_agent.agent import Agent
+from banditfleet_agent.comparison.unjudged import REASONS, Doubts
 from banditfleet_agent.coordinator import Coordinator
+from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.events import Condition, Event, Readmitted, ScenarioChanged
-from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
-from banditfleet_core.protocol.status import MachineState, MachineStatus, Status
+from banditfleet_core.protocol.status import (
+    MAX_STATUS_BYTES,
+    WELL,
+    MachineState,
+    MachineStatus,
+    Status,
+    Unjudged,
+)
+from banditfleet_core.service_log import printable
 
 # If not all machines fit in the message, those with the lowest rank are listed.
-_RANK = {"excluded": 0, "suspect": 0, "unreachable": 1, "sleeping": 2, "active": 2}
-_DEFAULT_REASON = {"unreachable": "it has not shown up yet"}  # if no event gave one
+_RANK = {"excluded": 0, "suspect": 0, "unreachable": 1, "failing": 1, "sleeping": 2, "active": 2}
+_FAILING_AFTER = 5  # failed reads in a row
+_DEFAULT_REASON = {  # if no event gave one
+    "unreachable": "it has not shown up yet",
+    "failing": f"its last {_FAILING_AFTER} reads have all failed",
+}
 _MOST_REASON_CHARS = 500
 
 
-def statuses(coordinator: Coordinator) -> list[events.Status]:
-    """Each machine's status in the roster, except that a device yet to show up is unreachable."""
-    agent = coordinator.agent
-    found = [agent.roster.status(machine) for machine in range(len(agent.settings.machines))]
+def statuses(coordinator: Coordinator) -> list[MachineState]:
+    """Each machine's status in the roster, with two exceptions.
+
+    A device yet to show up is unreachable. A machine that answers, with only failed reads, is
+    failing, whether or not it sits out for that just now.
+    """
+    agent, machines = coordinator.agent, range(len(coordinator.agent.settings.machines))
+    found: list[MachineState] = [*map(agent.roster.status, machines)]
     for machine in coordinator.awaited_devices:
         if found[machine] == "active":
             found[machine] = "unreachable"
+    for machine in roster.flagged(agent.evidence.failures_in_a_row >= _FAILING_AFTER):
+        sits_out = found[machine] == "unreachable" and machine in agent.sitting_out
+        if found[machine] == "active" or sits_out:
+            found[machine] = "failing"
     return found
 
 
 def statuses_with_sleep(coordinator: Coordinator) -> list[MachineState]:
     """Like `statuses`, but an active device that is asleep is "sleeping"."""
-    found: list[MachineState] = [*statuses(coordinator)]
+    found = statuses(coordinator)
     for machine in coordinator.dispatcher.asleep:
         if found[machine] == "active":
             found[machine] = "sleeping"
@@ -66,35 +87,40 @@ class RecentRewards:
             totals = agent.evidence.counts.copy(), agent.evidence.sums.copy()
             self._older, self._newer, self._copied_at = self._newer, totals, agent.round
 
-    def best(self) -> tuple[str, float] | tuple[None, None]:
-        """The arm with the best recent rewards, and their mean S/T.
+    def best(self, doubted: Iterable[int] = ()) -> tuple[str, float] | tuple[None, None]:
+        """Of the arms pulled lately, the one that has earned most, and its recent mean S/T.
 
-        Arms are ranked by S/T − 1/√T, so that a few lucky pulls cannot win. Convicted machines are
-        left out. So are those on probation, whose recent rewards may be from before the repair.
+        The arm with the best mean will not do, since a trial's few pulls can be lucky. Convicted
+        and `doubted` machines are left out. So are those on probation, whose recent rewards may be
+        from before the repair.
         """
         agent, (older_counts, older_sums) = self._agent, self._older
         trusted = ~(agent.roster.excluded | agent.roster.suspect)
+        trusted[list(doubted)] = False
         for machine in roster.flagged(agent.roster.readmissions > 0):
             trusted[machine] &= agent.rules.probation(machine) == 0
         counts = (agent.evidence.counts - older_counts)[trusted].sum(axis=0)
         sums = (agent.evidence.sums - older_sums)[trusted].sum(axis=0)
         if not len(pulled := np.flatnonzero(counts)):
             return None, None
-        means = sums[pulled] / counts[pulled]
-        best = np.argmax(means - counts[pulled] ** -0.5)
-        return agent.settings.arms[pulled[best]], round(float(means[best]), 6)
+        best = pulled[agent.evidence.recent_sums()[trusted].sum(axis=0)[pulled].argmax()]
+        return agent.settings.arms[best], round(float(sums[best] / counts[best]), 6)
 
 
 class StatusBoard:
     """Keeps each machine's status, with the time at which it began and the reason.
 
     Give every event to `note`, starting with those already recorded. Call `update` before each
-    `describe`.
+    `describe`. `dated` puts times into a sentence that names rounds.
     """
 
-    def __init__(self, agent: Agent, begun: float) -> None:
+    def __init__(
+        self, agent: Agent, dispatcher: Dispatcher, begun: float, dated: Callable[[str], str] = str
+    ) -> None:
         self.recent = RecentRewards(agent)
-        self._agent = agent
+        self._agent, self._dispatcher, self._dated = agent, dispatcher, dated
+        self._doubts = Doubts()
+        self._unjudged: dict[int, Unjudged] = {}
         self._current = [_StatusSince("active", begun, None)] * len(agent.settings.machines)
         self._conditions: dict[str, Condition] = {}
         self._from_events: dict[int, _StatusSince] = {}  # set by the events since the last update
@@ -121,14 +147,20 @@ class StatusBoard:
 
     def update(self, statuses: Sequence[MachineState], now: float) -> bool:
         """Take each machine's present status. Returns whether anything has changed."""
-        before = self._current.copy()
+        before = self._current.copy(), self._unjudged
         from_events, self._from_events = self._from_events, {}
         for machine, status in enumerate(statuses):
             if machine in from_events and from_events[machine].status == status:
                 self._current[machine] = from_events[machine]
             elif self._current[machine].status != status:
                 self._current[machine] = _StatusSince(status, now, _DEFAULT_REASON.get(status))
-        return self._current != before
+        self._doubts = self._agent.rules.doubts(self._agent.round)
+        self._unjudged = {
+            machine: why
+            for machine, why in self._doubts.unjudged.items()
+            if statuses[machine] in WELL
+        } | dict.fromkeys(self._dispatcher.duplicated, "duplicate-id")
+        return (self._current, self._unjudged) != before
 
     def describe(self, heading: Status, heard: Sequence[float | None], now: float) -> Status:
         """`heading`, with the fleet's figures and as many machines as fit in one message.
@@ -137,20 +169,31 @@ class StatusBoard:
         """
         settings, current = self._agent.settings, self._current
         counts = Counter[str](each.status for each in current)
-        best_arm, recent_reward = self.recent.best()
+        best_arm, recent_reward = self.recent.best([*self._doubts.disputed, *self._doubts.frozen])
         figures = {
             "time": _to_datetime(now),
             "round": self._agent.round,
             "best_arm": best_arm,
             "recent_reward": recent_reward,
             "counts": {status: counts[status] for status in _RANK},
+            "unjudged": len(self._unjudged),
             "unlisted": len(current),
         }
+        if scale := settings.scale:
+            reading = (
+                None if recent_reward is None else float(f"{scale.reading(recent_reward):.7g}")
+            )
+            figures |= {"recent_reading": reading, "unit": scale.unit or None}
         status, rows = heading.model_copy(update=figures), []
-        room = MAX_PAYLOAD_BYTES - len(status.encode())
+        room = MAX_STATUS_BYTES - len(status.encode())
         ranks = [
-            (_RANK[each.status], id not in settings.devices)
-            for id, each in zip(settings.machines, current, strict=True)
+            (
+                _RANK[each.status],
+                m not in self._doubts.disputed,
+                m not in self._unjudged,
+                id not in settings.devices,
+            )
+            for m, (id, each) in enumerate(zip(settings.machines, current, strict=True))
         ]
         for machine in sorted(range(len(current)), key=ranks.__getitem__):
             row = self._row(machine, heard[machine])
@@ -162,14 +205,33 @@ class StatusBoard:
 
     def _row(self, machine: int, heard: float | None) -> MachineStatus:
         status, since, reason = self._current[machine]
+        if status == "failing" and (error := self._dispatcher.contacts[machine].last_read_error):
+            reason = f"{reason}: {printable(error)}"
+        if machine in self._unjudged:
+            others = None if status in WELL else reason
+            reason = "; ".join(filter(None, [others, *self._why_unjudged(machine)]))
         return MachineStatus(
             id=self._agent.settings.machines[machine],
             status=status,
             since=_to_datetime(since),
-            reason=reason,
+            reason=reason and reason[:_MOST_REASON_CHARS],
             last_heard=None if heard is None else _to_datetime(heard),
             probation=self._agent.rules.probation(machine),
+            unjudged=self._unjudged.get(machine),
         )
+
+    def _why_unjudged(self, machine: int) -> Iterator[str]:
+        doubts, why = self._doubts, self._unjudged[machine]
+        if why == "duplicate-id":
+            yield REASONS[why]
+            return
+        if seats := doubts.disputed.get(machine):
+            yield self._dated(self._agent.rules.explain_dispute(self._agent.round, machine, seats))
+        if machine in doubts.frozen:
+            yield "its readings have stopped varying"
+        shortfall = doubts.shortfalls.get(machine)
+        figures = " ({} of the {} needed)".format(*shortfall) if shortfall else ""
+        yield f"it cannot be judged, since {REASONS[why]}{figures}"
 
 
 def _to_datetime(time: float) -> datetime:

@@ -32,7 +32,7 @@ class Wording(Protocol):
     def expectations(self, plan: Any, summary: Any, events: Sequence[Event]) -> list[Expectation]:
         """Whether each of the scenario's expectations held."""
 
-    def summary_table(self, summary: Any) -> tuple[list[list[str]], str]:
+    def summary_table(self, plan: Any, summary: Any) -> tuple[list[list[str]], str]:
         """The headings and the rows, and a note on any rows left out."""
 
 
@@ -120,7 +120,7 @@ class Result:
         return list(map(self.plan.with_time, events))
 
     def _repr_html_(self) -> str:
-        table, others = self._wording.summary_table(self.summary)
+        table, others = self._wording.summary_table(self.plan, self.summary)
         judged = [f"{each.heading} {each}" for each in self.expectations if self.finished]
         return notebook_table(" ".join([*self.answer, *judged]), table, others)
 

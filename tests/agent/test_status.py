@@ -5,15 +5,22 @@ import jsonschema
 import pytest
 
 from banditfleet_agent.agent import Agent
+from banditfleet_agent.coordinator import hello
+from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.events import Excluded, Slow, Suspected, Unreachable
 from banditfleet_agent.status import StatusBoard
-from banditfleet_core.protocol import MAX_MACHINES, MAX_PAYLOAD_BYTES
-from banditfleet_core.protocol.status import Status
+from banditfleet_core.protocol import MAX_MACHINES
+from banditfleet_core.protocol.status import MAX_STATUS_BYTES, Status
 from tests.support.protocol_schemas import published
 from tests.support.scripted import Script, changing, paying
 
 HEADING = Status(fleet="f", run="r", agent="running")
 GOOD = paying(0.2, 0.6)
+
+
+def board_of(agent, begun=0):
+    hellos = {id: hello(agent.settings, "r", id) for id in agent.settings.machines}
+    return StatusBoard(agent, Dispatcher("r", hellos), begun)
 
 
 def follow(script, board, rounds, readmit=()):
@@ -26,7 +33,7 @@ def follow(script, board, rounds, readmit=()):
 
 def test_the_best_arm_is_the_present_one():
     script = Script(*[changing(640, paying(0.0, 1.0), paying(0.8, 0.0))] * 3, allow_drift=True)
-    board = StatusBoard(script.agent, 0)
+    board = board_of(script.agent)
     assert board.recent.best() == (None, None)
     assert follow(script, board, 640) == (script.agent.settings.arms[1], 1.0)
     arm, reward = follow(script, board, 960)
@@ -35,7 +42,7 @@ def test_the_best_arm_is_the_present_one():
 
 def test_a_liar_has_no_say_from_its_verdict_to_the_end_of_its_probation():
     script = Script(*[paying(0.0, 0.3)] * 3, paying(1.0, 1.0), honest=3)
-    board = StatusBoard(script.agent, 0)
+    board = board_of(script.agent)
     while not script.verdicts:
         follow(script, board, script.agent.round + 1)
     honest = script.agent.settings.arms[1], pytest.approx(0.3, abs=0.12)
@@ -45,7 +52,7 @@ def test_a_liar_has_no_say_from_its_verdict_to_the_end_of_its_probation():
 
 
 def test_since_and_why_come_from_the_event_that_set_the_status():
-    board = StatusBoard(Script(GOOD, GOOD, GOOD).agent, begun=5)
+    board = board_of(Script(GOOD, GOOD, GOOD).agent, begun=5)
     board.note(Suspected(1, "m0", "it lies", "outvoted"), 10)
     board.note(Unreachable(2, "m0", "it missed its deadline"), 20)
     board.note(Unreachable(3, "m1", "it missed its deadline"), 30)
@@ -67,10 +74,10 @@ def test_the_largest_fleet_fits_with_its_troubles_first(stem):
     settings = Script(GOOD, GOOD).agent.settings
     exclusion = replace(settings.exclusion, rules="none")
     agent = Agent(replace(settings, machines=ids, devices={ids[5_000]}, exclusion=exclusion))
-    board = StatusBoard(agent, 0)
+    board = board_of(agent)
     board.update(["active"] * (MAX_MACHINES - 2) + ["unreachable", "excluded"], 1)
     payload = board.describe(HEADING, [1.0] * MAX_MACHINES, 2).encode()
-    assert MAX_PAYLOAD_BYTES - 1_000 < len(payload) <= MAX_PAYLOAD_BYTES
+    assert MAX_STATUS_BYTES - 1_000 < len(payload) <= MAX_STATUS_BYTES
     status = json.loads(payload)
     assert [row["id"] for row in status["machines"][:4]] == [ids[n] for n in (-1, -2, 5_000, 0)]
     assert (

@@ -12,6 +12,7 @@ MAX_STATUS_BYTES = 120_000  # AWS IoT takes 128 kB
 
 AgentState = Literal["running", "ended", "stopped", "gone"]
 MachineState = Literal["active", "sleeping", "failing", "unreachable", "suspect", "excluded"]
+WELL = "active", "sleeping"
 Unjudged = Literal[
     "no-rules",
     "too-early",
@@ -59,6 +60,12 @@ class Status(Message):
         [], description="The convicted first, and the active last."
     )
     unlisted: int = Field(0, description="How many were cut from the end of `machines`, to fit.")
+
+    @property
+    def all_is_well(self) -> bool:
+        """Whether the agent runs, and every machine is active or asleep, and is judged."""
+        in_trouble = sum(count for state, count in self.counts.items() if state not in WELL)
+        return self.agent == "running" and not in_trouble and self.unjudged == 0
 
     def encode(self) -> bytes:
         """With its nulls, so that a reader's template finds every key."""

@@ -12,7 +12,14 @@ AnyFleet = Annotated[
 ]
 
 
-def status(broker: BrokerUrl, fleet: AnyFleet = None, as_json: Json = False) -> None:
+def status(
+    broker: BrokerUrl,
+    fleet: AnyFleet = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 unless every machine is active and judged.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Show each machine's status, and the best arm.
 
     It exits with 1 unless the agent is running.
@@ -21,7 +28,7 @@ def status(broker: BrokerUrl, fleet: AnyFleet = None, as_json: Json = False) -> 
     """
     import asyncio
 
-    from banditfleet.display.status import status_lines
+    from banditfleet.display.status import check_line, status_lines
     from banditfleet.display.terminal import Terminal
     from banditfleet.display.text import ascii_json
     from banditfleet.runtime.operating import read_status
@@ -34,7 +41,9 @@ def status(broker: BrokerUrl, fleet: AnyFleet = None, as_json: Json = False) -> 
     else:
         for line in status_lines(found):
             terminal.line_of(line)
-    if found.agent != "running":
+        if check:
+            terminal.line_of(check_line(found))
+    if found.agent != "running" or (check and not found.all_is_well):
         raise typer.Exit(1)
 
 

@@ -9,7 +9,7 @@ from rich.text import Text
 from banditfleet.display.terminal import STYLES, duration
 from banditfleet.display.text import counted
 from banditfleet_core.errors import escaped
-from banditfleet_core.protocol.status import MachineStatus, Status
+from banditfleet_core.protocol.status import WELL, MachineStatus, Status
 
 _AGENT = {
     "running": "is running",
@@ -25,7 +25,13 @@ def status_lines(status: Status) -> Iterator[str | Text]:
         return
     counts = ", ".join(f"{count:,} {name}" for name, count in status.counts.items() if count)
     yield f"Round {status.round or 0:,}, at {_local(status.time)}: {counts}."
-    if status.best_arm is not None:
+    if status.unjudged:
+        yield Text(f"{counted(status.unjudged, 'machine')} cannot be judged.", STYLES["undecided"])
+    if (reading := status.recent_reading) is not None:
+        digits = f"{reading:,.0f}" if abs(reading) >= 1_000 else f"{reading:.4g}"
+        amount = f"{digits} {status.unit or ''}".rstrip()
+        yield f"The best arm is {status.best_arm}, with a recent reading of {amount}."
+    elif status.best_arm is not None:
         reward = status.recent_reward or 0
         yield f"The best arm is {status.best_arm}, with a recent reward of {reward:.3g}."
     yield ""
@@ -42,11 +48,26 @@ def status_lines(status: Status) -> Iterator[str | Text]:
         yield f"The message had no room for {counted(status.unlisted, 'more machine')}."
 
 
+def check_line(status: Status) -> str:
+    """What `status --check` has found."""
+    if status.all_is_well:
+        return "The check passed: every machine is active and judged."
+    if status.agent != "running":
+        return "The check failed: the agent is not running."
+    if status.unjudged is None:
+        return "The check failed: this agent does not say whether it can judge. Upgrade it."
+    found = [
+        f"{count:,} {name}" for name, count in status.counts.items() if count and name not in WELL
+    ]
+    found += [f"{status.unjudged:,} not judged"] if status.unjudged else []
+    return f"The check failed: {', '.join(found)}."
+
+
 def _cells(machine: MachineStatus, now: datetime) -> list[str]:
     heard, why = "never", machine.reason or ""
     if machine.last_heard:
         heard = f"{duration((now - machine.last_heard).total_seconds())} before"
-    if machine.probation and machine.status in ("active", "sleeping"):
+    if machine.probation and machine.status in WELL and not machine.unjudged:
         why = f"readmitted, and a peer after {counted(machine.probation, 'more check')}"
     return [machine.id, machine.status, _local(machine.since), heard, why]
 

@@ -12,7 +12,9 @@ MOST_NAMED = 6
 
 
 def event_text(event: Event) -> str:
-    return f"{event.machine}: {event.text}" if event.machine else event.text
+    if not event.machine or event.names_its_machine:
+        return event.text
+    return f"{event.machine}: {event.text}"
 
 
 def ascii_json(text: str) -> str:

@@ -47,7 +47,7 @@ class Display(Protocol):
 
     def opening_notes(self, plan: Any) -> list[str]: ...
     def open_board(self, plan: Any) -> Board: ...
-    def closing_table(self, summary: Any) -> list[RenderableType]: ...
+    def closing_table(self, plan: Any, summary: Any) -> list[RenderableType]: ...
 
 
 class Feed:
@@ -151,7 +151,7 @@ class View:
         """`resume` is the command that would go on with the run, if it is unfinished."""
         terminal = self._terminal
         terminal.line()
-        for part in self._display.closing_table(result.summary):
+        for part in self._display.closing_table(result.plan, result.summary):
             terminal.print(part)
         first, *others = result.answer
         paragraphs = [Text(first, "bold"), *map(Text, others)]

@@ -210,6 +210,9 @@ class HostedRun(Protocol):
 
     def progress(self) -> Progress: ...
     def summary(self, unfinished: Unfinished) -> RunSummary: ...
+    def dated(self, text: str) -> str:
+        """`text`, with the time in place of a round where the scenario asks for that."""
+
     def check_premise(self, unsaved: Iterable[Event]) -> Premise | None:
         """Judge by the recorded events and `unsaved`. None if the run has no such guarantee."""
 

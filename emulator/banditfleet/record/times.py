@@ -7,6 +7,7 @@ or from after it. Such a round gets no time.
 
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from banditfleet.record.database import Database
 from banditfleet.record.tables import PaceRow
@@ -54,6 +55,17 @@ def round_times(database: Database) -> Callable[[int], float | None] | None:
         return pace.time_of(round) if pace.round_s and round not in unknown else None
 
     return time_of
+
+
+def time_of_round(database: Database, round: int) -> datetime | None:
+    """About when one round was played, in this computer's zone. None if it had no pace."""
+    query = (
+        f"SELECT round, time, round_s FROM pace WHERE round <= {round:d} ORDER BY 1 DESC LIMIT 1"
+    )
+    for pace in map(PaceRow._make, database.query(query)):
+        if pace.round_s or pace.round == round:
+            return datetime.fromtimestamp(int(pace.time_of(round)), UTC).astimezone()
+    return None
 
 
 def _paces(database: Database) -> Callable[[int], PaceRow]:

@@ -111,7 +111,12 @@ class AgentHost:
             if isinstance(coordinator := self._hosted.coordinator, Coordinator):
                 lasting = self._fleet == (self._record.plan.fleet or DEFAULT_FLEET)
                 self._status = StatusService(
-                    coordinator, self._service, self._database, self._fleet, lasting=lasting
+                    coordinator,
+                    self._service,
+                    self._database,
+                    self._fleet,
+                    lasting=lasting,
+                    dated=self._hosted.dated,
                 )
                 await stack.enter_async_context(self._status.serving(on_failure=self.stop))
             await self._service.run(self._after_step)

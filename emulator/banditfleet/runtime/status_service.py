@@ -47,11 +47,13 @@ class StatusService:
         fleet: str,
         *,
         lasting: bool,
+        dated: Callable[[str], str],
     ) -> None:
         self._coordinator, self._agent, self._service = coordinator, coordinator.agent, service
         self._database, self._fleet, self._lasting = database, fleet, lasting
         self._topic, self._ids = fleet_topic(fleet, "status"), self._agent.settings.machines
-        self._board = StatusBoard(self._agent, database.get("begun") or time.time())
+        begun = database.get("begun") or time.time()
+        self._board = StatusBoard(self._agent, coordinator.dispatcher, begun, dated)
         for row in standing_events(database):
             [event], written_at = database.events([row]), row[-1]
             self._board.note(event, written_at)

@@ -197,9 +197,11 @@ class Plan(ABC):
 
         return re.sub(r"\bround (\d{1,3}(?:,\d{3}){0,3})\b", with_time, text)
 
-    def with_time(self, event: Event) -> Event:
-        """`event`, with the trace's time in its text and in its `time`."""
-        if (time := self.time_of(event.round)) is None:
+    def with_time(
+        self, event: Event, time_of: Callable[[int], datetime | None] | None = None
+    ) -> Event:
+        """`event`, with the trace's time in its text and in its `time`, or that of `time_of`."""
+        if (time := (time_of or self.time_of)(event.round)) is None:
             return event
         return replace(event, text=self.dated(event.text), time=time.isoformat(" "))
 

@@ -47,12 +47,12 @@ def expectations(
     return []
 
 
-def summary_table(summary: CovertSummary) -> tuple[list[list[str]], str]:
+def summary_table(plan: CovertPlan, summary: CovertSummary) -> tuple[list[list[str]], str]:
     rows = [[str(arm), f"{count:,}"] for arm, count in enumerate(summary.counts)]
     return [["arm", "pulls"], *rows], ""
 
 
-def closing_table(summary: CovertSummary) -> list[RenderableType]:
+def closing_table(plan: CovertPlan, summary: CovertSummary) -> list[RenderableType]:
     return []
 
 

@@ -92,6 +92,9 @@ class CovertRun:
         )
         return summary.model_copy(update={"resumed_at": self._database.resumed_at()})
 
+    def dated(self, text: str) -> str:
+        return text
+
     def check_premise(self, unsaved: Iterable[Event]) -> None:
         return None
 

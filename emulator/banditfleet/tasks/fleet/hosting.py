@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple, cast
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from banditfleet.record.database import Database
 from banditfleet.record.folder import Premise, Record
 from banditfleet.record.snapshots import standing_events
-from banditfleet.record.times import PaceWriter
+from banditfleet.record.times import PaceWriter, time_of_round
 from banditfleet.scenario.faults import describe_noise, fault_event
 from banditfleet.summary import Unfinished
 from banditfleet.tasks.fleet.readings import reading_rows
@@ -22,7 +23,7 @@ from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet.updates import Progress
 from banditfleet_agent.coordinator import Coordinator
-from banditfleet_agent.events import Event, Injected, RunResumed, Status
+from banditfleet_agent.events import Convicted, Event, Injected, RunResumed
 from banditfleet_agent.exclusion import Standings
 from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch, place_late_entries
 from banditfleet_agent.roster import flagged
@@ -30,6 +31,7 @@ from banditfleet_agent.status import statuses
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.names import csv_cell
 from banditfleet_core.protocol.messages import NO_ARM
+from banditfleet_core.protocol.status import MachineState
 from banditfleet_machines.emulated import injected_noise
 
 SUMMARY = Summary
@@ -47,6 +49,7 @@ class SqliteJournal:
         self._database = database
         self._machines, self._devices = machines, devices
         self.between_batches: Callable[[], None] = lambda: None
+        self.dated: Callable[[str], str] = str
         self._injected = {machine: injected_noise(memo) for machine, memo in self.memos().items()}
 
     def memos(self) -> dict[int, str | None]:
@@ -68,7 +71,9 @@ class SqliteJournal:
                 self._note_injection(machine, memo, next(asked_at, batch.header.first))
 
     def write_events(self, events: Sequence[Event]) -> None:
-        self._database.write_events(events)
+        self._database.write_events(
+            [replace(e, text=self.dated(e.text)) if isinstance(e, Convicted) else e for e in events]
+        )
 
     def commit(self) -> None:
         self._database.commit()
@@ -90,7 +95,7 @@ class FleetProgress(Progress):
 
     round: int
     rounds: int | None  # None if the run has no end
-    statuses: list[Status]
+    statuses: list[MachineState]
     pulls: list[int]
     standings: Standings | None
 
@@ -103,7 +108,7 @@ class FleetRun:
         self._resumed = resumed = ResumedAgent(plan, database)
         self._pace = PaceWriter(database, plan.timing.round_s)
         journal = SqliteJournal(database, plan.machine_ids, plan.agent.devices)
-        journal.between_batches = self._between_batches
+        journal.between_batches, journal.dated = self._between_batches, self.dated
         self.coordinator = Coordinator(
             plan.agent, database.get("run"), journal, self._observe, resumed.agent
         )
@@ -147,6 +152,11 @@ class FleetRun:
         injected = premise.injections(events)
         breach = self._plan.breach(injected)
         return Premise(len(injected), breach, breach not in (None, premise.recorded_breach(events)))
+
+    def dated(self, text: str) -> str:
+        if self._plan.time_of(1):  # a trace's own times are added wherever the text is shown
+            return text
+        return self._plan.by_the_clock(text, partial(time_of_round, self._database))
 
     def _standing_events(self) -> list[Event]:
         return self._database.events(standing_events(self._database))

@@ -1,6 +1,7 @@
 """A fleet's plan, and how it may change when a stopped run is resumed."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
@@ -191,6 +192,19 @@ class FleetPlan(Plan):
     def time_of(self, round: int) -> datetime | None:
         course = self.trace.course if self.trace else None
         return course.clock(self.agent.rounds)(round) if course else None
+
+    def dated(self, text: str) -> str:
+        return super().dated(self.by_the_clock(text, self.time_of))
+
+    def by_the_clock(self, text: str, time_of: Callable[[int], datetime | None]) -> str:
+        """A verdict that speaks of readings says since what time, and not since which round."""
+
+        def since(match: re.Match[str]) -> str:
+            time = time_of(int(match[1].replace(",", "")))
+            return f"since {time.day} {time:%b %H:%M %Z}".rstrip() if time else match[0]
+
+        pattern = r"\bsince about round (\d{1,3}(?:,\d{3}){0,3})\b"
+        return re.sub(pattern, since, text) if self.agent.scale else text
 
     @property
     def has_own_arms(self) -> bool:

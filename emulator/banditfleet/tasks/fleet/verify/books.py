@@ -61,7 +61,8 @@ class Reported:
 
     def __init__(self, arms: int) -> None:
         self.counts, self.sums, self.failures = [0] * arms, [0.0] * arms, 0
-        self.recent = [0.0] * arms  # the sums, each of which counts a quarter less at every check
+        self.old_sums = [0.0] * arms  # at each check they close a quarter of the way to the sums
+        self.failed: list[int] = []  # the commands of its failed reads since the last check
         self.clear_record()
         self._forced: tuple[list[int], list[float]] | None = None  # if its last request was forced
         self._forced_until = 0
@@ -89,10 +90,10 @@ class Reported:
     def clear_record(self) -> None:
         arms = len(self.counts)
         self.record_counts, self.record_sums = [0] * arms, [0.0] * arms
-        self.failed: list[int] = []  # the commands of its failed reads since the last check
+        self.failed = []
 
     def add(self, commands: list[int], rewards: list[float | None]) -> None:
-        counts, sums, recent = self.counts, self.sums, self.recent
+        counts, sums = self.counts, self.sums
         record_counts, record_sums = self.record
         for command, reward in zip(commands, rewards, strict=True):
             if reward is None:
@@ -101,7 +102,6 @@ class Reported:
             else:
                 counts[command] += 1
                 sums[command] += reward
-                recent[command] += reward
                 record_counts[command] += 1
                 record_sums[command] += reward
 
@@ -109,7 +109,8 @@ class Reported:
         """At a check, each failed read joins the record as a pull that earned nothing."""
         while self.failed:
             self.record_counts[self.failed.pop()] += 1
-        self.recent = [0.75 * total for total in self.recent]
+        pairs = zip(self.old_sums, self.sums, strict=True)
+        self.old_sums = [old + 0.25 * (total - old) for old, total in pairs]
 
 
 class Books:
@@ -193,9 +194,10 @@ class Books:
         }
 
     def _best_arm(self, ids: Sequence[str], *, is_by_commands: bool) -> str | None:
-        ranking = np.sum([self.reported[id].counts for id in ids], axis=0)
+        machines = [self.reported[id] for id in ids]
+        ranking = np.sum([own.counts for own in machines], axis=0)
         if self.plan.agent.exclusion.allow_drift and not is_by_commands:
-            recent = np.sum([self.reported[id].recent for id in ids], axis=0)
+            recent = np.sum([np.subtract(own.sums, own.old_sums) for own in machines], axis=0)
             ranking = np.where(recent.max() > LEAST_RECENT_SUM, recent, ranking)
         return self.plan.arm_names[ranking.argmax()] if ranking.any() else None
 
@@ -319,7 +321,7 @@ class Books:
                 self._readmit(id)
             for id in self.plan.machines.keys() ^ before.machines:
                 del self.readmissions[id]
-                self.reported[id].recent = [0.0] * len(self.plan.arm_names)
+                self.reported[id].old_sums = list(self.reported[id].sums)
 
     def _readmit(self, id: str) -> None:
         self.readmissions[id] += 1

@@ -17,6 +17,7 @@ from banditfleet.tasks.fleet.scenario import premise
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import Summary, favoured_arms
 from banditfleet.tasks.fleet.timeline import timelines
+from banditfleet_agent.comparison.unjudged import REASONS
 from banditfleet_agent.events import (
     AllExcluded,
     Convicted,
@@ -24,20 +25,23 @@ from banditfleet_agent.events import (
     Readmitted,
     SecondChance,
     Status,
+    Switched,
     Undecided,
 )
 from banditfleet_agent.exclusion import Standings
+from banditfleet_core.protocol.status import Unjudged
 
 UNIT = "Round"
-STATUSES = "excluded", "suspect", "unreachable", "active", "removed"  # the worst first
+STATUSES = "excluded", "suspect", "unreachable", "failing", "active", "removed"  # the worst first
 _MOST_ROWS = 30
 _HEADINGS = ("machine", "status", "pulls", "command", "mean")
-_WIDEST = (16, 11, 13, 8, 4)
+_WIDEST = (16, 11, 13, 8, 16)
 _RIGHT_ALIGNED = (2, 3)
 _GAUGE_HEADING = "towards a verdict"
 _NARROWEST_GAUGE = 20  # with its label
 _LABEL_WIDTH = 9
 _WORRYING = 0.5
+_NOT_JUDGED = "not judged"
 
 
 def answer(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> list[str]:
@@ -46,27 +50,43 @@ def answer(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> list[s
     return [
         _outcome(plan, summary),
         *why,
+        *_unjudged(plan, summary),
         *_open_questions(plan, summary, events),
         *_earnings(plan, summary),
+        *_switches(plan, events),
         *_second_chances(plan, events),
         *_changes(plan),
     ]
 
 
-def summary_table(summary: Summary, most: int = _MOST_ROWS) -> tuple[list[list[str]], str]:
+def summary_table(
+    plan: FleetPlan, summary: Summary, most: int = _MOST_ROWS
+) -> tuple[list[list[str]], str]:
     """The headings and a row for each of at most `most` machines, and a note on the others."""
     ids = list(summary.machines) if len(summary.machines) <= most else by_concern(summary)
-    rows = [["machine", "status", "excluded at", "rule", "pulls", "mean reward", "failed reads"]]
+    rows = [["machine", "status", "excluded at", "rule", "pulls", mean_name(plan), "failed reads"]]
     for id in ids[:most]:
         machine = summary.machines[id]
         excluded_at = "" if machine.excluded_at is None else f"{machine.excluded_at:,}"
-        mean = f"{machine.reward / machine.pulls:.3f}" if machine.pulls else ""
+        mean = mean_text(plan, machine.reward / machine.pulls) if machine.pulls else ""
         pulls, failed = f"{machine.pulls:,}", f"{machine.failed:,}" if machine.failed else ""
-        rows.append([id, machine.status, excluded_at, machine.rule or "", pulls, mean, failed])
+        rule = machine.rule or (
+            _NOT_JUDGED if machine.unjudged and not _only_publishes(plan) else ""
+        )
+        rows.append([id, machine.status, excluded_at, rule, pulls, mean, failed])
     if not failed_reads(summary):
         rows = [row[:-1] for row in rows]
     others = [summary.machines[id].status for id in ids[most:]]
     return rows, f"and {len(others):,} more: {census(others)}" if others else ""
+
+
+def mean_name(plan: FleetPlan) -> str:
+    return "mean reading" if plan.agent.scale else "mean reward"
+
+
+def mean_text(plan: FleetPlan, reward: float, decimals: int = 3) -> str:
+    """A mean reward, as a reading if the scenario gives their range."""
+    return plan.agent.scale.level(reward) if plan.agent.scale else f"{reward:.{decimals}f}"
 
 
 def failed_reads(summary: Summary) -> int:
@@ -76,10 +96,10 @@ def failed_reads(summary: Summary) -> int:
 def by_concern(summary: Summary) -> list[str]:
     """The machines by status, and then by how early they were excluded or how little they earn."""
 
-    def concern(id: str) -> tuple[int, int, float]:
+    def concern(id: str) -> tuple[int, int, bool, float]:
         machine = summary.machines[id]
         mean = machine.reward / max(machine.pulls + machine.failed, 1)
-        return STATUSES.index(machine.status), machine.excluded_at or 0, mean
+        return STATUSES.index(machine.status), machine.excluded_at or 0, not machine.unjudged, mean
 
     return sorted(summary.machines, key=concern)
 
@@ -110,6 +130,19 @@ def _outcome(plan: FleetPlan, summary: Summary) -> str:
 
 def _only_publishes(plan: FleetPlan) -> bool:
     return plan.agent.telemetry and plan.agent.exclusion.rules == "none"
+
+
+def _unjudged(plan: FleetPlan, summary: Summary) -> Iterable[str]:
+    if summary.pulls and not _only_publishes(plan):
+        machines = summary.machines.items()
+        yield from _why_unjudged({id: m.unjudged for id, m in machines if m.unjudged}, "could not")
+
+
+def _why_unjudged(unjudged: Mapping[str, Unjudged], cannot: str) -> Iterable[str]:
+    """A sentence for each reason."""
+    for why, reason in REASONS.items():
+        if ids := [id for id in unjudged if unjudged[id] == why]:
+            yield f"The agent {cannot} judge {named(ids)}, since {reason}."
 
 
 def _open_questions(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> Iterable[str]:
@@ -147,18 +180,25 @@ def _earnings(plan: FleetPlan, summary: Summary) -> Iterable[str]:
         if len(tied) > 1:
             arms = f"arms {named(tied)}" if len(tied) <= MOST_NAMED else counted(len(tied), "arm")
             yield f"It is a tie between {arms}."
+        mean = mean_text(plan, summary.reward / summary.pulls)
+        earned = f"read {mean} on average" if plan.agent.scale else f"earned {mean} a pull"
         favoured = f"favoured arm {summary.best_arm} and " if len(tied) < 2 else ""
-        yield (
-            f"The fleet {favoured}earned "
-            f"{summary.reward / summary.pulls:.3f} a pull in {counted(summary.rounds, 'round')}"
-            f"{regret}."
-        )
+        yield (f"The fleet {favoured}{earned} in {counted(summary.rounds, 'round')}{regret}.")
     if summary.missed:
         failed = failed_reads(summary)
         part = "all" if failed == summary.missed else f"{failed:,} of them"
         cause = f", {part} through failed reads" if failed else ""
         who, what = ("The fleet", "reading") if _only_publishes(plan) else ("It", "pull")
         yield f"{who} missed {counted(summary.missed, what)}{cause}."
+
+
+def _switches(plan: FleetPlan, events: Sequence[Event]) -> Iterable[str]:
+    if switches := [event for event in events if isinstance(event, Switched)]:
+        who, last = named(list(dict.fromkeys(e.machine or "" for e in switches))), switches[-1]
+        yield plan.dated(
+            f"Trials made {who} switch arms, last to arm {plan.arm_names[last.new]} "
+            f"at round {last.round:,}."
+        )
 
 
 def _second_chances(plan: FleetPlan, events: Sequence[Event]) -> Iterable[str]:
@@ -179,10 +219,10 @@ def _changes(plan: FleetPlan) -> Iterable[str]:
         yield f"The scenario was changed {often}."
 
 
-def closing_table(summary: Summary) -> list[RenderableType]:
+def closing_table(plan: FleetPlan, summary: Summary) -> list[RenderableType]:
     if not summary.rounds:
         return []
-    (headings, *rows), others = summary_table(summary)
+    (headings, *rows), others = summary_table(plan, summary)
     columns = [
         Column(heading, justify="left" if place in (0, 1, 3) else "right", no_wrap=place > 0)
         for place, heading in enumerate(headings)
@@ -199,6 +239,10 @@ def opening_notes(plan: FleetPlan) -> list[str]:
     if first := plan.time_of(1):
         last = plan.time_of(plan.agent.rounds)
         notes.append(f"The rounds replay the trace from {first} to {last}.")
+    scale, exclusion = plan.agent.scale, plan.agent.exclusion
+    if scale and exclusion.rules == "calibrated" and exclusion.tolerance:
+        allowed = scale.difference(exclusion.tolerance)
+        notes.append(f"Sound machines may differ by {allowed} (exclusion.tolerance).")
     return notes
 
 
@@ -232,7 +276,19 @@ class FleetBoard:
         given = f"; {counted(self._chances, 'second chance')}" if self._chances else ""
         fleet = census(progress.statuses)
         end = f" of {progress.rounds:,}" if progress.rounds else ""
-        return f"Round {progress.round:,}{end}{left}: {fleet}{given}"
+        unjudged = "".join(f". {each[:-1]}" for each in _unjudged_now(self._plan, progress))
+        return f"Round {progress.round:,}{end}{left}: {fleet}{given}{unjudged}"
+
+
+def _unjudged_now(plan: FleetPlan, progress: FleetProgress) -> list[str]:
+    if not progress.standings or _only_publishes(plan):
+        return []
+    unjudged = {
+        plan.machine_ids[machine]: why
+        for machine, why in progress.standings.unjudged.items()
+        if progress.statuses[machine] == "active"
+    }
+    return list(_why_unjudged(unjudged, "cannot"))
 
 
 def open_board(plan: FleetPlan) -> FleetBoard:
@@ -251,8 +307,10 @@ def draw_board(
     lines = [_heading(progress, left_s, width), Text()]
     if not progress.round or (standings := progress.standings) is None:
         return [*lines, Text(f"Waiting for {counted(len(plan.machines), 'machine')}.", "dim")]
+    doubts = _unjudged_now(plan, progress)
+    lines[1:1] = (Text(shortened(sentence, width), "yellow") for sentence in doubts)
     shown = list(range(len(plan.machines)))
-    if len(shown) > (room := max(height - 4, 2)):
+    if len(shown) > (room := max(height - 4 - len(doubts), 2)):
         shown = _most_suspicious(progress.statuses, standings, room - 1)
         lines.insert(1, Text(f"{census(progress.statuses)}. The most suspicious:"))
     if standings.nearness is None:
@@ -262,7 +320,10 @@ def draw_board(
     rows[0].append(_GAUGE_HEADING[:room], "dim")
     for row, machine in zip(rows[1:], shown, strict=True):
         status, rule = progress.statuses[machine], rules.get(plan.machine_ids[machine])
-        row.append_text(_gauge(standings.nearness[machine], status, rule, room))
+        if machine in standings.unjudged and status == "active":
+            row.append(_NOT_JUDGED, "yellow")
+        else:
+            row.append_text(_gauge(standings.nearness[machine], status, rule, room))
     return lines + rows
 
 
@@ -329,7 +390,7 @@ def _cells(
     if not progress.pulls[machine]:
         return *who, "", ""
     command = plan.agent.arms[standings.commands[machine]]
-    return *who, command, f"{standings.means[machine]:.2f}"
+    return *who, command, mean_text(plan, standings.means[machine], 2)
 
 
 def _row(cells: Sequence[str], widths: Sequence[int], status_style: str) -> Text:

@@ -4,8 +4,9 @@ Every rule's evidence has a `span` and a `command`. Whatever else it has adds to
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,9 @@ _PAPER_RULES = {
     "line-15": "Another command's mean is less than ζ below that of the leading one.",
     "line-18": "The machine's leading command differs from that of the round before.",
 }
+
+Clock = Callable[[int], datetime | None]
+"""A round's time, if it has one."""
 
 _PULLS_IN_A_BIN = 20
 _BINS_IN_A_SPAN = (3, 16)
@@ -152,7 +156,12 @@ def comparison(plan: FleetPlan, event: Convicted) -> Comparison:
 
 
 def explain(
-    plan: FleetPlan, event: Convicted, scan: Scan, compared: Comparison | None, turned: int | None
+    plan: FleetPlan,
+    time_of: Clock,
+    event: Convicted,
+    scan: Scan,
+    compared: Comparison | None,
+    turned: int | None,
 ) -> Explanation:
     """`turned` is the machine's last honest round, where the scenario tells it."""
     rule, peers = event.rule, event.evidence.get("peers")
@@ -161,7 +170,7 @@ def explain(
         _summary(plan, rule),
         named(peers) if peers else "",
         _gauge(plan, event, scan),
-        _charts(plan, event, compared, turned) if compared else [],
+        _charts(plan, time_of, event, compared, turned) if compared else [],
     )
 
 
@@ -172,26 +181,39 @@ def _summary(plan: FleetPlan, rule: str) -> str:
     return str(RULES[rule].SUMMARY if rule in RULES else _PAPER_RULES.get(rule, ""))
 
 
-def round_axis(plan: FleetPlan, after: int, last: int) -> Axis:
-    """An axis of rounds. With a trace in order, its ticks give the trace's times."""
+def round_axis(plan: FleetPlan, time_of: Clock, after: int, last: int) -> Axis:
+    """An axis of rounds. If those have times, its ticks give them."""
     axis = charts.exact("round", after, last, whole=True)
-    first, end = plan.time_of(after), plan.time_of(last)
+    first, end = time_of(after), time_of(last)
     if first is None or end is None:
         return axis
     days = (end - first).total_seconds() / 86_400
     form = "%d %b" if days > 5 else "%d %b %H:%M" if days > 0.25 else "%H:%M:%S"
-    ticks = {round: f"{plan.time_of(int(round)):{form}}" for round in axis.ticks}
-    return replace(axis, title=f"time in the trace, from {first:%d %b %Y}", ticks=ticks)
+    times = {round: time_of(int(round)) for round in axis.ticks}
+    ticks = {round: f"{time:{form}}" for round, time in times.items() if time}
+    title = "time in the trace" if plan.time_of(1) else f"time ({first:%Z})"
+    return replace(axis, title=f"{title}, from {first:%d %b %Y}", ticks=ticks)
+
+
+def reward_chart(
+    plan: FleetPlan, title: str, x: Axis, curves: Sequence[Curve], span: Iterable[float]
+) -> Chart:
+    """Curves of rewards, on an axis that holds `span`. With a range, they become readings."""
+    if scale := plan.agent.scale:
+        title = title.replace("reward", "reading", 1) + (f", {scale.unit}" if scale.unit else "")
+        curves = [replace(curve, y=[*map(scale.reading, curve.y)]) for curve in curves]
+        span = [value for curve in curves for value in curve.y]
+    return Chart(x, charts.around(title, span), curves)
 
 
 def _charts(
-    plan: FleetPlan, event: Convicted, compared: Comparison, turned: int | None
+    plan: FleetPlan, time_of: Clock, event: Convicted, compared: Comparison, turned: int | None
 ) -> list[Chart]:
     """The mean reward, and one more chart: what the command earned, or how often it was given."""
     evidence = event.evidence
     arm, (first, last) = plan.agent.arms[evidence["command"]], evidence["span"]
     after, step = compared.rewards[0].edges[0].item(), np.diff(compared.rewards[0].edges).max()
-    x = round_axis(plan, after if after > step else 0, last)
+    x = round_axis(plan, time_of, after if after > step else 0, last)
     about_rewards = "gap" in evidence or _is_by_earlier_rules(evidence)
     marks = [Mark(first - 1, "excluded", "estimated start")] if "gap" in evidence else []
     if turned is not None and x.low <= turned < last and (turned or first > 1):
@@ -205,8 +227,11 @@ def _charts(
             Curve(shortened(event.machine or "", _NAME_CHARS), own.middles, own.means, "bad"),
         ]
         values = [*own.means, *theirs.means] if about_rewards else [0, 1]
-        y = charts.around(title, values, charts.percent if shares else charts.short)
-        return Chart(x, y, curves, marks, shade=(first - 1, last))
+        if shares:
+            drawn = Chart(x, charts.around(title, values, charts.percent), curves)
+        else:
+            drawn = reward_chart(plan, title, x, curves, values)
+        return replace(drawn, marks=marks, shade=(first - 1, last))
 
     rewards = chart("mean reward of a pull", compared.rewards)
     if len(plan.agent.arms) == 1:

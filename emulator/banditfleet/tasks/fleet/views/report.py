@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -12,6 +13,7 @@ import numpy as np
 from banditfleet.display import charts, text
 from banditfleet.display.charts import Axis, Chart, Curve, Mark, Tile
 from banditfleet.record.folder import Record, recorded_summary
+from banditfleet.record.times import time_of_round
 from banditfleet.scenario.faults import describe_noise
 from banditfleet.tasks.fleet.expectations import expectations
 from banditfleet.tasks.fleet.hosting import read_pulls
@@ -19,7 +21,7 @@ from banditfleet.tasks.fleet.scenario.plan import FleetPlan, injected_noises
 from banditfleet.tasks.fleet.summary import Summary
 from banditfleet.tasks.fleet.timeline import Stretch, timelines
 from banditfleet.tasks.fleet.views import display, explanations
-from banditfleet.tasks.fleet.views.explanations import Scan
+from banditfleet.tasks.fleet.views.explanations import Clock, Scan
 from banditfleet_agent.events import (
     Convicted,
     Drifted,
@@ -53,9 +55,9 @@ _PAST_VERBS = ("excluded", "turned", "injected", "added", "removed")
 def page(record: Record) -> dict[str, Any]:
     plan, summary = cast(FleetPlan, record.plan), cast(Summary, recorded_summary(record))
     recorded = record.database.events()
-    events = [
-        plan.with_time(event) for event in with_planned_changes(plan, recorded, summary.rounds)
-    ]
+    time_of = _clock(plan, record)
+    planned = with_planned_changes(plan, recorded, summary.rounds)
+    events = [plan.with_time(event, time_of) for event in planned]
     verdicts = [event for event in events if isinstance(event, Convicted)]
     comparisons = [
         explanations.comparison(plan, event) for event in verdicts[:MOST_CHARTED_VERDICTS]
@@ -65,7 +67,7 @@ def page(record: Record) -> dict[str, Any]:
 
     few = len(summary.machines) <= FEW_MACHINES
     ids = list(summary.machines) if few else display.by_concern(summary)[:MOST_MACHINES]
-    rounds = explanations.round_axis(plan, 0, summary.rounds)
+    rounds = explanations.round_axis(plan, time_of, 0, summary.rounds)
     active = [id for id, machine in summary.machines.items() if machine.status == "active"]
     pooled = [("all active", active)] if active and not few else []  # to compare the worst with
     turns = plan.last_honest_rounds(events)
@@ -78,14 +80,16 @@ def page(record: Record) -> dict[str, Any]:
         ],
         "paper_variant": paper.variant(plan.agent.exclusion),
         "expectations": expectations(plan, summary, events) if summary.finished else [],
-        "tiles": _tiles(summary),
-        "course": _course(summary, scan, rounds, events),
+        "tiles": _tiles(plan, summary),
+        "course": _course(plan, summary, scan, rounds, events),
         "timeline": timeline_rows(ids, events, summary.rounds, rounds),
         "census": None if few else inactive_chart(events, summary.rounds, rounds),
-        "machines": _machine_table(summary, ids, _noises(plan, events)),
+        "machines": _machine_table(plan, summary, ids, _noises(plan, events)),
         "verdicts": len(verdicts),
         "explanations": [
-            explanations.explain(plan, event, scan, compared, turns.get(event.machine or ""))
+            explanations.explain(
+                plan, time_of, event, scan, compared, turns.get(event.machine or "")
+            )
             for event, compared in zip_longest(verdicts[:MOST_MACHINES], comparisons)
         ],
         "heat_maps": heat_maps(plan, scan, [*pooled, *((id, [id]) for id in ids)]),
@@ -99,11 +103,19 @@ def page(record: Record) -> dict[str, Any]:
     }
 
 
-def _tiles(summary: Summary) -> list[Tile]:
+def _clock(plan: FleetPlan, record: Record) -> Clock:
+    """A trace's times, or else a paced run's own, if the scenario speaks of readings."""
+    if plan.time_of(1) or not plan.agent.scale:
+        return plan.time_of
+    return lambda round: time_of_round(record.database, max(round, 1))
+
+
+def _tiles(plan: FleetPlan, summary: Summary) -> list[Tile]:
+    mean = display.mean_text(plan, summary.reward / summary.pulls) if summary.pulls else "–"
     tiles = [
         Tile(f"{len(summary.excluded):,} of {len(summary.machines):,}", "machines excluded"),
         Tile(f"{summary.rounds:,}", "rounds"),
-        Tile(f"{summary.reward / summary.pulls:.3f}" if summary.pulls else "–", "reward a pull"),
+        Tile(mean, "mean reading" if plan.agent.scale else "reward a pull"),
         Tile(f"{summary.missed:,}", "missed pulls"),
     ]
     if failed := display.failed_reads(summary):
@@ -113,14 +125,15 @@ def _tiles(summary: Summary) -> list[Tile]:
     return tiles
 
 
-def _course(summary: Summary, scan: Scan, rounds: Axis, events: Sequence[Event]) -> Chart:
+def _course(
+    plan: FleetPlan, summary: Summary, scan: Scan, rounds: Axis, events: Sequence[Event]
+) -> Chart:
     if summary.regret is None:
         curve = Curve("", scan.rewards.middles, scan.rewards.means)
-        y = charts.around("mean reward of a pull", [0, 1])
-    else:
-        curve = Curve("", *scan.regret())
-        y = charts.around("regret so far", curve.y)
-    return Chart(rounds, y, [curve], marks(events))
+        chart = explanations.reward_chart(plan, "mean reward of a pull", rounds, [curve], [0, 1])
+        return replace(chart, marks=marks(events))
+    curve = Curve("", *scan.regret())
+    return Chart(rounds, charts.around("regret so far", curve.y), [curve], marks(events))
 
 
 def _noises(plan: FleetPlan, events: Sequence[Event]) -> dict[str, str]:
@@ -162,8 +175,10 @@ def _against_ground_truth(
             yield "Every faulty machine was excluded, and no honest one."
 
 
-def _machine_table(summary: Summary, ids: Sequence[str], noises: dict[str, str]) -> list[list[str]]:
-    (headings, *rows), _ = display.summary_table(summary, len(summary.machines))
+def _machine_table(
+    plan: FleetPlan, summary: Summary, ids: Sequence[str], noises: dict[str, str]
+) -> list[list[str]]:
+    (headings, *rows), _ = display.summary_table(plan, summary, len(summary.machines))
     by_id = {row[0]: row for row in rows}
     if not noises:
         return [headings, *(by_id[id] for id in ids)]
@@ -187,6 +202,7 @@ class HeatMap(NamedTuple):
     title: str
     arms: list[str]
     rows: list[tuple[str, list[int | None]]]  # in hundredths; None where there is nothing to tell
+    readings: dict[str, list[str]] | None = None  # by row: what to show in place of those
 
 
 def heat_maps(plan: FleetPlan, scan: Scan, rows: Sequence[tuple[str, list[str]]]) -> list[HeatMap]:
@@ -207,10 +223,16 @@ def heat_maps(plan: FleetPlan, scan: Scan, rows: Sequence[tuple[str, list[str]]]
             "share of the machine's commands": counts / counts.sum(axis=1, keepdims=True),
         }
     names = [plan.agent.arms[arm] for arm in arms]
-    return [
+    means, shares = (
         HeatMap(title, names, list(zip(labels, map(_hundredths, table[:, arms]), strict=True)))
         for title, table in tables.items()
-    ]
+    )
+    if scale := plan.agent.scale:
+        number = replace(scale, unit="").level
+        cells = ([*map(number, row)] for row in tables["mean reward"][:, arms].tolist())
+        title = f"mean reading, {scale.unit}" if scale.unit else "mean reading"
+        means = means._replace(title=title, readings=dict(zip(labels, cells, strict=True)))
+    return [means, shares]
 
 
 def _hundredths(values: Floats) -> list[int | None]:
