@@ -33,7 +33,7 @@ def test_rewards_are_added_one_by_one_whatever_the_batches():
 def test_the_log_keeps_each_pull_and_equal_rewards_are_counted_across_batches(batches):
     evidence = new_evidence(agent_settings(1, 2, 1))
     for batch in batches:
-        evidence.add(0, range(len(batch)), *zip(*batch, strict=True))
+        evidence.add(0, range(1, len(batch) + 1), *zip(*batch, strict=True))
     pulls = [pull for batch in batches for pull in batch]
     streaks = evidence.log.streaks[: evidence.log.size[0]]
     assert streaks["command"].repeat(streaks["length"]).tolist() == [c for c, _ in pulls]

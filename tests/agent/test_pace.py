@@ -83,7 +83,9 @@ def test_a_device_that_ignores_every_tenth_request_sits_out_ever_longer(tmp_path
     def delay_s(request):
         return None if numbers.setdefault(request.number, len(numbers)) % 10 == 9 else 0
 
-    history = WithDevice(tmp_path / "run.db", delay_s, rounds=12_800).play()
+    one_request_a_check = {"trials": False}
+    world = WithDevice(tmp_path / "run.db", delay_s, rounds=12_800, exclusion=one_request_a_check)
+    history = world.play()
     assert story(history).count("unreachable") == 7
     rounds = [event.round for event in history.events]
     pauses = [back - away for away, back in zip(rounds[::2], rounds[1::2], strict=False)]

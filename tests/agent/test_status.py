@@ -52,7 +52,7 @@ def test_a_liar_has_no_say_from_its_verdict_to_the_end_of_its_probation():
 
 
 def test_since_and_why_come_from_the_event_that_set_the_status():
-    board = board_of(Script(GOOD, GOOD, GOOD).agent, begun=5)
+    board = board_of(Script(GOOD, GOOD, GOOD).play(64).agent, begun=5)
     board.note(Suspected(1, "m0", "it lies", "outvoted"), 10)
     board.note(Unreachable(2, "m0", "it missed its deadline"), 20)
     board.note(Unreachable(3, "m1", "it missed its deadline"), 30)

@@ -46,7 +46,7 @@ def following(settings: AgentSettings, before: AgentSettings) -> AgentSettings:
 def inherit(state: State, before: State, kept: Kept) -> None:
     """Carry what `before` has learnt into a new state, whose roster is already filled in."""
     move_rows(learnt_by_machine(state), learnt_by_machine(before), kept)
-    state.trial[:] = before.trial
+    state.trial[:], state.unheard_dissent[:] = before.trial, before.unheard_dissent
     state.scores["u"] = state.roster.checks[0]
     had_panel, has_panel = before.terms.panel_quorum > 0, state.terms.panel_quorum > 0
     if not (had_panel or has_panel):

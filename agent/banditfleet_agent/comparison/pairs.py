@@ -33,7 +33,15 @@ _FEWEST_FOR_A_MARGIN = 3
 _MOST_TO_SORT = 12
 
 _CELL = np.dtype([("start", int), ("end", int), ("binary", bool)], align=True)
-_ATTEMPT = np.dtype([("command", int), ("reward", float), ("margin", float), ("round", int)])
+_ATTEMPT = np.dtype(
+    [
+        ("command", int),
+        ("reward", float),
+        ("margin", float),
+        ("round", np.int32),
+        ("pull", np.int32),  # its place in the log
+    ]
+)
 
 
 class Pairs(NamedTuple):
@@ -248,9 +256,14 @@ def keep_first_attempts(
             if row >= 0 and attempt["command"] == _EMPTY:
                 attempt["command"] = _FAILED if math.isnan(reward) else streak["command"]
                 attempt["reward"] = log.rewards[pull] = reward
-                attempt["round"] = round
+                attempt["round"], attempt["pull"] = round, pull
         first = end
     return count
+
+
+def leave_out(log: Log, attempt: Any) -> None:
+    """Pair one of the first attempts with nothing, as if its read had failed."""
+    attempt["command"], log.rewards[attempt["pull"]] = _FAILED, math.nan
 
 
 def set_margins(pairing: Pairing, machines: Ints, slot: int, tolerance: float) -> None:

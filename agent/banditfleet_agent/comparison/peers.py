@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 
 from banditfleet_agent.comparison import pairs
+from banditfleet_agent.comparison.frozen import leave_out_frozen
 from banditfleet_agent.comparison.scores import Gains, next_deposit, pay, reset, value
 from banditfleet_agent.comparison.state import NOBODY, State
 from banditfleet_core.arrays import Ints
@@ -70,6 +71,7 @@ def compare(state: State, judged: Ints, round: int) -> None:
         forced = max(state.trial[0]["forced_until"] + 1 - first, 0)
         slots = pairs.Slots(first, round, length, forced, int(draw * length))
         count = pairs.keep_first_attempts(pairing, log, judged, state.roster.returned_at, slots)
+        leave_out_frozen(state, judged, count, round)
         for slot in range(count):
             pairs.set_margins(pairing, judged, slot, state.bets.tolerance)
     pairs.sort_pulls(pairing, log, terms.drift)
@@ -156,12 +158,12 @@ def reseat(state: State, seat: int) -> None:
             state.peers[seat], state.waiting[peer] = peer, False
             break
     for machine in range(len(state.scores)):
-        drop_scores(state, machine, seat)
-        state.paired_at[machine, seat] = 0
+        forget(state, machine, seat)
 
 
-def drop_scores(state: State, machine: int, seat: int) -> None:
-    state.raised[machine, seat] = 0
+def forget(state: State, machine: int, seat: int) -> None:
+    """Drop all that is known of the machine against that seat."""
+    state.raised[machine, seat] = state.paired_at[machine, seat] = 0
     for number in range(state.scores.shape[1]):
         reset(state.scores[machine, number, seat])
 

@@ -6,7 +6,7 @@ does not count in A, so readmitting a machine that is still faulty moves no quor
 """
 
 from banditfleet_agent import roster
-from banditfleet_agent.comparison.peers import drop_scores, reseat, seat_peers
+from banditfleet_agent.comparison.peers import forget, reseat, seat_peers
 from banditfleet_agent.comparison.state import NO_RULE, NOBODY, NOTHING, State
 from banditfleet_agent.evidence import clear_record, is_silent
 from banditfleet_core.arrays import Ints
@@ -21,15 +21,14 @@ def readmit(state: State, machine: int, after_round: int) -> None:
         reseat(state, machine)  # which clears the scores of an earlier probation
     state.waiting[machine] = False
     for seat in range(len(state.peers)):
-        drop_scores(state, machine, seat)
-        state.paired_at[machine, seat] = 0
+        forget(state, machine, seat)
     for command in range(state.earnings.shape[1]):
         state.earnings[machine, command] = state.first_given[machine, command] = 0
     for command in range(state.usage.shape[1]):
         state.usage[machine, command] = 0.0
     own = state.machines[machine]
     own["won_at"] = own["false_wins"] = own["sits_out"] = 0
-    own["missing_changes"] = own["frozen"] = own["spared"] = 0
+    own["missing_changes"] = 0.0
     own["rule"], own["cleared"], own["repeats"] = NO_RULE, NOTHING, -1
     own["leader"] = own["cleared_at"] = own["strayed"] = own["reminders"] = 0
     own["probation"] = PROBATION_CHECKS

@@ -61,8 +61,6 @@ _MACHINE = np.dtype(
         # And these for `frozen`.
         ("last_reward", float),
         ("missing_changes", float),  # how often it should have changed, since it last did
-        ("frozen", int),  # 1 or 0
-        ("spared", int),  # 1 if only frozen peers made a quorum against it, while any is frozen
     ]
 )
 _TRIAL = np.dtype(
@@ -74,11 +72,14 @@ _TRIAL = np.dtype(
         ("forced_until", int),  # the last forced round of this check, or 0 if nobody is forced
     ]
 )
-_VARIATION = np.dtype(
+_HABIT = np.dtype(
     [
         ("last", float),  # reward
+        ("attempts", int),  # the first ones in their slots that gave a reward
         ("changes", int),
-        ("rate", float),  # the changes for each reward, or 0 if they are too few to tell
+        # These two are as of the last check, and 0 if there were too few changes to tell.
+        ("rate", float),  # the changes for each attempt
+        ("mean", float),
     ]
 )
 _FROM_SETTINGS = "policy", "exploration", "kin"
@@ -131,7 +132,9 @@ class State(NamedTuple):
     trial: NDArray[np.void]  # it has one element
     # The next two are by machine and command, and have no commands without drift.
     usage: Floats  # C: recent attempts, which decide the incumbent
-    variation: NDArray[np.void]  # how its rewards have varied
+    habits: NDArray[np.void]  # how its rewards have varied
+    # One number: the slots with rewards that differ, since a quorum of machines has been frozen.
+    unheard_dissent: Ints
     queues: Ints  # these two are scratch space for `trials`
     next_in_queue: Ints
 
@@ -185,7 +188,8 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
         paired_at=np.zeros((size, seats), np.int32),
         trial=np.zeros(1, _TRIAL),
         usage=np.zeros(evidence.forced_sums.shape),
-        variation=np.zeros(evidence.forced_sums.shape, _VARIATION),
+        habits=np.zeros(evidence.forced_sums.shape, _HABIT),
+        unheard_dissent=np.zeros(1, np.int64),
         queues=np.zeros((2, size), np.int64),
         next_in_queue=np.zeros(len(evidence.log.rewards) if terms.trials else 0, np.int64),
     )
@@ -206,13 +210,13 @@ def learnt_by_machine(state: State) -> dict[str, NDArray[Any]]:
     """What the checks have found out about each machine alone."""
     names = (name for name in _MACHINE.names or () if name not in _FROM_SETTINGS)
     own = {name: state.machines[name] for name in names}
-    by_command = "earnings", "first_given", "usage", "variation"
+    by_command = "earnings", "first_given", "usage", "habits"
     return own | {name: getattr(state, name) for name in by_command}
 
 
 def learnt(state: State) -> dict[str, NDArray[Any]]:
     """All that one check leaves to the next. The rest is settings and scratch space."""
-    others = "peers", "waiting", "scores", "raised", "paired_at", "trial"
+    others = "peers", "waiting", "scores", "raised", "paired_at", "trial", "unheard_dissent"
     return learnt_by_machine(state) | {name: getattr(state, name) for name in others}
 
 

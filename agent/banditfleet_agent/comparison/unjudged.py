@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
+from banditfleet_agent.comparison.frozen import FROZEN_AT
 from banditfleet_agent.comparison.peers import ABOVE, BELOW, seat_peers
 from banditfleet_agent.comparison.state import NOBODY, State
 from banditfleet_agent.roster import Roster, flagged
@@ -26,6 +27,7 @@ REASONS: dict[Unjudged, str] = {
 }
 
 _CHECKS_REMEMBERED = 16  # a peer counts as met if they had a pair in so many checks
+_DISSENT_TO_TELL = 8  # slots. At dawn, one machine sees the light a slot or two before the others.
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Doubts:
     unjudged: dict[int, Unjudged] = field(default_factory=dict)
     shortfalls: dict[int, tuple[int, int]] = field(default_factory=dict)  # peers had, and needed
     disputed: dict[int, list[int]] = field(default_factory=dict)  # the seats against it
-    frozen: list[int] = field(default_factory=list)  # those that would have convicted another
+    frozen: list[int] = field(default_factory=list)  # while they are a quorum, and not all agree
 
 
 def doubt_all(roster: Roster, reason: Unjudged) -> Doubts:
@@ -60,7 +62,8 @@ def find_doubts(state: State, round: int) -> Doubts:
     peers = (state.peers != NOBODY) & (state.peers != machines[:, None])
     answering = peers & in_play[state.peers]
     # While all machines agree, as in the dark, it does not matter that they are frozen.
-    frozen = in_play & (state.machines["frozen"] > 0) & state.machines["spared"][in_play].any()
+    is_dispute = state.unheard_dissent[0] >= _DISSENT_TO_TELL
+    frozen = in_play & (state.machines["missing_changes"] >= FROZEN_AT) & is_dispute
     varying = answering & ~frozen[state.peers]
     met = varying & (state.paired_at > max(round - _CHECKS_REMEMBERED * period, 0))
 

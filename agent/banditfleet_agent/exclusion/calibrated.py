@@ -16,7 +16,6 @@ import numpy as np
 from banditfleet_agent import rules
 from banditfleet_agent.comparison import changes
 from banditfleet_agent.comparison.explaining import Explanation, RecentSums, Verdict
-from banditfleet_agent.comparison.frozen import drop_frozen_evidence, find_frozen
 from banditfleet_agent.comparison.pairs import smallest
 from banditfleet_agent.comparison.peers import BELOW, below, compare, is_raised, seat_peers
 from banditfleet_agent.comparison.readmission import readmit, serve_probation
@@ -74,41 +73,25 @@ def link_user_code(state: State) -> None:
 
 def find_verdicts(state: State, round: int) -> int:
     """Compare the pulls since the last check, try the rules, and count the new verdicts."""
-    judged = state.judged[: seat_peers(state)]
-    if state.terms.drift:
-        find_frozen(state)
     if state.terms.trials:
         pair_forced_pulls(state)
-    compare(state, judged, round)
-    return _try_rules(state, round)
+    compare(state, state.judged[: seat_peers(state)], round)
+    return _try_rules(state)
 
 
-def _try_rules(state: State, round: int) -> int:
+def _try_rules(state: State) -> int:
     """Mark each machine with the first rule that holds for it, and count the marked ones."""
     convicted = 0
     for machine in state.judged[: state.quorum[0]["machines"]]:
         if state.roster.unreachable[machine] and is_silent(state.evidence, machine):
             continue
-        own = state.machines[machine]
-        # A loop, since each call of the rules is compiled by itself, which takes seconds.
-        for is_second_try in range(2):  # the second is without the evidence of frozen peers
-            own["rule"] = _first_rule_that_holds(state, machine)
-            if is_second_try:
-                own["spared"] = own["rule"] == NO_RULE
+        for rule in range(_RULE_COUNT + len(state.extra_rules)):
+            number = rule if rule < _RULE_COUNT else state.extra_rules[rule - _RULE_COUNT]
+            if rule_holds(number, state, machine):
+                state.machines[machine]["rule"] = rule
+                convicted += 1
                 break
-            is_final = own["rule"] == NO_RULE or round <= state.terms.trials_after
-            if is_final or not drop_frozen_evidence(state, machine):
-                break
-        convicted += own["rule"] != NO_RULE
     return convicted
-
-
-def _first_rule_that_holds(state: State, machine: int) -> int:
-    for rule in range(_RULE_COUNT + len(state.extra_rules)):
-        number = rule if rule < _RULE_COUNT else state.extra_rules[rule - _RULE_COUNT]
-        if rule_holds(number, state, machine):
-            return rule
-    return NO_RULE
 
 
 def apply_verdicts(state: State, round: int, convicted: int) -> None:
@@ -237,7 +220,7 @@ class CalibratedRules(Rules):
                 raise
             # A user's compiled code gave up. Plain Python gives its answer, or names its error.
             state.machines["rule"][judged] = NO_RULE
-            _try_rules(state, round)
+            _try_rules(state)
         for machine, event in self._recorded.get(round, {}).items():
             if judged[machine] and state.machines[machine]["rule"] == NO_RULE:
                 state.machines[machine]["rule"] = rule_names(self._settings).index(event.rule)

@@ -193,7 +193,8 @@ def test_the_whole_fleet_outvotes_a_panel_that_is_half_faulty():
 def test_nearness_climbs_to_a_verdict():
     script, seen = Script(GOOD, GOOD, changing(640, GOOD, paying(0.7, 0.2))), []
     while not script.verdicts:
-        seen.append(script.play(script.agent.round + 64).agent.rules.standings().nearness)
+        agent = script.play(script.agent.round + 64).agent
+        seen.append(agent.rules.standings(agent.round).nearness)
     faulty = [nearness[2] for nearness in seen]
     assert faulty == sorted(faulty)
     assert (faulty[9], faulty[-1]) == (0, 1)

@@ -82,7 +82,8 @@ def test_an_agent_killed_three_times_goes_on_from_the_last_recorded_round(broker
 
 
 def test_an_agent_killed_around_second_chances_and_sitting_out_tells_the_same_story(tmp_path):
-    scenario = eventful(exclusion={"check_every": 4, "allow_drift": True})
+    # With trials, `dying` would switch arms, and never sit out.
+    scenario = eventful(exclusion={"check_every": 4, "allow_drift": True, "trials": False})
     calm = load_result(recorded(tmp_path / "calm", scenario | {"batch": 3}))
     told = [event for event in calm.events if event.kind != "fault"]
     first = {event.kind: event.round for event in reversed(told)}

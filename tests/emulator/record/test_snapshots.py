@@ -32,6 +32,7 @@ SCENARIOS = {
 }
 # Each check fills these before it reads them, or they follow from the settings.
 NOT_STATE = {"pairing", "bets", "followers", "judged", "quorum", "pooled", "log", "terms"}
+NOT_STATE |= {"queues", "next_in_queue"}
 
 
 @pytest.fixture(autouse=True)

@@ -71,7 +71,7 @@ def test_events_and_the_report_give_the_files_times(result):
     (event,) = (event for event in result.events if event.kind == "excluded")
     assert (event.machine, event.round > TURN) == ("m4", True)
     assert event.detail["time"] == str(START + timedelta(minutes=event.round - 1))
-    assert "(2024-03-11 0" in event.text
+    assert event.text.startswith("m4 has read 15 above all 4 others since 11 Mar 08:")
     page = write_report(result.folder).read_text()
     assert f"<time>{event.detail['time']}</time>" in page
     assert "time in the trace, from 11 Mar 2024" in page

@@ -203,7 +203,9 @@ def test_every_rule_has_its_picture_and_its_words(rule, numbers, texts):
     scan.counts[3], scan.sums[3] = [4, 4, 0], [2, 3, 0]
     found = {"span": [1, 64], "command": 1, "count": 30, "mean": 0.5} | numbers
     event = Excluded(64, "evil", "why", rule, found)
-    case = explanations.explain(plan, event, scan, explanations.comparison(plan, event), None)
+    case = explanations.explain(
+        plan, plan.time_of, event, scan, explanations.comparison(plan, event), None
+    )
     gauge = case.gauge
     for span, text in zip(gauge.spans, texts, strict=True):
         assert text in span.text

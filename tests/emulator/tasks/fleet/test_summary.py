@@ -22,7 +22,9 @@ def tally(outcome="completed", rounds=10, verdicts=None, pulled=([[1, 3, 0]], [[
     for machine, (_, _, excluded) in verdicts.items():
         (agent.roster.excluded if excluded else agent.roster.suspect)[machine] = True
     verdicts = {machine: verdict[:2] for machine, verdict in verdicts.items()}
-    return Tally(outcome, rounds, agent.evidence, agent.roster, [*map(np.array, pulled)], verdicts)
+    return Tally(
+        outcome, rounds, agent.evidence, agent.roster, [*map(np.array, pulled)], verdicts, {}
+    )
 
 
 def test_a_missed_pull_is_worth_nothing_and_a_stuck_reward_the_worst_arm():
