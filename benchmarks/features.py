@@ -23,6 +23,8 @@ from benchmarks.targets import at_most
 ROUNDS = 10**6
 STEPS, SENSORS = 100_000, 9
 GOOD = {"id": "good", "count": 3}
+MEANS = [[mean / 2 for mean in ARMS], ARMS]
+DRIFT = [{"at": at, "arms": MEANS[n % 2]} for n, at in enumerate(range(5_000, ROUNDS, 5_000))]
 
 
 def changed(**keys):
@@ -54,9 +56,7 @@ def features(folder):
         machines = [GOOD, {"id": "bad", "count": 2, "noise": example(name)}]
         keys = {"machines": machines, "h": 5, "exclusion.honest": 3}
         yield f"noise {name}", lambda keys=keys: changed(**keys)
-    means = [[mean / 2 for mean in ARMS], ARMS]
-    drift = [{"at": at, "arms": means[n % 2]} for n, at in enumerate(range(5_000, ROUNDS, 5_000))]
-    yield "drift", lambda: changed(drift=drift)
+    yield "drift", lambda: changed(drift=DRIFT)
     yield "reward_sd", lambda: changed(reward_sd=0.05)
     yield "trace", lambda: traced(folder / "trace.csv")
     yield "trace in order", lambda: in_order(folder / "log.csv")
@@ -102,6 +102,9 @@ def main(folder, wanted):
     for name, plan in features(folder):
         if any(word in name for word in wanted):
             compare(f"With {name} against the reference fleet", plan(), changed(), 5)
+    if any(word in "drift and trials" for word in wanted):
+        without = changed(drift=DRIFT, **{"exclusion.trials": False})
+        compare("With drift and trials against drift alone", changed(drift=DRIFT), without, 1.2)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ SECTIONS = (
     "hidden_faults",
     "wrong_exclusions",
     "drift",
+    "trials",
     "covert",
 )
 OPENING = (

@@ -81,10 +81,10 @@ def bare_paho(broker, id, folder, *options):
     return Device(command, folder / "paho.log", BANDITFLEET_PASSWORD=_password(broker, id))
 
 
-def board(broker, id, folder, sensor=SENSOR, **options):
+def board(broker, id, folder, sensor=SENSOR, *, file_in=EXAMPLES / "micropython", **options):
     login = {"id": id, "host": "127.0.0.1", "port": broker.port, "password": _password(broker, id)}
     call = f"banditfleet_device.serve(read, **{login | options!r})"
-    command, environment = micropython(f"import banditfleet_device\n{sensor}\n{call}")
+    command, environment = micropython(f"import banditfleet_device\n{sensor}\n{call}", file_in)
     return Device(command, folder / f"{machine_user(id)[:99]}.log", **environment)
 
 
@@ -105,11 +105,11 @@ def enrolled(kind, file, prefix=()):
     return Device([*prefix, *command], file.with_suffix(".log"), **environment)
 
 
-def micropython(program):
+def micropython(program, file_in=EXAMPLES / "micropython"):
     """The command and the environment that run it with a board's heap."""
     if not shutil.which("micropython") or "MICROPYPATH" not in os.environ:
         pytest.skip("MicroPython or umqtt.simple is not installed; see .ci/micropython-prepare")
-    modules = f"{EXAMPLES / 'micropython'}:{os.environ['MICROPYPATH']}:.frozen"
+    modules = f"{file_in}:{os.environ['MICROPYPATH']}:.frozen"
     return ["micropython", "-X", "heapsize=96k", "-c", program], {"MICROPYPATH": modules}
 
 

@@ -53,8 +53,7 @@ class Script:
     def _answer(self, machine, rounds):
         if (read := self.machines[machine]) is None:
             return MachineBatch(machine, rounds)
-        counts = self.agent.evidence.record_counts[machine].tolist()
-        sums = self.agent.evidence.record_sums[machine].tolist()
+        counts, sums = self.agent.evidence.record(machine, rounds[0])
         entry = MachineBatch(machine, rounds, [], [])
         for round in rounds:
             entry.commands.append(arm := self.choosers[machine](counts, sums))

@@ -5,6 +5,7 @@ In `format_2/device`, porch's reads failed now and then, and three times made it
 In `format_2/harmless`, the regret leaves out the best machine, which is defective at rate 0.
 In `format_3`, `finished` was resumed with more rounds. The agents of the other fleets got
 `kill -9`, and left a journal and a backup. In `killed-in-a-commit` that journal is hot.
+`drifting` never left its old arm, and in `frozen` three stuck machines outvoted the two sound ones.
 """
 
 import csv
@@ -210,7 +211,7 @@ def test_a_fleet_of_format_3_opens_in_any_state_and_is_left_as_it_was(stored, na
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("name", ["finished", "covert"])
+@pytest.mark.parametrize("name", ["finished", "covert", "drifting", "frozen"])
 def test_a_finished_run_of_format_3_gives_the_summary_that_it_wrote(stored, name):
     folder = stored(f"format_3/{name}")
     written = json.loads((folder / "summary.json").read_text())
@@ -224,6 +225,20 @@ def test_a_killed_run_of_format_3_resumes_and_leaves_one_file(stored, name):
     assert banditfleet.load(recorded(folder, folder / "scenario.toml")).finished
     assert (verification := banditfleet.verify(folder)), verification
     assert not list(folder.glob("run.db-*"))
+
+
+def test_a_run_from_before_trials_gets_them_when_it_is_resumed(stored):
+    folder = stored("format_3/drifting")
+    assert banditfleet.load(folder).summary.best_arm == "0"
+    longer = tomllib.loads((folder / "scenario.toml").read_text()) | {"rounds": 6_000}
+    for until in 2_500, 6_000:
+        result = banditfleet.load(recorded(folder, longer, until))
+        assert (verification := banditfleet.verify(folder)), verification
+        assert None not in verification.findings.values()
+    assert forge(folder, "SELECT value FROM facts WHERE name = 'trials_after'") == [("2400",)]
+    switches = [event.round for event in result.events if event.kind == "switched"]
+    assert (len(switches), result.summary.best_arm) == (4, "1")
+    assert min(switches) > 2_400
 
 
 def test_a_run_of_format_3_that_a_power_cut_tore_goes_on_from_its_backup(stored, tmp_path):

@@ -159,6 +159,27 @@ def test_a_panel_by_day_and_night():
     assert assert_same(plan).excluded == ["bad"]
 
 
+@settings(max_examples=20)
+@given(st.data())
+def test_trials_in_any_world_at_any_batch_size(data):
+    rounds, names = 2_500, ["a", "b", "c", "d", "e"]
+    means = st.lists(st.sampled_from([0.0, 0.2, 0.6, 0.9]), min_size=3, max_size=3)
+    noise = data.draw(st.dictionaries(st.sampled_from(names), noises(3, rounds), max_size=3))
+    exclusion = {"check_every": data.draw(st.sampled_from([64, 3, 25]))}
+    keys = {
+        "rounds": rounds,
+        "h": data.draw(st.integers(2, 5)),
+        "arms": [0.9, 0.3, 0.1],
+        "drift": [{"at": at, "arms": data.draw(means)} for at in (500, 1_400)],
+        "batch": data.draw(st.sampled_from([64, 1, 5])),
+        "policy": {"name": data.draw(st.sampled_from([*POLICIES]))},
+        "exclusion": exclusion | data.draw(st.sampled_from([{}, {"readmit_after": 90}])),
+        "machines": [{"id": name, "noise": noise.get(name, {})} for name in names],
+        "faults": data.draw(outages(names[:2], rounds)),
+    }
+    assert_same(three_and_one({}, **keys, **data.draw(st.sampled_from([{}, {"reward_sd": 0.02}]))))
+
+
 def test_a_machine_that_sits_out_for_its_failed_reads():
     dead = {"kind": "dead-arm", "arm": 0, "after": 300}
     summary = assert_same(three_and_one(dead, arms=[0.9], h=2, exclusion={"check_every": 3}))

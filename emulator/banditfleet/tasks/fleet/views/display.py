@@ -285,7 +285,7 @@ def _unjudged_now(plan: FleetPlan, progress: FleetProgress) -> list[str]:
         return []
     unjudged = {
         plan.machine_ids[machine]: why
-        for machine, why in progress.standings.unjudged.items()
+        for machine, why in sorted(progress.standings.unjudged.items())
         if progress.statuses[machine] == "active"
     }
     return list(_why_unjudged(unjudged, "cannot"))
