@@ -90,6 +90,7 @@ nav:
           - internals/delivery.md
           - internals/record.md
           - internals/comparisons.md
+          - internals/trials.md
           - internals/compiling.md
           - internals/covert.md
           - internals/judging.md

@@ -60,8 +60,8 @@ class Scale:
 
     def difference(self, rewards: float) -> str:
         """The size of a gap between two rewards, to at least two digits: "3.1 °C"."""
-        size = abs(rewards) * (self.high - self.low)
-        decimals = max(1 - math.floor(math.log10(size)), 0) if size else 0
+        size = round(abs(rewards), 9) * (self.high - self.low)
+        decimals = max(1 - int(f"{size:.1e}".partition("e")[2]), 0)
         return f"{size:,.{decimals}f} {self.unit}".rstrip()
 
 

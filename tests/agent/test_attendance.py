@@ -148,3 +148,29 @@ def test_no_pause_of_a_device_lasts_over_an_hour(mute, round_s, tmp_path):
     assert check_run(world.play())
     pauses = [min(t for t in asked if t > at) - at for at in lost if at < asked[-1]]
     assert 3_500 < pauses[-1] <= max(pauses) < 3_600 + 2 * world.weather.delay_s
+
+
+@pytest.mark.parametrize("round_s", [0, 1])
+def test_a_run_with_no_end_outlasts_a_time_in_which_no_device_answers(round_s, tmp_path):
+    class RunIsLongEnoughError(Exception):
+        pass
+
+    def read(arm, now):
+        if now > 500:
+            raise RunIsLongEnoughError
+        return 0.5
+
+    def power_cut():
+        world.machines[:] = None, None
+        world.later(30, world.restart_agent)
+        for machine in 0, 1:
+            world.later(600, world._boot, machine)
+
+    sensors = {id: Sensor(read=read, read_s=0.1) for id in "ab"}
+    keys = {"rounds": None, "round_s": round_s, "start_timeout_s": 20, "batch": 1}
+    world = Greenhouse(tmp_path / "run.db", sensors, **keys)
+    world.later(10, power_cut)
+    with pytest.raises(RunIsLongEnoughError):
+        world.play()
+    world.database.close()
+    assert not world.happened["gave up"]

@@ -137,3 +137,33 @@ def test_a_twin_is_named_and_does_not_displace_the_machine_that_answers(dispatch
         dispatcher.receive(0, answer(number), 0.0)
     assert {question.session for question in sent(dispatcher)} == {5}
     assert "Two machines answer to the id porch" in caplog.text
+
+
+def test_two_sessions_that_both_answer_hellos_are_named_until_one_is_gone(dispatcher):
+    for beat in range(3):
+        assert not dispatcher.duplicated
+        for session in 77, 5:
+            dispatcher.receive(0, Presence(run="a", session=session), 10.0 * beat)
+    dispatcher.tick(70.0)
+    assert dispatcher.duplicated == {0}
+    dispatcher.tick(90.0)
+    assert not dispatcher.duplicated
+
+
+@pytest.mark.parametrize(("second_reward", "duplicated"), [(0.5, set()), (0.0, {0})])
+def test_a_second_reply_shows_a_second_machine_only_if_it_differs(
+    dispatcher, second_reward, duplicated
+):
+    for number in 1, 2, 3:
+        ask(dispatcher, number)
+        for reward in 0.5, second_reward:
+            reply = Reply(run="a", session=5, number=number, commands=[0], rewards=[reward])
+            dispatcher.receive(0, reply, 0.0)
+    assert dispatcher.duplicated == duplicated
+
+
+def test_reboots_far_apart_are_no_second_machine(dispatcher):
+    for day in range(9):
+        for session in 77, 5:  # the second is a late copy from before the reboot
+            dispatcher.receive(0, Presence(run="a", session=session), 86_400.0 * day)
+    assert not dispatcher.duplicated

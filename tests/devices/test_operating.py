@@ -244,7 +244,7 @@ async def test_the_recipe_for_home_assistant(start_fleet, broker_kind, tmp_path)
     bridge = bridge.replace("PASSWORD", viewer.find_login().password)
     with mosquitto(tmp_path, f"listener {port} 127.0.0.1\nallow_anonymous true\n{bridge}"):
         status = await read_status(endpoint(f"mqtt://127.0.0.1:{port}", "anyone"), "greenhouse")
-    templates = re.findall(r"\{\{.*?\}\}", PAGE, re.DOTALL)
+    templates = re.findall(r">-\n(.*?\}\})\n", PAGE, re.DOTALL)
     gone = Status(fleet="greenhouse", run="r", agent="gone")
 
     def shown(status, after_s):
@@ -254,9 +254,12 @@ async def test_the_recipe_for_home_assistant(start_fleet, broker_kind, tmp_path)
             "now": lambda: sent_at + timedelta(seconds=after_s),
             "as_timestamp": lambda time: datetime.fromisoformat(str(time)).timestamp(),
         }
-        return [jinja2.Template(template).render(names) for template in templates]
+        return [jinja2.Template(template).render(names).strip() for template in templates]
 
     sent_at = status.time
+    assert shown(status, after_s=10) == ["unjudged", "online"]  # it has made no check yet
+    judged = [row.model_copy(update={"unjudged": None}) for row in status.machines]
+    status = status.model_copy(update={"machines": judged})
     assert shown(status, after_s=10) == ["active", "online"]
     assert shown(status, after_s=61) == ["active", "offline"]  # the bridge's retained copy
     assert shown(gone, after_s=0) == ["unknown", "offline"]

@@ -23,6 +23,7 @@ REASONS: dict[Unjudged, str] = {
     "peers-frozen": "too many machines' readings have stopped varying",
     "few-peers-met": "too few peers have lately read at the same time",
     "disputed": "most peers disagree, but too few for a verdict",
+    "frozen": "the readings have stopped varying, at a level that may be right",
     "duplicate-id": "two devices answer to one id",
 }
 
@@ -68,7 +69,9 @@ def find_doubts(state: State, round: int) -> Doubts:
     met = varying & (state.paired_at > max(round - _CHECKS_REMEMBERED * period, 0))
 
     disputed = _disputed(state, answering & in_play[:, None])
-    doubts = Doubts(dict.fromkeys(disputed, "disputed"), {}, disputed, flagged(frozen))
+    doubts = Doubts({}, {}, disputed, flagged(frozen))
+    doubts.unjudged.update(dict.fromkeys(_frozen_alone(state, in_play), "frozen"))
+    doubts.unjudged.update(dict.fromkeys(disputed, "disputed"))
     needed = peers_needed(state, peers.sum(axis=1))
     causes: dict[Unjudged, Flags] = {  # a later one replaces an earlier one
         "few-peers-met": met,
@@ -86,6 +89,17 @@ def find_doubts(state: State, round: int) -> Doubts:
 
 def _in_play(roster: Roster) -> Flags:
     return ~(roster.excluded | roster.suspect | roster.unreachable)
+
+
+def _frozen_alone(state: State, in_play: Flags) -> list[int]:
+    """The machines that have long been frozen while most others vary.
+
+    A reward of 0 or 1 is left to the rules, since sound machines repeat those at length.
+    """
+    missing, reward = state.machines["missing_changes"], state.machines["last_reward"]
+    if 2 * np.count_nonzero(in_play & (missing >= FROZEN_AT)) > np.count_nonzero(in_play):
+        return []
+    return flagged(in_play & (missing >= 3 * FROZEN_AT) & (reward > 0) & (reward < 1))
 
 
 def _disputed(state: State, voters: Flags) -> dict[int, list[int]]:

@@ -21,6 +21,7 @@ Unjudged = Literal[
     "peers-frozen",
     "few-peers-met",
     "disputed",
+    "frozen",
     "duplicate-id",
 ]
 """Why the rules cannot judge a machine that answers."""

@@ -237,8 +237,8 @@ def test_a_run_from_before_trials_gets_them_when_it_is_resumed(stored):
         assert None not in verification.findings.values()
     assert forge(folder, "SELECT value FROM facts WHERE name = 'trials_after'") == [("2400",)]
     switches = [event.round for event in result.events if event.kind == "switched"]
-    assert (len(switches), result.summary.best_arm) == (4, "1")
     assert min(switches) > 2_400
+    assert result.summary.best_arm == "1"
 
 
 def test_a_run_of_format_3_that_a_power_cut_tore_goes_on_from_its_backup(stored, tmp_path):

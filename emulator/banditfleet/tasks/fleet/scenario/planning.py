@@ -47,6 +47,7 @@ from banditfleet_machines.telemetry import PLACEHOLDER
 
 KEYS = FleetKeys
 MAX_MACHINE_ARMS = 1_000_000  # machines times arms: the size of the agent's evidence
+_NARROWEST_RANGE = 1e-100
 
 
 def make_plan(
@@ -136,7 +137,7 @@ def _scale(keys: FleetKeys) -> Scale | None:
             raise ScenarioError("unit", f"needs a range; {fix}")
         return None
     low, high = limits
-    if not 0 < high - low < math.inf:
+    if not _NARROWEST_RANGE < high - low < math.inf:
         raise ScenarioError(key, "must rise, as [-40, 125] does")
     return Scale(low, high, keys.unit or "")
 
