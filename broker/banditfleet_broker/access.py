@@ -81,7 +81,7 @@ def _protocol_access(username: str) -> Access:
             writes=(machine_topic(None, None, "inject"), readmit),
         )
     if username == VIEWER_USER:
-        return Access(reads=(status,))
+        return Access(reads=(status, agent))  # announcements tell `status` the fleet's name
     machine = unquote(username.removeprefix(MACHINE_USER_PREFIX))
     if username != machine_user(machine):
         return Access()

@@ -37,8 +37,8 @@ def test_the_short_list_of_filters_misses_none_that_can_be_granted(machine):
 
 
 @given(names, names)
-def test_only_the_operator_readmits_and_the_viewer_only_reads_the_status(fleet, id):
+def test_only_the_operator_readmits_and_the_viewer_only_reads(fleet, id):
     users = "agent", "operator", "viewer", machine_user(id)
     for channel, writer in ("readmit", "operator"), ("readmitted", "agent"), ("status", "agent"):
         assert [u for u in users if access(u).may_publish(fleet_topic(fleet, channel))] == [writer]
-    assert access("viewer") == Access(reads=("banditfleet/+/status",))
+    assert access("viewer") == Access(reads=("banditfleet/+/status", "banditfleet/+/agent"))
