@@ -1,6 +1,8 @@
 """The `banditfleet` command as a real process, and waiting on conditions."""
 
 import json
+import os
+import resource
 import subprocess
 import sys
 import time
@@ -62,6 +64,15 @@ def banditfleet(*arguments, cwd, timeout=200, prefix=(), **options):
     )
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def room_for(size, **variables):
+    """The options of a process that can write no file past `size` bytes, as on a full disk."""
+    return {
+        "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+        # Python would leave a module's bytecode cut short, and every later import would fail.
+        "env": os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} | variables,
+    }
 
 
 def summary_of(done):

@@ -1,5 +1,6 @@
 """The `banditfleet` command. A subcommand imports what it needs only when it is run."""
 
+import errno
 import inspect
 import io
 import sys
@@ -13,6 +14,7 @@ from banditfleet.cli.devices import broker, check_device, credentials, enroll, p
 from banditfleet.cli.files import compose, copy, export, init, report, verify
 from banditfleet.cli.judge import judge
 from banditfleet.cli.operating import inject, readmit, status
+from banditfleet.cli.output import outlast_output_errors
 from banditfleet.cli.run import agent, container, machine, run
 from banditfleet.cli.simulate import simulate
 from banditfleet.cli.watch import watch
@@ -85,6 +87,12 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, InputError) else 1)
     except MemoryError:
         sys.exit("Error: Out of memory. Use fewer machines or arms, or fewer runs at once.")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        outlast_output_errors()  # or Python would try to write the rest as it exits
+        target = error.filename or "the output"
+        sys.exit(f"Error: Cannot write {target}: {error.strerror}. Make room, and try again.")
     except ModuleNotFoundError as error:
         if (package := (error.name or "").partition(".")[0]) not in ("numba", "pandas", "scipy"):
             raise

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from banditfleet.cli.options import Step, Tolerance, Wrap, require_pandas, stop_on_signals
+from banditfleet.cli.output import outlast_output_errors
 from banditfleet_core.errors import InputError
 
 
@@ -90,6 +91,7 @@ def watch(
         stop_on_signals(watching.stop)
         await watching.run()
 
+    outlast_output_errors()
     asyncio.run(until_stopped())
 
 

@@ -73,3 +73,11 @@ def test_a_summary_that_was_asked_for_and_cannot_be_printed_is_an_error(tmp_path
     done = onto_a_full_disk(*arguments, redirection=">/dev/full", cwd=tmp_path)
     assert (done.returncode, load(tmp_path / "run").summary.outcome) == (1, "completed")
     assert "Error: Cannot print the summary: No space left on device" in done.stderr
+
+
+@pytest.mark.parametrize("command", [["--version"], ["simulate", "--set=rounds=64", "--json"]])
+def test_any_other_command_ends_with_one_error_on_a_full_disk(tmp_path, command):
+    done = onto_a_full_disk(*command, redirection=">/dev/full", cwd=tmp_path)
+    assert done.returncode == 1
+    [error] = done.stderr.splitlines()
+    assert error.startswith("Error: Cannot write the output: No space left on device.")

@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import resource
 import signal
 import socket
 
@@ -15,6 +14,7 @@ from tests.support.commands import (
     banditfleet,
     is_alive,
     recorded_round,
+    room_for,
     small,
     started,
     summary_of,
@@ -90,11 +90,8 @@ def test_a_taken_port_is_named(broker_kind, tmp_path):
 
 
 def test_a_secret_that_cannot_be_written_is_named(tmp_path):
-    def fill_the_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-
-    env = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
-    done = banditfleet("broker", "--port=0", cwd=tmp_path, preexec_fn=fill_the_disk, env=env)
+    full_disk = room_for(0, XDG_STATE_HOME=str(tmp_path))
+    done = banditfleet("broker", "--port=0", cwd=tmp_path, **full_disk)
     assert done.returncode == 1
     assert "set XDG_STATE_HOME" in done.stderr
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -2,12 +2,12 @@
 
 import json
 import os
-import resource
 import signal
 import subprocess
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
@@ -18,7 +18,7 @@ from banditfleet.sensors.watching.intake import MAX_SENSORS
 from banditfleet.sensors.watching.logbook import Logbook
 from tests.support import terminal
 from tests.support.brokers import by_the_manual, free_port, mosquitto
-from tests.support.commands import banditfleet, started, wait_until
+from tests.support.commands import banditfleet, room_for, started, wait_until
 from tests.support.sensor_logs import sound
 
 pytestmark = pytest.mark.mosquitto
@@ -186,14 +186,23 @@ def test_a_wrong_key_and_a_wrong_glob_are_explained_with_what_does_come(home):
 
 
 def test_a_full_disk_ends_it_with_one_error(home):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2_000, 2_000))
-
-    with home.watch("s/+", preexec_fn=limit_files) as process:
+    with home.watch("s/+", **room_for(2_000)) as process:
         for number in range(100):
             home.publish("s/porch", number)
         assert process.wait() == 1
     assert home.said("errors").splitlines()[-1].startswith("Error: Cannot write log.csv")
+
+
+def test_it_goes_on_when_its_output_cannot_be_written(home, tmp_path):
+    last = earlier_log(tmp_path / "log.csv", "porch")
+    with Path("/dev/full").open("w") as full, home.watch("s/+", stdout=full) as process:
+        for sensor, value in last.items():
+            home.publish(f"s/{sensor}", value)
+        wait_until(lambda: "Cannot write to standard output" in home.said("errors"))
+        home.publish("s/later", 20)
+        wait_until(lambda: "later" in {*home.readings().sensor})
+        process.terminate()
+        assert process.wait() == 0
 
 
 def test_sensors_past_the_limit_are_ignored_with_one_notice(home):

@@ -1,5 +1,4 @@
 import random
-import resource
 import tracemalloc
 
 import pandas as pd
@@ -17,6 +16,7 @@ from banditfleet_core.errors import InputError
 from banditfleet_core.names import from_cell
 from tests.support import commands
 from tests.support.brokers import Broker
+from tests.support.commands import room_for
 from tests.support.devices import EXAMPLES, on_a_thread, paho, scenario
 
 
@@ -133,7 +133,7 @@ def test_a_full_disk_gives_one_line(tmp_path):
     done = commands.banditfleet(
         *("export", "run", "--out", "pulls.csv"),
         cwd=tmp_path,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+        **room_for(100_000),
     )
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
     assert "Cannot write to pulls.csv" in done.stderr

@@ -1,5 +1,4 @@
 import json
-import resource
 
 from banditfleet import load as load_result
 from banditfleet import verify
@@ -13,6 +12,7 @@ from tests.support.commands import (
     banditfleet,
     eventful,
     recorded_round,
+    room_for,
     small,
     started,
     summary_of,
@@ -134,12 +134,9 @@ def test_a_machine_that_the_schedule_had_killed_stays_dead_in_the_resumed_run(tm
 
 
 def test_a_full_disk_is_a_clear_error_and_the_run_resumes_once_there_is_room(tmp_path):
-    def fill_at_60_kb():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
-
     scenario = small(rounds=10_000)
     arguments = "run", write(tmp_path, scenario), "--out", "out", "--json"
-    done = banditfleet(*arguments, cwd=tmp_path, preexec_fn=fill_at_60_kb)
+    done = banditfleet(*arguments, cwd=tmp_path, **room_for(60_000))
     stopped = json.loads(done.stdout)
     assert (done.returncode, stopped["outcome"]) == (1, "failed")
     assert "disk may be full" in done.stderr

@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import shutil
 import signal
 import sqlite3
@@ -17,7 +16,7 @@ from banditfleet.record.database import Database
 from banditfleet.record.folder import claim, copy, read
 from banditfleet.scenario.loading import load
 from tests.support import commands
-from tests.support.commands import recorded_round, small, started, wait_until, write
+from tests.support.commands import recorded_round, room_for, small, started, wait_until, write
 from tests.support.records import contents, recorded
 
 WRITER = """
@@ -178,11 +177,8 @@ def test_a_copy_overwrites_nothing(tmp_path, target, words):
 
 
 def test_the_command_copies_all_or_on_a_full_disk_nothing(tmp_path):
-    def fill_at_5_kb():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5_000, 5_000))
-
     folder = recorded(tmp_path / "run", small(rounds=100))
-    failed = commands.banditfleet("copy", "run", "copy", cwd=tmp_path, preexec_fn=fill_at_5_kb)
+    failed = commands.banditfleet("copy", "run", "copy", cwd=tmp_path, **room_for(5_000))
     assert (failed.returncode, len(failed.stderr.splitlines())) == (1, 1)
     assert list(tmp_path.iterdir()) == [folder]
     assert commands.banditfleet("copy", "run", "copy", cwd=tmp_path).returncode == 0

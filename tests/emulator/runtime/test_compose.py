@@ -1,7 +1,6 @@
 """The files of a Compose project. `test_project_in_docker.py` runs them."""
 
 import re
-import resource
 import tomllib
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from banditfleet.runtime.compose import PublicAddress, compose_file, write_proje
 from banditfleet.runtime.services import PACKAGES, machine_containers
 from banditfleet.scenario.loading import load
 from banditfleet_core.errors import InputError
-from tests.support.commands import banditfleet, small
+from tests.support.commands import banditfleet, room_for, small
 
 CHECKOUT = Path(__file__).parents[3]
 
@@ -140,10 +139,7 @@ def test_only_a_traces_rewards_are_copied(tmp_path):
 
 @pytest.mark.parametrize("room", [0, 3_000])
 def test_what_a_full_disk_left_is_taken_up_again(tmp_path, room):
-    def fill():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
-
-    done = banditfleet("compose", "--out=project", cwd=tmp_path, preexec_fn=fill)
+    done = banditfleet("compose", "--out=project", cwd=tmp_path, **room_for(room))
     assert "Cannot write to project" in done.stderr
     write_project(load(), tmp_path / "project")
     assert (tmp_path / "project/scenario/scenario.toml").is_file()

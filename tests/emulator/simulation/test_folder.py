@@ -3,13 +3,12 @@
 import csv
 import json
 import random
-import resource
 import signal
 
 import pytest
 
 from banditfleet import InputError, read_sweep, simulate
-from tests.support.commands import banditfleet, small, started, wait_until, write
+from tests.support.commands import banditfleet, room_for, small, started, wait_until, write
 
 VARY = {"exclusion.rules": ["calibrated", "paper"]}
 
@@ -93,7 +92,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
     done = banditfleet(
         *("simulate", write(tmp_path, small()), "--runs", 40, "--out", "out"),
         cwd=tmp_path,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5_000, 5_000)),
+        **room_for(5_000),
     )
     assert (done.returncode, "Anything recorded is safe" in done.stderr) == (1, True)
     assert 1 < read_sweep(tmp_path / "out").done < 40
