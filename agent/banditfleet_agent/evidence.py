@@ -15,7 +15,7 @@ from banditfleet_agent.saving import Saved, arrays, restore_arrays
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.arrays import Flags, Floats, Ints
 
-FROZEN_AFTER = 32  # this many equal rewards in a row suggest a frozen sensor
+REPEATS_TO_TELL = 32  # a verdict's sentence mentions this many equal rewards in a row
 FORCED_COUNT = 1_000_000  # T of every command in a forced record, and S of the challenger
 SILENT = -1  # in the log, in place of the command of a machine that did not reply
 
@@ -117,6 +117,7 @@ class Evidence(NamedTuple):
         sums = self.record_sums - self.checked_sums
         if len(forced := self.forced_until.nonzero()[0]):
             counts[forced] += self.forced_counts[forced] - FORCED_COUNT
+            # The challenger's S began at FORCED_COUNT, and the others' at 0.
             sums[forced] += self.forced_sums[forced] % FORCED_COUNT
         return counts, sums
 
@@ -128,10 +129,10 @@ class Evidence(NamedTuple):
         """How many pulls the machine has reported, failed reads included."""
         return int(sum(self.counts[machine].tolist()) + self.failures.item(machine))
 
-    def frozen_at(self, machine: int) -> float | None:
-        """The machine's last reward, if its last `FROZEN_AFTER` were all equal."""
+    def repeated_reward(self, machine: int) -> float | None:
+        """The machine's last reward, if its last `REPEATS_TO_TELL` were all equal."""
         reward, times = self.repeats[machine].tolist()
-        return float(reward) if times >= FROZEN_AFTER else None
+        return float(reward) if times >= REPEATS_TO_TELL else None
 
     def save(self) -> Saved:
         log, (streaks, pulls) = self.log, self.log.size

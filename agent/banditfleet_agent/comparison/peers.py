@@ -86,6 +86,23 @@ def compare(state: State, judged: Ints, round: int) -> None:
             cell = pairing.cells[machine, command]
             if cell["start"] < cell["end"]:
                 _compare_command(state, machine, command, draw < 0.5, round)
+    if terms.drift and round > terms.trials_after:
+        _forget_defeats_by_frozen(state, round)
+
+
+def _forget_defeats_by_frozen(state: State, round: int) -> None:
+    """If enough peers for `trailing` were frozen in this check, nobody stays beaten by them.
+
+    A peer that is frozen at 0 beats nobody, so a dark night costs no evidence.
+    """
+    frozen, scores = 0, state.earnings.shape[1] + 1
+    for peer in state.peers:
+        frozen += peer != NOBODY and state.machines[peer]["frozen_in"] == round
+    for seat in range(len(state.peers) if frozen >= state.quorum[0]["trailing"] else 0):
+        if state.peers[seat] != NOBODY and state.machines[state.peers[seat]]["frozen_in"] == round:
+            for machine in range(len(state.scores)):
+                for number in range(BEATEN * scores, (BEATEN + 1) * scores):
+                    reset(state.scores[machine, number, seat])
 
 
 def _compare_command(

@@ -61,6 +61,7 @@ _MACHINE = np.dtype(
         # And these for `frozen`.
         ("last_reward", float),
         ("missing_changes", float),  # how often it should have changed, since it last did
+        ("frozen_in", int),  # the last check, as its round, in which it was frozen above 0
     ]
 )
 _TRIAL = np.dtype(
@@ -133,7 +134,7 @@ class State(NamedTuple):
     # The next two are by machine and command, and have no commands without drift.
     usage: Floats  # C: recent attempts, which decide the incumbent
     habits: NDArray[np.void]  # how its rewards have varied
-    # One number: the slots with rewards that differ, since a quorum of machines has been frozen.
+    # One number: the slots with rewards that differ, since enough peers for a verdict are frozen.
     unheard_dissent: Ints
     queues: Ints  # these two are scratch space for `trials`
     next_in_queue: Ints

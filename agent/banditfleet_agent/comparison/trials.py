@@ -100,6 +100,7 @@ def advance_trial(state: State, judged: Ints, round: int) -> None:
 def end_trial(state: State) -> None:
     """End the trial for every machine, with no winner."""
     state.trial["forced_until"] = state.evidence.forced_until[:] = 0
+    state.machines["replaced"] = NOTHING
 
 
 def _update_incumbent(state: State, machine: int) -> None:
@@ -164,7 +165,7 @@ def undo_false_win(state: State, machine: int, round: int) -> bool:
     waste many on a poor arm. So after its r-th false win, a machine sits out r² trials.
     """
     own, won_at = state.machines[machine], state.machines[machine]["won_at"]
-    if won_at == 0 or won_at == round:  # if it has only just won, it lagged on the loser
+    if not state.terms.trials or won_at in (0, round):  # if it has just won, the loser lagged
         return False
     own["won_at"] = 0
     is_recent = round - won_at <= _CHECKS_TO_UNDO * state.terms.period

@@ -62,14 +62,15 @@ def find_doubts(state: State, round: int) -> Doubts:
     # These are by machine and seat, and each is a part of the one before.
     peers = (state.peers != NOBODY) & (state.peers != machines[:, None])
     answering = peers & in_play[state.peers]
-    # While all machines agree, as in the dark, it does not matter that they are frozen.
+    paired = state.paired_at > max(round - _CHECKS_REMEMBERED * period, 0)
+    frozen = in_play & (state.machines["missing_changes"] >= FROZEN_AT)
+    # While all machines agree, as in the dark, their earlier pairs still speak for them.
     is_dispute = state.unheard_dissent[0] >= _DISSENT_TO_TELL
-    frozen = in_play & (state.machines["missing_changes"] >= FROZEN_AT) & is_dispute
-    varying = answering & ~frozen[state.peers]
-    met = varying & (state.paired_at > max(round - _CHECKS_REMEMBERED * period, 0))
+    varying = answering & ~(frozen[state.peers] & (is_dispute | ~paired))
+    met = varying & paired
 
     disputed = _disputed(state, answering & in_play[:, None])
-    doubts = Doubts({}, {}, disputed, flagged(frozen))
+    doubts = Doubts({}, {}, disputed, flagged(frozen & is_dispute))
     doubts.unjudged.update(dict.fromkeys(_frozen_alone(state, in_play), "frozen"))
     doubts.unjudged.update(dict.fromkeys(disputed, "disputed"))
     needed = peers_needed(state, peers.sum(axis=1))

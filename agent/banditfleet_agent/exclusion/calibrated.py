@@ -34,7 +34,13 @@ from banditfleet_agent.comparison.state import (
 from banditfleet_agent.comparison.trials import advance_trial, end_trial, pair_forced_pulls
 from banditfleet_agent.comparison.unjudged import Doubts, find_doubts, peers_needed
 from banditfleet_agent.events import Convicted, Event, SecondChance, Switched, Undecided
-from banditfleet_agent.evidence import FROZEN_AFTER, Evidence, is_silent, mean_reward, start_period
+from banditfleet_agent.evidence import (
+    REPEATS_TO_TELL,
+    Evidence,
+    is_silent,
+    mean_reward,
+    start_period,
+)
 from banditfleet_agent.exclusion import Rules
 from banditfleet_agent.roster import Roster, flagged
 from banditfleet_agent.rules import outvoted, trailing
@@ -328,7 +334,7 @@ class CalibratedRules(Rules):
         else:
             module = self._users[number - _RULE_COUNT].module
             reason, figures = _explain_as_user(module, verdict)
-        if (reward := self._evidence.frozen_at(machine)) is not None:
+        if (reward := self._evidence.repeated_reward(machine)) is not None:
             verb = "may be" if reward in (0, 1) else "is"  # a sound 0/1 arm can repeat too
             scale = self._settings.scale
             what = (
@@ -336,7 +342,7 @@ class CalibratedRules(Rules):
                 if scale
                 else f"rewards were all {reward:.4g}"
             )
-            reason += f"; its last {FROZEN_AFTER} {what}"
+            reason += f"; its last {REPEATS_TO_TELL} {what}"
             reason += f", so it {verb} frozen or stuck"
             figures["frozen_at"] = reward
         return name, reason, figures

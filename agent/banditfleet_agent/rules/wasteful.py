@@ -55,24 +55,27 @@ def forced_indices(state: State, machine: int) -> tuple[int, float, float]:
     return worst, lowest, rival
 
 
-def is_wasteful(state: State, found: tuple[int, float, float]) -> bool:
-    _, own, rival = found
+def worst_indices(state: State, machine: int) -> tuple[int, float, float]:
+    """Those of the free rounds if they show a waste, and otherwise those of the forced ones."""
+    command, own, rival = indices(state, machine)
+    if is_wasteful(state, own, rival):
+        return command, own, rival
+    return forced_indices(state, machine)
+
+
+def is_wasteful(state: State, own: float, rival: float) -> bool:
     return bool(own + ROUNDING_SLACK + state.bets.tolerance < rival)
 
 
 def holds(state: State, machine: int) -> bool:
     if state.machines[machine]["policy"] < 0:
         return False
-    if is_wasteful(state, indices(state, machine)):
-        return True
-    return is_wasteful(state, forced_indices(state, machine))
+    _, own, rival = worst_indices(state, machine)
+    return is_wasteful(state, own, rival)
 
 
 def explain(verdict: Verdict) -> Explanation:
-    found = indices(verdict.state, verdict.machine)
-    if not is_wasteful(verdict.state, found):
-        found = forced_indices(verdict.state, verdict.machine)
-    command, own, rival = found
+    command, own, rival = worst_indices(verdict.state, verdict.machine)
     arm, untried = verdict.settings.arms[command], math.isinf(rival)
     sentence = (
         f"it repeated command {arm} while another was untried, which its policy never does"

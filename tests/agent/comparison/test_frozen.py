@@ -24,8 +24,8 @@ def sensor(kind, seed):
     return read
 
 
-def fleet(*machines, arms=1):
-    return Script(*machines, arms=arms, h=3, honest=3, allow_drift=True, tolerance=0.05)
+def fleet(*machines, arms=1, honest=3):
+    return Script(*machines, arms=arms, h=3, honest=honest, allow_drift=True, tolerance=0.05)
 
 
 def stuck(kind, seed, value, at=STICKS_AT):
@@ -58,6 +58,37 @@ def test_they_convict_nobody_once_they_vary_again():
     script = fleet(*back, sensor("precise", 3), sensor("precise", 4)).play(3_200)
     assert script.verdicts == {}
     assert script.agent.rules.doubts(script.agent.round).unjudged == {}
+
+
+@pytest.mark.parametrize("frozen", [3, 4])
+def test_those_that_are_enough_only_for_trailing_convict_nobody_either(frozen):
+    thawing = [changing(2_040, stuck("precise", n, 1.0), sensor("precise", n)) for n in range(7)]
+    script = fleet(*thawing[:frozen], *(sensor("precise", n) for n in range(frozen, 7))).play(1_984)
+    doubts = script.agent.rules.doubts(script.agent.round)
+    assert doubts.unjudged == dict.fromkeys(range(7), "peers-frozen")
+    assert script.play(3_200).verdicts == {}
+
+
+def test_one_that_sticks_is_excluded_where_one_peer_is_a_quorum():
+    sound = [sensor("precise", seed) for seed in range(4)]
+    script = fleet(*sound, stuck("precise", 4, 0.0), honest=1).play(STICKS_AT + 512)
+    assert script.verdicts.keys() == {"m4"}
+
+
+def test_two_that_are_readmitted_together_make_no_quorum():
+    sound = [sensor("precise", seed) for seed in range(3)]
+    script = fleet(*sound, stuck("precise", 3, 0.1), stuck("precise", 4, 0.1)).play(1_280)
+    assert script.agent.roster.excluded[3:].all()
+    script.play(1_344, readmit=[3, 4]).play(1_600)
+    assert script.agent.roster.excluded.tolist() == [False] * 3 + [True] * 2
+    assert len(script.of_kind("readmitted")) == 2
+
+
+@pytest.mark.parametrize("value", [0.0, 0.6])
+def test_a_whole_fleet_that_stays_frozen_is_not_called_judged(value):
+    script = fleet(*(stuck("precise", seed, value) for seed in range(5))).play(STICKS_AT + 1_152)
+    doubts = script.agent.rules.doubts(script.agent.round)
+    assert doubts.unjudged == dict.fromkeys(range(5), "peers-frozen")
 
 
 def test_two_of_five_that_stick_are_excluded():

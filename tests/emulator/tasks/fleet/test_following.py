@@ -101,11 +101,13 @@ def test_verify_notices_a_switch_that_is_missing_or_wrong(tmp_path):
         assert banditfleet.verify(folder).findings["verdicts follow from the evidence"]
 
 
-def test_trials_can_be_turned_off_for_the_rest_of_a_run(tmp_path):
-    recorded(tmp_path, DYING, 1_025)
+@pytest.mark.parametrize(("round", "has_switched"), [(1_025, False), (2_826, True)])
+def test_trials_can_be_turned_off_for_the_rest_of_a_run(tmp_path, round, has_switched):
+    recorded(tmp_path, DYING, round)
     off = DYING | {"exclusion": DEVICE_RULES | {"trials": False}}
     result = banditfleet.load(recorded(tmp_path, off))
-    assert "switched" not in {event.kind for event in result.events}
+    switches = {event.round for event in result.events if event.kind == "switched"}
+    assert switches == ({2_816} if has_switched else set())
     assert (verification := banditfleet.verify(tmp_path)), verification
 
 
