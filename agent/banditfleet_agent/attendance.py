@@ -48,9 +48,7 @@ class Attendance:
         """Catch up with the dispatcher and the roster. Call this before planning each batch."""
         dispatcher = self._dispatcher
         while self._presumed_asleep:
-            machine = self._presumed_asleep.pop()
-            if not dispatcher.is_present(machine):
-                dispatcher.asleep.setdefault(machine, now + LONGEST_PAUSE_S)
+            dispatcher.presume_asleep(self._presumed_asleep.pop(), now + LONGEST_PAUSE_S)
         if self._devices:
             paused = self._devices & {*flagged(self._agent.roster.unreachable), *dispatcher.aside}
             self._paused_at = {machine: self._paused_at.get(machine, now) for machine in paused}

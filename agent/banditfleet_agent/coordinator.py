@@ -209,6 +209,8 @@ class Coordinator:
     def _next_batch_at(self, now: float) -> float:
         self._attendance.update(now)
         if self.holding:
+            # It stays here even if the exclusion that stopped it is lifted before the next order.
+            self._order = replace(self._order, until=self.agent.round)
             return math.inf
         # With no machine answering, an unpaced run would race to its end, missing every round.
         # But if faults took machines down, it must go on to the round at which they come back.

@@ -22,6 +22,7 @@ from banditfleet_core.protocol.messages import (
     Question,
     Reply,
 )
+from banditfleet_core.protocol.status import Unjudged
 from banditfleet_core.service_log import Drops, printable
 
 log = logging.getLogger("banditfleet.agent")
@@ -42,6 +43,7 @@ _BOOT_S = 60.0
 
 _DUPLICATES_TO_WARN = 3  # one alone may be a delayed message from before a reboot
 _DUPLICATE_GONE_S = 6 * HEARTBEAT_S  # after so long with no sign of a second machine
+_CLAMPED_TO_DOUBT = 32  # readings in a row
 _MOST_READ_ERRORS = 5  # the different error texts that are logged for one machine
 BINS_PER_DECADE = 10
 
@@ -92,6 +94,7 @@ class _Contact:
     join_error: str | None = None  # why it says that it cannot take part
     read_errors: set[str] = field(default_factory=set)  # those already logged
     last_read_error: str | None = None
+    clamped_in_a_row: int = 0
 
     sent_at: float = -math.inf  # when the last message of any kind went to it
     hello_sent_at: float = -math.inf
@@ -122,6 +125,8 @@ class Dispatcher:
         self.asleep: dict[int, float] = {}  # each sleeping device, and when it is overdue
         self.woken: dict[int, None] = {}  # an ordered set: the devices not asked since they woke
         self.duplicated: set[int] = set()  # the ids to which two machines answer
+        self.out_of_range: set[int] = set()  # the devices whose every reading is clamped
+        self.unheard: set[int] = set()  # those in `asleep` that are only presumed to be
         self.drops = Drops(log)
         self.wake_at = 0.0
         self.last_answer_at = -math.inf  # from any machine
@@ -133,6 +138,22 @@ class Dispatcher:
     def busy(self) -> bool:
         """Whether any question still waits for its answer."""
         return bool(self._pending)
+
+    @property
+    def doubts(self) -> dict[int, Unjudged]:
+        """The machines that cannot be judged, for a reason that only their messages show."""
+        causes: dict[Unjudged, set[int]] = {
+            "not-heard": self.unheard,
+            "out-of-range": self.out_of_range,
+            "duplicate-id": self.duplicated,
+        }
+        return {machine: why for why, machines in causes.items() for machine in machines}
+
+    def presume_asleep(self, machine: int, until: float) -> None:
+        """For a device that may have gone to sleep before the agent started."""
+        if not (self.is_present(machine) or machine in self.asleep):
+            self.asleep[machine] = until
+            self.unheard.add(machine)
 
     def is_present(self, machine: int) -> bool:
         return self.contacts[machine].session is not None
@@ -322,6 +343,7 @@ class Dispatcher:
         contact = self.contacts[machine]
         if not presence.online:
             return  # a will can arrive after its machine is back, so only deadlines are trusted
+        self.unheard.discard(machine)
         if presence.sleep_s:
             self._on_sleep(machine, presence.sleep_s, now)
             return
@@ -383,12 +405,21 @@ class Dispatcher:
             self._on_duplicate_id(machine, now)
         if isinstance(answer, Reply) and answer.error:
             self.report_failed_read(machine, answer.error)
-        if isinstance(answer, Reply) and answer.clamped:
-            if not contact.health.clamped:
-                log.warning(
-                    "%s has readings outside its reward_range, and clamps them.", contact.name
-                )
-            contact.health.clamped += answer.clamped
+        if isinstance(answer, Reply) and (answer.clamped or contact.clamped_in_a_row):
+            self._count_clamped(machine, answer)
+
+    def _count_clamped(self, machine: int, reply: Reply) -> None:
+        contact, clamped = self.contacts[machine], reply.clamped or 0
+        if clamped and not contact.health.clamped:
+            log.warning("%s has readings outside its reward_range, and clamps them.", contact.name)
+        contact.health.clamped += clamped
+        if clamped < len(reply.rewards) - reply.rewards.count(None):
+            contact.clamped_in_a_row = 0
+            self.out_of_range.discard(machine)
+        else:
+            contact.clamped_in_a_row += clamped
+            if contact.clamped_in_a_row >= _CLAMPED_TO_DOUBT:
+                self.out_of_range.add(machine)
 
     def _add_round_trip(self, contact: _Contact, round_trip_s: float) -> None:
         """Update the moving average as TCP does, and resend after three times that average."""

@@ -63,6 +63,15 @@ def statuses_with_sleep(coordinator: Coordinator) -> list[MachineState]:
     return found
 
 
+def doubts_of_devices(coordinator: Coordinator) -> dict[str, Unjudged]:
+    """By id: why a device cannot be judged, where the rules do not know it."""
+    settings, doubts = coordinator.agent.settings, coordinator.dispatcher.doubts
+    failing = roster.flagged(coordinator.agent.evidence.failures_in_a_row >= _FAILING_AFTER)
+    doubts.update(dict.fromkeys(failing, "reads-fail"))
+    by_id = {settings.machines[machine]: why for machine, why in doubts.items()}
+    return {id: why for id, why in by_id.items() if id in settings.devices}
+
+
 class _StatusSince(NamedTuple):
     status: MachineState
     since: float
@@ -157,9 +166,9 @@ class StatusBoard:
         self._doubts = self._agent.rules.doubts(self._agent.round)
         self._unjudged = {
             machine: why
-            for machine, why in self._doubts.unjudged.items()
-            if statuses[machine] in WELL
-        } | dict.fromkeys(self._dispatcher.duplicated, "duplicate-id")
+            for machine, why in (self._doubts.unjudged | self._dispatcher.doubts).items()
+            if statuses[machine] in WELL or why == "duplicate-id"
+        }
         return (self._current, self._unjudged) != before
 
     def describe(self, heading: Status, heard: Sequence[float | None], now: float) -> Status:
@@ -169,7 +178,8 @@ class StatusBoard:
         """
         settings, current = self._agent.settings, self._current
         counts = Counter[str](each.status for each in current)
-        best_arm, recent_reward = self.recent.best([*self._doubts.disputed, *self._doubts.frozen])
+        doubted = [*self._doubts.disputed, *self._doubts.frozen, *self._dispatcher.out_of_range]
+        best_arm, recent_reward = self.recent.best(doubted)
         figures = {
             "time": _to_datetime(now),
             "round": self._agent.round,
@@ -222,7 +232,7 @@ class StatusBoard:
 
     def _why_unjudged(self, machine: int) -> Iterator[str]:
         doubts, why = self._doubts, self._unjudged[machine]
-        if why == "duplicate-id":
+        if why != doubts.unjudged.get(machine):  # so it is the dispatcher's
             yield REASONS[why]
             return
         if seats := doubts.disputed.get(machine):
@@ -230,7 +240,7 @@ class StatusBoard:
         if machine in doubts.frozen:
             yield "its readings have stopped varying"
         shortfall = doubts.shortfalls.get(machine)
-        figures = " ({} of the {} needed)".format(*shortfall) if shortfall else ""
+        figures = " (it has {} of the {} peers needed)".format(*shortfall) if shortfall else ""
         yield f"it cannot be judged, since {REASONS[why]}{figures}"
 
 

@@ -118,6 +118,22 @@ def test_a_resumed_run_does_not_wait_for_a_sleeper(tmp_path):
     assert story(history, "sleeper") == []
 
 
+def test_a_sleeper_that_died_before_a_resume_is_not_called_judged(tmp_path):
+    sensors = {id: Sensor() for id in SOUND}
+    sensors |= {"flat": Sensor(sleep_s=10, dies_at=30), "sleeper": Sensor(sleep_s=10)}
+    world = Greenhouse(tmp_path / "run.db", sensors, h=3, rounds=256, round_s=1)
+    world.later(40, world.restart_agent)
+    history = world.play()
+    reasons = {id: machine.unjudged for id, machine in history.summary.machines.items()}
+    assert (reasons["flat"], reasons["sleeper"]) == ("not-heard", None)
+    assert (verification := check_run(history)), verification
+
+
+def test_the_summary_tells_of_a_device_whose_reads_have_begun_to_fail(tmp_path):
+    _, history = play(tmp_path, {"deaf": Sensor(read=lambda _, now: 0.5 if now < 200 else None)})
+    assert history.summary.machines["deaf"].unjudged == "reads-fail"
+
+
 def test_a_resumed_run_waits_only_a_deadline_for_a_device_that_died_meanwhile(tmp_path):
     world = Greenhouse(tmp_path / "run.db", {id: Sensor() for id in SOUND}, rounds=64, round_s=1)
     world.sensors[0].dies_at = 20.5

@@ -9,6 +9,7 @@ from banditfleet_agent.coordinator import RunUntil
 from banditfleet_core.errors import RunError
 from banditfleet_core.protocol.messages import Presence
 from tests.support.commands import small
+from tests.support.records import recorded
 
 
 def wait_a_hundred_seconds(coordinator):
@@ -32,6 +33,17 @@ def test_a_silent_fleet_gets_one_reminder_and_then_an_error(showed_up, advice, t
     [reminder] = caplog.messages
     assert reminder.startswith("Still waiting for good-1, good-2, good-3, evil.")
     assert advice in reminder
+
+
+def test_an_order_to_stop_at_an_exclusion_holds_after_a_readmission(tmp_path):
+    recorded(tmp_path, small(), until=1_500)
+    with claim(tmp_path, load(small())) as record:
+        coordinator = FleetRun(record.plan, record.database).coordinator
+        coordinator.run_until(RunUntil(until_excluded="evil"))
+        coordinator.step(0)
+        assert coordinator.holding
+        coordinator.readmitting.add(coordinator.agent.numbers["evil"])
+        assert coordinator.holding
 
 
 def first_batch(folder, **own):

@@ -118,6 +118,13 @@ def test_renewing_locks_out_the_old_password_at_once_and_for_good(gateway):
     assert gateway.command("password", "porch").stdout.strip() == passwords[-1]
 
 
+def test_an_account_with_no_secret_claims_to_lock_nobody_out(gateway, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another"))
+    refused = gateway.command("enroll", "porch", "--renew", "--broker", gateway.url, code=2)
+    assert "There is no password to renew" in refused.stderr
+    assert not (tmp_path / "another").exists()
+
+
 async def test_a_dropped_connection_leaves_no_will(gateway):
     reports = machine_topic("default", "porch", "report")
     with gateway.broker():

@@ -140,7 +140,7 @@ def test_the_status_shows_a_dispute_that_the_dead_block(tmp_path):
         found = status_when(broker, lambda s: "has read" in (row(s, "porch").reason or ""))
         assert row(found, "porch").reason == (
             "porch has read 19 °C above 3 of the 6 others from the start; it cannot be judged, "
-            "since too few peers answer for a verdict (3 of the 4 needed)"
+            "since too few peers answer for a verdict (it has 3 of the 4 peers needed)"
         )
         assert found.recent_reading == pytest.approx(21, abs=0.05)
         checked = status("--check", "--json")
@@ -165,6 +165,16 @@ def test_a_device_whose_every_read_fails_is_failing_until_one_succeeds(tmp_path)
         status_when(broker, has_sat_out_and_come_back)
         assert status("--check").stdout.splitlines()[-1].startswith("The check failed: 1 failing")
         (tmp_path / "porch/changed").touch()
+        status_when(broker, all_is_well)
+
+
+def test_a_device_whose_every_reading_is_clamped_is_not_called_judged(tmp_path):
+    sources = dict.fromkeys(IDS[:4], sensor([85.0], [21.0]))
+    with thermometers(tmp_path, sources) as (broker, _, _):
+        found = status_when(broker, lambda s: all(m.unjudged == "out-of-range" for m in s.machines))
+        assert (found.unjudged, found.recent_reading) == (4, None)
+        for id in sources:
+            (tmp_path / id / "changed").touch()
         status_when(broker, all_is_well)
 
 

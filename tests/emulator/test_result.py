@@ -77,13 +77,14 @@ def test_the_answer_names_suspects_and_the_silent(tmp_path):
         tmp_path, small(h=4), silent=lambda id, round: id == "good-1" and round > 1_900
     )
     words = banditfleet.load(folder).answer
-    assert words[:3] == [
+    assert words[:4] == [
         "The agent excluded nobody.",
         "The agent suspects evil, but must keep h = 4 in play.",
         "At the end good-1 did not answer, and no fault explains it. "
         "The silence began after round 1,920.",
+        "The agent could not judge good-2 and good-3, since too few peers answer for a verdict.",
     ]
-    assert words[4] == "It missed 80 pulls."
+    assert words[5] == "It missed 80 pulls."
 
 
 def test_a_machine_that_sits_out_for_its_failed_reads_did_answer(tmp_path):
@@ -92,7 +93,7 @@ def test_a_machine_that_sits_out_for_its_failed_reads_did_answer(tmp_path):
     result = banditfleet.load(recorded(tmp_path, scenario))
     failed = result.summary.machines["deaf"].failed
     assert result.answer[1] == "At the end deaf sat out, after too many failed reads."
-    assert result.answer[3:] == [f"It missed {failed:,} pulls, all through failed reads."]
+    assert result.answer[4:] == [f"It missed {failed:,} pulls, all through failed reads."]
     assert f"<td>{failed:,}</td></tr>" in result._repr_html_()
 
 

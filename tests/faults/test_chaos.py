@@ -172,7 +172,7 @@ def test_second_chances_and_sitting_out_come_alike_in_rough_weather(
 ):
     """The first two pair the pulls of several checks at a time."""
     exclusion = {"check_every": check_every, "allow_drift": allow_drift}
-    plan = load(eventful(batch=batch, exclusion=exclusion))
+    plan = load(eventful(seed=5, batch=batch, exclusion=exclusion))
     weather = replace(rough(random.Random(batch)), crash=0.001 * batch)
     world = World(plan, weather, batch, tmp_path / "run.db")
     history = world.play()

@@ -92,7 +92,7 @@ class World:
         self.database = MortalDatabase(path, writable=True)
         self.database.execute("PRAGMA journal_mode = MEMORY")
         self.database.execute("PRAGMA synchronous = OFF")
-        self.database.create({"run": RUN})
+        self.database.create({"run": RUN, "trials_after": 0})
         self._luck = random.Random(seed)
         self._agenda, self._ticket = [], itertools.count()
         self._frozen_until = [0.0] * len(plan.machines)

@@ -15,6 +15,12 @@ from banditfleet_agent.roster import Roster, flagged
 from banditfleet_core.arrays import Flags, Ints
 from banditfleet_core.protocol.status import Unjudged as Unjudged
 
+DEVICE_REASONS: dict[Unjudged, str] = {  # the agent finds these, and not the rules
+    "duplicate-id": "two devices answer to one id",
+    "out-of-range": "the readings lie outside the reward_range that the device was given",
+    "not-heard": "no word has come since the agent started",
+    "reads-fail": "the latest reads have all failed",
+}
 REASONS: dict[Unjudged, str] = {
     "no-rules": 'the scenario has rules = "none"',
     "too-early": "the rules have made no check yet",
@@ -22,9 +28,9 @@ REASONS: dict[Unjudged, str] = {
     "peers-silent": "too few peers answer for a verdict",
     "peers-frozen": "too many machines' readings have stopped varying",
     "few-peers-met": "too few peers have lately read at the same time",
-    "disputed": "most peers disagree, but too few for a verdict",
+    "disputed": "some peers disagree, but too few for a verdict",
     "frozen": "the readings have stopped varying, at a level that may be right",
-    "duplicate-id": "two devices answer to one id",
+    **DEVICE_REASONS,
 }
 
 _CHECKS_REMEMBERED = 16  # a peer counts as met if they had a pair in so many checks
@@ -95,31 +101,45 @@ def _in_play(roster: Roster) -> Flags:
 def _frozen_alone(state: State, in_play: Flags) -> list[int]:
     """The machines that have long been frozen while most others vary.
 
-    A reward of 0 or 1 is left to the rules, since sound machines repeat those at length.
+    A reward of 0 or 1 is left to the rules, since sound machines repeat those at length. A machine
+    that has never varied is expected to change as often as most others do.
     """
     missing, reward = state.machines["missing_changes"], state.machines["last_reward"]
     if 2 * np.count_nonzero(in_play & (missing >= FROZEN_AT)) > np.count_nonzero(in_play):
         return []
+    attempts, changes = (state.habits[name].sum(axis=1) for name in ("attempts", "changes"))
+    if (has_read := in_play & (attempts > 0)).any():
+        usual_rate = np.median((changes[has_read] - 1) / attempts[has_read])
+        missing = np.where(changes == 1, attempts * usual_rate, missing)  # the first is a change
     return flagged(in_play & (missing >= 3 * FROZEN_AT) & (reward > 0) & (reward < 1))
 
 
 def _disputed(state: State, voters: Flags) -> dict[int, list[int]]:
-    """The machines that over half of their voting peers would outvote, each with those seats."""
+    """The machines that are in a minority, each with the seats against it.
+
+    Either over half of its voting peers are against it, or several that are each less disputed.
+    """
     if not state.terms.same_arms:
         return {}
     has_panel = state.terms.panel_quorum > 0
     raised = (state.raised & (1 << BELOW | 1 << ABOVE)) > 0
     may_be_against = voters & (raised if has_panel else raised | raised.T)
     half = voters.sum(axis=1) / 2
-    if not (rows := flagged(may_be_against.sum(axis=1) > half)):
+    if not (rows := flagged(may_be_against.sum(axis=1) > np.minimum(half, 1))):
         return {}
     if has_panel:
         against = _have_reached(state, BELOW, rows) | _have_reached(state, ABOVE, rows)
     else:
         below = _have_reached(state, BELOW, slice(None))
         against = (below | below.T)[rows]
-    found = zip(rows, against & voters[rows], strict=True)
-    return {machine: flagged(seats) for machine, seats in found if seats.sum() > half[machine]}
+    against &= voters[rows]
+    votes = np.zeros(len(voters), np.int64)
+    votes[rows] = against.sum(axis=1)
+    return {
+        machine: flagged(seats)
+        for machine, seats in zip(rows, against, strict=True)
+        if votes[machine] > min(half[machine], votes[state.peers[seats]].max(initial=1))
+    }
 
 
 def _have_reached(state: State, kind: int, machines: list[int] | slice) -> Flags:

@@ -383,9 +383,12 @@ class CalibratedRules(Rules):
             disagree = is_raised(state, machine, seat, BELOW) and answering[peer]
             if disagree and below(state, machine, seat) >= state.bets.threshold:
                 self._told_undecided = True
+                how = "earns less than {} with the same commands"
+                if self._settings.scale:
+                    how = "reads lower than {}"
                 text = (
-                    f"{ids[machine]} earns less than {ids[peer]} with the same commands, and too "
-                    "few other machines answer to tell which of the two is wrong."
+                    f"{ids[machine]} {how.format(ids[peer])}, and too few other machines answer "
+                    "to tell which of the two is wrong."
                 )
                 yield Undecided(round, None, text, [ids[machine], ids[peer]])
                 return

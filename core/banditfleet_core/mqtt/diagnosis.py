@@ -110,7 +110,10 @@ def _refused_login(reason: str, endpoint: Endpoint, user: str | None) -> str:
     if endpoint.tls and endpoint.tls.ca:  # only a device file gives that
         fix = "Enroll the device again, and check that the scenario has its id."
     elif user and user.startswith(MACHINE_USER_PREFIX):
-        fix += " Mosquitto also refuses a machine that is not in the fleet."
+        fix += (
+            " A device that was renewed or removed from its run must be enrolled again."
+            " Mosquitto also refuses a machine that is not in the fleet."
+        )
     if reason == "Not authorized":
         fix += (
             " A broker that admits only some client ids says the same: see BANDITFLEET_CLIENT_ID."

@@ -23,6 +23,9 @@ Unjudged = Literal[
     "disputed",
     "frozen",
     "duplicate-id",
+    "out-of-range",
+    "not-heard",
+    "reads-fail",
 ]
 """Why the rules cannot judge a machine that answers."""
 

@@ -107,10 +107,15 @@ def enroll(
     from banditfleet_broker.certificates import CA_FILE
     from banditfleet_broker.listeners import certify, reachable_host, tls_folder
     from banditfleet_core.mqtt.credentials import revocations_of
-    from banditfleet_core.mqtt.endpoint import account_secret, device_file_name
+    from banditfleet_core.mqtt.endpoint import account_secret, account_secret_file, device_file_name
 
+    if renew and not account_secret_file().exists():
+        raise InputError(
+            f"There is no password to renew, since there is no {account_secret_file()}. Run this "
+            "on the broker's computer and under its account, or set BANDITFLEET_SECRET_FILE."
+        )
     url = url or f"mqtts://{reachable_host('0.0.0.0')}"
-    secret = account_secret()[0]
+    secret, secret_path = account_secret()
     device = device_file(id, fleet, url, secret)
     ca_file, reissued = tls_folder() / CA_FILE, False
     if not device.no_tls:
@@ -121,7 +126,9 @@ def enroll(
     typer.echo(f"Wrote {out}, for {device.url}. It holds a password. Move it to the device.")
     if renew:
         typer.echo(
-            f"The embedded broker now refuses every earlier password of {device.id}.\n"
+            f"An embedded broker with the secret in {secret_path} now refuses every earlier "
+            f"password of {device.id}. To be sure of the id, see that `banditfleet status` loses "
+            "that device until it has the new file.\n"
             "For your own Mosquitto, repeat `banditfleet credentials` and reload it. "
             "Restart a run that has --broker mosquitto or --compose."
         )

@@ -149,10 +149,11 @@ def _for_devices(
     if not (ids := _devices(plan, started)):
         return []
     lines = [f"{_waiting(plan, ids)}. On each device, set BANDITFLEET_PASSWORD and call:"]
+    named = {} if plan.fleet in (None, DEFAULT_FLEET) else {"fleet": plan.fleet}
     for id in ids[:_MOST_LISTED]:
         command = _with_id(["banditfleet", "password"], id)
         lines += [
-            f"  {_call(id, url, plan.fleet or DEFAULT_FLEET)}",
+            f"  {_call(plan, id=id, broker=url, **named)}",
             f"    It logs in as {machine_user(id)}. For its password: {command}",
         ]
     if own:
@@ -188,11 +189,11 @@ def enrolling(
     """`directions` for devices on other computers. `command`, given an id, writes a device file."""
     if not (ids := _devices(plan, started)):
         return []
-    name = json.dumps(device_file_name(ids[0]))
+    call = _call(plan, device_file=device_file_name(ids[0]))
     return [
         f"{_waiting(plan, ids)} at {url}. For a new device, write its file here:",
         *(f"  {_with_id(command, id)}" for id in ids[:_MOST_LISTED]),
-        f"Copy the file to the device, and there call: banditfleet.serve(read, device_file={name})",
+        f"Copy the file to the device, and there call: {call}",
     ]
 
 
@@ -211,7 +212,8 @@ def _with_id(command: Sequence[str], id: str) -> str:
     return shlex.join([*command, *(["--"] if is_option else []), id])
 
 
-def _call(id: str, url: str, fleet: str) -> str:
-    arguments = {"id": id, "broker": url} | ({} if fleet == DEFAULT_FLEET else {"fleet": fleet})
+def _call(plan: Plan, **arguments: object) -> str:
+    if limits := plan.resolved.get("reward_range"):
+        arguments["reward_range"] = limits
     text = ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
     return f"banditfleet.serve(read, {text})"

@@ -97,10 +97,11 @@ def test_two_of_five_that_stick_are_excluded():
     assert script.verdicts.keys() == {"m3", "m4"}
 
 
-def test_one_that_freezes_at_the_right_value_is_not_called_judged():
+@pytest.mark.parametrize("at", [0, STICKS_AT])
+def test_one_that_freezes_at_the_right_value_is_not_called_judged(at):
     luck = random.Random(0)
     steady = [lambda round, arm: luck.gauss(0.6, 0.005)] * 5
-    script = fleet(*steady[:4], changing(STICKS_AT, steady[4], paying(0.6))).play(STICKS_AT + 128)
+    script = fleet(*steady[:4], changing(at, steady[4], paying(0.6))).play(at + 128)
     assert script.verdicts == {}
     assert script.agent.rules.doubts(script.agent.round).unjudged == {4: "frozen"}
 

@@ -45,6 +45,17 @@ def test_the_dead_block_a_verdict():
     assert (found.disputed, found.shortfalls[0]) == ({0: [1, 2, 3]}, (3, 4))
 
 
+def test_a_dispute_stands_while_the_dead_that_return_gather_evidence():
+    script = Script(HIGH, *[SOUND] * 3, *[None] * 3, arms=1, h=3, honest=4, allow_drift=True)
+    script.play(640).machines[4:] = [SOUND] * 3
+    found = script.play(704).agent.rules.doubts(704)
+    assert (script.verdicts, found.unjudged, found.disputed) == (
+        {},
+        {0: "disputed"},
+        {0: [1, 2, 3]},
+    )
+
+
 def test_the_dead_block_a_panel():
     found = doubts(HIGH, *[SOUND] * 29, *[None] * 40, h=30)
     assert found.unjudged == dict.fromkeys(range(30), "peers-silent")
@@ -75,7 +86,7 @@ def test_the_summary_says_so_and_verify_checks_it(tmp_path):
     assert result.summary == banditfleet.simulate(DEAD_AND_STUCK).runs[0]
     reasons = {id: machine.unjudged for id, machine in result.summary.machines.items()}
     assert (reasons["porch"], reasons["dead-1"]) == ("peers-silent", None)
-    assert result.answer[1] == f"The agent could not {SENTENCE}."
+    assert f"The agent could not {SENTENCE}." in result.answer
     assert banditfleet.verify(tmp_path)
     summary = tmp_path / "summary.json"
     summary.write_text(summary.read_text().replace('"peers-silent"', "null"))

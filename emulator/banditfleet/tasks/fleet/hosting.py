@@ -27,7 +27,7 @@ from banditfleet_agent.events import Convicted, Event, Injected, RunResumed
 from banditfleet_agent.exclusion import Standings
 from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch, place_late_entries
 from banditfleet_agent.roster import flagged
-from banditfleet_agent.status import statuses
+from banditfleet_agent.status import doubts_of_devices, statuses
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.names import csv_cell
 from banditfleet_core.protocol.messages import NO_ARM
@@ -127,12 +127,14 @@ class FleetRun:
 
     def progress(self) -> FleetProgress:
         agent = self.coordinator.agent
+        standings = agent.rules.standings(agent.round)
+        standings.unjudged.update(self.coordinator.dispatcher.doubts)
         return FleetProgress(
             agent.round,
             None if self._plan.is_endless else self._plan.agent.rounds,
             statuses(self.coordinator),
             agent.evidence.counts.sum(axis=1).tolist(),
-            agent.rules.standings(agent.round),
+            standings,
         )
 
     def summary(self, unfinished: Unfinished) -> Summary:
@@ -141,8 +143,8 @@ class FleetRun:
         if header and header.readmitted:  # the agent is ahead of the record by a readmission
             resumed = ResumedAgent(self._plan, self._database)
         summary = resumed.scorekeeper.summarize(resumed.agent, unfinished, resumed_at)
-        ids = self._plan.machine_ids
-        return summary.with_absent(ids[machine] for machine in self.coordinator.awaited_devices)
+        absent = (self._plan.machine_ids[machine] for machine in self.coordinator.awaited_devices)
+        return summary.with_devices(absent, doubts_of_devices(self.coordinator))
 
     def check_premise(self, unsaved: Iterable[Event]) -> Premise | None:
         """It goes by the record, so that a resumed run tells of each breach exactly once."""

@@ -64,14 +64,17 @@ class Summary(RunSummary):
         """The excluded machines, in the scenario's order."""
         return [id for id, machine in self.machines.items() if machine.status == "excluded"]
 
-    def with_absent(self, ids: Iterable[str]) -> "Summary":
-        """The summary with these devices as unreachable. They never showed up."""
-        absent = {
-            id: self.machines[id].model_copy(update={"status": "unreachable", "unjudged": None})
-            for id in ids
+    def with_devices(self, absent: Iterable[str], doubts: Mapping[str, Unjudged]) -> "Summary":
+        """Add what only a live agent knows: who never showed up, and who else it cannot judge."""
+        updates: dict[str, dict[str, str | None]]
+        updates = {id: {"unjudged": why} for id, why in doubts.items()}
+        updates |= {id: {"status": "unreachable", "unjudged": None} for id in absent}
+        changed = {
+            id: self.machines[id].model_copy(update=update)
+            for id, update in updates.items()
             if self.machines[id].status == "active"
         }
-        return self.model_copy(update={"machines": self.machines | absent})
+        return self.model_copy(update={"machines": self.machines | changed})
 
 
 @dataclass(frozen=True)

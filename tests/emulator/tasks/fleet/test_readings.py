@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 import banditfleet
 from banditfleet import InputError
 from banditfleet.display.report import write_report
+from banditfleet.runtime.brokers import directions
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.views.display import opening_notes, summary_table
 from banditfleet_agent.settings import Scale
+from banditfleet_broker.listeners import BrokerSettings
+from tests.support import devices
 from tests.support.records import recorded
 
 OFFSET = {"kind": "offset", "by": 0.2, "after": 300}
@@ -59,6 +62,19 @@ def test_a_stopped_run_can_be_given_them(tmp_path):
     result = banditfleet.load(recorded(tmp_path, FLEET | DEGREES))
     assert result.events[-1].text.startswith("porch has read 10 °C above")
     assert (verification := banditfleet.verify(tmp_path)), verification
+
+
+def test_a_stopped_run_keeps_its_range(tmp_path):
+    recorded(tmp_path, FLEET | DEGREES, until=200)
+    with pytest.raises(InputError, match=r"reward_range \(the recorded rewards stand for"):
+        recorded(tmp_path, FLEET | DEGREES | {"reward_range": [-40, 125]})
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "192.0.2.1"])
+def test_the_call_that_a_run_suggests_has_the_range(host):
+    plan = load(devices.scenario(["porch"], emulated=3) | DEGREES)
+    lines = directions(plan, f"mqtt://{host}:1884", BrokerSettings(host=host, port=1884, secret=""))
+    assert "reward_range=[-10.0, 40.0])" in "".join(lines)
 
 
 def test_the_range_of_telemetry_serves_for_a_unit():

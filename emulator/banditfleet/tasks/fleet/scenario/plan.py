@@ -257,6 +257,8 @@ def _reasons_against(plan: FleetPlan, before: FleetPlan, played: int) -> Iterato
         yield "rounds", f"they can only rise, from {before.agent.rounds:,}"
     if plan.trace and plan.trace.course:
         yield "rounds", "they set the speed of a trace that is replayed in order"
+    if plan.resolved.get("reward_range") and before.resolved.get("reward_range"):
+        yield "reward_range", "the recorded rewards stand for readings in the old one"
     if rules == "paper":
         yield from ((key, "Algorithm 2 fixes that") for key in ("rounds", "machines"))
     elif not moved or not moved <= plan.devices | before.devices:

@@ -31,6 +31,7 @@ from banditfleet.tasks.fleet.verify.books import (
     sits_out,
 )
 from banditfleet_agent.agent import RULE_SETS
+from banditfleet_agent.comparison.unjudged import DEVICE_REASONS
 from banditfleet_agent.coordinator import hello
 from banditfleet_agent.events import (
     Back,
@@ -538,7 +539,9 @@ class SummaryAddsUp(FleetInvariant):
         unjudged = self._verdicts.unjudged()
         for id in expected["machines"].keys() & summary.machines:
             # In an unfinished run, this too depends on the batch that was under way.
-            reason = unjudged.get(id) if summary.finished else summary.machines[id].unjudged
+            reason = summary.machines[id].unjudged
+            if summary.finished and not (reason in DEVICE_REASONS and id in run.plan.devices):
+                reason = unjudged.get(id)
             expected["machines"][id]["unjudged"] = reason
             expected["machines"][id] = only_stated(expected["machines"][id], summary.machines[id])
         stated = summary.model_dump(exclude_unset=True)

@@ -50,8 +50,8 @@ def answer(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> list[s
     return [
         _outcome(plan, summary),
         *why,
-        *_unjudged(plan, summary),
         *_open_questions(plan, summary, events),
+        *_unjudged(plan, summary),
         *_earnings(plan, summary),
         *_switches(plan, events),
         *_second_chances(plan, events),
