@@ -94,7 +94,6 @@ class _Contact:
     join_error: str | None = None  # why it says that it cannot take part
     read_errors: set[str] = field(default_factory=set)  # those already logged
     last_read_error: str | None = None
-    clamped_in_a_row: int = 0
 
     sent_at: float = -math.inf  # when the last message of any kind went to it
     hello_sent_at: float = -math.inf
@@ -125,12 +124,12 @@ class Dispatcher:
         self.asleep: dict[int, float] = {}  # each sleeping device, and when it is overdue
         self.woken: dict[int, None] = {}  # an ordered set: the devices not asked since they woke
         self.duplicated: set[int] = set()  # the ids to which two machines answer
-        self.out_of_range: set[int] = set()  # the devices whose every reading is clamped
         self.unheard: set[int] = set()  # those in `asleep` that are only presumed to be
         self.drops = Drops(log)
         self.wake_at = 0.0
         self.last_answer_at = -math.inf  # from any machine
         self.contacts = [_Contact(name, hello) for name, hello in hellos.items()]
+        self._clamped_in_a_row = Counter[int]()  # by device, while its readings are all clamped
         self._pending: dict[int, _PendingRequest] = {}
         self._events: list[tuple[type[Event], str, str]] = []  # each one's type, machine and text
 
@@ -138,6 +137,11 @@ class Dispatcher:
     def busy(self) -> bool:
         """Whether any question still waits for its answer."""
         return bool(self._pending)
+
+    @property
+    def out_of_range(self) -> set[int]:
+        """The devices that have long clamped every reading."""
+        return {m for m, count in self._clamped_in_a_row.items() if count >= _CLAMPED_TO_DOUBT}
 
     @property
     def doubts(self) -> dict[int, Unjudged]:
@@ -405,7 +409,7 @@ class Dispatcher:
             self._on_duplicate_id(machine, now)
         if isinstance(answer, Reply) and answer.error:
             self.report_failed_read(machine, answer.error)
-        if isinstance(answer, Reply) and (answer.clamped or contact.clamped_in_a_row):
+        if isinstance(answer, Reply) and (answer.clamped or machine in self._clamped_in_a_row):
             self._count_clamped(machine, answer)
 
     def _count_clamped(self, machine: int, reply: Reply) -> None:
@@ -414,12 +418,9 @@ class Dispatcher:
             log.warning("%s has readings outside its reward_range, and clamps them.", contact.name)
         contact.health.clamped += clamped
         if clamped < len(reply.rewards) - reply.rewards.count(None):
-            contact.clamped_in_a_row = 0
-            self.out_of_range.discard(machine)
+            del self._clamped_in_a_row[machine]
         else:
-            contact.clamped_in_a_row += clamped
-            if contact.clamped_in_a_row >= _CLAMPED_TO_DOUBT:
-                self.out_of_range.add(machine)
+            self._clamped_in_a_row[machine] += clamped
 
     def _add_round_trip(self, contact: _Contact, round_trip_s: float) -> None:
         """Update the moving average as TCP does, and resend after three times that average."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from banditfleet_agent import roster
 from banditfleet_agent.agent import Agent
-from banditfleet_agent.comparison.unjudged import REASONS, Doubts
+from banditfleet_agent.comparison.unjudged import DEVICE_REASONS, REASONS, Doubts
 from banditfleet_agent.coordinator import Coordinator
 from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.events import Condition, Event, Readmitted, ScenarioChanged
@@ -47,7 +47,7 @@ def statuses(coordinator: Coordinator) -> list[MachineState]:
     for machine in coordinator.awaited_devices:
         if found[machine] == "active":
             found[machine] = "unreachable"
-    for machine in roster.flagged(agent.evidence.failures_in_a_row >= _FAILING_AFTER):
+    for machine in _failing(agent):
         sits_out = found[machine] == "unreachable" and machine in agent.sitting_out
         if found[machine] == "active" or sits_out:
             found[machine] = "failing"
@@ -66,10 +66,13 @@ def statuses_with_sleep(coordinator: Coordinator) -> list[MachineState]:
 def doubts_of_devices(coordinator: Coordinator) -> dict[str, Unjudged]:
     """By id: why a device cannot be judged, where the rules do not know it."""
     settings, doubts = coordinator.agent.settings, coordinator.dispatcher.doubts
-    failing = roster.flagged(coordinator.agent.evidence.failures_in_a_row >= _FAILING_AFTER)
-    doubts.update(dict.fromkeys(failing, "reads-fail"))
+    doubts.update(dict.fromkeys(_failing(coordinator.agent), "reads-fail"))
     by_id = {settings.machines[machine]: why for machine, why in doubts.items()}
     return {id: why for id, why in by_id.items() if id in settings.devices}
+
+
+def _failing(agent: Agent) -> list[int]:
+    return roster.flagged(agent.evidence.failures_in_a_row >= _FAILING_AFTER)
 
 
 class _StatusSince(NamedTuple):
@@ -232,7 +235,7 @@ class StatusBoard:
 
     def _why_unjudged(self, machine: int) -> Iterator[str]:
         doubts, why = self._doubts, self._unjudged[machine]
-        if why != doubts.unjudged.get(machine):  # so it is the dispatcher's
+        if why in DEVICE_REASONS:
             yield REASONS[why]
             return
         if seats := doubts.disputed.get(machine):

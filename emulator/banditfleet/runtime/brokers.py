@@ -141,19 +141,18 @@ def directions(
 def _for_devices(
     plan: Plan, url: str, own: BrokerSettings | None, started: Iterable[str]
 ) -> list[str]:
+    fleet = {} if plan.fleet in (None, DEFAULT_FLEET) else {"fleet": plan.fleet}
     if own and (own.tls or not is_loopback(own.host)):
         url = device_url(replace(own, port=split_url(url).port))
-        fleet = plan.fleet or DEFAULT_FLEET
-        options = [f"--broker={url}"] + ([f"--fleet={fleet}"] if fleet != DEFAULT_FLEET else [])
+        options = [f"--{key}={value}" for key, value in {"broker": url, **fleet}.items()]
         return enrolling(plan, url, ["banditfleet", "enroll", *options], started)
     if not (ids := _devices(plan, started)):
         return []
     lines = [f"{_waiting(plan, ids)}. On each device, set BANDITFLEET_PASSWORD and call:"]
-    named = {} if plan.fleet in (None, DEFAULT_FLEET) else {"fleet": plan.fleet}
     for id in ids[:_MOST_LISTED]:
         command = _with_id(["banditfleet", "password"], id)
         lines += [
-            f"  {_call(plan, id=id, broker=url, **named)}",
+            f"  {_call(plan, id=id, broker=url, **fleet)}",
             f"    It logs in as {machine_user(id)}. For its password: {command}",
         ]
     if own:

@@ -86,7 +86,7 @@ def test_the_summary_says_so_and_verify_checks_it(tmp_path):
     assert result.summary == banditfleet.simulate(DEAD_AND_STUCK).runs[0]
     reasons = {id: machine.unjudged for id, machine in result.summary.machines.items()}
     assert (reasons["porch"], reasons["dead-1"]) == ("peers-silent", None)
-    assert f"The agent could not {SENTENCE}." in result.answer
+    assert result.answer[3] == f"The agent could not {SENTENCE}."
     assert banditfleet.verify(tmp_path)
     summary = tmp_path / "summary.json"
     summary.write_text(summary.read_text().replace('"peers-silent"', "null"))

@@ -16,7 +16,6 @@ from banditfleet_core.errors import InputError
 from banditfleet_core.names import from_cell
 from tests.support import commands
 from tests.support.brokers import Broker
-from tests.support.commands import room_for
 from tests.support.devices import EXAMPLES, on_a_thread, paho, scenario
 
 
@@ -133,7 +132,7 @@ def test_a_full_disk_gives_one_line(tmp_path):
     done = commands.banditfleet(
         *("export", "run", "--out", "pulls.csv"),
         cwd=tmp_path,
-        **room_for(100_000),
+        **commands.room_for(100_000),
     )
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
     assert "Cannot write to pulls.csv" in done.stderr
