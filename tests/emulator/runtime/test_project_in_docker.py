@@ -90,13 +90,13 @@ def test_up_in_a_fresh_clone_plays_the_default_scenario_in_private(tmp_path):
         assert private.encode() not in in_sight
 
 
-# It dawdles until the test has injected its faults, so the run cannot end too soon.
+# In a machine it dawdles until the test has injected its faults, so the run cannot end too soon.
 POLICY = """
-import os, time
+import os, sys, time
 
 class Dawdler:
     def command(self, history):
-        if not os.path.exists("/tmp/hurry"):
+        if "machine" in sys.argv and not os.path.exists("/tmp/hurry"):
             time.sleep(0.05)
         return 0
 """
