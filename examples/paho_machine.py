@@ -153,7 +153,7 @@ def parse_options():
     parser.add_argument("--no-tls", action="store_true", default=variable("NO_TLS") == "1")
     parser.add_argument("--client-id")
     # Paho sends no pings while `read` runs, so the keepalive should outlast a whole request.
-    parser.add_argument("--keepalive-s", type=int, default=60)
+    parser.add_argument("--keepalive-s", type=int, default=variable("KEEPALIVE_S") or 60)
     parser.set_defaults(password=variable("PASSWORD"), ca=None)
     if path := parser.parse_args().device_file:
         try:

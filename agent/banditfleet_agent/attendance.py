@@ -42,7 +42,16 @@ class Attendance:
             self._dispatcher.drop_session(machine, self._agent.settings.timing.start_timeout_s)
 
     def stop_expecting(self, machine: int) -> None:
-        self.awaited = [other for other in self.awaited if other != machine]
+        """Go on without it. It is taken in again if it shows up."""
+        if machine in self.awaited:
+            self.awaited.remove(machine)
+            self._absent.append(machine)
+
+    def waited_s(self, machine: int, now: float) -> float | None:
+        """For how long the next batch has waited for this machine, if it does."""
+        if self._waiting_since is None or machine not in self.awaited:
+            return None
+        return None if self._is_accounted_for(machine, now) else now - self._waiting_since
 
     def update(self, now: float) -> None:
         """Catch up with the dispatcher and the roster. Call this before planning each batch."""

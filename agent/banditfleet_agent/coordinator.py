@@ -11,7 +11,7 @@ from functools import partial
 
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.attendance import Attendance
-from banditfleet_agent.dispatcher import Dispatcher
+from banditfleet_agent.dispatcher import Dispatcher, Holdup
 from banditfleet_agent.events import Event, Unreachable
 from banditfleet_agent.journal import Batch, BatchHeader, Journal, MachineBatch
 from banditfleet_agent.mixing import Mixer
@@ -42,6 +42,7 @@ class RunUntil:
     until_excluded: str | None = None  # or as soon as this machine is excluded
     started: Set[str] = frozenset()  # machines that were just started: wait for them first
     down: Set[str] = frozenset()  # machines that are known to be down: do not wait for them
+    down_s: float = math.inf  # the most that a request to one of those may take
 
 
 def hello(settings: AgentSettings, run: str, machine: str) -> Hello:
@@ -172,9 +173,20 @@ class Coordinator:
     def give_up_on(self, id: str) -> None:
         """Stop waiting for a machine that has gone down by itself, not by a scheduled fault."""
         self._order = replace(self._order, down=self._order.down | {id})
+        self.go_on_without(id)
+
+    def go_on_without(self, id: str) -> None:
+        """End the present wait for a machine. It takes part again once it answers."""
         machine = self.agent.numbers[id]
         self._attendance.stop_expecting(machine)
         self.dispatcher.expire(machine)
+
+    def holdup(self, id: str, now: float) -> Holdup | None:
+        """If the run waits for this machine, and no fault holds it down."""
+        machine = self.agent.numbers[id]
+        if (waited_s := self._attendance.waited_s(machine, now)) is not None:
+            return Holdup(id, waited_s, dropped_for=self.dispatcher.contacts[machine].dropped_for)
+        return None if id in self._order.down else self.dispatcher.holdup(machine, now)
 
     def step(self, now: float) -> float:
         """Do what can be done now, and return when to call again if no message comes."""
@@ -216,7 +228,10 @@ class Coordinator:
         # But if faults took machines down, it must go on to the round at which they come back.
         need_an_answer = not (self._settings.timing.round_s or self._order.down)
         until = self._attendance.wait_until(now, need_an_answer=need_an_answer)
-        return self.clock.opens_at if until is None else until
+        if until is not None:
+            return until
+        # It may just have given up on a machine, and that was all that kept it from holding.
+        return self._next_batch_at(now) if self.holding else self.clock.opens_at
 
     # Planning a batch
 
@@ -314,16 +329,17 @@ class Coordinator:
             is_device = machine in self._devices
             if self._settings.machines[machine] not in self._order.down:
                 pulling_s = timing.read_s * len(rounds) if is_device else computing_s
+                timeout_s = timing.deadline_s + pulling_s
             elif self._skips_the_down:
                 # Asking it would hold up the others, or leave an overdue request. Unasked and
                 # unexcused, it becomes unreachable in this very batch, whatever the timing.
                 self.dispatcher.contacts[machine].slept_instead = False
                 continue
             else:
-                pulling_s = 0
+                timeout_s = min(timing.deadline_s, self._order.down_s)
             request = self._request(machine, header.first, rounds)
             check = partial(_check_reply, request, is_device)
-            self.dispatcher.ask(machine, request, check, timing.deadline_s + pulling_s, now)
+            self.dispatcher.ask(machine, request, check, timeout_s, now)
 
     def _request(self, machine: int, number: int, rounds: list[int]) -> Request:
         evidence = self.agent.evidence

@@ -10,6 +10,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from banditfleet_agent.events import Event
 from banditfleet_core.protocol import HEARTBEAT_S
@@ -21,6 +22,7 @@ from banditfleet_core.protocol.messages import (
     Presence,
     Question,
     Reply,
+    Request,
 )
 from banditfleet_core.protocol.status import Unjudged
 from banditfleet_core.service_log import Drops, printable
@@ -75,6 +77,19 @@ class _PendingRequest:
     deadline: float
     longest_resend_s: float
     sends: int = 0
+    is_rejected: bool = False
+
+
+class Holdup(NamedTuple):
+    """The agent waits for a machine: for its reply, or else for it to show up."""
+
+    machine: str
+    waited_s: float
+    number: int = 0  # of the request
+    pulls: int = 0  # that it asks for
+    last_took_s: float = 0.0  # for the machine's previous reply
+    dropped_for: str | None = None  # why one of its messages was dropped meanwhile
+    is_rejected: bool = False  # that was the reply, which a machine may only repeat
 
 
 @dataclass
@@ -94,6 +109,7 @@ class _Contact:
     join_error: str | None = None  # why it says that it cannot take part
     read_errors: set[str] = field(default_factory=set)  # those already logged
     last_read_error: str | None = None
+    dropped_for: str | None = None  # why a message was dropped, since it was last asked or present
 
     sent_at: float = -math.inf  # when the last message of any kind went to it
     hello_sent_at: float = -math.inf
@@ -170,6 +186,21 @@ class Dispatcher:
         """Whether no machine other than these still owes an answer."""
         return self._pending.keys() <= machines
 
+    def holdup(self, machine: int, now: float) -> Holdup | None:
+        """If a request to this machine still waits for its reply."""
+        contact, pending = self.contacts[machine], self._pending.get(machine)
+        if not (pending and isinstance(request := pending.question, Request)):
+            return None
+        return Holdup(
+            contact.name,
+            now - pending.asked_at,
+            request.number,
+            len(request.rounds),
+            contact.took_s,
+            contact.dropped_for,
+            pending.is_rejected,
+        )
+
     def is_asleep(self, machine: int, now: float) -> bool:
         """Whether it has said that it sleeps, and is not yet overdue."""
         return now < self.asleep.get(machine, -math.inf)
@@ -198,6 +229,7 @@ class Dispatcher:
             question, check, now, now + timeout_s, timeout_s / RESENDS_PER_DEADLINE
         )
         contact.recent_questions.append(question.number)
+        contact.dropped_for = None
         contact.health.requests += 1
         self._send(machine, now)
 
@@ -230,7 +262,7 @@ class Dispatcher:
         A caller that will wait only `timeout_s` says so, and enough hellos then fit in that time.
         """
         contact = self.contacts[machine]
-        contact.session = contact.other_session = None
+        contact.session = contact.other_session = contact.dropped_for = None
         contact.longest_hello_interval_s = min(_LONGEST_HELLO_S, timeout_s / RESENDS_PER_DEADLINE)
         contact.hello_interval_s = min(_FIRST_HELLO_S, contact.longest_hello_interval_s)
         contact.sent_at = contact.wakes_at = self.wake_at = -math.inf
@@ -267,6 +299,7 @@ class Dispatcher:
     def drop(self, machine: int, reason: MessageError) -> None:
         """Count and log an invalid message from this machine."""
         self.contacts[machine].health.dropped += 1
+        self.contacts[machine].dropped_for = printable(str(reason))
         self.drops.add(self.contacts[machine].name, reason)
 
     def report_failed_read(self, machine: int, reason: str) -> None:
@@ -398,7 +431,11 @@ class Dispatcher:
             if is_same_turn and last != answer:  # one machine would have sent the same again
                 self._on_duplicate_id(machine, now)
             return
-        pending.check(answer)
+        try:
+            pending.check(answer)
+        except MessageError:
+            pending.is_rejected = True
+            raise
         del self._pending[machine]
         self.answers[machine] = contact.last_answer = answer
         contact.took_s = now - pending.asked_at

@@ -144,6 +144,11 @@ class AgentService:
             backlog=5 * MAX_MACHINES,
         )
 
+    @property
+    def broker_time(self) -> float:
+        """The time that the coordinator goes by."""
+        return self._clock.read(time.monotonic())
+
     def stop(self) -> None:
         """Leave the run unfinished. The machines are not told, so that it can resume."""
         self._stopping = True

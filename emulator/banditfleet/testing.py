@@ -232,6 +232,26 @@ class Fleet:
         await self._apply("partition", machine, direction=direction)
 
     @_step
+    async def blackhole(self, target: str, *, for_s: float | None = None) -> None:
+        """Let nothing pass on a machine's connection, which stays open and is dead for good.
+
+        This and the next two also take the "broker" for `for_s` seconds, and then hit everyone.
+        """
+        await self._apply("blackhole", target, for_s=for_s)
+
+    @_step
+    async def refuse(
+        self, target: str, *, for_s: float | None = None, code: int | None = None
+    ) -> None:
+        """Close a machine's connection, and refuse new ones: TCP, or with a `code` their logins."""
+        await self._apply("refuse", target, for_s=for_s, code=code)
+
+    @_step
+    async def stall(self, target: str, *, for_s: float | None = None) -> None:
+        """Close a machine's connection. New ones are accepted, and never answered."""
+        await self._apply("stall", target, for_s=for_s)
+
+    @_step
     async def heal(self, machine: str) -> None:
         await self._apply("heal", machine)
 
@@ -295,7 +315,8 @@ class Fleet:
         assert result
         self.round = cast("Summary", result.summary).rounds
         if result.problem:
-            raise RunError(result.problem)
+            has_failed_test = self._launch.culprit and self.round
+            raise (AssertionError if has_failed_test else RunError)(result.problem)
         if not self._verification:
             raise AssertionError(str(self._verification))
         return result
@@ -414,9 +435,11 @@ class Fleet:
             raise InputError(f'{_method_name(fault.do)}("{target}"): {detail}') from None
         if fault.verb.acts_on == "noise" and (outage := outages.down.get(target)):
             raise InputError(f'"{target}" is down from a {outage.do}. Bring it back first.')
-        if mid_batch and not fault.on_service:
-            raise InputError("mid_batch is only for the broker and the agent. Leave it out.")
-        if fault.on_service and target == "broker" and not self._launch.supervisor.broker:
+        if mid_batch and not (fault.on_service and fault.verb.acts_on == "process"):
+            raise InputError(
+                "mid_batch is only for the broker and the agent, killed or frozen. Leave it out."
+            )
+        if fault.stops_broker and not self._launch.supervisor.broker:
             raise InputError(
                 'A test can stop only a broker that it started. Use broker="embedded" or '
                 '"mosquitto".'
@@ -475,6 +498,7 @@ class StartFleet:
             no_tls=no_tls,
             compose=compose,
             by_hand=True,
+            tested=_expected_active(cast("FleetPlan", plan)),
         )
         self.fleets.append(fleet := Fleet(launch, folder, self._loop_thread))
         return self._loop_thread.call("start_fleet", fleet._start)
@@ -501,6 +525,12 @@ class StartFleet:
     async def _close_fleets(self) -> list[str]:
         closed = await asyncio.gather(*(f._close() for f in self.fleets), return_exceptions=True)
         return [str(problem) for problem in closed if problem]
+
+
+def _expected_active(plan: "FleetPlan") -> set[str]:
+    """The device programs that may not drop out. A test fails as soon as one of them does."""
+    expected = plan.machine_ids if plan.expect.active is None else plan.expect.active
+    return plan.programs.keys() & expected
 
 
 def _method_name(do: str) -> str:

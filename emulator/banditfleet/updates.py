@@ -17,6 +17,10 @@ class Notice:
     text: str
 
 
+class Hint(Notice):
+    """Why the run is slow, and how to make it quick. Even `chaos` shows these."""
+
+
 Update = Progress | Event | Notice
 Observer = Callable[[Update], None]
 

@@ -46,7 +46,7 @@ def serve(
     reward_range=(0, 1),
     max_batch=32,
     client_id=None,
-    keepalive_s=60,
+    keepalive_s=None,
     sleep_s=None,
     sleep=None,
 ):
@@ -60,6 +60,8 @@ def serve(
     id, password = id or _variable("ID"), password or _variable("PASSWORD")
     fleet = fleet or _variable("FLEET") or "default"
     no_tls = no_tls or _variable("NO_TLS") == "1"
+    if keepalive_s is None:
+        keepalive_s = int(_variable("KEEPALIVE_S") or 60)
     if not host and (url := _variable("BROKER")):
         scheme, _, address = url.partition("://")
         if scheme == "mqtts" and not ca and (path := _variable("CA_FILE")):
@@ -323,7 +325,7 @@ class _Client(MQTTClient):
             if not poller.poll(min(left_ms, self.ping_ms)):
                 self.publish(self.reports, machine.presence())  # a new agent may not know of it
                 self.ping()
-                if not poller.poll(PING_MS):
+                if not poller.poll(min(2 * self.ping_ms, PING_MS)):
                     raise OSError("no answer to a ping")
             self.wait_msg()
             payload, self.payload = self.payload, None
@@ -344,8 +346,13 @@ class _Client(MQTTClient):
             except OSError:
                 pass  # no fault of the sensor's; sending the reply will fail too, and reconnect
 
+    def wait_msg(self):
+        self.sock.first_byte = None
+        return super().wait_msg()
+
     def _keep(self, topic, payload):
-        self.payload = payload
+        """umqtt does not say if a message is retained. That is the last bit of its first byte."""
+        self.payload = None if self.sock.first_byte & 1 else payload
 
     def _subscribe(self, topic):
         """Up to 1.7, umqtt's own writes a wrong length for a topic of 123 bytes or more."""
@@ -366,6 +373,7 @@ class _Socket:
     def __init__(self, tcp, tls, host):
         self.tcp = self.stream = tcp
         self.tls, self.host = tls, host
+        self.first_byte = None  # of the packet that is being read
 
     def connect(self, address):
         self.tcp.settimeout(TIMEOUT_S)
@@ -378,7 +386,10 @@ class _Socket:
             self.stream = self.tls.wrap_socket(self.tcp, server_hostname=self.host)
 
     def read(self, size):
-        return self.stream.read(size)
+        data = self.stream.read(size)
+        if data and self.first_byte is None:
+            self.first_byte = data[0]
+        return data
 
     def write(self, *data):
         self.written_at = time.ticks_ms()

@@ -179,6 +179,7 @@ class MachineService:
             retry_refusals=retry_refusals,
             will=lambda: (self._reports, self._machine.presence(online=False).encode()),
         )
+        self.link.run_over(self.wire)
         self._echo = Echo(self.link, self._reports)
         self._heard_at = time.monotonic()
         self._connections = 0

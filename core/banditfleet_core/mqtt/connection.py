@@ -22,6 +22,8 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from banditfleet_core.mqtt import packets
 from banditfleet_core.mqtt.endpoint import Endpoint, tls_context
+from banditfleet_core.mqtt.impairment import Wire
+from banditfleet_core.mqtt.segments import carry_between
 from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.protocol.topics import ROOT, is_retained
 
@@ -144,6 +146,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._fd: int | None = None  # the socket, while the loop watches it
         self._aborted = False
+        self._carrying: asyncio.Task[None] | None = None  # see `run_over`
         self._changed = asyncio.Event()  # the broker has answered, or the connection has ended
         self._refusal: RefusedError | None = None
         self._awaited: dict[int, Sequence[str]] = {}  # the topics of each unanswered packet, by id
@@ -251,6 +254,31 @@ class Connection:
         self._on_socket_close()
         if sock := self._client.socket():
             sock.close()
+
+    def abandon(self) -> None:
+        """Like `abort`, but the broker hears nothing of it, until its keepalive has run out."""
+        if self._fd is not None:
+            kept_open = socket.socket(fileno=os.dup(self._fd))
+            self._loop.call_later(2 * self._endpoint.keepalive_s, kept_open.close)
+        self.abort()
+
+    def run_over(self, wire: Wire) -> None:
+        """From now on, let the wire split, join and slow its bytes.
+
+        One end of a socket pair takes the socket's file number. So paho, TLS and the broker notice
+        nothing, and a connection without such a wire pays nothing for this.
+        """
+        if self._carrying or self._fd is None:
+            return
+        self._loop.remove_reader(self._fd)
+        self._loop.remove_writer(self._fd)
+        network, (ours, near) = socket.socket(fileno=os.dup(self._fd)), socket.socketpair()
+        with ours:
+            ours.setblocking(False)
+            os.dup2(ours.fileno(), self._fd, inheritable=False)
+        self._carrying = asyncio.create_task(carry_between(near, network, wire))
+        self._loop.add_reader(self._fd, self._read)
+        self._write_rest_later()
 
     def _watch_socket(self) -> None:
         client = self._client

@@ -20,7 +20,7 @@ _MAX_REMEMBERED = 256  # messages whose copies are counted
 
 
 class Impairment(BaseModel):
-    """What happens to each message on a machine's link, in both directions."""
+    """What happens to each message and each byte on a machine's link, in both directions."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -35,6 +35,15 @@ class Impairment(BaseModel):
     delay_ms: tuple[_Delay, _Delay] = Field(
         (0.0, 0.0), description="The least and the most that it is delayed."
     )
+    split: float = Field(
+        0.0, ge=0, le=1, description="The chance that a packet comes in several TCP segments."
+    )
+    join: float = Field(
+        0.0, ge=0, le=1, description="The chance that a packet waits to share a TCP segment."
+    )
+    bytes_per_s: float | None = Field(
+        None, ge=10, le=1e9, description="The bandwidth, each way. Left out: no limit."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -48,6 +57,15 @@ class Impairment(BaseModel):
                 "raise burst or lower loss"
             )
         return self
+
+    @property
+    def acts_on_messages(self) -> bool:
+        return bool(self.loss or self.duplicate or self.delay_ms[1])
+
+    @property
+    def can_silence(self) -> bool:
+        """Whether it can explain a missed deadline. Splitting and joining segments cannot."""
+        return self.acts_on_messages or self.bytes_per_s is not None
 
     def chance_of_loss(self, *, after_loss: bool) -> float:
         """Gilbert's two-state channel, whose bursts have geometric lengths."""
@@ -69,6 +87,9 @@ class Impairment(BaseModel):
         return sum(silent.values())
 
 
+SOUND = Impairment()
+
+
 class Wire:
     """One machine's messages on their way, whether the machine is emulated or a program.
 
@@ -86,7 +107,14 @@ class Wire:
 
     @property
     def degraded(self) -> bool:
-        return bool(self.impairment or self.blocked)
+        """Whether messages must go through `carry`."""
+        return bool(self.blocked or (self.impairment and self.impairment.acts_on_messages))
+
+    @property
+    def shapes_bytes(self) -> bool:
+        """Whether the connection's bytes must go through `segments.Segments`."""
+        link = self.impairment
+        return bool(link and (link.split or link.join or link.bytes_per_s))
 
     def carry(self, direction: Direction, payload: bytes, deliver: Callable[[], None]) -> None:
         """Call `deliver` for each copy that arrives, when it does."""

@@ -15,6 +15,7 @@ from banditfleet_core.errors import RunError
 from banditfleet_core.mqtt import diagnosis
 from banditfleet_core.mqtt.connection import Connection, DeniedError
 from banditfleet_core.mqtt.endpoint import Endpoint
+from banditfleet_core.mqtt.impairment import Wire
 from banditfleet_core.protocol import MAX_PAYLOAD_BYTES
 from banditfleet_core.protocol.topics import is_retained
 from banditfleet_core.service_log import Log
@@ -79,6 +80,7 @@ class Link:
         self._healed = asyncio.Event()
         self._healed.set()
         self._connection: Connection | None = None
+        self._wire: Wire | None = None
         self._flaps = 0  # in a row
 
     async def __aenter__(self) -> Self:
@@ -137,9 +139,20 @@ class Link:
         """Once it has connected, never give up on the broker. Warn instead."""
         self._keeps_trying = True
 
-    def cut(self) -> None:
-        """Break the connection, and make no new one until `heal`."""
+    def run_over(self, wire: Wire) -> None:
+        """Let the wire split, join and slow the bytes of this connection, and of later ones."""
+        self._wire = wire
+        if self._connection and wire.shapes_bytes:
+            self._connection.run_over(wire)
+
+    def cut(self, *, silently: bool = False) -> None:
+        """Break the connection, and make no new one until `heal`.
+
+        If it does so `silently`, the broker still takes the connection for open.
+        """
         self._healed.clear()
+        if self._connection and silently:
+            self._connection.abandon()
         self._abort_connection()
 
     def heal(self) -> None:
@@ -200,6 +213,8 @@ class Link:
                 if only is self._only and self._healed.is_set():
                     self._connection, self._has_discarded = connection, False
                     self.connections += 1
+                    if self._wire:
+                        self.run_over(self._wire)
                     self._log.info("Connected to %s.", self.endpoint.url)
                     self.wake()
                     await connection.lost()
@@ -280,11 +295,16 @@ class Link:
 
 @contextlib.asynccontextmanager
 async def connected(
-    endpoint: Endpoint, subscriptions: Sequence[str], timeout_s: float
+    endpoint: Endpoint,
+    subscriptions: Sequence[str],
+    timeout_s: float,
+    retained: Callable[[str], bool] = is_retained,
 ) -> AsyncIterator[Link]:
     """A link for a short exchange. It is up on entry, and logs nothing."""
     quiet = logging.Logger("quiet", logging.ERROR)
-    async with Link(endpoint, subscriptions, log=quiet, timeout_s=timeout_s) as link:
+    async with Link(
+        endpoint, subscriptions, log=quiet, timeout_s=timeout_s, retained=retained
+    ) as link:
         early = []  # a retained message may come before the link is up
         while not link.up:
             early += await link.receive(timeout_s)

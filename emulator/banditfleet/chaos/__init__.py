@@ -1,32 +1,25 @@
 """`chaos`: plays random schedules of faults, and shrinks the first that fails.
 
-Most of a run's time is spent waiting out deadlines, so the search uses short ones. But a busy
-computer can miss a short deadline. So a failure that this could explain is only *in doubt*, and
-counts once it happens again with the scenario's own deadlines.
+Only the scenario's own deadlines fail a program, but waiting them out takes long. So as soon as a
+program is much later than is usual, the search reports that and begins to shrink. The run goes on
+meanwhile, and in the end either bears the sign out or shows that the computer was only busy.
 """
 
 import asyncio
+import math
 import shutil
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain, count, islice
 from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, cast
 
-from banditfleet.chaos.schedules import Schedule, describe, draw, faults_of, last_round, shrink
-from banditfleet.record.verify import verify
-from banditfleet.result import Result
-from banditfleet.runtime.launch import Launch
-from banditfleet.runtime.supervisor import RunOverError
-from banditfleet.scenario.faults import SERVICES, UNDOES, as_table
-from banditfleet.scenario.loading import load
+from banditfleet.chaos.playing import JudgedRun, Play, Player
+from banditfleet.chaos.schedules import Schedule, deal, describe, shrink
+from banditfleet.runtime.children.processes import Processes
+from banditfleet.scenario.faults import SERVICES
 from banditfleet.scenario.plans import Plan
-from banditfleet.updates import Notice, Update
-from banditfleet_agent.events import Excluded
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
 
@@ -35,175 +28,170 @@ if TYPE_CHECKING:
 
 FAILED_RUN = "run"
 
-Deadlines = dict[str, float]  # the scenario's keys that say how long to wait
-
-_SHORT = {"deadline_s": 0.5, "read_s": 0.005, "start_timeout_s": 6.0}
-_READ_S = 0.1  # at a scenario's default, a silent program would hold up a batch for a minute
-
-
-@dataclass(frozen=True)
-class JudgedRun:
-    """One schedule, played and judged."""
-
-    schedule: Schedule
-    problems: list[str]
-    is_certain: bool  # it has a problem that the short deadlines cannot explain
-    notices: list[str]
-    seconds: float
-    folder: Path  # kept only if there are problems
+_FEWEST_JOBS, _MOST_JOBS = 2, 6  # by default. Runs mostly wait, for outages to end.
+_MACHINES_AT_ONCE = 48
+_PATIENCE_WITH_CONTAINERS = 4.0  # they start slowly
 
 
 class Search:
+    """Each run gets a branch of `processes`, which `run` closes."""
+
     def __init__(
-        self, plan: Plan, say: Callable[[str], None], *, broker: str, compose: bool
+        self,
+        plan: Plan,
+        processes: Processes,
+        say: Callable[[str], None],
+        *,
+        broker: str,
+        compose: bool,
+        jobs: int | None = None,
     ) -> None:
-        if plan.task_name != "fleet":
-            raise InputError("A covert run has no faults to inject. Give a fleet's scenario.")
-        fleet = cast("FleetPlan", plan)
-        if by_hand := sorted(plan.hardware):
-            raise InputError(
-                f"chaos cannot start or stop {listing(by_hand)}. "
-                'Give each device a command, such as command = ["python", "porch.py"].'
-            )
-        if fleet.is_endless:
-            raise InputError("chaos needs runs that end. Give the scenario rounds.")
-        if named := set(SERVICES) & set(plan.machine_ids):
-            raise InputError(f"A fault cannot tell the {min(named)} from a machine. Rename it.")
-        if broker not in ("embedded", "mosquitto"):
-            raise InputError("chaos stops its broker. Give --broker embedded or mosquitto.")
-        self._plan, self._say = fleet, say
-        self._launch = partial(Launch, broker=broker, compose=compose)
-        self._launch(plan)  # only to raise now if the scenario cannot be started
-        self._last = last_round(fleet.agent.rounds, fleet.agent.exclusion.check_every)
-        self._own = {key: getattr(plan.timing, key) for key in _SHORT}
-        self._own["read_s"] = plan.written.get("read_s", _READ_S)
-        to_be_excluded = {*(fleet.expect.excluded or ()), *(fleet.expect.caught_within or ())}
-        self._sound = [
-            id for id, m in fleet.machines.items() if not m.faulty and id not in to_be_excluded
-        ]
-        self._stretch = 4 if compose else 1  # of the short deadlines: containers start slowly
+        self._plan, self._say = _checked(plan, broker), say
+        self._processes = processes
+        self._player = Player(self._plan, processes, say, broker=broker, compose=compose)
+        fitting = 0 if compose else _MACHINES_AT_ONCE // len(plan.machine_ids)
+        self._jobs = jobs or min(max(fitting, _FEWEST_JOBS), _MOST_JOBS)
+        self._slots = asyncio.Semaphore(self._jobs)
+        self._patience = _PATIENCE_WITH_CONTAINERS if compose else 1.0
         self._numbers = count(1)
-        self.judged_runs: list[JudgedRun] = []
-        """One for each run so far. The last may be a failure, shrunk."""
-        self.cleared = 0
-        """How many of them were in doubt, and then passed."""
+        self._plays: set[Play] = set()  # those that are going on
+        self.runs_in_a_deck = len(self._deck(1))
+        """How many runs it takes to try every kind of fault."""
+        self.judged_runs: dict[int, JudgedRun] = {}
+        """By the run's number. The last to be added may be a failure, shrunk."""
 
-    def schedule(self, run: int) -> Schedule:
-        plan = self._plan
-        random = Random(f"chaos {plan.seed} {run}")
-        return draw(random, plan.machine_ids, list(plan.programs), self._last)
+    def schedules(self) -> Iterator[Schedule]:
+        return chain.from_iterable(map(self._deck, count(1)))
 
-    async def run(self, runs: int, folder: Path, jobs: int) -> JudgedRun | None:
+    async def run(self, runs: int, folder: Path) -> JudgedRun | None:
         """The first failure, shrunk. Its scenario and its run are then all that `folder` holds."""
         self._folder = folder / "playing"
-        plays: list[asyncio.Task[JudgedRun]] = []
         try:
-            for run in range(1, runs + 1):
-                judged = await self._wait_for(run, plays, runs, jobs)
-                line = f"Run {run} of {runs}: {describe(judged.schedule)}"
-                if judged.problems:
-                    self._say(f"{line}: {'fails' if judged.is_certain else 'in doubt'}")
-                    await asyncio.wait(plays)
-                    judged = await self._investigate(judged)
-                    self.cleared += not judged.problems
-                self.judged_runs.append(judged)
-                if judged.problems:
-                    self._scenario(judged.schedule, self._own).save(folder)
-                    return replace(judged, folder=judged.folder.rename(folder / FAILED_RUN))
-                self._say(f"{line}: ok")
-            return None
+            if not (run := await self._first_failure(runs)):
+                return None
+            self.judged_runs[run] = failure = _moved(self.judged_runs[run], folder / FAILED_RUN)
+            self._player.scenario(failure.schedule, failure.culprit).save(folder)
+            return failure
         finally:
-            for play in plays:
-                play.cancel()
-            await asyncio.gather(*plays, return_exceptions=True)
+            for play in self._plays:
+                play.stop()
+            await asyncio.gather(*(play.judged for play in self._plays), return_exceptions=True)
+            await self._processes.aclose()
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _wait_for(
-        self, run: int, plays: list[asyncio.Task[JudgedRun]], runs: int, jobs: int
-    ) -> JudgedRun:
-        """Wait for this run to be judged, and meanwhile keep `jobs` runs going."""
-        while len(plays) < run or not plays[run - 1].done():
-            going = [play for play in plays[run - 1 :] if not play.done()]
-            if len(going) < jobs and len(plays) < runs:
-                schedule = self.schedule(len(plays) + 1)
-                plays.append(asyncio.create_task(self._play(schedule, self._short)))
-            else:
-                await asyncio.wait(going, return_when=asyncio.FIRST_COMPLETED)
-        return plays[run - 1].result()
+    def _deck(self, number: int) -> list[Schedule]:
+        return deal(Random(f"chaos {self._plan.seed} {number}"), self._plan)
 
-    async def _investigate(self, first: JudgedRun) -> JudgedRun:
-        """Shrink and confirm a failure. If it does not hold, return the run that passed."""
-        shrunk = await self._shrink(first, self._short)
-        if shrunk.is_certain:
-            return shrunk
-        smallest = shrunk.schedule
-        self._say("  Playing it again with the scenario's own deadlines")
-        if (judged := await self._play(smallest, self._own)).problems:
+    async def _first_failure(self, runs: int) -> int | None:
+        unplayed: Iterator[tuple[int, Schedule]] = enumerate(islice(self.schedules(), runs), 1)
+        going: dict[int, Play] = {}
+        while True:
+            for run, schedule in islice(unplayed, self._jobs - len(going)):
+                going[run] = self._start(schedule, self._patience)
+            if not going:
+                return None
+            await asyncio.wait(
+                [p.sign for p in going.values()], return_when=asyncio.FIRST_COMPLETED
+            )
+            run = next(run for run, play in going.items() if play.sign.done())
+            play = going.pop(run)
+            line = f"Run {run} of {runs}: {describe(play.schedule)}"
+            if not (sign := play.sign.result()):
+                self.judged_runs[run] = await play.judged
+                self._say(f"{line}: ok")
+                continue
+            self._say(f"{line}:\n  {sign}")
+            # The others make room for the shrinking, and are played again if this one passes.
+            for other in going.values():
+                other.stop()
+            unplayed = chain([(number, each.schedule) for number, each in going.items()], unplayed)
+            going.clear()
+            self.judged_runs[run] = judged = await self._investigate(play)
+            if judged.problems:
+                return run
+            self._say(f"  It was only late, and met its deadline. Run {run} is ok.")
+
+    async def _investigate(self, first: Play) -> JudgedRun:
+        """Shrink a run that shows a sign of failure. If the sign was false, return that run."""
+        shrinking = asyncio.create_task(self._shrink(first, self._patience))
+        try:
+            await asyncio.wait([shrinking, first.judged], return_when=asyncio.FIRST_COMPLETED)
+            has_passed = first.judged.done() and not first.judged.result().problems
+            if not has_passed and (judged := await self._verdict(*await shrinking)).problems:
+                return judged
+        finally:
+            shrinking.cancel()
+            await asyncio.wait([shrinking])
+        judged = await first.judged
+        self._patience *= 2
+        if not judged.problems:
+            self._patience = max(self._patience, 2 * first.lateness)
             return judged
-        self._stretch *= 2  # the short deadlines were too short for this computer
-        if smallest != first.schedule:
-            judged = await self._play(first.schedule, self._own)
-        return await self._shrink(judged, self._own) if judged.problems else judged
+        return await self._verdict(*await self._shrink(first, math.inf))
 
-    async def _shrink(self, failure: JudgedRun, deadlines: Deadlines) -> JudgedRun:
-        failures = {failure.schedule: failure}
+    async def _verdict(self, schedule: Schedule, play: Play) -> JudgedRun:
+        said = "" if play.judged.done() else " Waiting for its deadline, to be sure."
+        self._say(f"  Shrunk to: {describe(schedule)}.{said}")
+        judged = await play.judged
+        return replace(judged, schedule=schedule) if judged.problems else judged
+
+    async def _shrink(self, first: Play, patience: float) -> tuple[Schedule, Play]:
+        """The smallest schedule that shows a sign of failure, and its run, which may go on."""
+        plays = {first.reached: first}
 
         async def fails(schedule: Schedule) -> bool:
-            judged = failures[schedule] = await self._play(schedule, deadlines)
-            recurs = judged.is_certain if failure.is_certain else bool(judged.problems)
-            self._say(f"  Shrinking to {describe(schedule)}: {'fails' if recurs else 'ok'}")
-            return recurs
+            plays[schedule] = play = self._start(schedule, patience)
+            try:
+                return bool(await asyncio.shield(play.sign) or (await play.judged).problems)
+            finally:
+                if not play.sign.done():
+                    play.stop()
 
-        return failures[await shrink(failure.schedule, fails)]
+        kept = first
+        try:
+            smallest = await shrink(first.reached, fails)
+            return smallest, (kept := plays[smallest])
+        finally:
+            for play in set(plays.values()) - {first, kept}:
+                play.stop()
 
-    @property
-    def _short(self) -> Deadlines:
-        return {key: min(self._own[key], self._stretch * s) for key, s in _SHORT.items()}
+    def _start(self, schedule: Schedule, patience: float) -> Play:
+        async def in_turn() -> JudgedRun:
+            async with self._slots:
+                return await self._player.play(play, self._folder / str(next(self._numbers)))
 
-    async def _play(self, schedule: Schedule, deadlines: Deadlines) -> JudgedRun:
-        plan, began_at = self._scenario(schedule, deadlines), time.monotonic()
-        folder = self._folder / str(next(self._numbers))
-        notices = []
+        def on_end(judged: asyncio.Task[JudgedRun]) -> None:
+            self._plays.discard(play)
+            if not judged.cancelled() and judged.exception():
+                play.show(None, 0)  # whoever waits for the sign then gets the error
 
-        def watch(update: Update) -> None:
-            if isinstance(update, Notice):
-                notices.append(update.text.replace(str(folder), FAILED_RUN))
+        self._plays.add(play := Play(schedule, patience))
+        play.judged = asyncio.create_task(in_turn())
+        play.judged.add_done_callback(on_end)
+        return play
 
-        async with self._launch(plan, out=folder, watch=watch) as launch:
-            with suppress(RunOverError):
-                await launch.advance(self._plan.agent.rounds - 1)
-            exited = launch.exited  # taken now, since a program may exit once the run has ended
-            result = await launch.finish()
-        verification = await asyncio.to_thread(verify, folder)
-        unsound = [f"verify: {name}: {found[0]}" for name, found in verification.violations.items()]
-        problems = [text.replace(str(folder), FAILED_RUN) for text in self._judge(result)] + unsound
-        if not problems:
-            shutil.rmtree(folder)
-        is_certain = bool(problems and (unsound or exited or deadlines == self._own))
-        seconds = time.monotonic() - began_at
-        return JudgedRun(schedule, problems, is_certain, notices, seconds, folder)
 
-    def _judge(self, result: Result) -> list[str]:
-        if result.problem or result.unmet:
-            return [result.problem] if result.problem else result.unmet
-        # `expect.active` does not cover two things. A faulty machine must come back too, which
-        # is checked when that key is left out. And a sound one must never be excluded, even if it
-        # is readmitted later.
-        unlisted = load(result.plan, overrides={"expect.active": None})
-        judged = replace(result, plan=unlisted).expectations
-        return [str(each) for each in judged if not each.held] + [
-            f"{event.machine} is sound, and was excluded at round {event.round:,}."
-            for event in result.events
-            if isinstance(event, Excluded) and event.machine in self._sound
-        ]
+def _checked(plan: Plan, broker: str) -> "FleetPlan":
+    if plan.task_name != "fleet":
+        raise InputError("A covert run has no faults to inject. Give a fleet's scenario.")
+    if by_hand := sorted(plan.hardware):
+        raise InputError(
+            f"chaos cannot start or stop {listing(by_hand)}. "
+            'Give each device a command, such as command = ["python", "porch.py"].'
+        )
+    if plan.is_endless:
+        raise InputError("chaos needs runs that end. Give the scenario rounds.")
+    if named := set(SERVICES) & set(plan.machine_ids):
+        raise InputError(f"A fault cannot tell the {min(named)} from a machine. Rename it.")
+    if broker not in ("embedded", "mosquitto"):
+        raise InputError("chaos stops its broker. Give --broker embedded or mosquitto.")
+    return cast("FleetPlan", plan)
 
-    def _scenario(self, schedule: Schedule, deadlines: Deadlines) -> Plan:
-        """The scenario with this schedule. Its `expect.active` makes `run` fail as chaos does."""
-        plan = self._plan
-        kept = [f for f in plan.faults if not (f.verb.interrupts or f.do in UNDOES)]
-        overrides = {
-            "faults": [as_table(fault) for fault in (*kept, *faults_of(schedule))],
-            "expect.active": list(dict.fromkeys([*(plan.expect.active or ()), *self._sound])),
-            **deadlines,
-        }
-        return load(plan, seed=plan.seed, overrides=overrides)
+
+def _moved(judged: JudgedRun, folder: Path) -> JudgedRun:
+    """Move its folder, and have its messages name the new one."""
+    problems, notices = (
+        [text.replace(str(judged.folder), str(folder)) for text in texts]
+        for texts in (judged.problems, judged.notices)
+    )
+    return replace(judged, problems=problems, notices=notices, folder=judged.folder.rename(folder))

@@ -20,8 +20,9 @@ def chaos(
         str, typer.Option(metavar="KIND", help="embedded or mosquitto.")
     ] = "embedded",
     jobs: Annotated[
-        int, typer.Option(min=1, max=64, metavar="J", help="Play J runs at the same time.")
-    ] = 2,
+        int | None,
+        typer.Option(min=1, max=64, metavar="J", help="Play J runs at a time. Default: 2 to 6."),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="A new folder for a failure. Default: runs/<time>."),
@@ -39,6 +40,12 @@ def chaos(
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` acts like Ctrl-C
 
+    from banditfleet.runtime import PRELOADED
+    from banditfleet.runtime.children.processes import Processes
+
+    processes = Processes(PRELOADED)
+    processes.fork_server_now()  # before the scenario is read, which may run the user's code
+
     import asyncio
 
     from banditfleet.chaos import Search
@@ -49,7 +56,7 @@ def chaos(
     from banditfleet_core.files import expanded
 
     plan = load_plan(scenario, seed, settings)
-    search = Search(plan, typer.echo, broker=broker, compose=compose)
+    search = Search(plan, processes, typer.echo, broker=broker, compose=compose, jobs=jobs)
     folder = expanded(out) if out else new_folder()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} holds other files, which could be lost. Give a new --out.")
@@ -57,20 +64,17 @@ def chaos(
         raise InputError(f"{junit} is a folder. Give --junit a file, such as chaos.xml.")
     typer.echo(f"Seed {plan.seed}, {counted(runs, 'run')}")
     try:
-        failure = asyncio.run(search.run(runs, folder, jobs))
+        failure = asyncio.run(search.run(runs, folder))
     finally:
         with suppress(OSError):
             folder.rmdir()  # it is empty unless a run has failed
     replay = ["banditfleet", "run", str(folder / SCENARIO_FILE)]
     replay += ["--broker", broker] * (broker != "embedded") + ["--compose"] * compose
     judged = search.judged_runs
-    account = describe_failure(failure, len(judged), plan.seed, replay) if failure else []
+    account = describe_failure(failure, [*judged][-1], plan.seed, replay) if failure else []
     passed = "Every run passed."
-    if search.cleared:
-        passed = (
-            f"Every run passed, but {search.cleared:,} only at a second try. A busy computer "
-            "explains that, and so does a bug that shows only now and then."
-        )
+    if runs < search.runs_in_a_deck:
+        passed += f" Some kinds of fault were not tried: that takes --runs {search.runs_in_a_deck}."
     typer.echo("\n".join(["", *(account or [passed])]))
     if junit:
         write_junit(expanded(junit), f"chaos.{scenario.stem}", judged, account)

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from banditfleet.scenario.plans import Program
 
 _LONGEST_READ_S = 3600
-_SHOWN_BYTES = 2_000  # of a program's log
 _SECOND_PORT = 1884  # the system's own Mosquitto has 1883
 
 
@@ -250,38 +249,50 @@ def check_device(
     read_s: Annotated[
         float, typer.Option(metavar="SECONDS", help="The scenario's read_s, for a slow sensor.")
     ] = 1.0,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="J", help="With --command, run at most J copies at once."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Test a real device before it joins a fleet. Give --broker or --command.
 
     Example: banditfleet check-device porch --command 'python porch.py' --arms 3
     """
-    import asyncio
     import signal
+
+    from banditfleet.runtime import PRELOADED
+    from banditfleet.runtime.children.processes import Processes
+
+    processes = Processes(PRELOADED)
+    if command is not None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` acts like Ctrl-C
+        processes.fork_server_now()
+
+    import asyncio
     import tempfile
 
     from banditfleet import conformance
-    from banditfleet.runtime.programs import log_name, tail
     from banditfleet_agent.settings import Timing
     from banditfleet_core.mqtt.endpoint import endpoint
     from banditfleet_core.names import checked_name
 
+    def show(check: conformance.Check) -> None:
+        if not as_json:
+            typer.echo(escaped(str(check)))
+
     id, fleet = checked_name("ID", id), checked_name("--fleet", fleet)
     if not 0 <= read_s <= _LONGEST_READ_S:
         raise InputError(f"--read-s is {read_s:g}. Give seconds, from 0 to {_LONGEST_READ_S}.")
-    timing, output = Timing(read_s=read_s), []
+    timing = Timing(read_s=read_s)
     if broker is not None and command is None:
         as_agent = endpoint(broker, AGENT_USER)
-        result = asyncio.run(conformance.check_device(as_agent, fleet, id, arms, timing))
+        result = asyncio.run(conformance.check_device(as_agent, fleet, id, arms, timing, show))
     elif command is not None and broker is None:
         program = _parse_command(command)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` acts like Ctrl-C
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            result = asyncio.run(
-                conformance.check_program(program, fleet, id, arms, timing, folder)
-            )
-            output = tail(folder / log_name(machine_user(id)), _SHOWN_BYTES)
+        with tempfile.TemporaryDirectory() as logs:
+            setup = conformance.Setup(program, fleet, id, arms, timing, Path(logs), processes)
+            result = asyncio.run(conformance.check_program(setup, jobs, show))
     else:
         raise InputError(
             "Give either --broker, for a device that is running, or --command, to start one on a "
@@ -289,11 +300,10 @@ def check_device(
         )
     if as_json:
         typer.echo(json.dumps(result.model_dump(mode="json"), indent=2))
-    else:
-        typer.echo(escaped("\n".join(map(str, result.checks))))
     if not result.passed:
-        if output:
-            typer.echo(escaped("\n".join(["\nThe program's log ends with:", *output])), err=True)
+        if failed := next((check for check in result.checks if check.log), None):
+            heading = f"\nAt `{failed.name}`, the program's log ends with:"
+            typer.echo(escaped("\n".join([heading, *failed.log])), err=True)
         raise typer.Exit(1)
 
 

@@ -5,13 +5,20 @@ From the top down:
     launch        one run of a plan: what to start, and at which round each fault is due
     supervisor    starts the broker, the agent and the machines, and applies faults to them
     faults        what each fault verb does
+    watchdog      decides when a user's program has failed, and `flaws` says why
     children/     how a child is started, signalled and heard: as a process, or in a container
 
 What runs in the children:
 
-    brokers, agent and status_service, machines, programs and relay
+    brokers, agent and status_service, machines, programs
+
+Between a program and the broker:
+
+    relay         a proxy that can fail as a network does, and keeps each connection's `traffic`
+    relayed       applies faults to a relay, and reports how its program fares
 
 `clients` has the rights and the variables of telemetry's readers, and `readiness` follows them.
+`logs` reads the end of a child's log.
 
 Containers:
 
@@ -26,6 +33,7 @@ PRELOADED = (
     "banditfleet.runtime.agent",
     "banditfleet.runtime.brokers",
     "banditfleet.runtime.machines",
+    "banditfleet.runtime.programs",
     "banditfleet.tasks.fleet.hosting",
 )
 """The modules that a run's fork server imports, so that no child has to."""

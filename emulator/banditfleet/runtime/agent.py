@@ -1,5 +1,6 @@
 """The agent's process: connects the agent to the broker, its run folder and whoever watches."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from banditfleet.runtime.status_service import StatusService
 from banditfleet.scenario.plans import Plan
 from banditfleet.updates import Notice, Observer, Progress, Update
 from banditfleet_agent.coordinator import Coordinator, RunUntil
-from banditfleet_agent.dispatcher import Health, log
+from banditfleet_agent.dispatcher import Health, Holdup, log
 from banditfleet_agent.events import Event, Injected, PremiseBroken, RunResumed
 from banditfleet_agent.service import STRANGER, AgentService
 from banditfleet_core.errors import InputError, RunError
@@ -23,6 +24,7 @@ from banditfleet_core.mqtt.endpoint import Endpoint
 from banditfleet_core.protocol.topics import DEFAULT_FLEET
 
 _PROGRESS_EVERY_S = 0.25
+_HOLDUPS_EVERY_S = 0.1
 _SAVE_EVERY_S = 5.0
 _WARN_OF_WAL_BYTES = 10_000_000
 
@@ -71,15 +73,23 @@ class AgentHost:
     def play_to_the_end(self) -> None:
         self.run_until(RunUntil(started=set(self._record.plan.machine_ids) - self._hosted.missing))
 
-    def lose(self, machine: str, why: str) -> None:
-        """A machine's program has exited. If no round has been recorded yet, the run fails."""
+    def lose(self, loss: "Lose") -> None:
+        """An exit before the first round has been recorded always fails the run."""
         coordinator = self._hosted.coordinator
-        if self._hosted.round == 0:
-            self.stop(why)
+        if loss.fails_run or (loss.has_exited and self._hosted.round == 0):
+            self.stop(loss.why)
         elif isinstance(coordinator, Coordinator) and not coordinator.finished:
-            log.warning("%s", why)
-            coordinator.give_up_on(machine)
+            log.warning("%s", loss.why)
+            (coordinator.give_up_on if loss.has_exited else coordinator.go_on_without)(loss.machine)
             self._service.link.wake()
+
+    def holdups(self) -> list[Holdup]:
+        """The programs that keep the run waiting just now."""
+        coordinator, plan = self._hosted.coordinator, self._record.plan
+        if not isinstance(coordinator, Coordinator) or coordinator.finished:
+            return []
+        ids, now = plan.devices.intersection(plan.programs), self._service.broker_time
+        return [holdup for id in sorted(ids) if (holdup := coordinator.holdup(id, now))]
 
     def note(self, event: Event) -> None:
         """Record an event from outside the agent, after its next step."""
@@ -218,10 +228,12 @@ class Stop:
 
 @dataclass(frozen=True)
 class Lose:
-    """To the agent's process: this machine's program has exited."""
+    """To the agent's process: this machine's program has exited, or is not to be waited for."""
 
     machine: str
     why: str
+    has_exited: bool = False
+    fails_run: bool = False  # unless that has just finished
 
 
 async def agent_job(
@@ -237,14 +249,21 @@ async def agent_job(
         elif isinstance(command, Event):
             host.note(command)
         elif isinstance(command, Lose):
-            host.lose(command.machine, command.why)
+            host.lose(command)
         else:
             host.stop(command.problem)
+
+    def tell_holdups() -> None:
+        for holdup in host.holdups():
+            parent.channel.send(holdup)
+        asyncio.get_running_loop().call_later(_HOLDUPS_EVERY_S, tell_holdups)
 
     with claim(folder, plan) as record:
         host = AgentHost(record, endpoint, fleet, watch, timeout_s=timeout_s)
         host.on_hold = lambda round: parent.channel.send(Held(round))
         parent.on_command, parent.on_stop = on_command, host.stop
+        if plan.programs:
+            tell_holdups()
         return await host.run()
 
 

@@ -66,7 +66,7 @@ def own_broker(
         refuse_one_client_id()
     if listen:
         raise InputError("--listen is for a broker that the run starts. Drop it, or drop the URL.")
-    if any(fault.target == "broker" for fault in plan.faults):
+    if any(fault.stops_broker for fault in plan.faults):
         raise InputError(
             "The scenario has a fault on the broker, and a run can stop only a broker that it "
             "started. Use --broker embedded or --broker mosquitto."

@@ -21,7 +21,7 @@ from banditfleet.record.database import Database
 from banditfleet.record.folder import DATABASE_FILE, new_folder
 from banditfleet.runtime.brokers import COMPOSE_ENROLL, device_file, enrolling, write_device_file
 from banditfleet.runtime.clients import client_terms, grants, not_ready
-from banditfleet.runtime.programs import container_relay, follow_client, wire_of
+from banditfleet.runtime.programs import container_relay, wire_of
 from banditfleet.runtime.readiness import Readiness
 from banditfleet.runtime.services import BROKER_URL, PORT, machine_containers, user_of
 from banditfleet.scenario.loading import DEFAULT_SCENARIO, load
@@ -260,7 +260,8 @@ async def run_relay(id: str) -> None:
     plan = load(scenario_file())
     broker, timeout_s = endpoint(BROKER_URL, user_of(plan, id)), plan.timing.start_timeout_s
     async with container_relay(broker, wire_of(plan, id)) as relay:
-        if readiness := follow_client(relay, client_terms(plan, id, own_broker=True), _log_notice):
+        if terms := client_terms(plan, id, own_broker=True):
+            readiness = Readiness(relay, terms, _log_notice)
             await asyncio.start_server(partial(_say_when_ready, readiness), "0.0.0.0", _READY_PORT)
             login = Login(_END_USER, read_credential(PRIVATE / _END_PASSWORD))
             await wait_for_the_end(replace(broker, login=login), timeout_s)

@@ -11,37 +11,58 @@ here.
 import signal
 from typing import Protocol
 
-from banditfleet.scenario.faults import Fault
-from banditfleet_core.mqtt.impairment import Impairment, Wire
+from banditfleet.scenario.faults import UNDOES, Fault
+from banditfleet_core.mqtt.impairment import SOUND, Wire
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "thaw": signal.SIGCONT}
 """The action of each verb that acts on a process."""
 
 
-class Cuttable(Protocol):
-    """An emulated machine's own connection to the broker, or a program's relay."""
+class Route(Protocol):
+    """A machine's way to the broker: an emulated machine's own link, or a program's relay."""
 
     def cut(self) -> None: ...
+    def blackhole(self) -> None: ...
+    def refuse(self, code: int | None = None) -> None: ...
+    def stall(self) -> None: ...
     def heal(self) -> None: ...
 
 
-def apply_to_link(fault: Fault, wire: Wire, connection: Cuttable) -> None:
-    """The action of each verb that acts on a link. It runs in the child that has the connection."""
-    match fault.do:
-        case "set-link":
-            wire.impairment = None if fault.link == Impairment() else fault.link
-        case "partition" if fault.direction:
-            wire.blocked = fault.direction
-        case "partition":
-            connection.cut()
-        case "heal":
-            wire.blocked = None
-            connection.heal()
-        case "disconnect":
-            connection.cut()
-            connection.heal()
-        case _:
-            raise NotImplementedError(f'Add the action of "{fault.do}" to {__name__}.')
+class LinkFaults:
+    """The action of each verb that acts on a link. It runs in the child that has the connection.
+
+    A fault on the broker comes to every machine's link. It leaves alone one that is cut already.
+    """
+
+    def __init__(self, wire: Wire, route: Route) -> None:
+        self._wire, self._route = wire, route
+        self._is_cut = False  # by a fault on this machine
+
+    def apply(self, fault: Fault) -> None:
+        if fault.on_service and self._is_cut:
+            return
+        if fault.starts_or_ends_outage:
+            self._is_cut = not (fault.do in UNDOES or fault.direction)
+            self._wire.blocked = fault.direction
+        match fault.do:
+            case "set-link":
+                self._wire.impairment = None if fault.link == SOUND else fault.link
+            case "partition":
+                if not fault.direction:
+                    self._route.cut()
+            case "blackhole":
+                self._route.blackhole()
+            case "refuse" | "kill":  # a relay's port is closed while the broker's is
+                self._route.refuse(fault.code)
+            case "stall":
+                self._route.stall()
+            case "heal" | "restart":
+                self._route.heal()
+            case "disconnect":
+                self._route.cut()
+                self._route.heal()
+            case _:
+                raise NotImplementedError(f'Add the action of "{fault.do}" to {__name__}.')
 
 
 def ends_outage(fault: Fault) -> bool:
@@ -56,6 +77,4 @@ def takes_off_network(fault: Fault) -> bool:
 
 def is_link_setting(fault: Fault) -> bool:
     """Whether it holds until the next fault with its verb, even if its machine is restarted."""
-    return fault.verb.acts_on == "link" and not (
-        fault.starts_or_ends_outage or fault.verb.returns_at_once
-    )
+    return fault.verb.acts_on == "link" and not (fault.verb.interrupts or fault.do in UNDOES)

@@ -3,11 +3,12 @@
 import asyncio
 import math
 import signal
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
@@ -24,17 +25,23 @@ from banditfleet.runtime.faults import is_link_setting
 from banditfleet.runtime.machines import machine_spec, machines_job
 from banditfleet.runtime.programs import (
     check_command,
+    needs_relay,
+    needs_timeouts,
     program_job,
     program_spec,
     relay_job,
     wire_of,
 )
+from banditfleet.runtime.relayed import Conduct, DeviceTerms
 from banditfleet.runtime.supervisor import Died, RunOverError, Supervisor
+from banditfleet.runtime.watchdog import Trouble, Watchdog
 from banditfleet.scenario.faults import Fault, Outages, fault_event
 from banditfleet.scenario.loading import check_own_code
 from banditfleet.scenario.plans import Plan
 from banditfleet.updates import Notice, Observer, Update, ignore
 from banditfleet_agent.coordinator import RunUntil
+from banditfleet_agent.dispatcher import Holdup
+from banditfleet_agent.events import Back, FaultApplied, Unreachable
 from banditfleet_broker import serving
 from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
@@ -42,11 +49,11 @@ from banditfleet_core.files import expanded
 from banditfleet_core.mqtt.credentials import shared_secret
 from banditfleet_core.mqtt.endpoint import endpoint
 from banditfleet_core.names import listing
-from banditfleet_core.protocol.topics import AGENT_USER
+from banditfleet_core.protocol.topics import AGENT_USER, machine_topic
 
 _AGENT_STOP_S = 10.0
 _SLOW_BUILD_S = 10.0
-_SLOW_CLIENT_S = 10.0
+_USUAL_CLIENT_S = 5.0
 _LAST_READINGS_S = 1.0  # for the clients to deal with them
 _CLIENT_STOP_S = 3.0
 
@@ -59,6 +66,9 @@ class Launch:
 
     Set `by_hand` if `apply` will be called. Every program then gets a relay, since any of them may
     get a fault on its link. `local` is the back end for the children that are processes.
+
+    The run fails as soon as a device program among those `tested` does. `down_s` is the most that
+    it waits for the reply of a machine that a fault holds down.
     """
 
     def __init__(
@@ -74,6 +84,8 @@ class Launch:
         by_hand: bool = False,
         compose: bool = False,
         local: Processes | None = None,
+        tested: Collection[str] = (),
+        down_s: float = math.inf,
     ) -> None:
         if processes is not None and processes < 1:
             raise InputError(f"processes is {processes}. Give 1 or more.")
@@ -94,13 +106,22 @@ class Launch:
         self.outages = Outages(started=(*plan.machine_ids, *plan.clients))
         self.before_start: Callable[[], None] = lambda: None
         """Called once there is a `supervisor`, before any child starts."""
+        self.on_trouble: Callable[[Trouble], None] = lambda trouble: None
+        """Called several times a second while a program keeps the run waiting."""
+        self._fatal_loss: Lose | None = None  # the first failure of a program that is tested
+        self._tested, self._down_s = tested, down_s
+        self._hurried = [id for id in plan.programs if by_hand or needs_timeouts(plan, id)]
+        self._lost: set[str] = set()  # the programs whose present silence has been reported
+        self._shown: Counter[tuple[int, str | None, str]] = Counter()  # see `_show_now`
         self._broker, self._out, self._processes, self._watch = broker, out, processes, watch
         self._by_hand, self._compose = by_hand, compose
         self._local = local or Processes(PRELOADED)
         self._backend: Backend = self._local  # for all but the programs
         self._inner_url = broker  # where that back end's children find the broker
         self._schedule = deque(fault for fault in plan.faults if fault.needs_launcher)
-        self._held_at: int | None = None  # the round after which the agent waits, if it does
+        self.round = 0
+        """The last round after which the agent has held."""
+        self._is_held = False
         self._broker_has_fault = False
         self._ending: Ending | None = None
         self._client_problem: str | None = None
@@ -124,6 +145,7 @@ class Launch:
         self._children_folder = self.folder.resolve() if self._compose else self.folder
         self._logs = self._children_folder / LOGS
         self.supervisor = Supervisor(self._logs, self._on_message, self.plan.timing.start_timeout_s)
+        self._watchdog = Watchdog(self.plan, self._logs, self._tested)
         self.before_start()
         async with AsyncExitStack() as stack:
             # The back ends close last. One for containers is added once it exists.
@@ -141,9 +163,10 @@ class Launch:
         await self._stack.aclose()
 
     @property
-    def round(self) -> int:
-        """The last round played."""
-        return self._held_at or 0
+    def culprit(self) -> str | None:
+        """The tested program whose failure has ended the run."""
+        loss, ending = self._fatal_loss, self._ending
+        return loss.machine if loss and ending and ending.problem == loss.why else None
 
     @property
     def exited(self) -> set[str]:
@@ -161,6 +184,7 @@ class Launch:
             if self.round < next_fault_at:
                 return
             while self._schedule and self._schedule[0].at == next_fault_at:
+                self._show_now(self._schedule[0])
                 await self._apply(self._schedule.popleft())
 
     async def apply(self, fault: Fault) -> None:
@@ -241,7 +265,7 @@ class Launch:
         """Build the images first. From here on, `_backend` is the containers."""
         on_host = services.with_fixed_port(settings)
         ports = f"{on_host.host}:{on_host.port}:{services.PORT}"
-        described = services.describe(self.plan, self._children_folder, ports)
+        described = services.describe(self.plan, self._children_folder, ports, self._hurried)
         self._backend = containers = Containers(described)
         self._inner_url = services.BROKER_URL
         backends.push_async_callback(containers.aclose)
@@ -270,16 +294,19 @@ class Launch:
         supervisor, program, wire = self.supervisor, self.plan.programs[id], wire_of(self.plan, id)
         user, secret = program.user(id), supervisor.secret
         client = client_terms(self.plan, id, own_broker=bool(self.own_broker))
+        terms = client or DeviceTerms(id, machine_topic(self.fleet, id, "request"))
+        if program.is_container or self._by_hand or self._tested or needs_relay(self.plan, id):
+            supervisor.relayed.add(id)
         if program.is_container:
-            relaying = partial(relay_job, endpoint(self._inner_url, user, secret), wire, client)
+            relaying = partial(relay_job, endpoint(self._inner_url, user, secret), wire, terms)
             await supervisor.start(self._backend, "relay", relaying, [id], user)
             return
-        has_link_faults = any(f.target == id and f.verb.acts_on == "link" for f in self._schedule)
-        relayed = wire if wire.impairment or has_link_faults or self._by_hand or client else None
+        relayed = wire if id in supervisor.relayed else None
         spec = program_spec(id, program, self.fleet, supervisor.url, secret, relayed)
-        if client:
-            environment = spec.environment | client_variables(self.plan, id, self.folder)
-            spec = replace(spec, environment=environment, client=client)
+        told = client_variables(self.plan, id, self.folder) if client else {}
+        spec = replace(spec, environment=spec.environment | told, terms=terms)
+        if id in self._hurried:
+            spec = spec.with_short_keepalive()
         if spec.note:
             self._notify(Notice(spec.note))
         hosting = partial(program_job, spec, self._logs)
@@ -316,42 +343,51 @@ class Launch:
     # Playing
 
     async def _run_until(self, until: float, until_excluded: str | None = None) -> None:
-        await self.supervisor.until(
-            lambda: self._held_at is not None and not self.supervisor.stopping
-        )
+        await self.supervisor.until(lambda: self._is_held and not self.supervisor.stopping)
         down = frozenset({*self.outages.down, *self.exited})
         started = frozenset(self.outages.started - down)
         self.outages.started.clear()
         clients = self.plan.clients
         await self._until_ready([id for id in clients if id in started])
         self._has_played |= until > self.round
-        self._held_at = None
+        self._is_held = False
         machines = started.difference(clients), down.difference(clients)
-        self._tell_agent(RunUntil(until, until_excluded, *machines))
+        self._lost -= started
+        self._tell_agent(RunUntil(until, until_excluded, *machines, self._down_s))
         await self._until_held()
 
     async def _until_ready(self, clients: list[str]) -> None:
         """No reading is published before they have subscribed."""
         for id in clients:
-            slow = Notice(f"Still waiting for the client {id} to subscribe.")
-            timer = asyncio.get_running_loop().call_later(_SLOW_CLIENT_S, self._notify, slow)
+            waiting = asyncio.create_task(self._tell_of_slow_client(id))
             problem = not_ready(self.plan, id, again=id in self._were_ready)
             try:
                 await self.supervisor.until_ready(id, problem)
             finally:
-                timer.cancel()
+                waiting.cancel()
             self._were_ready.add(id)
 
+    async def _tell_of_slow_client(self, id: str) -> None:
+        what = f"The client {id} has not subscribed{' again' * (id in self._were_ready)}"
+        for lateness in count(1):
+            await asyncio.sleep(_USUAL_CLIENT_S)
+            self.on_trouble(Trouble(id, what, lateness=lateness))
+            if lateness == 2:
+                self._notify(Notice(f"Still waiting for the client {id} to subscribe."))
+
     async def _until_held(self) -> None:
-        await self.supervisor.until(lambda: self._held_at is not None)
+        await self.supervisor.until(lambda: self._is_held)
 
     async def _apply(self, fault: Fault) -> None:
         agent = self.supervisor.agent
-        self._broker_has_fault = fault.on_service and fault.target == "broker"
+        self._broker_has_fault = fault.stops_broker
+        self._watchdog.follow(fault)
         await self.supervisor.apply(fault)
         self._broker_has_fault = False
         if self.supervisor.agent is not agent:  # it has just been restarted
-            self._held_at = None
+            self._is_held = False
+            if self._fatal_loss:  # its predecessor may have died before it heard of that
+                self._tell_agent(self._fatal_loss)
             await self._until_held()
         self.outages.follow(fault)
         if fault.on_service:
@@ -393,7 +429,7 @@ class Launch:
     def _on_message(self, message: object) -> None:
         match message:
             case Held(round):
-                self._held_at = round
+                self.round, self._is_held = round, True
             case Ending():
                 self._ending = message
             case BanditfleetError():
@@ -401,16 +437,54 @@ class Launch:
             case Died(text, is_client=True):  # it is what the run tests
                 self._client_problem = self._client_problem or text
                 self.supervisor.stop(text)
+            case Died(program=program) if program and program.machine in self._tested:
+                self._on_trouble(self._watchdog.on_exit(program.machine, program.how))
             case Died(text) if all(map(self.supervisor.has_died, self.plan.machine_ids)):
                 self.supervisor.stop(f"{text} No machine is left.")
             case Died(text, program) if program:
-                self._tell_agent(Lose(program.machine, text))
+                self._tell_agent(Lose(program.machine, text, has_exited=True))
             case Died(text):
                 self._notify(Notice(text))
+            case Conduct():
+                self._watchdog.on_conduct(message)
+            case Holdup():
+                self._on_trouble(self._watchdog.on_holdup(message), ends_wait=True)
+            case Unreachable(machine=id) if id not in (*self.outages.down, *self.exited):
+                self._notify(message)
+                self._on_trouble(self._watchdog.on_unreachable(message))
+            case Back(machine=id):
+                self._lost.discard(id or "")
+                self._notify(message)
+            case FaultApplied(round, target, text) if self._shown[round, target, text]:
+                self._shown[round, target, text] -= 1
             case Notice(text) if self._broker_has_fault and self._inner_url in text:
                 pass  # the agent does not know that this is meant, and advises starting the broker
             case _ if isinstance(message, Update):
                 self._notify(message)
+
+    def _on_trouble(self, trouble: Trouble | None, *, ends_wait: bool = False) -> None:
+        if not trouble or self._fatal_loss:
+            return
+        self.on_trouble(trouble)
+        id = trouble.machine
+        if not trouble.is_certain or id in self._lost:
+            return
+        self._lost.add(id)
+        if id in self._tested:
+            self._fatal_loss = Lose(id, self._watchdog.account(trouble), fails_run=True)
+            self._tell_agent(self._fatal_loss)
+        elif trouble.flaw:
+            text = f"{trouble} {trouble.flaw.fix}"
+            if ends_wait:
+                self._tell_agent(Lose(id, text))
+            else:
+                self._notify(Notice(text))
+
+    def _show_now(self, fault: Fault) -> None:
+        """The agent records a scheduled fault with the next batch, which may take a deadline."""
+        event = fault_event(fault)
+        self._shown[event.round, event.machine, event.text] += 1
+        self._notify(event)
 
     def _notify(self, update: Update) -> None:
         try:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from banditfleet.runtime.children import Parent, allow_open_files
-from banditfleet.runtime.faults import apply_to_link
+from banditfleet.runtime.faults import LinkFaults
 from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.plans import Plan
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.mqtt.endpoint import Endpoint, endpoint
 from banditfleet_core.mqtt.impairment import Impairment
+from banditfleet_core.mqtt.link import Link
 from banditfleet_core.names import suggest
 from banditfleet_core.protocol.messages import Decoder, End, Hello, Refusal, Request
 from banditfleet_core.protocol.topics import machine_user
@@ -65,17 +66,37 @@ def machine_services(
     }
 
 
+class _OwnRoute:
+    """An emulated machine's `Route`. It has no relay, so it just does not try to connect."""
+
+    def __init__(self, link: Link) -> None:
+        self.cut = self.stall = link.cut
+        self.heal = link.heal
+
+    def blackhole(self) -> None:
+        self.cut(silently=True)
+
+    def refuse(self, code: int | None = None) -> None:
+        self.cut()
+
+
 async def machines_job(
     specs: Sequence[MachineSpec], fleet: str, parent: Parent, *, retry_refusals: bool
 ) -> None:
     """Receives each `Fault` on a machine's link, and sends it back once it has taken effect."""
-    allow_open_files(len(specs))
     # The machines never give up on the agent, since the supervisor decides when a run is over.
     hosted = machine_services(specs, fleet, timeout_s=math.inf, retry_refusals=retry_refusals)
+    faults = {id: LinkFaults(each.wire, _OwnRoute(each.link)) for id, each in hosted.items()}
+    shaped = {id for id, machine in hosted.items() if machine.wire.shapes_bytes}
+    allow_open_files(len(hosted) + 2 * len(shaped))  # each of those has a socket pair too
 
     def apply(fault: Fault) -> None:
-        machine = hosted[fault.target]
-        apply_to_link(fault, machine.wire, machine.link)
+        for id in hosted if fault.on_service else [fault.target]:
+            faults[id].apply(fault)
+            if (machine := hosted[id]).wire.shapes_bytes:
+                shaped.add(id)
+                allow_open_files(len(hosted) + 2 * len(shaped))
+                machine.link.run_over(machine.wire)
         parent.channel.send(fault)
 
     parent.on_command = apply

@@ -17,16 +17,18 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
+from typing import Self
 
 import psutil
 
 from banditfleet.runtime.children import Parent, log
 from banditfleet.runtime.clients import as_started
-from banditfleet.runtime.faults import SIGNALS, apply_to_link
-from banditfleet.runtime.readiness import ClientTerms, Readiness, Ready
-from banditfleet.runtime.relay import Relay
+from banditfleet.runtime.faults import SIGNALS
+from banditfleet.runtime.logs import describe_exit, log_name
+from banditfleet.runtime.readiness import ClientTerms, Ready
+from banditfleet.runtime.relay import SHORT_KEEPALIVE_S, Relay
+from banditfleet.runtime.relayed import DeviceTerms, Relayed
 from banditfleet.scenario.faults import Fault, fault_event
 from banditfleet.scenario.plans import Plan, Program
 from banditfleet_core.errors import InputError, RunError
@@ -47,9 +49,10 @@ RELAY_PORT = 1883  # in a container, where the relay has loopback to itself and 
 STAND_IN_PASSWORD = "the-relay-has-the-real-one"
 """What a container device is given. A Compose file can then set it, and still hold no secret."""
 
+SHORT_KEEPALIVE = {"BANDITFLEET_KEEPALIVE_S": str(SHORT_KEEPALIVE_S)}
+
 _GRACE_S = 1.0  # between SIGTERM and SIGKILL; less than the fork server gives the host
 _POLL_S = 0.005
-_LAST_LINE_BYTES = 300
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36  # from prctl(2)
 
 
@@ -61,7 +64,11 @@ class ProgramSpec:
     broker: Endpoint
     wire: Wire | None  # without one, the program connects straight to the broker
     note: str | None = None  # for the user
-    client: ClientTerms | None = None  # a client needs a wire too
+    terms: DeviceTerms | ClientTerms | None = None  # needed with a wire
+
+    def with_short_keepalive(self) -> Self:
+        """For a program behind a relay. A keepalive that the user gave stays."""
+        return replace(self, environment=SHORT_KEEPALIVE | self.environment)
 
 
 @dataclass(frozen=True)
@@ -133,39 +140,28 @@ def _agents_password(url: str, secret: str | None) -> str | None:
     return login.password if login else None
 
 
-def log_name(user: str) -> str:
-    return f"{user:.240}.log"
+def needs_relay(plan: Plan, id: str) -> bool:
+    """Whether the scenario does anything to a program's connection, or has to follow it."""
+    has_faults = any(fault.touches_connection_of(id) for fault in plan.faults)
+    return bool(has_faults or plan.link(id) or plan.programs[id].is_client)
+
+
+def needs_timeouts(plan: Plan, id: str) -> bool:
+    """Whether the scenario leaves a program on a dead connection."""
+    return any(f.verb.needs_timeout and f.touches_connection_of(id) for f in plan.faults)
 
 
 def container_relay(broker: Endpoint, wire: Wire) -> Relay:
     return Relay(broker, wire, port=RELAY_PORT, stand_in=STAND_IN_PASSWORD)
 
 
-def follow_client(
-    relay: Relay, client: ClientTerms | None, tell: Callable[[object], object]
-) -> Readiness | None:
-    if not client:
-        return None
-    relay.follow = (readiness := Readiness(client, tell)).follow
-    return readiness
-
-
 async def relay_job(
-    broker: Endpoint, wire: Wire, client: ClientTerms | None, parent: Parent
+    broker: Endpoint, wire: Wire, terms: DeviceTerms | ClientTerms, parent: Parent
 ) -> None:
     """Receives each `Fault` on a container's link, and sends it back once it has taken effect."""
-    async with container_relay(broker, wire) as relay:
-        readiness = follow_client(relay, client, parent.channel.send)
-
-        def on_command(command: Fault | Ready) -> None:
-            if isinstance(command, Ready):
-                assert readiness
-                readiness.when_ready(lambda: parent.channel.send(command))
-            else:
-                apply_to_link(command, wire, relay)
-                parent.channel.send(command)
-
-        parent.on_command = on_command
+    relayed = Relayed(container_relay(broker, wire), terms, parent.channel.send)
+    async with relayed.running():
+        parent.on_command = relayed.handle
         parent.channel.send("listening")  # the back end then starts the user's container
         await asyncio.Event().wait()
 
@@ -183,29 +179,27 @@ async def program_job(spec: ProgramSpec, logs: Path, parent: Parent) -> Exited |
     inbox: asyncio.Queue[Fault | Ready | int | None] = asyncio.Queue()
     parent.on_command, parent.on_stop = inbox.put_nowait, lambda: inbox.put_nowait(None)
     async with AsyncExitStack() as stack:
-        environment, relay, readiness = spec.environment, None, None
-        if spec.wire:
-            relay = await stack.enter_async_context(Relay(spec.broker, spec.wire))
+        environment, relayed = spec.environment, None
+        if spec.wire and spec.terms:
+            relay = Relay(spec.broker, spec.wire)
+            relayed = Relayed(relay, spec.terms, parent.channel.send)
+            await stack.enter_async_context(relayed.running())
             environment = environment | {"BANDITFLEET_BROKER": relay.url}
-            readiness = follow_client(relay, spec.client, parent.channel.send)
         stack.push_async_callback(_signal_until_gone, signal.SIGKILL)
         noted_at = note(f"Starting {shlex.join(spec.program.command)}")
         _start(spec, environment, inbox.put_nowait)
         while isinstance(message := await inbox.get(), Fault | Ready):
-            if isinstance(message, Ready):
-                assert readiness
-                readiness.when_ready(partial(parent.channel.send, message))
-                continue
-            noted_at = note(f"Fault: {fault_event(message).text}.")
-            if message.verb.acts_on == "process":
-                if SIGNALS[message.do] == signal.SIGKILL:
-                    return None  # leaving the stack kills them all
-                _signal(SIGNALS[message.do])
+            if isinstance(message, Fault):
+                text = f"{message.do} broker" if message.on_service else fault_event(message).text
+                noted_at = note(f"Fault: {text}.")
+            if isinstance(message, Ready) or message.touches_connection_of(spec.id):
+                assert relayed
+                relayed.handle(message)
+            elif SIGNALS[message.do] == signal.SIGKILL:
+                return None  # leaving the stack kills them all
             else:
-                assert spec.wire
-                assert relay
-                apply_to_link(message, spec.wire, relay)
-            parent.channel.send(message)
+                _signal(SIGNALS[message.do])
+                parent.channel.send(message)
         if message is not None:
             return Exited(spec.id, message, describe_exit(message, log_file, noted_at))
         # The fork server sends SIGTERM to our own process group, and nobody should get it twice.
@@ -260,17 +254,3 @@ async def _signal_until_gone(number: signal.Signals) -> None:
     give_up_at = time.monotonic() + _GRACE_S
     while _signal(number) and time.monotonic() < give_up_at:
         await asyncio.sleep(_POLL_S)
-
-
-def describe_exit(code: int, log_file: Path, noted_at: int) -> str:
-    """How a program ended, with the last line of its log after the first `noted_at` bytes."""
-    how = f"exited with code {code}" if code >= 0 else f"died of signal {-code}"
-    lines = tail(log_file, min(log_file.stat().st_size - noted_at, _LAST_LINE_BYTES))
-    return f'{how}, and its log ends with "{lines[-1]}"' if lines else how
-
-
-def tail(log_file: Path, size: int) -> list[str]:
-    """The lines in its last `size` bytes, made safe for a terminal."""
-    with log_file.open("rb") as file:
-        file.seek(max(log_file.stat().st_size - size, 0))
-        return [*map(printable, file.read(size).decode(errors="replace").strip().splitlines())]

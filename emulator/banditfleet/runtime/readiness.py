@@ -4,12 +4,13 @@ A client speaks no protocol of ours. So this is how a run learns that it is read
 that they reach it, and what it does that cannot work.
 """
 
-import asyncio
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakSet
 
-from banditfleet.runtime.relay import PacketObserver
+from banditfleet.runtime.relay import Relay
+from banditfleet.runtime.traffic import Traffic
 from banditfleet.updates import Notice
 from banditfleet_core.mqtt import packets
 from banditfleet_core.mqtt.filters import overlap
@@ -17,7 +18,6 @@ from banditfleet_core.mqtt.impairment import Direction
 from banditfleet_core.service_log import printable
 
 _MOST_NOTICES = 10
-_FIRST_FAILURE = 0x80  # of the codes in a SUBACK
 _OLD_BROKER = b"\x00\x01"  # the CONNACK with which MQTT 3.1.1 refuses another version
 _SHARED = re.compile(r"\$share/[^/]*/")
 
@@ -37,66 +37,44 @@ class ClientTerms:
     topics: tuple[str, ...] | None  # the others that it may use, unless the broker is the user's
 
 
-@dataclass
-class _Connection:
-    to_client: asyncio.StreamWriter
-    version: int = 0
-    is_ready: bool = False
-    asked: dict[bytes, list[str]] = field(default_factory=dict)  # filters, by packet id
-
-
 class Readiness:
     """`tell` gets each `Heard` and `Notice`."""
 
-    def __init__(self, terms: ClientTerms, tell: Callable[[Heard | Notice], object]) -> None:
+    def __init__(
+        self, relay: Relay, terms: ClientTerms, tell: Callable[[Heard | Notice], object]
+    ) -> None:
         self._terms, self._tell = terms, tell
-        self._connections: list[_Connection] = []
+        self._ready: WeakSet[Traffic] = WeakSet()  # the connections that are, or were
         self._waiting: list[Callable[[], object]] = []
         self._has_heard = False
         self._said: set[str] = set()
+        relay.on_packet = self._on_packet
 
     def when_ready(self, callback: Callable[[], object]) -> None:
         """Call it once the client is subscribed to the readings, or else just connected."""
         self._waiting.append(callback)
         self._call_if_ready()
 
-    def follow(self, to_client: asyncio.StreamWriter) -> PacketObserver:
-        """The observer of a new connection."""
-        self._connections = [each for each in self._connections if not each.to_client.is_closing()]
-        self._connections.append(connection := _Connection(to_client))
-
-        def observe(direction: Direction, first: int, body: bytes) -> None:
-            if direction == "to-agent":
-                self._from_client(connection, first, body)
-            else:
-                self._to_client(connection, first, body)
-
-        return observe
-
-    def _from_client(self, connection: _Connection, first: int, body: bytes) -> None:
-        kind, topics = first & packets.TYPE, self._terms.topics
-        if kind == packets.CONNECT:
-            after_name = 2 + int.from_bytes(body[:2])
-            connection.version = int.from_bytes(body[after_name : after_name + 1])
-        elif kind == packets.SUBSCRIBE:
-            connection.asked[body[:2]] = [*_filters(_payload(body, connection.version))]
-        elif kind == packets.PUBLISH and topics is not None:
+    def _on_packet(self, traffic: Traffic, direction: Direction, first: int, body: bytes) -> None:
+        if direction == "to-machine":
+            self._to_client(traffic, first, body)
+        elif first & packets.TYPE == packets.PUBLISH and (topics := self._terms.topics) is not None:
             topic = packets.parse_publish(first, body)[0]
             if topic and not any(overlap(topic, each) for each in topics):
                 self._say(f"may not publish to {topic}, so that is dropped. Add it to its topics.")
 
-    def _to_client(self, connection: _Connection, first: int, body: bytes) -> None:
+    def _to_client(self, traffic: Traffic, first: int, body: bytes) -> None:
         readings = self._terms.readings
         if first == packets.CONNACK:
             if body == _OLD_BROKER:
                 self._say("does not speak MQTT 3.1.1, as this broker does. Try --broker mosquitto.")
-            has_session = body[:1] == b"\x01"  # and with it the subscriptions
-            connection.is_ready = body[1:2] == b"\x00" and (has_session or not readings)
+            if traffic.has_session or not readings:
+                self._ready.add(traffic)
             self._call_if_ready()
         elif first == packets.SUBACK:
-            codes = _payload(body, connection.version)
-            for asked, code in zip(connection.asked.pop(body[:2], ()), codes, strict=False):
-                connection.is_ready |= self._has_subscribed(asked, code < _FIRST_FAILURE)
+            for asked in traffic.just_answered:
+                if self._has_subscribed(asked, traffic.subscriptions[asked]):
+                    self._ready.add(traffic)
             self._call_if_ready()
         elif first & packets.TYPE == packets.PUBLISH and readings and not self._has_heard:
             self._has_heard = overlap(packets.parse_publish(first, body)[0], readings)
@@ -117,7 +95,7 @@ class Readiness:
         return False
 
     def _call_if_ready(self) -> None:
-        if any(each.is_ready and not each.to_client.is_closing() for each in self._connections):
+        if any(each.is_logged_in for each in self._ready):
             while self._waiting:
                 self._waiting.pop()()
 
@@ -125,24 +103,3 @@ class Readiness:
         if text not in self._said and len(self._said) < _MOST_NOTICES:
             self._said.add(text)
             self._tell(Notice(printable(f"The client {self._terms.id} {text}")))
-
-
-def _payload(body: bytes, version: int) -> bytes:
-    """Of a SUBSCRIBE or a SUBACK: what follows the packet's id, and in MQTT 5 its properties."""
-    if version < 5:
-        return body[2:]
-    length = 0
-    for place, digit in enumerate(body[2:6]):
-        length |= (digit & 0x7F) << 7 * place
-        if digit < 0x80:
-            return body[3 + place + length :]
-    return b""
-
-
-def _filters(payload: bytes) -> Iterator[str]:
-    """Each has two bytes of length before it, and one of options after it."""
-    start = 0
-    while start < len(payload):
-        end = start + 2 + int.from_bytes(payload[start : start + 2])
-        yield payload[start + 2 : end].decode(errors="replace")
-        start = end + 1

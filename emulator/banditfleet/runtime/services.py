@@ -9,6 +9,7 @@ import re
 import shutil
 import socket
 import unicodedata
+from collections.abc import Collection
 from dataclasses import replace
 from importlib import metadata, resources
 from itertools import count
@@ -18,7 +19,7 @@ import tomli_w
 
 from banditfleet.runtime.children.containers import Container, UserContainer
 from banditfleet.runtime.clients import as_started, client_variables
-from banditfleet.runtime.programs import RELAY_PORT, STAND_IN_PASSWORD
+from banditfleet.runtime.programs import RELAY_PORT, SHORT_KEEPALIVE, STAND_IN_PASSWORD
 from banditfleet.scenario.plans import Plan
 from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import InputError
@@ -44,15 +45,19 @@ _MAX_MACHINES = 1_000  # a Linux bridge has 1,023 ports
 _LONGEST_NAME = 32  # of the part of a host name that comes from a machine's id
 
 
-def describe(plan: Plan, runs: Path, ports: str | None) -> dict[str, Container]:
+def describe(
+    plan: Plan, runs: Path, ports: str | None, hurried: Collection[str] = ()
+) -> dict[str, Container]:
     """Every container, under the name that the supervisor gives its job.
 
-    The agent records under `runs`, and the broker is published on `ports`, if any.
+    The agent records under `runs`, and the broker is published on `ports`, if any. The programs
+    that are `hurried` are told a short keepalive.
     """
+    machines = machine_containers(plan, hurried)
     return {
         "broker": Container("broker", ports=(ports,) if ports else ()),
         "agent": Container("agent", folder=runs),
-        **{user_of(plan, id): container for id, container in machine_containers(plan).items()},
+        **{user_of(plan, id): container for id, container in machines.items()},
     }
 
 
@@ -60,7 +65,7 @@ def user_of(plan: Plan, id: str) -> str:
     return plan.programs[id].user(id) if id in plan.programs else machine_user(id)
 
 
-def machine_containers(plan: Plan) -> dict[str, Container]:
+def machine_containers(plan: Plan, hurried: Collection[str] = ()) -> dict[str, Container]:
     """By id, for each emulated machine, and each device or client with an `image` or a `build`.
 
     Such a program shares the network interface of a relay. The relay degrades its link, and holds
@@ -82,6 +87,7 @@ def machine_containers(plan: Plan) -> dict[str, Container]:
                 "BANDITFLEET_USERNAME": program.user(id),
                 "BANDITFLEET_PASSWORD": STAND_IN_PASSWORD,
                 **(client_variables(plan, id) if program.is_client else {}),
+                **(SHORT_KEEPALIVE if id in hurried else {}),
             }
             image = program.build or str(program.image)
             device = UserContainer(name, image, *as_started(program, environment))

@@ -5,7 +5,7 @@ It knows no plan. `Launch` uses it for a run, and `check-device` for one program
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +15,9 @@ from typing import Any, Literal, TypeVar
 from banditfleet.runtime.brokers import Listening, broker_job, local_url
 from banditfleet.runtime.children import Backend, Child, Done, Job, Work
 from banditfleet.runtime.faults import SIGNALS, ends_outage, is_link_setting, takes_off_network
-from banditfleet.runtime.programs import Exited, describe_exit, log_name
+from banditfleet.runtime.flaws import LONGEST_NOTICE_S
+from banditfleet.runtime.logs import describe_exit, log_name
+from banditfleet.runtime.programs import Exited
 from banditfleet.runtime.readiness import Heard, Ready
 from banditfleet.scenario.faults import VERBS, Fault
 from banditfleet_broker.listeners import BrokerSettings
@@ -78,6 +80,7 @@ class Supervisor:
         self.broker: Child | None = None
         self.agent: Child | None = None
         self.hosts: dict[str, Child] = {}  # the child that each machine is in
+        self.relayed: set[str] = set()  # add each program that connects through a relay
         self.have_heard: set[str] = set()  # the clients that a reading has reached
         self.stopping = False
         self.problem: str | None = None  # why it is stopping
@@ -191,10 +194,21 @@ class Supervisor:
         return service
 
     async def _act(self, fault: Fault) -> None:
-        child = self.target_of(fault)
         if fault.verb.acts_on == "link":
-            await self._change_link(child, fault)
+            if fault.on_service:
+                await self._change_links(self.hosts, fault)
+            else:
+                await self._change_link(self.hosts[fault.target], fault)
             return
+        # A relay refuses connections from before the broker is killed, until it is back.
+        relayed = self.relayed if fault.stops_broker else ()
+        if fault.do == "kill":
+            await self._change_links(relayed, fault)
+        await self._change_process(self.target_of(fault), fault)
+        if fault.verb.boots:
+            await self._change_links(relayed, fault)
+
+    async def _change_process(self, child: Child, fault: Fault) -> None:
         if fault.verb.boots:
             if not child.gone:
                 await self._signal(child, replace(fault, do="kill"))
@@ -204,7 +218,7 @@ class Supervisor:
         if fault.verb.boots or ends_outage(fault):
             # The machine is back, and has lost or missed the changes to its link.
             for setting in self._link_settings.get(fault.target, {}).values():
-                await self._hand_over(self.hosts[fault.target], setting)
+                await self._hand_over(setting, self.hosts[fault.target])
 
     async def _signal(self, child: Child, fault: Fault) -> None:
         state, number, undo = self._states[child], SIGNALS[fault.do], fault.verb.undone_by
@@ -212,7 +226,7 @@ class Supervisor:
         state.may_exit |= ends_it
         state.is_frozen = number == signal.SIGSTOP
         if state.role == "program":  # its host passes the signal on, and must itself stay awake
-            await self._hand_over(child, fault)
+            await self._hand_over(fault, child)
         else:
             await child.signal(number)
         if ends_it:
@@ -225,16 +239,26 @@ class Supervisor:
         if ends_outage(fault):
             await child.set_network(connected=True)
         if not state.is_frozen:
-            await self._hand_over(child, fault)
+            await self._hand_over(fault, child)
         # The network goes last, so that the broker still sees the connection break. A child with
         # several machines stays on it for the others.
         if takes_off_network(fault) and len(state.ids) == 1:
             await child.set_network(connected=False)
 
-    async def _hand_over(self, child: Child, fault: Fault) -> None:
-        """Have the child apply the fault, and wait until it has, or is gone."""
-        child.send(fault)
-        await self._reply(child, self._patience_s)
+    async def _change_links(self, ids: Iterable[str], fault: Fault) -> None:
+        """Apply a fault on the broker to these machines' links, all at once."""
+        children = {self.hosts[id] for id in ids if id in self.hosts}
+        await self._hand_over(fault, *(c for c in children if not self._states[c].is_frozen))
+
+    async def _hand_over(self, fault: Fault, *children: Child) -> None:
+        """Have the children apply the fault, and wait until each has, or is gone."""
+        for child in children:
+            child.send(fault)
+        for child in children:
+            # A program's child confirms a heal only once the program has had time to notice.
+            has_program = self._states[child].role != "machines"
+            slow_s = LONGEST_NOTICE_S if has_program and fault.do == "heal" else 0
+            await self._reply(child, self._patience_s + slow_s)
 
     async def _reply(self, child: Child, within_s: float, problem: str = "") -> Any:
         """Wait for its reply. None if a machine's child has gone, since the run then goes on."""

@@ -28,9 +28,10 @@ class Verb(NamedTuple):
     """The supervisor applies a fault on a process or a link. A machine changes its own noise, and
     the agent lifts a verdict, since both read the schedule from the plan."""
     undone_by: str | None = None  # the verb that brings its target back, if it takes it down
-    services: bool = False  # the broker and the agent can be its target, for `for_s` seconds
+    services: tuple[str, ...] = ()  # those that can be its target, for `for_s` seconds
     boots: bool = False  # the target starts afresh, with nothing in memory
     returns_at_once: bool = False  # the target drops out briefly, and the next round waits for it
+    needs_timeout: bool = False  # it leaves a dead connection, which only a timeout reveals
     needs: str | None = None  # the key of its required argument
     takes: str | None = None  # the key of its optional argument
 
@@ -40,23 +41,30 @@ class Verb(NamedTuple):
 
 
 VERBS = {
-    "kill": Verb("process", undone_by="restart", services=True),
+    "kill": Verb("process", undone_by="restart", services=SERVICES),
     "restart": Verb("process", boots=True),
-    "freeze": Verb("process", undone_by="thaw", services=True),
+    "freeze": Verb("process", undone_by="thaw", services=SERVICES),
     "thaw": Verb("process"),
     "partition": Verb("link", undone_by="heal", takes="direction"),
+    "blackhole": Verb("link", undone_by="heal", services=("broker",), needs_timeout=True),
+    "refuse": Verb("link", undone_by="heal", services=("broker",), takes="code"),
+    "stall": Verb("link", undone_by="heal", services=("broker",), needs_timeout=True),
     "heal": Verb("link"),
     "disconnect": Verb("link", returns_at_once=True),
     "set-link": Verb("link", needs="link"),
     "set-noise": Verb("noise", needs="noise"),
     "readmit": Verb("verdict"),
 }
-UNDOES = {verb.undone_by: do for do, verb in VERBS.items() if verb.undone_by}
+OUTAGES = {do: verb.undone_by for do, verb in VERBS.items() if verb.undone_by}
+UNDOES = {undo: [do for do in OUTAGES if OUTAGES[do] == undo] for undo in OUTAGES.values()}
+
+REFUSAL_CODES = range(1, 6)  # of a CONNACK, in MQTT 3.1.1
 
 _ARGUMENTS = {  # each with an example
     "noise": '{ kind = "defective", rate = 0.3 }',
     "link": "{ loss = 0.1 }, or {} for a sound link",
     "direction": '"to-agent"',
+    "code": "3",
 }
 
 
@@ -71,6 +79,7 @@ class Fault:
     noise: Noise | None = None
     link: Impairment | None = None
     direction: Direction | None = None
+    code: int | None = None
 
     @property
     def verb(self) -> Verb:
@@ -80,6 +89,15 @@ class Fault:
     def on_service(self) -> bool:
         """Whether its target is the broker or the agent. `check` allows `for_s` only for those."""
         return self.for_s is not None
+
+    @property
+    def stops_broker(self) -> bool:
+        return self.on_service and self.target == "broker" and self.verb.acts_on == "process"
+
+    def touches_connection_of(self, id: str) -> bool:
+        if self.on_service:
+            return self.target == "broker"
+        return self.target == id and self.verb.acts_on == "link"
 
     @property
     def needs_launcher(self) -> bool:
@@ -165,10 +183,12 @@ def check(fault: Fault, targets: Targets, outages: Outages) -> None:
         if given and key not in (fault.verb.needs, fault.verb.takes):
             verbs = _either(do for do, verb in VERBS.items() if key in (verb.needs, verb.takes))
             raise FaultError(key, f"goes only with do = {verbs}; remove it")
+    if fault.code is not None and not (type(fault.code) is int and fault.code in REFUSAL_CODES):
+        raise FaultError("code", f"must be one of MQTT's, from 1 to 5, not {fault.code!r:.20}")
     if fault.target in targets.named:
         _check_machine(fault, targets, outages.down.get(fault.target))
     elif fault.target in SERVICES:
-        _check_service(fault)
+        _check_service(fault, targets)
     else:
         fix = suggest(str(fault.target), [*SERVICES, *targets.named])
         raise FaultError("target", f'there is no machine "{fault.target}"; {fix}')
@@ -202,13 +222,20 @@ def _check_machine(fault: Fault, targets: Targets, outage: Fault | None) -> None
             f"{outage.verb.undone_by} it first",
         )
     if not outage and fault.do in UNDOES:
-        raise FaultError("do", f'there is nothing to {fault.do}; {UNDOES[fault.do]} "{id}" first')
+        first = " or ".join(UNDOES[fault.do])
+        raise FaultError("do", f'there is nothing to {fault.do}; {first} "{id}" first')
 
 
-def _check_service(fault: Fault) -> None:
-    if not fault.verb.services:
-        verbs = _either(do for do, verb in VERBS.items() if verb.services)
+def _check_service(fault: Fault, targets: Targets) -> None:
+    if fault.target not in fault.verb.services:
+        verbs = _either(do for do, verb in VERBS.items() if fault.target in verb.services)
         raise FaultError("do", f"the {fault.target} takes {verbs}, and is back after for_s")
+    if fault.verb.acts_on == "link" and targets.hardware:
+        raise FaultError(
+            "do",
+            f'{fault.do} cannot reach the real device "{min(targets.hardware)}"; '
+            'give it a command, or use "kill" or "freeze"',
+        )
     if fault.for_s is None:
         raise FaultError(
             "for_s",
@@ -243,6 +270,8 @@ def fault_event(fault: Fault) -> Event:
         text += f" to {', '.join(f'{key} = {link[key]}' for key in link) or 'a sound one'}"
     if fault.direction:
         text += f", {fault.direction} only"
+    if fault.code:
+        text += f", with code {fault.code}"
     return FaultApplied(fault.at, fault.target, text, fault.do, link)
 
 

@@ -173,6 +173,10 @@ class Plan(ABC):
         """How a machine's or a client's link degrades its messages, or None if it does not."""
         return None
 
+    def is_risky(self, link: Impairment) -> bool:
+        """Whether the link may well make a sound machine miss a deadline."""
+        return link.can_silence
+
     def breach(self, injected: Iterable[Fault] = ()) -> str | None:
         """Why the task's guarantee does not hold and what to set, or None if it holds.
 

@@ -9,6 +9,7 @@ control socket closes, for whatever reason, it ends every child and then itself.
 Each request on the control socket is one number, and so is its answer:
 
     0, with a socket attached   fork a child with this channel   the child's process id
+    -1, with a socket attached  fork a server on this socket     that server's process id
     a child's process id        reap this child                  its exit code
 """
 
@@ -34,14 +35,14 @@ _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1"}
 _LOADED_BY_ASYNCIO = ("concurrent.futures.thread", "encodings.idna")  # at the first connection
 _GRACE_S = 3.0  # between SIGTERM and SIGKILL
 _NUMBER = struct.Struct("q")
-_FORK = 0
+_FORK, _FORK_SERVER = 0, -1
 
 
 class Processes:
     """A `Backend`. Its fork server imports the modules in `preload`, and starts when needed."""
 
-    def __init__(self, preload: Sequence[str]) -> None:
-        self._preload = preload
+    def __init__(self, preload: Sequence[str], trunk: "Processes | None" = None) -> None:
+        self._preload, self._trunk = preload, trunk
         self._control: socket.socket | None = None
         self._wait_for_server: Callable[[], object] = lambda: None
         self._one_request = asyncio.Lock()
@@ -58,9 +59,18 @@ class Processes:
     async def aclose(self) -> None:
         for channel in self._channels:
             channel.close()
-        if self._control:
-            self._control.close()
+        control, self._control = self._control, None
+        if control:
+            with control, suppress(OSError):
+                control.shutdown(socket.SHUT_WR)
+                control.setblocking(False)
+                while await asyncio.get_running_loop().sock_recv(control, _NUMBER.size):
+                    pass  # the server closes its end once its children are gone
             await asyncio.to_thread(self._wait_for_server)
+
+    def branch(self) -> "Processes":
+        """Another back end, whose server is a fork and starts at once. Close it first."""
+        return Processes(self._preload, self)
 
     def fork_server_now(self) -> None:
         """Fork the server from this process, which saves importing everything twice.
@@ -108,12 +118,22 @@ class Processes:
             ).wait
         return control
 
+    async def _start_server(self) -> socket.socket:
+        if not self._trunk:
+            return self._spawn_server()
+        self._control, theirs = socket.socketpair()
+        # If the trunk's answer were left unread, its next request would get that one.
+        asking = asyncio.create_task(self._trunk._ask(_FORK_SERVER, theirs.fileno()))
+        asking.add_done_callback(lambda _: theirs.close())
+        await asyncio.shield(asking)
+        return self._control
+
     async def _ask(self, request: int, *files: int) -> int:
         """The server's answer, or 0 if it has died. A child that it did not fork is then gone."""
-        self._control = control = self._control or self._spawn_server()
-        control.setblocking(False)
         with suppress(ConnectionError):
             async with self._one_request:
+                self._control = control = self._control or await self._start_server()
+                control.setblocking(False)
                 socket.send_fds(control, [_NUMBER.pack(request)], files)
                 if answer := await asyncio.get_running_loop().sock_recv(control, _NUMBER.size):
                     return int(*_NUMBER.unpack(answer))
@@ -147,14 +167,17 @@ def _serve(control: socket.socket) -> None:
     # A child is reaped only on request or at the end. Until then no other process can get its id,
     # so a signal never reaches a stranger.
     children: list[int] = []
+    branches: list[int] = []  # each ends by itself, when its own control socket closes
     try:
         while True:
             request, files, _, _ = socket.recv_fds(control, _NUMBER.size, 1)
             if not request:
                 break
-            if files:
-                with socket.socket(fileno=files[0]) as end:
-                    children.append(answer := _fork(control, end))
+            if request == _NUMBER.pack(_FORK_SERVER):
+                branches = [pid for pid in branches if not os.waitpid(pid, os.WNOHANG)[0]]
+                branches.append(answer := _fork(control, files[0], _serve))
+            elif files:
+                children.append(answer := _fork(control, files[0], run_child))
             else:
                 children.remove(pid := int(*_NUMBER.unpack(request)))
                 _signal_groups([pid], signal.SIGKILL)  # whatever it left in its group
@@ -166,12 +189,13 @@ def _serve(control: socket.socket) -> None:
         _end(children)
 
 
-def _fork(control: socket.socket, end: socket.socket) -> int:
+def _fork(control: socket.socket, file: int, main: Callable[[socket.socket], None]) -> int:
     """Each child leads a process group, so that a signal also reaches what the child has started.
 
     Both sides set the group, since either may run first.
     """
     if pid := os.fork():
+        os.close(file)
         with suppress(OSError):
             os.setpgid(pid, pid)
         return pid
@@ -179,8 +203,8 @@ def _fork(control: socket.socket, end: socket.socket) -> int:
         os.setpgid(0, 0)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         control.close()
-        end.set_inheritable(False)
-        run_child(end)
+        os.set_inheritable(file, False)
+        main(socket.socket(fileno=file))
         os._exit(0)
     finally:
         os._exit(1)

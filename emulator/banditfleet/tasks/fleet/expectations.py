@@ -9,6 +9,7 @@ from banditfleet.tasks.fleet.summary import Summary
 from banditfleet.tasks.fleet.timeline import timelines
 from banditfleet_agent.events import Event, Excluded
 from banditfleet_agent.roster import longest_pause
+from banditfleet_core.mqtt.impairment import SOUND
 
 
 def expectations(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> list[Expectation]:
@@ -21,7 +22,8 @@ def unexplained(plan: FleetPlan, summary: Summary, events: Sequence[Event]) -> d
     found = {}
     for id, timeline in timelines(events, summary.rounds).items():
         silences, outages = timeline.silences, timeline.outages
-        if not silences.holds or outages.holds or timeline.has_link_fault or plan.link(id):
+        has_bad_link = timeline.has_link_fault or (plan.link(id) or SOUND).can_silence
+        if not silences.holds or outages.holds or has_bad_link:
             continue
         lost, _ = silences.spans[-1]
         pause = longest_pause(len(silences.spans)) * plan.agent.exclusion.check_every

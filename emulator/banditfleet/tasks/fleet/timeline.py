@@ -15,6 +15,7 @@ from banditfleet_agent.events import (
     Status,
     Unreachable,
 )
+from banditfleet_core.mqtt.impairment import Impairment
 
 
 class Stretch(NamedTuple):
@@ -75,7 +76,9 @@ class Timeline:
             case FaultApplied(do=verb) if verb in VERBS and VERBS[verb].undone_by:
                 self.outages.begin(event.round)
             case FaultApplied(do=verb) if verb in VERBS and VERBS[verb].needs == "link":
-                self.has_link_fault = True
+                # An old record's event lacks the link.
+                link = None if event.link is None else Impairment.model_validate(event.link)
+                self.has_link_fault |= link is None or link.can_silence
 
     def join(self, round: int) -> None:
         if not self._has_joined_or_left:  # so it was not there from the start

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Discriminator, Field, Tag, create_model
 
-from banditfleet.scenario.faults import MAX_OUTAGE_S, UNDOES, VERBS
+from banditfleet.scenario.faults import MAX_OUTAGE_S, REFUSAL_CODES, UNDOES, VERBS
 from banditfleet.scenario.keys import DAY_S, WHOLE, Name, Round, Table, TaskKeys
 from banditfleet_agent.settings import Timing
 from banditfleet_core.mqtt.impairment import Direction, Impairment
@@ -235,7 +235,7 @@ class FaultKeys(Table):
 
     at: Annotated[int, Field(ge=0), WHOLE] = Field(description="The last round before the fault.")
     do: Literal[*VERBS] = Field(  # type: ignore[valid-type]
-        description=", ".join(f"{undo} undoes {do}" for undo, do in UNDOES.items()) + "."
+        description=" ".join(f"{undo} undoes {', '.join(dos)}." for undo, dos in UNDOES.items())
     )
     target: Name = Field(description='A machine, a group, a client, "broker" or "agent".')
     for_s: float | None = Field(
@@ -247,6 +247,11 @@ class FaultKeys(Table):
     link: Impairment | None = Field(None, description="The new link, for set-link.")
     direction: Direction | None = Field(
         None, description="Makes a partition one-way: only messages that go this way are lost."
+    )
+    code: Annotated[int, WHOLE] | None = Field(
+        None,
+        description="Makes refuse answer each login with this code. Left out: it refuses TCP.",
+        json_schema_extra={"minimum": REFUSAL_CODES[0], "maximum": REFUSAL_CODES[-1]},
     )
 
 

@@ -23,6 +23,7 @@ from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
 from banditfleet_machines.machine import Player
 
 _NEGLIGIBLE_MISSES = 0.001  # deadlines that one link is expected to miss in a run
+_MESSAGE_BYTES, _BYTES_AN_ENTRY = 200, 30  # of a request or a reply, and each round or arm in it
 _MAY_CHANGE = "rounds", "batch", "exclusion.trials", "unit", *(each.name for each in fields(Timing))
 _MAY_CHANGE_WITH_DEVICES = "machines", "faults", "h", "exclusion.honest"  # when one comes or goes
 
@@ -171,7 +172,7 @@ class FleetPlan(Plan):
             return "The simulator publishes no telemetry and starts no client. Use `run` for those."
         links = [(id, machine.link) for id, machine in self.machines.items()]
         links += [(fault.target, fault.link) for fault in self.faults]
-        risky = {link for link in {link for _, link in links} if link and self._is_risky(link)}
+        risky = {link for link in {link for _, link in links} if link and self.is_risky(link)}
         if not (ids := list(dict.fromkeys(id for id, link in links if link in risky))):
             return None
         return (
@@ -179,11 +180,19 @@ class FleetPlan(Plan):
             "miss a deadline. Use `run` to see the effect."
         )
 
-    def _is_risky(self, link: Impairment) -> bool:
-        """Whether the link may lose every copy of some request, or of its reply.
+    @property
+    def least_bytes_per_s(self) -> float:
+        """The bandwidth that carries the largest message as often as the agent may resend it."""
+        size = _MESSAGE_BYTES + _BYTES_AN_ENTRY * max(self.agent.batch, len(self.agent.arms))
+        return size * RESENDS_PER_DEADLINE / self.timing.deadline_s
+
+    def is_risky(self, link: Impairment) -> bool:
+        """Whether the link may lose every copy of some request, or of its reply, or clog with them.
 
         Only the copies that are sent early enough for the slowest round trip count.
         """
+        if link.bytes_per_s and link.bytes_per_s < self.least_bytes_per_s:
+            return True
         in_time = max(1 - 2 * link.delay_ms[1] / 1000 / self.timing.deadline_s, 0)
         requests = math.ceil(self.agent.rounds / self.agent.batch)
         copies = math.ceil(RESENDS_PER_DEADLINE * in_time)
