@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from banditfleet.scenario.faults import UNDOES
+from banditfleet.scenario.faults import OUTAGES
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.policies import POLICIES
@@ -34,7 +34,7 @@ def changed(**keys):
 def faults() -> Iterator[tuple[str, dict]]:
     """Fifty of each. A machine that is down misses its pulls, so these compare whole runs."""
     starts = range(10_000, ROUNDS, ROUNDS // 50)
-    for up, down in UNDOES.items():
+    for down, up in OUTAGES.items():
         verbs = [(at + wait, do) for at in starts for wait, do in ((0, down), (2_000, up))]
         yield down, {"faults": [{"at": at, "do": do, "target": "good-1"} for at, do in verbs]}
     stuck = [{"at": 1, "do": "set-noise", "target": "flaky-1", "noise": example("worst-arm")}]

@@ -120,7 +120,7 @@ class Fleet:
         """The last round played."""
         self._launch, self._loop_thread = launch, loop_thread
         self._turn = asyncio.Lock()
-        self._running = self._expect_checked = False
+        self._running = self._has_started = self._expect_checked = False
         self._result: Result | None = None
         self._injected: list[Fault] = []
         self._applied: list[Fault] = []
@@ -283,6 +283,7 @@ class Fleet:
             self._check_premise()
             if not self.plan.hardware:  # the test starts those devices only after this returns
                 await self._play(self._launch.advance(self.round))
+            self._has_started = True
         return self
 
     async def _close(self) -> None:
@@ -315,7 +316,7 @@ class Fleet:
         assert result
         self.round = cast("Summary", result.summary).rounds
         if result.problem:
-            has_failed_test = self._launch.culprit and self.round
+            has_failed_test = self._launch.culprit and self._has_started
             raise (AssertionError if has_failed_test else RunError)(result.problem)
         if not self._verification:
             raise AssertionError(str(self._verification))

@@ -327,6 +327,7 @@ class _Client(MQTTClient):
                 self.ping()
                 if not poller.poll(min(2 * self.ping_ms, PING_MS)):
                     raise OSError("no answer to a ping")
+            self.keep_alive()
             self.wait_msg()
             payload, self.payload = self.payload, None
             answer = payload and machine.receive(payload)
@@ -339,7 +340,7 @@ class _Client(MQTTClient):
         self.disconnect()
 
     def keep_alive(self):
-        """Ping between the readings of a long request, so that the connection stays up."""
+        """Ping if it is due, as during a long request, so that the connection stays up."""
         if _ms_since(self.sock.written_at) > self.ping_ms:
             try:  # noqa: SIM105 (a board has no contextlib)
                 self.ping()

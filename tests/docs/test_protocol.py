@@ -10,6 +10,7 @@ import sys
 import jsonschema
 import pytest
 
+from banditfleet.runtime.flaws import Line
 from banditfleet_core.protocol.messages import Decoder
 from banditfleet_machines.device.sensor import SensorBandit
 from banditfleet_machines.machine import Machine
@@ -96,6 +97,15 @@ def test_the_page_lists_each_field_of_a_message(kind):
     table = PAGE.split(f"### [{kind}]")[1].split("\n#")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
     assert {"v", "type", *listed} == set(MESSAGES[kind].model_fields)
+
+
+@pytest.mark.parametrize("line", Line)
+def test_a_failure_quotes_the_page_truly(line):
+    heading, words = line.value
+    plain = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", PAGE.replace("[0, 1]", "<0, 1>")).replace("`", "")
+    [section] = [text for text in re.split(r"\n#+ ", plain) if re.match(f"{heading}[,\n]", text)]
+    prose = " ".join(section.replace(" | ", ": ").replace("<0, 1>", "[0, 1]").split())
+    assert words in prose
 
 
 def test_the_paho_machine_imports_nothing_of_ours():

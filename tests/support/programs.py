@@ -1,6 +1,7 @@
 """Device programs for `command`: the sound ones, and the paho example with one bug planted."""
 
 import sys
+from pathlib import Path
 
 from tests.support.devices import ARMS, EXAMPLES, SENSOR, micropython
 
@@ -35,6 +36,16 @@ def paho_program(folder, bug=None):
         script = folder / f"{bug}.py"
         script.write_text(source.replace(sound, flawed), encoding="utf-8")
     return [sys.executable, str(script)]
+
+
+def firmware_program(bug=None):
+    """The command of `firmware.py`, which speaks MQTT itself, with one of its bugs."""
+    return [
+        sys.executable,
+        "-S",
+        str(Path(__file__).with_name("firmware.py")),
+        *filter(None, [bug]),
+    ]
 
 
 def serve_program():

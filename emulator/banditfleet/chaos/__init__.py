@@ -51,7 +51,9 @@ class Search:
         self._player = Player(self._plan, processes, say, broker=broker, compose=compose)
         fitting = 0 if compose else _MACHINES_AT_ONCE // len(plan.machine_ids)
         self._jobs = jobs or min(max(fitting, _FEWEST_JOBS), _MOST_JOBS)
-        self._slots = asyncio.Semaphore(self._jobs)
+        self._slots = asyncio.Semaphore(
+            jobs or 2 * self._jobs
+        )  # by default, shrinking gets its own
         self._patience = _PATIENCE_WITH_CONTAINERS if compose else 1.0
         self._numbers = count(1)
         self._plays: set[Play] = set()  # those that are going on
@@ -83,7 +85,7 @@ class Search:
         return deal(Random(f"chaos {self._plan.seed} {number}"), self._plan)
 
     async def _first_failure(self, runs: int) -> int | None:
-        unplayed: Iterator[tuple[int, Schedule]] = enumerate(islice(self.schedules(), runs), 1)
+        unplayed = enumerate(islice(self.schedules(), runs), 1)
         going: dict[int, Play] = {}
         while True:
             for run, schedule in islice(unplayed, self._jobs - len(going)):
@@ -96,16 +98,12 @@ class Search:
             run = next(run for run, play in going.items() if play.sign.done())
             play = going.pop(run)
             line = f"Run {run} of {runs}: {describe(play.schedule)}"
-            if not (sign := play.sign.result()):
+            has_passed = play.judged.done() and not play.judged.result().problems
+            if has_passed or not (sign := play.sign.result()):
                 self.judged_runs[run] = await play.judged
                 self._say(f"{line}: ok")
                 continue
-            self._say(f"{line}:\n  {sign}")
-            # The others make room for the shrinking, and are played again if this one passes.
-            for other in going.values():
-                other.stop()
-            unplayed = chain([(number, each.schedule) for number, each in going.items()], unplayed)
-            going.clear()
+            self._say(f"{line}: {'in doubt' if play.is_in_doubt else 'fails'}\n  {sign}")
             self.judged_runs[run] = judged = await self._investigate(play)
             if judged.problems:
                 return run
@@ -130,7 +128,8 @@ class Search:
         return await self._verdict(*await self._shrink(first, math.inf))
 
     async def _verdict(self, schedule: Schedule, play: Play) -> JudgedRun:
-        said = "" if play.judged.done() else " Waiting for its deadline, to be sure."
+        is_open = play.is_in_doubt and not play.judged.done()
+        said = " Waiting for its deadline, to be sure." if is_open else ""
         self._say(f"  Shrunk to: {describe(schedule)}.{said}")
         judged = await play.judged
         return replace(judged, schedule=schedule) if judged.problems else judged

@@ -46,7 +46,8 @@ class Play:
     def __init__(self, schedule: Schedule, patience: float) -> None:
         self.schedule = schedule
         self.sign: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        """The first sign of a failure, which may yet prove false. None once the run has passed."""
+        """The first sign of a failure. None once the run has passed."""
+        self.is_in_doubt = False  # whether that sign was only a program's lateness
         self.lateness = 0.0  # the most that a program has shown
         self.patience = patience  # the lateness that counts as a sign
         self.round = 0  # the last that was played when the sign came
@@ -61,9 +62,9 @@ class Play:
         if not self.judged.cancelling():  # a second time would cut its clean-up short
             self.judged.cancel()
 
-    def show(self, sign: str | None, round: int) -> None:
+    def show(self, sign: str | None, round: int, *, in_doubt: bool = False) -> None:
         if not self.sign.done():
-            self.round = round
+            self.round, self.is_in_doubt = round, in_doubt
             self.sign.set_result(sign)
 
 
@@ -113,14 +114,15 @@ class Player:
                 if update.text not in self._hints:
                     self._hints.add(update.text)
                     self._say(update.text)
-            elif isinstance(update, Notice):
+            elif isinstance(update, Notice) and not update.text.startswith("Still waiting"):
                 notices.append(update.text)
 
         def on_trouble(trouble: Trouble) -> None:
             if not trouble.is_certain:  # or else the run is about to end
                 play.lateness = max(play.lateness, trouble.lateness)
                 if trouble.lateness >= play.patience:
-                    play.show(str(trouble), launch.round)
+                    fix = f" {trouble.flaw.fix}" if trouble.flaw else ""
+                    play.show(f"{trouble}{fix}", launch.round, in_doubt=True)
 
         plan, local = self.scenario(play.schedule), self._processes.branch()
         launch = self._launch(plan, out=folder, watch=watch, local=local)

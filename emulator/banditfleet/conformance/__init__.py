@@ -6,8 +6,8 @@
     recovery   how it fares under faults
 
 The last two need a program that can be started here. The checks talk to the device through a
-`probe`. A program runs on a `bench`, and each slow check gets a bench of its own,
-so that they all wait side by side.
+`probe`. A program runs on a `bench`, and each slow check gets a bench of its own, so that they all
+wait side by side.
 """
 
 import asyncio
@@ -88,6 +88,7 @@ _RECONNECTING = (
 )
 _NEEDED_BY = {
     "policy": ("new-runs", "policies", "fractions", "fields", "numbers", "batch"),
+    "repeats": ("batch", "resubscribes", "endurance"),
     "new-runs": ("policies", "fractions", "lengths", "numbers", "batch"),
     "fields": ("lengths",),
     "joined-packets": ("acks", "retained", "endurance"),

@@ -136,22 +136,16 @@ async def policy(probe: Probe) -> str:
 
 
 async def repeats(probe: Probe) -> str:
-    fix = "Keep the last reply. Send it again for the same number, and ignore a lower number."
     first = await probe.ask(request := probe.first_request())
-    with silence_means("when a request is repeated", fix, Line.REPEAT):
-        again = await probe.ask(request)
+    await check_reply_is_kept(probe, request, first, "straight after its reply", Line.REPEAT)
     older = request | {"number": request["number"] - 1}
-    reports = [first, again, *await probe.reports_after(_altered(request, first), older)]
-    if any(map(is_reply_to(older), reports)):
+    if any(map(is_reply_to(older), await probe.reports_after(older))):
+        fix = "Ignore a request whose number is lower than your last reply's."
         raise FlawError("it pulls for a request older than its last", fix, Line.OLDER)
-    if _has_pulled_twice(request, reports):
-        raise FlawError("it pulls again for a repeated request", fix, Line.REPEAT)
 
     first = await probe.ask(request := probe.first_request())
     await probe.greet()
-    if _has_pulled_twice(request, [first, *await probe.reports_after(_altered(request, first))]):
-        fix = "Forget the last reply only for a hello of another run."
-        raise FlawError("after a hello, it pulls again for a repeated request", fix, Line.SAME_RUN)
+    await check_reply_is_kept(probe, request, first, "after a hello", Line.SAME_RUN)
 
     request = probe.first_request()
     if _has_pulled_twice(request, await probe.reports_after(request, _altered(request, first))):
@@ -186,10 +180,11 @@ async def new_runs(probe: Probe) -> str:
         await probe.join()
     if probe.session == before:
         raise FlawError("it keeps its session in a new run", "Add 1 to it.", Line.JOIN)
-    probe.number = 1
+    highest, probe.number = probe.number, 1
+    request, probe.number = probe.request(*_NOT_WORTH_EXPLORING), highest
     fix = "Forget the last reply and its number when you join a run."
     with silence_means("when the new run's numbers start afresh", fix, Line.JOIN):
-        reply = await probe.ask(request := probe.request(*_NOT_WORTH_EXPLORING))
+        reply = await probe.ask(request)
     if wrong := probe.wrong_command(request, reply):
         fix = "Take the policy from the hello of each new run."
         raise FlawError(f"in a run with another exploration, {wrong}", fix, Line.JOIN)
@@ -281,10 +276,18 @@ async def speed(probe: Probe) -> str:
     return finding
 
 
-async def repeats_reply(probe: Probe, request: Fields, first: Fields) -> bool:
-    """Whether a copy of an answered request causes no second pull."""
-    reports = await probe.reports_after(_altered(request, first))
-    return not _has_pulled_twice(request, [first, *reports])
+async def check_reply_is_kept(
+    probe: Probe, request: Fields, first: Fields, when: str, line: Line
+) -> None:
+    """Repeat the last request, which got the reply `first`."""
+    fix = (
+        "Keep the last reply in a buffer of its own until you join another run, and send it again "
+        "for the same number."
+    )
+    with silence_means(f"for a request that is repeated {when}", fix, line):
+        again = await probe.ask(_altered(request, first))
+    if _has_pulled_twice(request, [first, again]):
+        raise FlawError(f"it pulls again for a request that is repeated {when}", fix, line)
 
 
 def _altered(request: Fields, first: Fields) -> Fields:

@@ -1,6 +1,7 @@
 """The checks that a device copes with the largest and oddest messages that the protocol allows."""
 
 import json
+import secrets
 import time
 from collections.abc import Sequence
 
@@ -82,7 +83,7 @@ async def fields(probe: Probe) -> str:
     hellos: list[tuple[str, Fields, str, Line]] = [
         (
             "the longest run and seed",
-            {"run": probe.hello["run"].ljust(_LONGEST_RUN, "z"), "seed": "f" * 16},
+            {"run": secrets.token_hex(_LONGEST_RUN // 2), "seed": "f" * 16},
             "Keep room for 32 characters of run, and their end. Do not parse the seed.",
             Line.RUN,
         ),

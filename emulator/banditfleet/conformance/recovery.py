@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from banditfleet.conformance.bench import SLOW_LINK, Bench
-from banditfleet.conformance.conduct import repeats_reply
+from banditfleet.conformance.conduct import check_reply_is_kept
 from banditfleet.conformance.probe import (
     BlockedError,
     FlawError,
@@ -57,11 +57,10 @@ async def resubscribes(bench: Bench) -> str:
     connections, first = _connections(bench), await probe.ask(request := probe.first_request())
     _disconnect(bench)
     await _comes_back(bench, when, ask=False)
-    fix = "Set the run, the session and the last reply at boot, and not at each connect."
     if probe.session != request["session"]:
+        fix = "Set the run, the session and the last reply at boot, and not at each connect."
         raise FlawError(f"{when}, it has another session", fix, Line.MEMORY)
-    if not await repeats_reply(probe, request, first):
-        raise FlawError(f"{when}, it pulls again for a repeated request", fix, Line.MEMORY)
+    await check_reply_is_kept(probe, request, first, when, Line.MEMORY)
     await _check_not_doubled(bench, connections, "after two reconnects")
     return "it answers over each new connection, and only once"
 
@@ -120,10 +119,11 @@ async def dead_link(bench: Bench) -> str:
 
 async def pings(bench: Bench) -> str:
     """Also while messages come that need no answer, since the broker counts only what it gets."""
-    probe, ignored = bench.probe, Refusal(run="another-run").encode()
+    probe = bench.probe
+    ignored = packets.publish(probe.requests, Refusal(run="another-run").encode())
     if not 0 < (keepalive_s := _keepalive_s(bench)) <= MAX_KEEPALIVE_S:
         raise BlockedError("dead-link")
-    phases = {"while idle": (), "while it only listened": (ignored,)}
+    phases = {"while idle": b"", "while it only listened": ignored}
     for when, chatter in phases.items():
         connection = bench.connection
         sent, give_up_at = connection.packets_sent, time.monotonic() + 2 * keepalive_s + RETRY_S
@@ -136,7 +136,7 @@ async def pings(bench: Bench) -> str:
                         "after 1.5 keepalives.",
                         Line.PING,
                     )
-                probe.send(*chatter)
+                connection.to_program.write(chatter)  # at QoS 0, since a PUBACK would count
                 await probe.listen(0.1)
         await _check_stays(bench, when)
     return "it keeps an idle connection alive"
@@ -148,7 +148,7 @@ async def many_reconnects(bench: Bench) -> str:
     await _at_next_subscribe(bench, bench.relay.cut)
     bench.relay.heal()
     await _comes_back(bench, "after its connection broke before the SUBACK")
-    count = 1
+    count = 2
     while time.monotonic() < stop_at and count < _MOST_RECONNECTS:
         count += 1
         _disconnect(bench)

@@ -19,7 +19,7 @@ from banditfleet.runtime.traffic import Traffic
 from banditfleet_core.mqtt import packets
 from banditfleet_core.mqtt.impairment import Direction, Impairment
 from banditfleet_core.protocol.messages import Decoder, MessageError, Presence, Refusal
-from banditfleet_core.protocol.topics import machine_user
+from banditfleet_core.protocol.topics import machine_topic, machine_user
 from banditfleet_core.service_log import printable
 
 ENDURANCE = 66_000  # messages
@@ -89,7 +89,7 @@ async def retained(bench: Bench) -> str:
 async def names(bench: Bench) -> str:
     """It boots the program itself, on a bench with `ODD_FLEET` and `ODD_ID`."""
     probe, setup = bench.probe, bench.setup
-    own_user, own_topic = machine_user(setup.id), setup.benches[0].probe.requests
+    own_user, own_topic = machine_user(setup.id), machine_topic(setup.fleet, setup.id, "request")
 
     def keeps_a_name() -> bool:
         """The protocol lets it have an id or a fleet built in."""

@@ -85,7 +85,7 @@ class Flaw(NamedTuple):
 
 def is_subscribed(relay: Relay, topic: str) -> bool:
     """Whether messages on this topic now reach the program."""
-    return any(each.is_logged_in and _hears(each, topic) for each in relay.connections)
+    return any(each.is_logged_in and has_subscribed(each, topic) for each in relay.connections)
 
 
 def noticed_by(relay: Relay) -> float:
@@ -123,7 +123,7 @@ def why_cut_off(relay: Relay, topic: str) -> Flaw | None:
     )
 
 
-def _hears(connection: Traffic, topic: str) -> bool:
+def has_subscribed(connection: Traffic, topic: str) -> bool:
     granted = (each for each, is_granted in connection.subscriptions.items() if is_granted)
     return connection.has_session or any(overlap(each, topic) for each in granted)
 

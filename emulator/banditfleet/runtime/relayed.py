@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from banditfleet.runtime.faults import LinkFaults, ends_outage
-from banditfleet.runtime.flaws import Flaw, is_subscribed, noticed_by, why_cut_off
+from banditfleet.runtime.flaws import Flaw, has_subscribed, noticed_by, why_cut_off
 from banditfleet.runtime.readiness import ClientTerms, Readiness, Ready
 from banditfleet.runtime.relay import Relay
 from banditfleet.scenario.faults import Fault
@@ -103,15 +103,13 @@ class Relayed:
 
     async def _report_conduct(self, terms: DeviceTerms) -> None:
         relay, told = self._relay, Conduct(terms.id)
-        subscribed_at = None
         while True:
-            if is_subscribed(relay, terms.requests):
-                subscribed_at = time.monotonic()
+            subscribed = [c for c in relay.connections if has_subscribed(c, terms.requests)]
             conduct = Conduct(
                 terms.id,
                 has_logged_in=relay.logins > 0,
-                has_subscribed=subscribed_at is not None,
-                has_recovered=subscribed_at is not None and subscribed_at > relay.restored_at,
+                has_subscribed=told.has_subscribed or bool(subscribed),
+                has_recovered=any(each.opened_at >= relay.restored_at for each in subscribed),
                 is_logged_in=any(each.is_logged_in for each in relay.connections),
                 flaw=why_cut_off(relay, terms.requests),
             )

@@ -21,7 +21,8 @@ from banditfleet_core.protocol import RETRY_S
 from banditfleet_core.protocol.topics import machine_user
 
 # What a sound program usually needs, at most. These only say how late one is, and fail none.
-_USUAL_ANSWER_S = 0.5
+_USUAL_SUBSCRIBE_S = 0.5  # from its login
+_USUAL_ANSWER_S = 1.5
 _USUAL_BOOT_S = 5.0
 
 _AFTER = {
@@ -133,9 +134,9 @@ class Watchdog:
         else:
             up_for_s, usual_s = 0, _USUAL_BOOT_S
         lateness = holdup.waited_s / usual_s
-        if conduct.is_logged_in:
+        if conduct.is_logged_in and conduct.flaw:
             idle_s = min(holdup.waited_s, now - self._changed_at[id])
-            lateness = max(lateness, idle_s / _USUAL_ANSWER_S)
+            lateness = max(lateness, idle_s / _USUAL_SUBSCRIBE_S)
         if up_for_s >= timing.deadline_s + 2 * RETRY_S:
             lateness = math.inf
         what = f"{id} did not join the run"

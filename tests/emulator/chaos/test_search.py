@@ -2,59 +2,109 @@
 
 import asyncio
 import sys
+from itertools import islice
 from xml.etree import ElementTree
 
 import pytest
 
 from banditfleet import InputError, verify
 from banditfleet.chaos import Search
+from banditfleet.chaos.schedules import LONG_OUTAGE_S, Incident
+from banditfleet.runtime import PRELOADED
+from banditfleet.runtime.children.processes import Processes
+from banditfleet.scenario.faults import Fault
 from banditfleet.scenario.loading import load
 from tests.support.commands import banditfleet, small, write
-from tests.support.programs import micropython_program, paho_program, serve_program, with_program
-
-# This seed's first schedule only disconnects porch, so there is little to shrink.
-SHORT = {"rounds": 96, "seed": 12, "exclusion": {"check_every": 8}}
-
-
-@pytest.mark.parametrize(
-    ("bug", "words"),
-    [
-        ("exits-when-dropped", "The program of porch exited with code 1"),
-        ("never-subscribes-again", "Playing it again with the scenario's own deadlines"),
-    ],
+from tests.support.programs import (
+    firmware_program,
+    micropython_program,
+    paho_program,
+    serve_program,
+    with_program,
 )
-def test_a_bug_is_shrunk_to_a_scenario_that_run_replays(tmp_path, bug, words):
-    scenario = with_program(paho_program(tmp_path, bug), deadline_s=2, **SHORT)
-    arguments = write(tmp_path, scenario), "--out=found", "--junit=ci/chaos.xml", "--jobs=1"
+
+SHORT = {"rounds": 96, "exclusion": {"check_every": 8}}
+
+
+def search(scenario, broker="embedded", say=print):
+    return Search(load(scenario), Processes(PRELOADED), say, broker=broker, compose=False)
+
+
+async def play(scenario, folder, *incidents, **options):
+    """The failure of a search that has only this one schedule."""
+    found = search(scenario, **options)
+    found.schedules = lambda: iter([incidents])
+    return await found.run(1, folder)
+
+
+def test_a_bug_is_reported_at_once_and_shrunk_to_a_scenario_that_run_replays(tmp_path):
+    scenario = with_program(firmware_program("subscribes-once"), deadline_s=4, **SHORT)
+    arguments = write(tmp_path, scenario), "--out=found", "--junit=ci/chaos.xml"
     done = banditfleet("chaos", *arguments, cwd=tmp_path)
     assert done.returncode == 1
+    cause = "it connected again, and did not subscribe."
+    assert done.stdout.index(cause) < done.stdout.rindex("Shrunk to") < done.stdout.rindex(cause)
     assert "To replay it: banditfleet run found/scenario.toml" in done.stdout
-    assert words in done.stdout
+    assert "The last lines of found/run/logs/machine.porch.log" in done.stdout
     assert {path.name for path in (tmp_path / "found").iterdir()} == {"run", "scenario.toml"}
     found = load(tmp_path / "found/scenario.toml")
     assert 1 <= len(found.faults) <= 2
-    assert found.timing.deadline_s == 2
+    assert found.timing.deadline_s == 4
     assert verify(tmp_path / "found/run")
 
     suite = ElementTree.parse(tmp_path / "ci/chaos.xml").find("testsuite")
     assert (suite.get("failures"), suite.get("tests")) == ("1", str(len(suite)))
-    unmet = suite[-1].find("failure").get("message")
-    assert unmet == "active: expected porch to end active, but it ended unreachable."
+    problem = suite.find("testcase/failure").get("message")
+    assert problem.startswith("porch did not come back after")
     again = banditfleet("run", "found/scenario.toml", cwd=tmp_path)
     assert again.returncode == 1
-    assert unmet in again.stdout
+    assert problem in again.stdout
+    assert verify(next((tmp_path / "runs").iterdir()))
+
+
+async def test_the_bugs_of_real_firmware_are_named(tmp_path):
+    def one(bug, *faults):
+        scenario = with_program(firmware_program(bug), deadline_s=5, rounds=384)
+        return play(scenario, tmp_path / bug, *(Incident(*each) for each in faults))
+
+    harmless = (Fault(3, "disconnect", "good-1"),)
+    blackhole = Fault(9, "blackhole", "porch"), Fault(20, "heal", "porch")
+    deaf, tired, cutting = await asyncio.gather(
+        one("no-keepalive", harmless, blackhole),
+        one("gives-up-after-5-s", (Fault(9, "kill", "broker", LONG_OUTAGE_S),)),
+        one("cuts-the-batch", (Fault(60, "disconnect", "porch"),)),
+    )
+    assert deaf.schedule == (Incident(*blackhole).instant,)
+    assert "since its keepalive is 0" in deaf.problems[0]
+    assert tired.schedule[0].fault.for_s == LONG_OUTAGE_S
+    assert "it has not tried to connect since" in tired.problems[0]
+    assert tired.problems[0].count("No connection: ConnectionRefusedError") == 1
+    assert "ConnectionRefusedError (" in tired.problems[0]  # with its count
+    assert cutting.schedule == ()
+    assert "commands: 32 of them for 6" in cutting.problems[0]
 
 
 @pytest.mark.device
-def test_sound_programs_pass(tmp_path):
+def test_sound_programs_pass(tmp_path, broker_kind):
     commands = paho_program(tmp_path), serve_program(), micropython_program()
     machines = [{"id": f"porch-{n}", "command": command} for n, command in enumerate(commands)]
-    scenario = write(tmp_path, small(machines=machines, **SHORT))
-    done = banditfleet("chaos", scenario, "--runs=3", "--junit=chaos.xml", cwd=tmp_path)
+    scenario = write(tmp_path, small(machines=machines, deadline_s=30, **SHORT))
+    options = "--runs=3", "--junit=chaos.xml", f"--broker={broker_kind}"
+    done = banditfleet("chaos", scenario, *options, cwd=tmp_path)
     assert done.returncode == 0, done.stdout
+    assert "Every run passed. Some kinds of fault were not tried" in done.stdout
     suite = ElementTree.parse(tmp_path / "chaos.xml").find("testsuite")
     assert [case.get("name") for case in suite] == ["run 1", "run 2", "run 3"]
     assert suite.get("failures") == "0"
+    assert not list((tmp_path / "runs").iterdir())
+
+
+@pytest.mark.mosquitto
+async def test_mosquitto_takes_every_fault_on_the_broker(tmp_path):
+    verbs = "kill", "kill", "freeze", "refuse", "stall", "blackhole"
+    incidents = (Incident(Fault(at, do, "broker", 0.0)) for at, do in enumerate(verbs, 1))
+    scenario = with_program(firmware_program(), deadline_s=30, **SHORT)
+    assert await play(scenario, tmp_path, *incidents, broker="mosquitto") is None
 
 
 def at_first_boot(statement, folder):
@@ -66,44 +116,44 @@ if not os.path.exists("booted"):
     {statement}
 os.execv(sys.argv[1], sys.argv[1:])
 """
-    command = [sys.executable, "-c", script, *paho_program(folder)]
+    command = [sys.executable, "-c", script, *firmware_program()]
     return write(folder, with_program(command, **SHORT))
 
 
-def test_a_crash_counts_though_it_does_not_recur(tmp_path):
+async def test_a_crash_counts_though_it_does_not_recur(tmp_path):
     scenario = at_first_boot("sys.exit('no radio')", tmp_path)
-    done = banditfleet("chaos", scenario, "--runs=1", cwd=tmp_path)
-    assert done.returncode == 1, done.stdout
-    assert 'its log ends with "no radio"' in done.stdout
+    failure = await play(scenario, tmp_path / "out", Incident(Fault(0, "disconnect", "porch")))
+    assert 'its log ends with "no radio"' in failure.problems[0]
 
 
-def test_a_failure_that_does_not_recur_raises_no_alarm_and_leaves_nothing(tmp_path):
-    scenario = at_first_boot("time.sleep(600)", tmp_path)  # as on a computer that is too busy
-    done = banditfleet("chaos", scenario, "--runs=1", cwd=tmp_path)
-    assert done.returncode == 0, done.stdout
-    assert "Every run passed, but 1 only at a second try." in done.stdout
-    assert not list((tmp_path / "runs").iterdir())
+async def test_a_program_that_is_only_late_passes(tmp_path):
+    wait = "while not os.path.exists('noticed'): time.sleep(0.05)"
+    said = []
+
+    def say(line):
+        said.append(line)
+        (tmp_path / "noticed").touch()
+
+    assert await play(at_first_boot(wait, tmp_path), tmp_path / "out", say=say) is None
+    assert "in doubt\n  porch did not join the run: it has not connected" in said[0]
+    assert "only late" in said[-1]
 
 
-def test_a_readmission_does_not_hide_that_a_sound_machine_was_excluded(tmp_path):
+async def test_a_sound_machine_that_is_excluded_must_be_readmitted(tmp_path):
     machines = [{"id": "good", "count": 2}, {"id": "weak", "arms": [0.1, 0.0, 0.0]}]
-    faults = [{"at": 639, "do": "readmit", "target": "weak"}]
-    found = search(small(rounds=640, h=2, machines=machines, faults=faults))
-    found.schedule = lambda run: ()
-    [problem] = asyncio.run(found.run(1, tmp_path, 1)).problems
-    assert problem.startswith("weak is sound, and was excluded at round")
-
-
-def search(scenario, broker="embedded"):
-    return Search(load(scenario), print, broker=broker, compose=False)
+    scenario = small(rounds=640, h=2, machines=machines)
+    [problem] = (await play(scenario, tmp_path / "a")).problems
+    assert problem == "active: expected weak to end active, but it ended excluded."
+    readmitted = scenario | {"faults": [{"at": 639, "do": "readmit", "target": "weak"}]}
+    assert await play(readmitted, tmp_path / "b") is None
 
 
 def test_the_schedules_follow_the_seed():
     first, again, other = (
-        [search(small(seed=seed)).schedule(run) for run in range(1, 6)] for seed in (1, 1, 2)
+        list(islice(search(small(seed=seed)).schedules(), 30)) for seed in (1, 1, 2)
     )
     assert first == again != other
-    assert len(set(first)) == 5
+    assert len(set(first)) == 30
 
 
 @pytest.mark.parametrize(

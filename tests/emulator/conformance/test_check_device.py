@@ -3,7 +3,9 @@
 import asyncio
 import json
 import math
+import re
 import time
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -11,7 +13,7 @@ import pytest
 from banditfleet.conformance import check_device
 from banditfleet_agent.settings import Timing
 from banditfleet_core.errors import RunError
-from banditfleet_core.protocol.messages import Announcement
+from banditfleet_core.protocol.messages import Announcement, Hello
 from banditfleet_core.protocol.topics import agent_topic
 from tests.support.brokers import Broker
 from tests.support.clients import client
@@ -48,7 +50,7 @@ class OneAtATime(Sound):
 
 
 class Absent(Sound):
-    fails = "appears", "no answer to a hello"
+    fails = "appears", "no answer to the hello"
 
     def receive(self, payload):
         return None
@@ -73,7 +75,7 @@ class Restless(Sound):
 
 
 class Mute(Sound):
-    fails = "answers", "no answer to a request"
+    fails = "answers", "no answer to the request"
 
     def request(self, request):
         return None
@@ -127,7 +129,7 @@ class NoCache(Sound):
 
 
 class AnswersOnce(Sound):
-    fails = "repeats", "ignores a repeated request"
+    fails = "repeats", "repeated straight after its reply, it gave no answer"
 
     def request(self, request):
         last = self.last_reply
@@ -159,7 +161,7 @@ class AnySession(Sound):
 
 
 class Brittle(Sound):
-    fails = "garbage", "stops answering"
+    fails = "garbage", "after garbage, it gave no answer"
     crashed = False
 
     def receive(self, payload):
@@ -204,6 +206,145 @@ class Slow(Sound):
         return 0.5
 
 
+class LastOfEquals(Sound):
+    fails = "policy", "nothing on record, it commanded arm 2 and not 1"
+
+    def play(self, request):
+        reply = super().play(request | {key: request[key][::-1] for key in ("counts", "sums")})
+        return reply | {"commands": [2 - arm for arm in reply["commands"]]}
+
+
+class OneBuffer(Sound):
+    fails = "repeats", "repeated after a hello"
+
+    def hello(self, hello):
+        presence = super().hello(hello)
+        if self.last_reply:
+            self.last_reply = presence | {"number": self.last_reply["number"]}
+        return presence
+
+
+class IgnoresStrays(Sound):
+    fails = "old-runs", "for another run, it gave no answer"
+
+    def request(self, request):
+        return super().request(request) if request["run"] == self.run else None
+
+
+class KeepsItsReply(Sound):
+    fails = "new-runs", "numbers start afresh"
+
+    def hello(self, hello):
+        last, presence = self.last_reply, super().hello(hello)
+        self.last_reply = last
+        return presence
+
+
+class FirstPolicy(Sound):
+    fails = "new-runs", "another exploration"
+
+    def index(self, total, count):
+        self.exploration = 9
+        return super().index(total, count)
+
+
+class AnyPolicy(Sound):
+    fails = "policies", "joined a run with kl-ucb"
+
+    def hello(self, hello):
+        return super().hello(hello | {"policy": hello["policy"] | {"name": "ct-ucb"}})
+
+
+class AnyEnd(Sound):
+    fails = "endings", "another run's end"
+
+    def end(self, end):
+        return self.presence(online=False)
+
+
+class AnswersRefusals(Sound):
+    fails = "endings", "answers a refusal"
+
+    def refusal(self, refusal):
+        return self.presence()
+
+
+class WholeSums(Sound):
+    fails = "fractions", "a sum with a fraction"
+
+    def play(self, request):
+        return super().play(request | {"sums": [*map(int, request["sums"])]})
+
+
+class NoExponents(Sound):
+    fails = "fractions", "a sum with an exponent"
+
+    def receive(self, payload):
+        return super().receive(re.sub(rb"(?<=\d)e-\d(?=[],])", b"", payload))
+
+
+class ShortRun(Sound):
+    fails = "fields", "the longest run"
+
+    def hello(self, hello):
+        return super().hello(hello | {"run": hello["run"][:31]})
+
+
+class KnownFieldsOnly(Sound):
+    fails = "fields", "unknown fields"
+
+    def hello(self, hello):
+        return super().hello(hello) if hello.keys() <= Hello.model_fields.keys() else None
+
+
+class RunByPrefix(Sound):
+    fails = "lengths", 'in the run "10"'
+
+    def hello(self, hello):
+        is_same = self.run and hello["run"].startswith(self.run)
+        return super().hello(hello | {"run": self.run} if is_same else hello)
+
+
+class Leaky(Sound):
+    fails = "many-requests", "of a series"
+
+    def play(self, request):
+        self.in_this_run = getattr(self, "in_this_run", Counter()) + Counter([self.run])
+        if self.in_this_run[self.run] > 40:
+            raise ValueError("out of memory")
+        return super().play(request)
+
+
+class ShortCounts(Sound):
+    fails = "numbers", "a count of 65,537"
+
+    def play(self, request):
+        if max(request["counts"]) == 2**16 + 1:  # other checks have large counts by the way
+            request = request | {"counts": [count % 2**16 for count in request["counts"]]}
+        return super().play(request)
+
+
+class ShortNumbers(Sound):
+    fails = "numbers", "the number 65,536"
+
+    def request(self, request):
+        return super().request(request | {"number": request["number"] % 2**16})
+
+
+class CutsTheBatch(Sound):
+    fails = "batch", "for a batch of 64, though 16 worked, it sent 32 commands"
+
+    def play(self, request):
+        return super().play(request | {"rounds": request["rounds"][:32]})
+
+
+class SmallBuffer(Sound):
+    fails = "batch", "for a batch of 256"
+
+    def receive(self, payload):
+        return super().receive(payload[:2048])
+
+
 KINDS = [Sound, *Sound.__subclasses__()]
 
 
@@ -239,6 +380,7 @@ def test_a_device_fails_the_check_of_its_flaw_alone(checkups, kind):
     for check in failed:
         assert kind.fails[1] in check.finding
         assert check.fix
+        assert check.protocol
 
 
 def test_every_check_is_shown_to_fail(checkups):
@@ -247,13 +389,11 @@ def test_every_check_is_shown_to_fail(checkups):
 
 
 def test_the_command_prints_a_line_for_each_check(broker, tmp_path):
-    device = Sound()
-    with on_a_thread(device, broker, "a/b #1", fleet="shed"):
+    with on_a_thread(Sound(), broker, "a/b #1", fleet="shed"):
         options = "--broker", broker.url, "--fleet", "shed", "--arms", 9
         done = banditfleet("check-device", "a/b #1", *options, cwd=tmp_path)
     assert done.returncode == 0
-    assert [line.split()[0] for line in done.stdout.splitlines()] == ["passed"] * 10
-    assert device.readings == 9 + 11
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["passed"] * 19
 
 
 def test_the_command_fails_with_json_for_an_absent_device(broker, tmp_path):

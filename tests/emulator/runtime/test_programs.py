@@ -134,12 +134,13 @@ async def test_a_one_way_partition_silences_a_machine_that_stays_connected(start
 async def test_the_run_does_not_wait_for_a_program_that_has_exited(start_fleet, tmp_path):
     command = paho_program(tmp_path, "exits-when-dropped")
     patient = {"deadline_s": 3, "read_s": 86_400, "start_timeout_s": 86_400}
-    fleet = await start_fleet(with_program(command, **patient))
+    fleet = await start_fleet(with_program(command, **patient), expect={"active": ["good"]})
     await fleet.advance(to=64)
     await fleet.disconnect("porch")
     await fleet.advance(to=128)
     assert fleet.summary.machines["porch"].status == "unreachable"
     assert "The program of porch exited with code 1. See" in log(fleet, "agent")
+    await fleet.finish()
 
 
 async def test_a_program_that_cannot_start_says_why(start_fleet, tmp_path):

@@ -1,13 +1,18 @@
 """A plain MQTT client behind a relay, on a real broker."""
 
 import asyncio
+from contextlib import suppress
 from types import SimpleNamespace
 
 import aiomqtt
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from banditfleet.runtime.relay import Relay
+from banditfleet.runtime.traffic import Traffic
 from banditfleet_core.mqtt.impairment import Impairment, Wire
+from banditfleet_core.mqtt.packets import PacketError
 from tests.support.brokers import Broker
 from tests.support.clients import client, next_payload, packet
 
@@ -50,3 +55,29 @@ async def test_only_the_stand_in_is_replaced_by_the_real_password():
             for username, password in ("machine.m", "reopen"), ("agent", "open"):
                 with pytest.raises(aiomqtt.MqttError):
                     await client(near, username, password=password).__aenter__()
+
+
+async def test_a_dead_connection_passes_nothing_and_never_ends():
+    with Broker("embedded", ["m"]) as broker:
+        async with Relay(broker.endpoint("machine.m"), Wire(None)) as relay:
+            near = SimpleNamespace(port=int(relay.url.rpartition(":")[2]), secret=broker.secret)
+            async with client(near, "machine.m") as old, client(broker, "agent") as agent:
+                await agent.subscribe(REPORTS, qos=1)
+                relay.blackhole()
+                relay.heal()
+                await old.publish(REPORTS, b"lost")
+                async with client(near, "machine.m") as new:
+                    await new.publish(REPORTS, b"heard", 1)
+                assert await next_payload(agent) == b"heard"
+                relay.refuse()
+                with pytest.raises(ConnectionRefusedError):
+                    await asyncio.open_connection("127.0.0.1", near.port)
+                assert relay.connections[0].is_open
+
+
+@given(st.integers(0, 255), st.binary(max_size=40), st.sampled_from(["to-agent", "to-machine"]))
+def test_any_packet_is_followed_or_ends_the_connection(first, body, direction):
+    traffic = Traffic(None)
+    with suppress(PacketError):
+        traffic.follow(direction, first, body)
+    assert traffic.packets_sent == (direction == "to-agent")

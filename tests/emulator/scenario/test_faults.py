@@ -6,7 +6,7 @@ import pytest
 
 import banditfleet
 from banditfleet import InputError
-from banditfleet.scenario.faults import UNDOES, VERBS
+from banditfleet.scenario.faults import OUTAGES, UNDOES, VERBS
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.commands import small
@@ -32,10 +32,10 @@ async def test_the_fixture_applies_every_verb_as_a_scenario_does(start_fleet):
 
 def test_a_run_applies_every_outage_as_the_simulator_does(tmp_path):
     faults = []
-    for number, (undo, do) in enumerate(UNDOES.items(), 1):
+    for number, (do, undo) in enumerate(OUTAGES.items(), 1):
         faults += [{"at": 10 * number, "do": each, "target": "good-1"} for each in (do, undo)]
         if VERBS[do].services:
-            faults.append({"at": 100 * number, "do": do, "target": "broker", "for_s": 0})
+            faults.append({"at": 60 * number, "do": do, "target": "broker", "for_s": 0})
     scenario = small(rounds=400, faults=faults)
     assert banditfleet.run(scenario, out=tmp_path).summary == inprocess.play(load(scenario))
 
@@ -47,6 +47,8 @@ async def test_a_bad_fault_gets_the_same_words_from_both(start_fleet):
         *(("freeze", "broker", {"for_s": s}) for s in (-1, 86_401)),
         ("kill", "good-1", {"for_s": 0}),
         ("partition", "agent", {}),
+        ("stall", "agent", {"for_s": 1}),
+        ("refuse", "good-1", {"code": 6}),
         ("thaw", "good-1", {}),
         ("kill", "brokr", {}),
     ]:

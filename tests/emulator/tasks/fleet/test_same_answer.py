@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditfleet.scenario.faults import UNDOES
+from banditfleet.scenario.faults import OUTAGES
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess, simulation
 from banditfleet.tasks.fleet.simulator.simulation import is_compiled, simulate_seeds
@@ -43,7 +43,7 @@ def noises(draw, arms, rounds):
 def outages(draw, names, rounds):
     faults = []
     for name in draw(st.lists(st.sampled_from(names), unique=True)):
-        verbs = cycle(draw(st.sampled_from([(down, up) for up, down in UNDOES.items()])))
+        verbs = cycle(draw(st.sampled_from(list(OUTAGES.items()))))
         ats = sorted(draw(st.lists(st.integers(0, rounds - 1), max_size=6)))
         faults += ({"at": at, "do": next(verbs), "target": name} for at in ats)
     return faults
