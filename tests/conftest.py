@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -35,13 +36,14 @@ def pytest_configure():
 
 
 def pytest_sessionstart(session):
-    """Fill Numba's cache before the workers start, or each would compile the same two kernels."""
+    """Fill Numba's cache before the workers start, or each would compile the same kernels."""
     if session.config.getoption("numprocesses", None):  # it is None in a worker
         covert = Path(__file__).parents[1] / "examples" / "covert.toml"
-        command = sys.executable, "-m", "banditfleet", "simulate"
+        command = sys.executable, "-m", "banditfleet"
         quiet = {"stdout": subprocess.DEVNULL}
-        with subprocess.Popen(command, **quiet), subprocess.Popen([*command, covert], **quiet):
-            pass
+        with subprocess.Popen([*command, "simulate"], **quiet), TemporaryDirectory() as folder:
+            subprocess.run([*command, "simulate", covert], **quiet)
+            subprocess.run([*command, "run", "--out", folder], **quiet)
 
 
 def pytest_runtest_setup(item):

@@ -11,7 +11,7 @@ from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
 from tests.support.commands import small, started, write
 from tests.support.fleets import log
-from tests.support.programs import firmware_program, paho_program, with_program
+from tests.support.programs import firmware_program, paho_program, serve_program, with_program
 
 
 async def test_a_sound_program_and_emulated_machines_miss_nothing(start_fleet, broker_kind):
@@ -91,6 +91,23 @@ async def test_a_reply_that_can_never_be_accepted_fails_the_test_at_once(start_f
     fleet = await start_fleet(with_program(firmware_program("cuts-the-batch"), deadline_s=600))
     with pytest.raises(AssertionError, match=r"porch did not answer.*commands: 32 of them for 64"):
         await asyncio.wait_for(fleet.finish(), 200)
+
+
+async def test_a_program_gets_the_time_for_the_readings_that_it_owes(start_fleet):
+    slow = ["env", "READ_S=0.5", *firmware_program()]
+    fleet = await start_fleet(with_program(slow, rounds=18, deadline_s=3, batch=17))
+    await fleet.kill("agent", for_s=0, mid_batch=True)  # it reads for 8.5 s, and hears nothing
+    assert (await fleet.finish()).summary.missed == 0
+
+
+async def test_a_sleeper_whose_goodbye_was_lost_is_not_blamed(start_fleet):
+    sleeper = [*serve_program()[:-1], serve_program()[-1].replace("(read)", "(read, sleep_s=8)")]
+    fleet = await start_fleet(with_program(sleeper, deadline_s=3, round_s=0.1))
+    await fleet.partition("porch", direction="to-agent")
+    await fleet.advance(to=5)
+    await fleet.heal("porch")
+    await fleet.advance(to=10)
+    assert fleet.summary.rounds == 10
 
 
 def test_a_faults_line_is_printed_before_its_deadline_and_once(tmp_path):

@@ -203,18 +203,16 @@ def test_clients_may_speak_mqtt_5_share_a_subscription_or_only_publish(tmp_path)
 
 
 def test_chaos_finds_a_client_that_never_subscribes_again(tmp_path):
-    def chaos(bug):
-        scenario = greenhouse(
-            clients=[backend(bug, topics=["alarms/#"])], start_timeout_s=6, seed=16
-        )  # it draws one disconnect
+    def chaos(bug, runs):
+        scenario = greenhouse(clients=[backend(bug, topics=["alarms/#"])], start_timeout_s=6)
         path = commands.write(tmp_path, scenario)
-        return commands.banditfleet("chaos", path, "--runs=1", f"--out={bug}", cwd=tmp_path)
+        return commands.banditfleet("chaos", path, f"--runs={runs}", f"--out={bug}", cwd=tmp_path)
 
-    assert chaos("none").returncode == 0
-    failed = chaos("never-subscribes-again")
+    assert chaos("none", 2).returncode == 0
+    failed = chaos("never-subscribes-again", 20)
     assert failed.returncode == 1
     assert "has not subscribed to greenhouse/+/status again" in failed.stdout
-    assert "See run/logs/client.backend.log" in failed.stdout
+    assert "See never-subscribes-again/run/logs/client.backend.log" in failed.stdout
 
 
 async def test_each_login_has_its_own_topics_and_no_others(start_fleet, broker_kind):

@@ -13,6 +13,7 @@ from urllib.parse import quote, urlsplit
 BUG = sys.argv[1] if sys.argv[1:] else None
 BROKER = urlsplit(os.environ["BANDITFLEET_BROKER"])
 KEEPALIVE_S = 0 if BUG == "no-keepalive" else int(os.environ.get("BANDITFLEET_KEEPALIVE_S", "60"))
+READ_S = float(os.environ.get("READ_S", "0"))
 PLAIN = "!*'()" if BUG == "encodes-too-little" else ""
 FLEET, ID = (quote(os.environ[f"BANDITFLEET_{name}"], PLAIN) for name in ("FLEET", "ID"))
 TOPIC = f"banditfleet/{FLEET}/{ID}"
@@ -153,6 +154,8 @@ class Firmware:
                 ]
                 commands.append(arm := indices.index(max(indices)))
                 rewards.append(float(random.random() < 0.9 - 0.4 * arm))
+                if READ_S:
+                    time.sleep(READ_S)
                 counts[arm] += 1
                 sums[arm] += rewards[-1]
             self.reply = {key: request[key] for key in ("v", "run", "session", "number")}

@@ -98,8 +98,7 @@ class Search:
             run = next(run for run, play in going.items() if play.sign.done())
             play = going.pop(run)
             line = f"Run {run} of {runs}: {describe(play.schedule)}"
-            has_passed = play.judged.done() and not play.judged.result().problems
-            if has_passed or not (sign := play.sign.result()):
+            if play.has_passed or not (sign := play.sign.result()):
                 self.judged_runs[run] = await play.judged
                 self._say(f"{line}: ok")
                 continue
@@ -111,32 +110,29 @@ class Search:
 
     async def _investigate(self, first: Play) -> JudgedRun:
         """Shrink a run that shows a sign of failure. If the sign was false, return that run."""
-        shrinking = asyncio.create_task(self._shrink(first, self._patience))
+        suspects, shrinking = [first], asyncio.create_task(self._shrink(first, self._patience))
         try:
             await asyncio.wait([shrinking, first.judged], return_when=asyncio.FIRST_COMPLETED)
-            has_passed = first.judged.done() and not first.judged.result().problems
-            if not has_passed and (judged := await self._verdict(*await shrinking)).problems:
-                return judged
+            if not first.has_passed:
+                schedule, shrunk = await shrinking
+                if (judged := await shrunk.judged).problems and judged.schedule == schedule:
+                    return judged
+                suspects.insert(0, shrunk)
         finally:
             shrinking.cancel()
             await asyncio.wait([shrinking])
-        judged = await first.judged
+        # Some sign was false. A run may have failed all the same, at a later fault.
         self._patience *= 2
-        if not judged.problems:
-            self._patience = max(self._patience, 2 * first.lateness)
-            return judged
-        return await self._verdict(*await self._shrink(first, math.inf))
-
-    async def _verdict(self, schedule: Schedule, play: Play) -> JudgedRun:
-        is_open = play.is_in_doubt and not play.judged.done()
-        said = " Waiting for its deadline, to be sure." if is_open else ""
-        self._say(f"  Shrunk to: {describe(schedule)}.{said}")
-        judged = await play.judged
-        return replace(judged, schedule=schedule) if judged.problems else judged
+        for play in suspects:
+            if (await play.judged).problems:
+                _, shrunk = await self._shrink(play, math.inf)
+                return await shrunk.judged
+        self._patience = max(self._patience, 2 * first.lateness)
+        return await first.judged
 
     async def _shrink(self, first: Play, patience: float) -> tuple[Schedule, Play]:
         """The smallest schedule that shows a sign of failure, and its run, which may go on."""
-        plays = {first.reached: first}
+        plays = {(reached := first.reached): first}
 
         async def fails(schedule: Schedule) -> bool:
             plays[schedule] = play = self._start(schedule, patience)
@@ -148,8 +144,10 @@ class Search:
 
         kept = first
         try:
-            smallest = await shrink(first.reached, fails)
-            return smallest, (kept := plays[smallest])
+            kept = plays[smallest := await shrink(reached, fails)]
+            said = " Waiting for its deadline, to be sure." if kept.is_in_doubt else ""
+            self._say(f"  Shrunk to: {describe(smallest)}.{said}")
+            return smallest, kept
         finally:
             for play in set(plays.values()) - {first, kept}:
                 play.stop()
@@ -162,7 +160,7 @@ class Search:
         def on_end(judged: asyncio.Task[JudgedRun]) -> None:
             self._plays.discard(play)
             if not judged.cancelled() and judged.exception():
-                play.show(None, 0)  # whoever waits for the sign then gets the error
+                play.end([], 0)  # whoever waits for the sign then gets the error
 
         self._plays.add(play := Play(schedule, patience))
         play.judged = asyncio.create_task(in_turn())

@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ _DOWN_S = 0.1  # a machine that is down gets a few copies of its request, and is
 class JudgedRun:
     """One schedule, played and judged."""
 
-    schedule: Schedule
+    schedule: Schedule  # without the incidents that a failure left unreached
     problems: list[str]  # each may have several lines
     notices: list[str]
     seconds: float
@@ -47,25 +47,34 @@ class Play:
         self.schedule = schedule
         self.sign: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         """The first sign of a failure. None once the run has passed."""
-        self.is_in_doubt = False  # whether that sign was only a program's lateness
+        self.is_in_doubt = False  # whether that is a program's lateness, and the run goes on
         self.lateness = 0.0  # the most that a program has shown
         self.patience = patience  # the lateness that counts as a sign
-        self.round = 0  # the last that was played when the sign came
+        self.round = 0  # the last that was played when it failed, or else when the sign came
         self.judged: asyncio.Task[JudgedRun]
 
     @property
     def reached(self) -> Schedule:
-        """The incidents that had begun when the sign came."""
+        """The incidents that had begun by that round."""
         return tuple(each for each in self.schedule if each.fault.at <= self.round)
+
+    @property
+    def has_passed(self) -> bool:
+        return self.judged.done() and not self.judged.result().problems
 
     def stop(self) -> None:
         if not self.judged.cancelling():  # a second time would cut its clean-up short
             self.judged.cancel()
 
-    def show(self, sign: str | None, round: int, *, in_doubt: bool = False) -> None:
+    def doubt(self, sign: str, round: int) -> None:
         if not self.sign.done():
-            self.round, self.is_in_doubt = round, in_doubt
+            self.round, self.is_in_doubt = round, True
             self.sign.set_result(sign)
+
+    def end(self, problems: Sequence[str], round: int) -> None:
+        self.round, self.is_in_doubt = round, False
+        if not self.sign.done():
+            self.sign.set_result(problems[0].splitlines()[0] if problems else None)
 
 
 class Player:
@@ -122,23 +131,21 @@ class Player:
                 play.lateness = max(play.lateness, trouble.lateness)
                 if trouble.lateness >= play.patience:
                     fix = f" {trouble.flaw.fix}" if trouble.flaw else ""
-                    play.show(f"{trouble}{fix}", launch.round, in_doubt=True)
+                    play.doubt(f"{trouble}{fix}", launch.round)
 
         plan, local = self.scenario(play.schedule), self._processes.branch()
         launch = self._launch(plan, out=folder, watch=watch, local=local)
         launch.on_trouble = on_trouble
         async with launch:
             result = await launch.finish()
-        if problems := _problems(result):
-            played = launch.round if result.problem else self._plan.agent.rounds
-            play.show(problems[0].splitlines()[0], played)
+        problems = _problems(result)
         verification = await asyncio.to_thread(verify, folder)
         problems += [f"verify: {name}: {each[0]}" for name, each in verification.violations.items()]
-        play.show(problems[0] if problems else None, self._plan.agent.rounds)
+        play.end(problems, launch.round if result.problem else self._plan.agent.rounds)
         if not problems:
             shutil.rmtree(folder)
         seconds, notices = time.monotonic() - began_at, once_each(notices)
-        return JudgedRun(play.schedule, problems, notices, seconds, folder, launch.culprit)
+        return JudgedRun(play.reached, problems, notices, seconds, folder, launch.culprit)
 
 
 def _problems(result: Result) -> list[str]:

@@ -1,5 +1,6 @@
 """One copy of the program under test, with a broker, a relay and a probe of its own."""
 
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -43,7 +44,7 @@ class Setup:
     folder: Path  # for the logs
     processes: Processes
     benches: list["Bench"] = field(default_factory=list)  # every one so far
-    boot_s: float = 0.0  # how long the first copy took to join a run
+    boot_s: float = 0.0  # the longest that a copy has taken to join a run
 
 
 class Bench:
@@ -52,6 +53,7 @@ class Bench:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.logs = Path(mkdtemp(dir=setup.folder))
+        self.is_booting = False
         self.sessions: list[object] = []  # the first of each boot
         self._processes = setup.processes.branch()
         self._supervisor = Supervisor(self.logs, self._on_message, setup.timing.start_timeout_s)
@@ -111,8 +113,13 @@ class Bench:
         await supervisor.start(self._processes, "program", work, [probe.id])
 
     async def boot_and_join(self, timeout_s: float | None = None) -> None:
-        await self.boot()
-        await self.probe.join(timeout_s or self.probe.boot_s)
+        began, self.is_booting = time.monotonic(), True
+        try:
+            await self.boot()
+            await self.probe.join(timeout_s or self.probe.boot_s)
+        finally:
+            self.is_booting = False
+        self.setup.boot_s = max(self.setup.boot_s, time.monotonic() - began)
         self.sessions.append(self.probe.session)
 
     async def retain(self, message: Fields) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pydantic_core import to_json
 
 from banditfleet.conformance.probe import (
+    USUAL_BATCH,
     Fields,
     FlawError,
     Probe,
@@ -22,7 +23,6 @@ from banditfleet_core.protocol.messages import SESSIONS, End, Policy, Refusal
 from banditfleet_core.protocol.topics import machine_topic, machine_user
 
 _MOST_PULLS = 8  # in one request
-_USUAL_BATCH = 64
 _REFUSALS = 10  # more than the presences that a device may send unasked meanwhile
 
 # For the last two arms. With an exploration of 9, the first has the index 0.8 + 0.1, and the second
@@ -266,7 +266,7 @@ async def schema(probes: Sequence[Probe]) -> str:
 async def speed(probe: Probe) -> str:
     pull_s, timing = statistics.median(probe.pull_times_s), probe.timing
     finding = f"a pull takes {1000 * pull_s:,.1f} ms, with the round trip"
-    batch = min(probe.max_batch or _USUAL_BATCH, _USUAL_BATCH)
+    batch = min(probe.max_batch or USUAL_BATCH, USUAL_BATCH)
     if pull_s * batch > timing.deadline_s + timing.read_s * batch:
         raise FlawError(
             f"{finding}, so a batch of {batch} would miss its deadline",

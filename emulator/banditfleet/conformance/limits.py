@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pydantic_core import to_json
 
 from banditfleet.conformance.probe import (
+    USUAL_BATCH,
     BlockedError,
     Fields,
     FlawError,
@@ -25,7 +26,8 @@ _NUMBERS = 2**8 - 1, 2**8, 2**15 - 1, 2**15, 2**16 - 1, 2**16, 2**24, 2**24 + 1,
 _COUNTS = 2**16 + 1, 10**6, MAX_ROUNDS - MAX_BATCH
 
 _FIRST_BATCH, _BATCH_GROWTH = 4, 4
-_LONGEST_BATCH_S = 10.0  # a larger batch is tried only without its readings
+# A batch that would take longer is tried only without its readings.
+_LONGEST_BATCH_S, _LONGEST_USUAL_BATCH_S = 10.0, 120.0
 _MANY = 300
 _LONGEST_SERIES_S = 5.0
 _LONGEST_RUN = 32
@@ -144,10 +146,12 @@ async def batch(probe: Probe) -> str:
     sums = [count / 3 for count in counts]
     probe.number = MAX_ROUNDS - 3 * MAX_BATCH
     done, size, expected_s = 0, min(_FIRST_BATCH, most), 0.0
-    while done < most and expected_s <= _LONGEST_BATCH_S:
+    while done < most:
+        if expected_s > (_LONGEST_USUAL_BATCH_S if size <= USUAL_BATCH else _LONGEST_BATCH_S):
+            break
         when = f"for a batch of {size:,}" + f", though {done:,} worked" * bool(done)
         request, began = probe.request(counts, sums, size), time.monotonic()
-        reading_s = min(3 * expected_s, probe.timing.read_s * size) or probe.timing.read_s * size
+        reading_s = 3 * expected_s or probe.timing.read_s * size  # `speed` judges the deadline
         with silence_means(when, fix, Line.MAX_BATCH):
             timeout_s = probe.timing.deadline_s + reading_s
             reply = await probe.exchange([request], is_reply_to(request), timeout_s)

@@ -33,6 +33,7 @@ from banditfleet_core.protocol.topics import agent_topic, machine_topic
 Fields = dict[str, Any]
 
 CT_UCB = Policy(name="ct-ucb", exploration=9)
+USUAL_BATCH = 64  # a scenario's default
 
 _MOST_HEARD = 10_000
 _COPIES = 8  # of a message that gets no answer
@@ -171,11 +172,15 @@ class Probe:
         timed: bool = False,
         copies: int = _COPIES,
         qos: int = 0,
+        queued: int = 0,
         as_bytes: bytes | None = None,
     ) -> Fields:
-        """The reply to this request, which is sent `as_bytes` if those are given."""
+        """The reply to this request, which is sent `as_bytes` if those are given.
+
+        The device may first have to make `queued` pulls for earlier requests.
+        """
         pulls, began = len(request["rounds"]), time.monotonic()
-        timeout_s = self.timing.deadline_s + self.timing.read_s * pulls
+        timeout_s = self.timing.deadline_s + self.timing.read_s * (queued + pulls)
         sent = [as_bytes or request]
         reply = await self.exchange(sent, is_reply_to(request), timeout_s, copies, qos)
         if timed:
@@ -188,7 +193,8 @@ class Probe:
         """Send these, and then a good request, whose reply shows that they have been handled."""
         start = len(self.heard)
         self.send(*messages, qos=qos)
-        await self.ask(self.first_request())
+        queued = sum(isinstance(each, dict) and "rounds" in each for each in messages)
+        await self.ask(self.first_request(), queued=queued)
         return self.heard[start:]
 
     async def exchange(

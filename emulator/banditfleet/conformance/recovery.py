@@ -1,5 +1,6 @@
 """The checks that a program comes back from a reboot, a broken or dead link, and an outage."""
 
+import math
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -78,14 +79,19 @@ async def torn_packet(bench: Bench) -> str:
 
 
 async def late_broker(bench: Bench) -> str:
-    """It boots the program itself."""
+    """It boots the program itself. A refusal cannot be seen, so other copies tell the time."""
+    setup, began = bench.setup, time.monotonic()
+
+    def has_tried() -> bool:
+        is_late = time.monotonic() > began + 2 * setup.boot_s + RETRY_S
+        return is_late and not any(each.is_booting for each in setup.benches)
+
     bench.relay.refuse()
     await bench.boot()
     when = "when it booted before its broker"
     with silence_means(when, "Retry the first connection like any other.", Line.RETRY):
-        await bench.probe.listen(2 * bench.setup.boot_s + RETRY_S)
-        bench.relay.heal()
-        await bench.probe.wait_for(lambda: bench.relay.connections, bench.setup.boot_s)
+        await bench.probe.wait_for(has_tried, math.inf)
+    bench.relay.heal()
     await _comes_back(bench, when)
     return "it waits for a broker that starts after it"
 

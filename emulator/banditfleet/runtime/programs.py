@@ -34,7 +34,6 @@ from banditfleet.scenario.plans import Plan, Program
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.endpoint import (
     ANY_CLIENT_ID,
-    KEEPALIVE_S,
     Endpoint,
     Tls,
     endpoint,
@@ -120,7 +119,7 @@ def program_spec(
         told["NO_TLS"] = "1"  # the user has allowed this, or `endpoint` would have raised
     if broker.client_id != ANY_CLIENT_ID:
         told["CLIENT_ID"] = broker.client_id
-    if broker.keepalive_s != KEEPALIVE_S:
+    if os.environ.get("BANDITFLEET_KEEPALIVE_S"):
         told["KEEPALIVE_S"] = str(broker.keepalive_s)
     if broker.tls:
         if broker.tls.ca_file and not wire:

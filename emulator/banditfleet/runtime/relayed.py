@@ -1,6 +1,7 @@
 """Stands beside a relayed program: applies the faults on its link, and reports how it fares."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -11,12 +12,18 @@ from banditfleet.runtime.faults import LinkFaults, ends_outage
 from banditfleet.runtime.flaws import Flaw, has_subscribed, noticed_by, why_cut_off
 from banditfleet.runtime.readiness import ClientTerms, Readiness, Ready
 from banditfleet.runtime.relay import Relay
+from banditfleet.runtime.traffic import Traffic
 from banditfleet.scenario.faults import Fault
 from banditfleet.updates import Hint
+from banditfleet_core.mqtt import packets
+from banditfleet_core.mqtt.impairment import Direction
 from banditfleet_core.protocol import LOGIN_S, RETRY_S
+from banditfleet_core.protocol.messages import Decoder, MessageError, Request
 
 _POLL_S = 0.05
 _NEXT_TRY_S = 1.25 * RETRY_S
+_SLEEP = re.compile(rb'"sleep_s"\s*:\s*\d')
+_decode_request: Decoder[Request] = Decoder.of(Request)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Conduct:
     has_subscribed: bool = False  # likewise
     has_recovered: bool = False  # it has subscribed since a fault last broke its connection
     is_logged_in: bool = False
+    owed_pulls: int = 0  # of a request that it has got, if it has sent nothing since
+    sleeps: bool = False  # it has said so at some time
     flaw: Flaw | None = None  # why requests do not reach it just now
 
 
@@ -48,12 +57,15 @@ class Relayed:
         self._readiness = Readiness(relay, terms, tell) if isinstance(terms, ClientTerms) else None
         self._outage: Fault | None = None
         self._began_at = 0.0  # that outage
+        self._request = b""  # the latest that a device has got, until it sends something
+        self._sleeps = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         async with self._relay:
             if isinstance(self._terms, DeviceTerms):
+                self._relay.on_packet = self._follow_device
                 self._tasks.add(asyncio.create_task(self._report_conduct(self._terms)))
             try:
                 yield self
@@ -101,6 +113,22 @@ class Relayed:
                 return
             await asyncio.sleep(_POLL_S)
 
+    def _follow_device(self, _: Traffic, direction: Direction, first: int, body: bytes) -> None:
+        """It is called for every packet, so it only looks for a field's name."""
+        if first & packets.TYPE != packets.PUBLISH:
+            return
+        if direction == "to-agent":
+            self._request = b""
+            self._sleeps |= bool(_SLEEP.search(body))
+        elif b'"counts":' in body:
+            self._request = packets.parse_publish(first, body)[2]
+
+    def _owed_pulls(self) -> int:
+        try:
+            return len(_decode_request(self._request).rounds) if self._request else 0
+        except MessageError:
+            return 0
+
     async def _report_conduct(self, terms: DeviceTerms) -> None:
         relay, told = self._relay, Conduct(terms.id)
         while True:
@@ -111,6 +139,8 @@ class Relayed:
                 has_subscribed=told.has_subscribed or bool(subscribed),
                 has_recovered=any(each.opened_at >= relay.restored_at for each in subscribed),
                 is_logged_in=any(each.is_logged_in for each in relay.connections),
+                owed_pulls=self._owed_pulls(),
+                sleeps=self._sleeps,
                 flaw=why_cut_off(relay, terms.requests),
             )
             if conduct != told:

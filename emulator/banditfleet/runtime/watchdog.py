@@ -68,6 +68,7 @@ class Watchdog:
         self._conducts = {id: Conduct(id) for id in self._devices}
         self._changed_at = dict.fromkeys(self._devices, 0.0)  # when its conduct last did
         self._first_login_at: dict[str, float] = {}
+        self._sleepers: set[str] = set()
         self._holdups: dict[str, Holdup] = {}
 
     def follow(self, fault: Fault) -> None:
@@ -84,18 +85,19 @@ class Watchdog:
         id, now = conduct.machine, time.monotonic()
         if not self._conducts[id].has_logged_in:
             self._first_login_at[id] = now
+        if conduct.sleeps:
+            self._sleepers.add(id)
         self._conducts[id], self._changed_at[id] = conduct, now
 
     def on_holdup(self, holdup: Holdup) -> Trouble | None:
         id, conduct = holdup.machine, self._conducts[holdup.machine]
         self._holdups[id] = holdup
-        if (link := self._links[id]) and self._plan.is_risky(link):
-            return None
         if holdup.is_rejected:
             return self._no_reply(holdup) if id in self._tested else None
+        link = self._links[id]
+        if self._may_be_silent(id) or (link and link.loss and not conduct.flaw):
+            return None  # only the agent's own timeouts allow for enough copies of a message
         if holdup.pulls and (conduct.has_recovered or not conduct.flaw):
-            if link and link.loss:
-                return None  # nothing is usual then, so only its deadline tells
             usual_s = _USUAL_ANSWER_S + 2 * holdup.last_took_s
             return self._no_reply(holdup, holdup.waited_s / usual_s)
         return self._not_back(holdup, conduct)
@@ -103,9 +105,7 @@ class Watchdog:
     def on_unreachable(self, event: Unreachable) -> Trouble | None:
         """For a machine that no fault holds down."""
         id = event.machine or ""
-        if event.cause or id not in self._devices:
-            return None
-        if (link := self._links[id]) and self._plan.is_risky(link):
+        if event.cause or id not in self._devices or self._may_be_silent(id):
             return None
         holdup = self._holdups.pop(id, None)
         if holdup and holdup.pulls and event.text == "it missed its deadline":
@@ -124,8 +124,13 @@ class Watchdog:
         lines = [f"  {line}" for line in last_lines(log)]
         return "\n".join([str(trouble), *advice, f"The last lines of {log}:", *lines])
 
+    def _may_be_silent(self, id: str) -> bool:
+        """A fault may have swallowed a sleeper's word that it sleeps."""
+        link = self._links[id]
+        return id in self._sleepers or bool(link and self._plan.is_risky(link))
+
     def _not_back(self, holdup: Holdup, conduct: Conduct) -> Trouble:
-        """It has `deadline_s` and two more tries. Only `start_timeout_s` limits a boot."""
+        """It has its deadline and two more tries. Only `start_timeout_s` limits a boot."""
         id, timing, now = holdup.machine, self._plan.timing, time.monotonic()
         if conduct.has_subscribed:
             up_for_s, usual_s = holdup.waited_s, RETRY_S + _USUAL_ANSWER_S
@@ -137,7 +142,7 @@ class Watchdog:
         if conduct.is_logged_in and conduct.flaw:
             idle_s = min(holdup.waited_s, now - self._changed_at[id])
             lateness = max(lateness, idle_s / _USUAL_SUBSCRIBE_S)
-        if up_for_s >= timing.deadline_s + 2 * RETRY_S:
+        if up_for_s >= timing.deadline_s + timing.read_s * conduct.owed_pulls + 2 * RETRY_S:
             lateness = math.inf
         what = f"{id} did not join the run"
         if id in self._faults:

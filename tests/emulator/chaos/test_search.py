@@ -107,8 +107,8 @@ async def test_mosquitto_takes_every_fault_on_the_broker(tmp_path):
     assert await play(scenario, tmp_path, *incidents, broker="mosquitto") is None
 
 
-def at_first_boot(statement, folder):
-    """A sound program, but for what it does the first time that it is started."""
+def at_first_boot(statement, folder, bug=None, **changes):
+    """A program that does this the first time that it is started."""
     script = f"""
 import os, sys, time
 if not os.path.exists("booted"):
@@ -116,8 +116,8 @@ if not os.path.exists("booted"):
     {statement}
 os.execv(sys.argv[1], sys.argv[1:])
 """
-    command = [sys.executable, "-c", script, *firmware_program()]
-    return write(folder, with_program(command, **SHORT))
+    command = [sys.executable, "-c", script, *firmware_program(bug)]
+    return write(folder, with_program(command, **SHORT, **changes))
 
 
 async def test_a_crash_counts_though_it_does_not_recur(tmp_path):
@@ -126,17 +126,24 @@ async def test_a_crash_counts_though_it_does_not_recur(tmp_path):
     assert 'its log ends with "no radio"' in failure.problems[0]
 
 
-async def test_a_program_that_is_only_late_passes(tmp_path):
-    wait = "while not os.path.exists('noticed'): time.sleep(0.05)"
-    said = []
+async def test_a_late_boot_fails_no_run_and_hides_no_later_failure(tmp_path):
+    disconnect = Incident(Fault(9, "disconnect", "porch"))
 
-    def say(line):
-        said.append(line)
-        (tmp_path / "noticed").touch()
+    async def late(bug):
+        def say(line):
+            said.append(line)
+            (folder / "noticed").touch()
 
-    assert await play(at_first_boot(wait, tmp_path), tmp_path / "out", say=say) is None
+        (folder := tmp_path / str(bug)).mkdir()
+        said, wait = [], "while not os.path.exists('noticed'): time.sleep(0.05)"
+        scenario = at_first_boot(wait, folder, bug, deadline_s=4)
+        return await play(scenario, folder / "out", disconnect, say=say), said
+
+    (nothing, said), (failure, _) = await asyncio.gather(late(None), late("subscribes-once"))
+    assert nothing is None
     assert "in doubt\n  porch did not join the run: it has not connected" in said[0]
     assert "only late" in said[-1]
+    assert failure.schedule == (disconnect,)
 
 
 async def test_a_sound_machine_that_is_excluded_must_be_readmitted(tmp_path):

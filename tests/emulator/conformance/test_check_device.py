@@ -202,7 +202,8 @@ class Slow(Sound):
     fails = "speed", "would miss its deadline"
 
     def sense(self, arm):
-        time.sleep(0.2)
+        self.readings += 1
+        time.sleep(0.2 if self.readings < 20 else 0)  # those that are timed come first
         return 0.5
 
 
@@ -335,6 +336,8 @@ class CutsTheBatch(Sound):
     fails = "batch", "for a batch of 64, though 16 worked, it sent 32 commands"
 
     def play(self, request):
+        if request["number"] > 10**8:
+            time.sleep(0.17 * min(len(request["rounds"]), 16))  # so 64 would take over 10 s
         return super().play(request | {"rounds": request["rounds"][:32]})
 
 
