@@ -1,7 +1,11 @@
 """Faults below MQTT, on programs and on emulated machines, and how soon a test tells of a bug."""
 
 import asyncio
+import errno
+import os
 import signal
+import socket
+from contextlib import suppress
 
 import pytest
 
@@ -9,7 +13,7 @@ import banditfleet
 from banditfleet import InputError
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
-from tests.support.commands import small, started, write
+from tests.support.commands import small, started, wait_until, write
 from tests.support.fleets import log
 from tests.support.programs import firmware_program, paho_program, serve_program, with_program
 
@@ -85,6 +89,30 @@ async def test_the_relay_refuses_while_the_broker_is_down(start_fleet, tmp_path)
     await fleet.advance(to=10)
     with pytest.raises(AssertionError, match="the program of porch exited with code 1"):
         await fleet.kill("broker", for_s=600)
+
+
+async def test_a_killed_brokers_port_refuses_and_is_kept_for_it(start_fleet, broker_kind):
+    fleet = await start_fleet(small(), broker=broker_kind)
+    address = "127.0.0.1", fleet.endpoint("agent").port
+
+    def is_refused():
+        with socket.socket() as client:
+            return client.connect_ex(address) == errno.ECONNREFUSED
+
+    def is_kept():
+        """Bound sockets that do not listen are in no table, so this looks at its own files."""
+        for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+            with (
+                suppress(OSError),
+                socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as own,
+            ):
+                if own.getsockname() == address:
+                    return is_refused()
+        return False
+
+    killing = asyncio.create_task(fleet.kill("broker", for_s=600))
+    await asyncio.to_thread(wait_until, is_kept)
+    killing.cancel()
 
 
 async def test_a_reply_that_can_never_be_accepted_fails_the_test_at_once(start_fleet):

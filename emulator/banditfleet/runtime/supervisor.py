@@ -6,7 +6,7 @@ It knows no plan. `Launch` uses it for a run, and `check-device` for one program
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,13 +20,15 @@ from banditfleet.runtime.logs import describe_exit, log_name
 from banditfleet.runtime.programs import Exited
 from banditfleet.runtime.readiness import Heard, Ready
 from banditfleet.scenario.faults import VERBS, Fault
-from banditfleet_broker.listeners import BrokerSettings
-from banditfleet_core.errors import BanditfleetError
+from banditfleet_broker.listeners import BrokerSettings, bind
+from banditfleet_core.errors import BanditfleetError, RunError
+from banditfleet_core.mqtt.endpoint import split_url
 from banditfleet_core.protocol.topics import CLIENT_USER_PREFIX, machine_user
 
 T = TypeVar("T")
 
 _BROKER_START_S = 120.0
+_PORT_FREE_S, _PORT_TRIES = 2.0, 200
 
 Role = Literal["broker", "agent", "machines", "program", "relay"]
 """A "program" is the host of a user's command, and a "relay" stands beside a user's container."""
@@ -181,10 +183,24 @@ class Supervisor:
         """Returns once it has taken effect. One with `for_s` has by then been undone again."""
         await self._act(fault)
         if fault.for_s is not None and fault.verb.undone_by:
-            with suppress(TimeoutError):
+            with ExitStack() as stack, suppress(TimeoutError):
+                if fault.stops_broker and self.target_of(fault).gone:
+                    await self._reserve_port(stack)
                 async with asyncio.timeout(fault.for_s):
                     await self.until(lambda: False)
             await self._act(replace(fault, do=fault.verb.undone_by))
+
+    async def _reserve_port(self, stack: ExitStack) -> None:
+        """Keep a killed broker's port from other runs. It refuses connections all the same.
+
+        Mosquitto may hold it a moment longer than the child that started it.
+        """
+        address = split_url(self.url)
+        for _ in range(_PORT_TRIES):
+            with suppress(RunError):
+                stack.enter_context(bind(address.host, address.port))
+                return
+            await asyncio.sleep(_PORT_FREE_S / _PORT_TRIES)
 
     def target_of(self, fault: Fault) -> Child:
         if not fault.on_service:
