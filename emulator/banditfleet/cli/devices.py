@@ -281,6 +281,9 @@ def check_device(
         if not as_json:
             typer.echo(escaped(str(check)))
 
+    def hint(text: str) -> None:
+        typer.echo(text, err=True)
+
     id, fleet = checked_name("ID", id), checked_name("--fleet", fleet)
     if not 0 <= read_s <= _LONGEST_READ_S:
         raise InputError(f"--read-s is {read_s:g}. Give seconds, from 0 to {_LONGEST_READ_S}.")
@@ -292,7 +295,7 @@ def check_device(
         program = _parse_command(command)
         with tempfile.TemporaryDirectory() as logs:
             setup = conformance.Setup(program, fleet, id, arms, timing, Path(logs), processes)
-            result = asyncio.run(conformance.check_program(setup, jobs, show))
+            result = asyncio.run(conformance.check_program(setup, jobs, show, hint))
     else:
         raise InputError(
             "Give either --broker, for a device that is running, or --command, to start one on a "

@@ -166,7 +166,10 @@ async def check_device(
 
 
 async def check_program(
-    setup: Setup, jobs: int | None = None, show: Callable[[Check], None] = lambda check: None
+    setup: Setup,
+    jobs: int | None = None,
+    show: Callable[[Check], None] = lambda check: None,
+    hint: Callable[[str], None] = lambda text: None,
 ) -> Checkup:
     """Run at most `jobs` copies of the program at a time. It closes `setup.processes`."""
     results, fleet, id = _Results(show), setup.fleet, setup.id
@@ -186,6 +189,11 @@ async def check_program(
                 slow = {s: asyncio.create_task(_check_apart(s, setup, slots)) for s in _SLOW_FAULTS}
             await _check_in_turn(results, _BY_MESSAGES, bench.probe, bench)
             await _check_in_turn(results, _QUICK_FAULTS, bench.probe, bench)
+            if not results.fatal and (wait_s := recovery.long_wait_s(bench)):
+                hint(
+                    f"With its keepalive, a dead link may take it {wait_s:.0f} s to notice. To be "
+                    "quick, let it use BANDITFLEET_KEEPALIVE_S."
+                )
         slots.release()  # for the first copy, which is gone now
         for step in _SLOW_FAULTS:
             await results.add(step, partial(_result_of, slow.get(step), step, setup, slots))

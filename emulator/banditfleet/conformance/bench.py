@@ -84,8 +84,9 @@ class Bench:
 
     @property
     def connection(self) -> Traffic:
-        """The program's latest that the broker has accepted."""
-        return next(each for each in reversed(self.relay.connections) if each.code == 0)
+        """The program's latest that the broker has accepted, if the relay still remembers one."""
+        accepted = [each for each in self.relay.connections if each.code == 0]
+        return (accepted or self.relay.connections)[-1]
 
     @property
     def log_lines(self) -> list[str]:

@@ -219,6 +219,12 @@ async def broker_restart(bench: Bench) -> str:
     return f"it comes back {when}"
 
 
+def long_wait_s(bench: Bench) -> float | None:
+    """How long `dead-link` will take, if that is longer than the other checks."""
+    keepalive_s = _keepalive_s(bench)
+    return 2 * keepalive_s if OUTAGE_S / 2 < keepalive_s <= MAX_KEEPALIVE_S else None
+
+
 async def _begin_packet(bench: Bench) -> None:
     """Return with a packet partly delivered. Break the connection before anything is awaited."""
     with bench.over(SLOW_LINK):

@@ -25,15 +25,7 @@ _USUAL_SUBSCRIBE_S = 0.5  # from its login
 _USUAL_ANSWER_S = 1.5
 _USUAL_BOOT_S = 5.0
 
-_AFTER = {
-    "kill": "restart",
-    "freeze": "freeze",
-    "partition": "partition",
-    "blackhole": "blackhole",
-    "refuse": "refusals",
-    "stall": "stall",
-    "disconnect": "broken connection",
-}
+_NOUNS = {"kill": "restart", "refuse": "refusals", "disconnect": "broken connection"}
 
 
 @dataclass(frozen=True)
@@ -164,7 +156,7 @@ class Watchdog:
     def _last_fault(self, id: str) -> str:
         fault = self._faults[id]
         whose = f"the {fault.target}'s" if fault.on_service else "its"
-        return f"{whose} {_AFTER.get(fault.do, fault.do)} at round {fault.at:,}"
+        return f"{whose} {_NOUNS.get(fault.do, fault.do)} at round {fault.at:,}"
 
 
 def _unanswered(holdup: Holdup) -> Flaw:
