@@ -129,15 +129,16 @@ async def pings(bench: Bench) -> str:
     ignored = packets.publish(probe.requests, Refusal(run="another-run").encode())
     if not 0 < (keepalive_s := _keepalive_s(bench)) <= MAX_KEEPALIVE_S:
         raise BlockedError("dead-link")
+    limit_s = max(1.4 * keepalive_s, keepalive_s + 2 * RETRY_S)  # before the broker drops it
     phases = {"while idle": b"", "while it only listened": ignored}
     for when, chatter in phases.items():
         connection = bench.connection
-        sent, give_up_at = connection.packets_sent, time.monotonic() + 2 * keepalive_s + RETRY_S
+        sent, give_up_at = connection.packets_sent, time.monotonic() + limit_s
         with silence_means(when, "Keep it running while nothing happens.", Line.PING):
             while connection.packets_sent == sent and connection.is_open:
                 if time.monotonic() > give_up_at:
                     raise FlawError(
-                        f"{when}, it sent nothing for over twice its keepalive of {keepalive_s} s",
+                        f"{when}, it sent nothing for {limit_s:.0f} s, with a keepalive of {keepalive_s}",
                         "Time the ping from the last packet that you sent. A broker drops a client "
                         "after 1.5 keepalives.",
                         Line.PING,
