@@ -138,7 +138,7 @@ async def pings(bench: Bench) -> str:
             while connection.packets_sent == sent and connection.is_open:
                 if time.monotonic() > give_up_at:
                     raise FlawError(
-                        f"{when}, it sent nothing for {limit_s:.0f} s, with a keepalive of {keepalive_s}",
+                        f"{when}, it sent nothing for {limit_s:.0f} s, which is over its keepalive",
                         "Time the ping from the last packet that you sent. A broker drops a client "
                         "after 1.5 keepalives.",
                         Line.PING,
