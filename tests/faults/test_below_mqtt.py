@@ -73,6 +73,15 @@ async def test_a_program_that_does_not_come_back_fails_the_test_and_not_the_reco
     assert banditfleet.verify(fleet.folder)
 
 
+async def test_a_program_that_hangs_at_its_second_boot_fails_the_test(start_fleet, tmp_path):
+    script = f'mkdir "{tmp_path}/lock" || exec sleep 600; exec "$@"'
+    command = ["sh", "-c", script, "sh", *firmware_program()]
+    fleet = await start_fleet(with_program(command, deadline_s=1, start_timeout_s=600))
+    await fleet.kill("porch")
+    with pytest.raises(AssertionError, match="after its restart at round 0: it has not connected"):
+        await fleet.restart("porch")
+
+
 async def test_giving_up_on_a_machine_between_two_steps_plays_no_round(start_fleet):
     """The agent's own timeout ends the wait here, while it is told to hold."""
     command = firmware_program("subscribes-once")

@@ -60,6 +60,7 @@ class Watchdog:
         self._conducts = {id: Conduct(id) for id in self._devices}
         self._changed_at = dict.fromkeys(self._devices, 0.0)  # when its conduct last did
         self._first_login_at: dict[str, float] = {}
+        self._first_boot_s: dict[str, float] = {}  # how long the agent waited for it
         self._sleepers: set[str] = set()
         self._holdups: dict[str, Holdup] = {}
 
@@ -122,13 +123,17 @@ class Watchdog:
         return id in self._sleepers or bool(link and self._plan.is_risky(link))
 
     def _not_back(self, holdup: Holdup, conduct: Conduct) -> Trouble:
-        """It has its deadline and two more tries. Only `start_timeout_s` limits a boot."""
+        """It has its deadline and two more tries, and if it was restarted, time to boot."""
         id, timing, now = holdup.machine, self._plan.timing, time.monotonic()
         if conduct.has_subscribed:
             up_for_s, usual_s = holdup.waited_s, RETRY_S + _USUAL_ANSWER_S
         elif conduct.has_logged_in and id in self._tested:
             up_for_s, usual_s = min(holdup.waited_s, now - self._first_login_at[id]), _USUAL_BOOT_S
+        elif id in self._faults and id in self._tested:
+            booting_s = 2 * timing.deadline_s + 3 * self._first_boot_s.get(id, 0)
+            up_for_s, usual_s = holdup.waited_s - booting_s, _USUAL_BOOT_S
         else:
+            self._first_boot_s[id] = holdup.waited_s
             up_for_s, usual_s = 0, _USUAL_BOOT_S
         lateness = holdup.waited_s / usual_s
         if conduct.is_logged_in and conduct.flaw:
