@@ -11,8 +11,11 @@ import pytest
 
 import banditfleet
 from banditfleet import InputError
+from banditfleet.runtime.relayed import Conduct
+from banditfleet.runtime.watchdog import Watchdog
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet_agent.dispatcher import Holdup
 from tests.support.commands import small, started, wait_until, write
 from tests.support.fleets import log
 from tests.support.programs import firmware_program, paho_program, serve_program, with_program
@@ -80,6 +83,13 @@ async def test_a_program_that_hangs_at_its_second_boot_fails_the_test(start_flee
     await fleet.kill("porch")
     with pytest.raises(AssertionError, match="after its restart at round 0: it has not connected"):
         await fleet.restart("porch")
+
+
+def test_a_long_boot_does_not_count_against_the_time_to_join(tmp_path):
+    watchdog = Watchdog(load(with_program(["true"])), tmp_path, tested={"porch"})
+    assert not watchdog.on_holdup(Holdup("porch", waited_s=50)).is_certain
+    watchdog.on_conduct(Conduct("porch", has_logged_in=True, has_subscribed=True))
+    assert not watchdog.on_holdup(Holdup("porch", waited_s=51)).is_certain
 
 
 async def test_giving_up_on_a_machine_between_two_steps_plays_no_round(start_fleet):

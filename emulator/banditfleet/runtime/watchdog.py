@@ -125,17 +125,16 @@ class Watchdog:
     def _not_back(self, holdup: Holdup, conduct: Conduct) -> Trouble:
         """It has its deadline and two more tries, and if it was restarted, time to boot."""
         id, timing, now = holdup.machine, self._plan.timing, time.monotonic()
-        if conduct.has_subscribed:
-            up_for_s, usual_s = holdup.waited_s, RETRY_S + _USUAL_ANSWER_S
-        elif conduct.has_logged_in and id in self._tested:
-            up_for_s, usual_s = min(holdup.waited_s, now - self._first_login_at[id]), _USUAL_BOOT_S
-        elif id in self._faults and id in self._tested:
-            booting_s = 2 * timing.deadline_s + 3 * self._first_boot_s.get(id, 0)
-            up_for_s, usual_s = holdup.waited_s - booting_s, _USUAL_BOOT_S
+        is_tested = id in self._tested
+        if conduct.has_subscribed or (conduct.has_logged_in and is_tested):
+            up_for_s = min(holdup.waited_s, now - self._first_login_at[id])
+        elif id in self._faults and is_tested:
+            up_for_s = holdup.waited_s - 2 * timing.deadline_s - 3 * self._first_boot_s.get(id, 0)
         else:
-            self._first_boot_s[id] = holdup.waited_s
-            up_for_s, usual_s = 0, _USUAL_BOOT_S
-        lateness = holdup.waited_s / usual_s
+            up_for_s, self._first_boot_s[id] = 0, holdup.waited_s
+        lateness = holdup.waited_s / _USUAL_BOOT_S
+        if conduct.has_subscribed:
+            lateness = up_for_s / (RETRY_S + _USUAL_ANSWER_S)
         if conduct.is_logged_in and conduct.flaw:
             idle_s = min(holdup.waited_s, now - self._changed_at[id])
             lateness = max(lateness, idle_s / _USUAL_SUBSCRIBE_S)
