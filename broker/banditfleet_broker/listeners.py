@@ -6,6 +6,7 @@ account's own processes.
 
 import errno
 import socket
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
@@ -52,6 +53,16 @@ def listening_address(host: str) -> str:
             f"cannot listen on {host!r}: give one of this computer's IP addresses, "
             "or 0.0.0.0 for all of them"
         ) from None
+
+
+def hand_over(reserved: socket.socket) -> None:
+    """Let a broker bind this socket's port.
+
+    Linux allows that while the socket stays bound, so that no other program can take the port
+    meanwhile. Other systems do not.
+    """
+    if sys.platform != "linux":
+        reserved.close()
 
 
 def bind(address: str, port: int) -> socket.socket:

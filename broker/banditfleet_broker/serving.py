@@ -8,7 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from banditfleet_broker import mosquitto
-from banditfleet_broker.listeners import BrokerSettings, TlsListener, bind, listening_address
+from banditfleet_broker.listeners import (
+    BrokerSettings,
+    TlsListener,
+    bind,
+    hand_over,
+    listening_address,
+)
 from banditfleet_broker.passwords import Passwords
 from banditfleet_core.errors import RunError
 from banditfleet_core.mqtt.credentials import current, shared_loopback_port, shared_secret
@@ -23,7 +29,7 @@ async def serve(settings: BrokerSettings, ready: Callable[[int], None]) -> None:
         address, port = listener.getsockname()[:2]
         if settings.kind == "mosquitto":
             for each in filter(None, (listener, tls_listener)):
-                each.close()
+                hand_over(each)
             await mosquitto.serve(settings, address, port, lambda: ready(port))
         else:
             from banditfleet_broker import embedded  # amqtt is slow to import

@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from banditfleet_broker import mosquitto
 from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_broker.serving import serve
 from banditfleet_core.errors import InputError, RunError
@@ -96,3 +97,20 @@ async def test_a_mosquitto_that_may_not_read_its_files_is_explained(monkeypatch,
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(RunError, match=r"AppArmor.*/etc/apparmor\.d/local/mosquitto"):
         await serve(BrokerSettings(kind="mosquitto", secret=new_secret()), print)
+
+
+@pytest.mark.mosquitto
+async def test_mosquittos_port_is_never_free_while_it_starts(monkeypatch):
+    async def try_to_take(settings, address, port, ready):
+        with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+            rival.bind((address, port))
+        await really_serve(settings, address, port, ready)
+
+    really_serve, listening = mosquitto.serve, asyncio.get_running_loop().create_future()
+    monkeypatch.setattr(mosquitto, "serve", try_to_take)
+    settings = BrokerSettings(kind="mosquitto", secret=new_secret())
+    broker = asyncio.create_task(serve(settings, listening.set_result))
+    await asyncio.wait([broker, listening], return_when=asyncio.FIRST_COMPLETED)
+    assert not broker.done(), broker.exception()
+    broker.cancel()
+    await asyncio.wait([broker])

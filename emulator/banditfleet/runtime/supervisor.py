@@ -5,8 +5,9 @@ It knows no plan. `Launch` uses it for a run, and `check-device` for one program
 
 import asyncio
 import signal
+import socket
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from banditfleet.runtime.logs import describe_exit, log_name
 from banditfleet.runtime.programs import Exited
 from banditfleet.runtime.readiness import Heard, Ready
 from banditfleet.scenario.faults import VERBS, Fault
-from banditfleet_broker.listeners import BrokerSettings, bind
+from banditfleet_broker.listeners import BrokerSettings, bind, hand_over
 from banditfleet_core.errors import BanditfleetError, RunError
 from banditfleet_core.mqtt.endpoint import split_url
 from banditfleet_core.protocol.topics import CLIENT_USER_PREFIX, machine_user
@@ -182,15 +183,19 @@ class Supervisor:
     async def apply(self, fault: Fault) -> None:
         """Returns once it has taken effect. One with `for_s` has by then been undone again."""
         await self._act(fault)
-        if fault.for_s is not None and fault.verb.undone_by:
-            with ExitStack() as stack, suppress(TimeoutError):
-                if fault.stops_broker and self.target_of(fault).gone:
-                    await self._reserve_port(stack)
+        if fault.for_s is None or not fault.verb.undone_by:
+            return
+        target = self.target_of(fault) if fault.stops_broker else None
+        port = await self._reserve_port() if target and target.gone and target.pid else None
+        with port or nullcontext():
+            with suppress(TimeoutError):
                 async with asyncio.timeout(fault.for_s):
                     await self.until(lambda: False)
+            if port:
+                hand_over(port)
             await self._act(replace(fault, do=fault.verb.undone_by))
 
-    async def _reserve_port(self, stack: ExitStack) -> None:
+    async def _reserve_port(self) -> socket.socket | None:
         """Keep a killed broker's port from other runs. It refuses connections all the same.
 
         Mosquitto may hold it a moment longer than the child that started it.
@@ -198,9 +203,9 @@ class Supervisor:
         address = split_url(self.url)
         for _ in range(_PORT_TRIES):
             with suppress(RunError):
-                stack.enter_context(bind(address.host, address.port))
-                return
+                return bind(address.host, address.port)
             await asyncio.sleep(_PORT_FREE_S / _PORT_TRIES)
+        return None
 
     def target_of(self, fault: Fault) -> Child:
         if not fault.on_service:
