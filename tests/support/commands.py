@@ -94,12 +94,18 @@ def started(*arguments, cwd, prefix=(), **options):
 
 
 def wait_until(condition, timeout_s=120):
-    """The condition's first true value."""
+    """The condition's first true value.
+
+    A costly one is tried less often, or it would take the CPU from what it waits for.
+    """
     give_up_at = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < give_up_at, f"still not so after {timeout_s} s"
-        time.sleep(0.01)
-    return value
+    while True:
+        tried_at = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < give_up_at, f"still not so after {timeout_s} s"
+        time.sleep(min(0.01 + 3 * (now - tried_at), 0.5))
 
 
 def recorded_round(folder):
