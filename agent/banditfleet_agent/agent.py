@@ -56,7 +56,8 @@ class Agent:
         self.round = 0  # the last one played
         self.evidence = new_evidence(settings)
         self.roster = roster.new_roster(len(settings.machines))
-        self.rules = RULE_SETS[settings.exclusion.rules](settings, self.evidence, self.roster)
+        rules = "calibrated" if settings.exclusion.compares else settings.exclusion.rules
+        self.rules = RULE_SETS[rules](settings, self.evidence, self.roster)
         self.verdicts: dict[int, tuple[int, str]] = {}  # by machine: the round and the rule
         self.sitting_out: set[int] = set()  # unreachable because their reads fail, not for silence
         self.removed: dict[str, Totals] = {}  # by id: the devices that have left the fleet
@@ -184,7 +185,7 @@ class Agent:
             events.append(self._event(AllExcluded, None, self.rules.explain_all_excluded()))
         selectable = int(np.count_nonzero(self.roster.selectable))
         is_short = selectable < self.settings.h and bool(self.roster.missing)
-        outvotes = not self.settings.telemetry or self.settings.exclusion.rules != "none"
+        outvotes = not self.settings.telemetry or type(self.rules) is not Rules
         if is_short and outvotes and not self._was_short:
             text = (
                 f"Only {selectable} machines take part, fewer than h = {self.settings.h}. "

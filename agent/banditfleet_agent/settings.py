@@ -31,6 +31,11 @@ class Exclusion:
     readmit_after: int | None = None  # in rounds
     trials: bool = False
 
+    @property
+    def compares(self) -> bool:
+        """Whether machines are compared at each check, for the calibrated rules or a user's own."""
+        return self.rules == "calibrated" or bool(self.extra_rules)
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -127,8 +132,8 @@ class AgentSettings:
     def judges_by_user_code(self) -> bool:
         """Whether a verdict can depend on a user's own rule, or on their policy's index."""
         indexed = any(each.own and each.own.has_index for each in self.policies.values())
-        return self.exclusion.rules == "calibrated" and (
-            indexed or bool(self.exclusion.extra_rules)
+        return bool(self.exclusion.extra_rules) or (
+            indexed and self.exclusion.rules == "calibrated"
         )
 
     @property
@@ -139,6 +144,6 @@ class AgentSettings:
         about four of each, so in a large fleet they wait for several checks.
         """
         check_every = self.exclusion.check_every
-        if self.exclusion.rules != "calibrated":
+        if not self.exclusion.compares:
             return check_every
         return check_every * math.ceil(4 * len(self.machines) / (self.h * check_every))

@@ -23,19 +23,24 @@ from banditfleet_core.arrays import Ints
 
 
 def give_second_chances(state: State, judged: Ints, round: int) -> None:
-    """Update the leaders and clear the records. Each machine's `cleared` says what it has lost."""
+    """Update the leaders and clear the records. Each machine's `cleared` says what it has lost.
+
+    Without the built-in rules nothing is cleared, but a user's rule may still read the leaders.
+    """
     _count_followers(state, judged)
     for machine in judged:
         own = state.machines[machine]
         own["cleared"] = NOTHING
         if own["repeats"] >= 0 and gave_another(state.evidence, machine, own["repeated"]):
             own["repeats"] = -1
-        is_lagging = own["rule"] == NO_RULE and lags(state, machine)
+        is_lagging = state.terms.built_in and own["rule"] == NO_RULE and lags(state, machine)
         if is_lagging and not undo_false_win(state, machine, round):
             _choose_what_to_clear(state, machine, round)
     for machine in judged:
         _update_leader(state, machine, round)
     _count_followers(state, judged)
+    if not state.terms.built_in:
+        return
     favourite = _commonest_leader(state, NOTHING)
     agreed = state.terms.same_arms and state.followers[favourite] >= state.quorum[0]["majority"]
     for machine in judged:

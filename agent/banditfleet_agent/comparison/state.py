@@ -98,6 +98,7 @@ class Terms(NamedTuple):
     """The settings that the rules need."""
 
     h: int
+    built_in: bool  # False if only the user's own rules judge, and there are no second chances
     honest: int
     same_arms: bool
     drift: bool
@@ -151,6 +152,7 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
     draw, quorum = _draw_panel(settings) if panel else (np.arange(size, dtype=np.int64), 0)
     terms = Terms(
         h=settings.h,
+        built_in=exclusion.rules == "calibrated",
         honest=exclusion.honest,
         same_arms=exclusion.same_arms,
         drift=exclusion.allow_drift,
@@ -160,7 +162,7 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
         panel_quorum=quorum,
         key=derive(settings.seed, "pairing"),
     )
-    kinds = (3 if panel else 2) * (arms + 1) if exclusion.rules == "calibrated" else 0
+    kinds = (3 if panel else 2) * (arms + 1) if exclusion.compares else 0
     machines = np.zeros(size, _MACHINE)
     machines["rule"], machines["cleared"], machines["repeats"] = NO_RULE, NOTHING, -1
     machines["replaced"] = NOTHING

@@ -63,6 +63,8 @@ def find_doubts(state: State, round: int) -> Doubts:
     roster, period = state.roster, state.terms.period
     if round < period:
         return doubt_all(roster, "too-early")
+    if not state.terms.built_in:
+        return Doubts()  # what a user's rule needs for a verdict is not known
     seat_peers(state)
     in_play, machines = _in_play(roster), np.arange(len(state.machines))
     # These are by machine and seat, and each is a part of the one before.

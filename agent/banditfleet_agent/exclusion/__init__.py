@@ -27,7 +27,7 @@ def next_multiple(after_round: int, step: int) -> int:
 
 
 class Rules:
-    """The base class of the rule sets. By itself it is `rules = "none"`, and excludes nobody."""
+    """The base class of the rule sets. By itself it has no rule, and excludes nobody."""
 
     def __init__(self, settings: AgentSettings, evidence: Evidence, roster: Roster) -> None:
         self._settings, self._evidence, self._roster = settings, evidence, roster

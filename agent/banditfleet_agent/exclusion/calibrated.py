@@ -1,6 +1,7 @@
 """`rules = "calibrated"`. The functions are one check's decisions, which the simulator compiles.
 
-`CalibratedRules` calls them for the agent, and turns their results into events.
+`CalibratedRules` calls them for the agent, and turns their results into events. It also serves
+`rules = "none"` with a user's own rules, which see the same comparisons and then judge alone.
 """
 
 import json
@@ -87,11 +88,11 @@ def find_verdicts(state: State, round: int) -> int:
 
 def _try_rules(state: State) -> int:
     """Mark each machine with the first rule that holds for it, and count the marked ones."""
-    convicted = 0
+    convicted, first = 0, 0 if state.terms.built_in else _RULE_COUNT
     for machine in state.judged[: state.quorum[0]["machines"]]:
         if state.roster.unreachable[machine] and is_silent(state.evidence, machine):
             continue
-        for rule in range(_RULE_COUNT + len(state.extra_rules)):
+        for rule in range(first, _RULE_COUNT + len(state.extra_rules)):
             number = rule if rule < _RULE_COUNT else state.extra_rules[rule - _RULE_COUNT]
             if rule_holds(number, state, machine):
                 state.machines[machine]["rule"] = rule
@@ -318,7 +319,9 @@ class CalibratedRules(Rules):
                     found[event.round][machine] = event
         return found
 
-    def _nearness(self) -> list[float]:
+    def _nearness(self) -> list[float] | None:
+        if not self._state.terms.built_in:
+            return None
         nearness = np.ones(len(self._settings.machines))
         self._measure(self._state, nearness)
         return list(nearness.tolist())
@@ -376,7 +379,7 @@ class CalibratedRules(Rules):
         seated = state.peers[state.peers != NOBODY]
         voters = answering[seated].sum()
         enough = voters > state.quorum[0]["outvoted"] or 2 < voters == len(seated)
-        if enough or not state.terms.same_arms:
+        if enough or not (state.terms.same_arms and state.terms.built_in):
             return
         for machine, seat in np.argwhere(state.raised & answering[:, None]).tolist():
             peer = state.peers[seat]

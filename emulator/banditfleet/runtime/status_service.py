@@ -198,8 +198,8 @@ class StatusService:
         """Why this machine cannot be readmitted, or None if it can."""
         if (machine := self._agent.numbers.get(id)) is None:
             return f"the fleet has no such machine; {suggest(id, self._ids)}"
-        if (rules := self._agent.settings.exclusion.rules) != "calibrated":
-            return f'only rules = "calibrated" can readmit, and this run has "{rules}".'
+        if not (exclusion := self._agent.settings.exclusion).compares:
+            return f'only rules = "calibrated" can readmit, and this run has "{exclusion.rules}".'
         if machine not in self._agent.verdicts:
             return f"it is not excluded, but {statuses_with_sleep(self._coordinator)[machine]}."
         return None

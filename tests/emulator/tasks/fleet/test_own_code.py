@@ -15,6 +15,7 @@ from banditfleet.tasks.fleet.simulator import inprocess
 from banditfleet.tasks.fleet.simulator.simulation import simulate_seeds
 from banditfleet_core.policies import ct_ucb
 from banditfleet_machines.noise import defective
+from tests.support.commands import eventful, write
 
 EXAMPLES = Path(__file__).parents[4] / "examples"
 
@@ -212,6 +213,39 @@ def test_a_run_keeps_the_files_and_its_readers_run_none(tmp_path, folder):
     cli("report", tmp_path / "run")
     assert "earns less than 0.4 a pull" in (tmp_path / "run/report.html").read_text()
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_rule_alone_gives_one_summary_and_no_built_in_rule_acts(tmp_path, folder):
+    machines = GOOD, attack("weak.py", options={"gain": 0.25})
+    machines += ({"id": "stuck", "noise": {"kind": "stuck-command", "arm": 0}},)
+    keys = {
+        "exclusion": {"rules": "none", "extra_rules": ["faint.py"]},
+        "faults": [{"at": 64, "do": "kill", "target": "agent", "for_s": 0.01}],
+    }
+    path = scenario(folder, *machines, rounds=600, **keys)
+    summary = played(path)
+    assert {id: m.rule for id, m in summary.machines.items() if m.rule} == {"bad": "faint.py"}
+    assert not any(machine.unjudged for machine in summary.machines.values())
+    assert inprocess.play(load(path, overrides={"exclusion.rules": "calibrated"})) != summary
+
+    assert banditfleet.run(path, out=tmp_path / "run").summary == summary
+    assert "taken as recorded" in cli("verify", tmp_path / "run")
+    cli("report", tmp_path / "run")
+    assert "It applied only your own rules" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_rule_that_never_holds_changes_no_pull_when_it_is_alone(tmp_path):
+    (tmp_path / "never.py").write_text("def holds(state, machine):\n    return False\n")
+    plan = load(write(tmp_path, eventful()))
+
+    def pulls(**exclusion):
+        overrides = {f"exclusion.{key}": value for key, value in exclusion.items()}
+        run = inprocess.InProcessRun(load(plan, overrides=overrides))
+        run.play_through(plan.agent.rounds)
+        return run.second_chances, [each.commands for each in run.summary().machines.values()]
+
+    assert pulls(extra_rules=["never.py"])[0] > 0
+    assert pulls(rules="none", extra_rules=["never.py"]) == pulls(rules="none")
 
 
 def test_a_rule_may_explain_itself_by_a_sentence_alone(tmp_path, folder):

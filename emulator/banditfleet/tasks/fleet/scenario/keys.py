@@ -105,7 +105,9 @@ class ExclusionKeys(Table):
         'With [telemetry] and no key here, "none".',
     )
     extra_rules: Annotated[list[str], Field(max_length=16)] | None = Field(
-        None, description="Your own rules' files, which are tried after the calibrated rules."
+        None,
+        description="Your own rules' files. They are tried after the calibrated rules, "
+        'or alone with rules = "none".',
     )
     delta: float = Field(
         0.01,

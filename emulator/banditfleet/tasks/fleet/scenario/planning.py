@@ -242,8 +242,8 @@ def _check_size(h: int | None, machines: int, arms: int) -> None:
 
 def _rule_files(exclusion: ExclusionKeys, modules: UserModules) -> list[str]:
     key, names = "exclusion.extra_rules", exclusion.extra_rules or []
-    if names and exclusion.rules != "calibrated":
-        raise ScenarioError(key, 'go only with rules = "calibrated"; remove one of the two')
+    if names and exclusion.rules == "paper":
+        raise ScenarioError(key, 'do not go with Algorithm 2; set rules = "calibrated" or "none"')
     for name in names:
         if "holds" not in _read_code(key, name, modules):
             raise ScenarioError(key, f"{name} is no rule; add def holds(state, machine)")
@@ -268,7 +268,7 @@ def _check_readmissions(keys: FleetKeys) -> None:
     places = [f"faults.{n}.do" for n, fault in enumerate(keys.faults) if fault.do == "readmit"]
     if keys.exclusion.readmit_after:
         places.append("exclusion.readmit_after")
-    if places and keys.exclusion.rules != "calibrated":
+    if places and keys.exclusion.rules != "calibrated" and not keys.exclusion.extra_rules:
         raise ScenarioError(
             places[0],
             f'only rules = "calibrated" can readmit, not "{keys.exclusion.rules}"; '

@@ -32,9 +32,10 @@ def with_defaults(keys: FleetKeys, machines: int) -> FleetKeys:
     exclusion, given = keys.exclusion, keys.exclusion.model_fields_set
     if not (given or keys.expect.excluded or keys.expect.caught_within):
         exclusion = exclusion.model_copy(update={"rules": "none"})
-    if exclusion.rules == "none" and "check_every" not in given:
+    judges = exclusion.rules != "none" or exclusion.extra_rules
+    if not judges and "check_every" not in given:
         exclusion = exclusion.model_copy(update={"check_every": 1})  # machines return at a check
-    if exclusion.rules != "none" and not keys.h:
+    if judges and not keys.h:
         problem = "is missing, and the agent judges here; add the number that it must keep in play"
         raise ScenarioError("h", problem)
     telemetry = telemetry.model_copy(update={"range": [low, high], "decimals": decimals})

@@ -155,7 +155,7 @@ class Tables:
         self.world = World(*noises, *rewards, agent.rounds)
         exclusion = agent.exclusion
         self.setup = Setup(
-            _RULE_SETS[exclusion.rules],
+            CALIBRATED if exclusion.compares else _RULE_SETS[exclusion.rules],
             agent.rounds,
             exclusion.check_every,
             exclusion.readmit_after or 0,

@@ -129,7 +129,8 @@ def _outcome(plan: FleetPlan, summary: Summary) -> str:
 
 
 def _only_publishes(plan: FleetPlan) -> bool:
-    return plan.agent.telemetry and plan.agent.exclusion.rules == "none"
+    exclusion = plan.agent.exclusion
+    return plan.agent.telemetry and exclusion.rules == "none" and not exclusion.extra_rules
 
 
 def _unjudged(plan: FleetPlan, summary: Summary) -> Iterable[str]:
