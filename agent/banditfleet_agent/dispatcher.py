@@ -118,6 +118,7 @@ class _Contact:
     wakes_at: float = -math.inf  # it is asleep until then, and gets no hellos
     slept_instead: bool = False  # it went to sleep instead of answering its last question
     next_aside_s: float = _FIRST_ASIDE_S
+    excused_until: float = -math.inf  # no question to it expires sooner
 
     round_trip_s: float | None = None  # a moving average
     resend_s: float = math.inf  # how long to wait for an answer before sending again
@@ -225,8 +226,9 @@ class Dispatcher:
         contact.slept_instead = self.is_asleep(machine, now)
         if machine in self.aside or contact.slept_instead:
             return
+        deadline = max(now + timeout_s, contact.excused_until)
         self._pending[machine] = _PendingRequest(
-            question, check, now, now + timeout_s, timeout_s / RESENDS_PER_DEADLINE
+            question, check, now, deadline, timeout_s / RESENDS_PER_DEADLINE
         )
         contact.recent_questions.append(question.number)
         contact.dropped_for = None
@@ -249,6 +251,12 @@ class Dispatcher:
         for pending in self._pending.values():
             pending.deadline += seconds
 
+    def excuse(self, machine: int, until: float) -> None:
+        """Let no question to the machine expire sooner, unless its session is dropped first."""
+        self.contacts[machine].excused_until = until
+        if pending := self._pending.get(machine):
+            pending.deadline = max(pending.deadline, until)
+
     def postpone(self, machine: int, seconds: float) -> None:
         """Do not count this time against the machine: the agent had not yet sent its message."""
         self.contacts[machine].sent_at += seconds
@@ -265,7 +273,7 @@ class Dispatcher:
         contact.session = contact.other_session = contact.dropped_for = None
         contact.longest_hello_interval_s = min(_LONGEST_HELLO_S, timeout_s / RESENDS_PER_DEADLINE)
         contact.hello_interval_s = min(_FIRST_HELLO_S, contact.longest_hello_interval_s)
-        contact.sent_at = contact.wakes_at = self.wake_at = -math.inf
+        contact.sent_at = contact.wakes_at = contact.excused_until = self.wake_at = -math.inf
 
     def set_aside(self, machine: int, event_type: type[Event], reason: str, now: float) -> None:
         """Stop asking the machine and listening to it for a while, twice as long each time."""

@@ -50,6 +50,23 @@ def test_twenty_sends_fit_in_a_deadline_and_then_the_machine_is_absent(dispatche
     assert not dispatcher.answers
 
 
+@pytest.mark.parametrize(
+    ("steps", "expires_at"),
+    [("ask excuse", 25), ("excuse ask", 25), ("excuse drop ask", 10)],
+)
+def test_an_excused_machine_has_longer_unless_a_fault_takes_it_down(dispatcher, steps, expires_at):
+    actions = {
+        "ask": lambda: ask(dispatcher),
+        "excuse": lambda: dispatcher.excuse(0, 25.0),
+        "drop": lambda: dispatcher.drop_session(0),
+    }
+    for step in steps.split():
+        actions[step]()
+    while dispatcher.busy:
+        dispatcher.tick(now := max(dispatcher.wake_at, 0))
+    assert now == pytest.approx(expires_at, abs=0.01)
+
+
 def test_clamped_readings_count_once_for_each_accepted_reply(dispatcher, caplog):
     for number in 1, 2:
         ask(dispatcher, number)

@@ -83,6 +83,13 @@ class AgentHost:
             (coordinator.give_up_on if loss.has_exited else coordinator.go_on_without)(loss.machine)
             self._service.link.wake()
 
+    def excuse(self, excuse: "Excuse") -> None:
+        dispatcher = self._hosted.coordinator.dispatcher
+        until = self._service.broker_time + excuse.for_s
+        for machine, contact in enumerate(dispatcher.contacts):
+            if contact.name in excuse.machines:
+                dispatcher.excuse(machine, until)
+
     def holdups(self) -> list[Holdup]:
         """The programs that keep the run waiting just now."""
         coordinator, plan = self._hosted.coordinator, self._record.plan
@@ -236,6 +243,14 @@ class Lose:
     fails_run: bool = False  # unless that has just finished
 
 
+@dataclass(frozen=True)
+class Excuse:
+    """To the agent's process: these machines' computer is in trouble, so they need more time."""
+
+    machines: frozenset[str]
+    for_s: float
+
+
 async def agent_job(
     plan: Plan, folder: Path, endpoint: Endpoint, fleet: str, timeout_s: float, parent: Parent
 ) -> Ending:
@@ -243,13 +258,15 @@ async def agent_job(
         if not (isinstance(update, Progress) and parent.channel.congested):
             parent.channel.send(update)
 
-    def on_command(command: RunUntil | Event | Lose | Stop) -> None:
+    def on_command(command: RunUntil | Event | Lose | Excuse | Stop) -> None:
         if isinstance(command, RunUntil):
             host.run_until(command)
         elif isinstance(command, Event):
             host.note(command)
         elif isinstance(command, Lose):
             host.lose(command)
+        elif isinstance(command, Excuse):
+            host.excuse(command)
         else:
             host.stop(command.problem)
 
