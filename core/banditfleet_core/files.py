@@ -8,6 +8,8 @@ from pathlib import Path
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import nearest
 
+DRAFTS = ".banditfleet-*.part"  # the names of the temporary files of `replacing`
+
 
 def expanded(path: str | os.PathLike[str]) -> Path:
     """`path` with a leading `~` expanded. `Path.expanduser` would raise for an unknown user."""
@@ -46,7 +48,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
     It is flushed to the disk first. Otherwise a power cut could lose both the old file and the new.
     """
-    draft = path.with_name(f".banditfleet-{os.getpid()}.part")
+    draft = path.with_name(DRAFTS.replace("*", str(os.getpid())))
     try:
         yield draft
         with draft.open("rb") as file:

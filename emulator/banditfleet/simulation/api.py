@@ -9,7 +9,7 @@ from typing import Any
 from banditfleet.scenario.loading import Source, load
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.folder import Recorder, recorded_seed, recording
-from banditfleet.simulation.grid import Grid, check_vary, lay_out, sweep_of
+from banditfleet.simulation.grid import Grid, check_vary, curve_rounds, lay_out, sweep_of
 from banditfleet.simulation.result import KeptRun, Sweep, settings_text
 from banditfleet.simulation.workers import Cores, Workers, connect, play_all
 from banditfleet_core.errors import InputError
@@ -91,7 +91,7 @@ def _check_stored_runs(sweep: Sweep, plans: list[Plan], workers: Workers) -> Non
 
     def compare(variant: int, seeds: list[int], runs: list[KeptRun]) -> None:
         plan, stored = plans[variant], sweep.kept[variant][seeds[0]]
-        if not stored.has_same_result(runs[0]):
+        if not stored.is_repeated_by(runs[0], curve_rounds(sweep.grid.variants[variant].rounds)):
             raise InputError(
                 f"{sweep.folder} holds a run, of seed {seeds[0]}, that now gives another result. "
                 f"Something has changed that {listing([*plan.classes, *plan.files])} reads, such "

@@ -31,6 +31,7 @@ MAX_RUNS = 1_000_000
 MAX_MACHINE_RUNS = 10_000_000  # each machine of each run is about 130 bytes of summary
 
 _CURVE_POINTS = 100
+_MOST_CHANGES = 100  # of one kind, that get a point of their own
 
 
 class Variant(BaseModel):
@@ -48,6 +49,12 @@ class Variant(BaseModel):
     replayed: bool = False  # machines have means of their own, from a trace or from their `arms`
     weak: list[str] = []  # machines whose trace alone may justify excluding them
 
+    @property
+    def key(self) -> str:
+        """What its runs are stored under. It does not depend on the sweep's other values."""
+        text = _canonical([self.settings, self.placement, self.digest])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
 
 class Grid(BaseModel):
     """What was swept. With it, a stored sweep can be scored without loading its scenario."""
@@ -62,15 +69,34 @@ class Grid(BaseModel):
     scenario: dict[str, Any]  # by dotted key
     variants: list[Variant]
 
-    def differences(self, other: "Grid") -> list[str]:
-        """The differences that keep this sweep from resuming the other. `runs` is not one."""
+    def differences(self, other: "Grid", played: Iterable[Variant]) -> list[str]:
+        """What keeps this sweep from resuming the other, whose `played` variants have runs.
+
+        `runs` is no such difference, and nor are the values of a varied key.
+        """
+        options = ["--vary, whose keys must stay"] * (self.vary.keys() != other.vary.keys())
+        options += ["--universal"] * (self.universal != other.universal)
+        digests = {_canonical(each.settings): each.digest for each in self.variants}
+        alike = [
+            digests[cell] == each.digest
+            for each in played
+            if (cell := _canonical(each.settings)) in digests
+        ]
+        if alike and all(alike):  # `scenario` may still differ, if it has the first varied values
+            return options
         ours, theirs = self.scenario, other.scenario
         keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-        keys += ["--vary"] * (list(self.vary.items()) != list(other.vary.items()))
-        keys += ["--universal"] * (self.universal != other.universal)
-        if not keys and self.variants != other.variants:
-            return ["the contents of a trace or one of your modules"]
-        return keys
+        if alike and not keys:
+            keys = ["the contents of a trace or one of your modules or classes"]
+        return keys + options
+
+    def lacking(self, variant: Variant) -> dict[str, Any]:
+        """Those of another sweep's variant's settings that are not among this one's values."""
+        return {
+            key: value
+            for key, value in variant.settings.items()
+            if _canonical(value) not in map(_canonical, self.vary[key])
+        }
 
 
 @dataclass(frozen=True)
@@ -89,8 +115,9 @@ class SimulatedRun(NamedTuple):
     """What a sweep keeps of one run."""
 
     summary: BaseModel
-    curves: Mapping[str, list[float]] = {}  # each has one value for each of `curve_rounds`
+    curves: Mapping[str, list[float]] = {}  # each has one value for each of `rounds`
     counts: Mapping[str, int] = {}  # how often something happened that the summary does not show
+    rounds: Sequence[int] = ()  # from `curve_rounds`
 
 
 class CurveKind(NamedTuple):
@@ -98,14 +125,23 @@ class CurveKind(NamedTuple):
     is_share: bool = False
 
 
-def curve_rounds(rounds: int) -> list[int]:
-    """The rounds at which curves have a point: ⌈n·(i/100)²⌉ for i from 1 to 100.
+def curve_rounds(rounds: int, changes: Iterable[Iterable[int]] = ()) -> list[int]:
+    """The rounds at which curves have a point: ⌈n·(i/100)²⌉ for i from 1 to 100, and `changes`.
 
-    They lie closest together early in the run, where most happens. A sweep's folder stores only
-    the curves' values, so this formula is part of its format.
+    The first lie closest together early in the run, where most happens. A sweep's folder stores
+    no rounds for a run that has only those, so the formula is part of its format.
+
+    `changes` has, for each kind of change, the rounds after which one comes. Each kind is thinned
+    by itself, so that a thousand steps of drift do not crowd out one machine's turning.
     """
-    steps = range(1, _CURVE_POINTS + 1)
-    return sorted({-(-rounds * i * i // _CURVE_POINTS**2) for i in steps})
+    points = {-(-rounds * i * i // _CURVE_POINTS**2) for i in range(1, _CURVE_POINTS + 1)}
+    for kind in changes:
+        within = sorted(round for round in kind if 0 < round < rounds)
+        last = len(within) - 1
+        points.update(
+            within[last * i // (_MOST_CHANGES - 1)] for i in range(_MOST_CHANGES if within else 0)
+        )
+    return sorted(points)
 
 
 class TaskSweep(Protocol):
@@ -177,7 +213,7 @@ def check_vary(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
             checked[key] = [None if value is None else plain(value, (key,)) for value in values]
         except ScenarioError as error:
             raise InputError(f"vary: {error}") from None
-        if not checked[key] or len(set(map(repr, checked[key]))) < len(checked[key]):
+        if not checked[key] or len(set(map(_canonical, checked[key]))) < len(checked[key]):
             raise InputError(f"--vary {key}: list one or more values, each of them once")
     if (cells := math.prod(map(len, checked.values()))) > MAX_CELLS:
         raise InputError(f"--vary makes {cells:,} combinations; a sweep has at most {MAX_CELLS:,}")
@@ -233,8 +269,12 @@ def lay_out(
     return grid, plans
 
 
+def _canonical(value: object) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
 def _digest(plan: Plan) -> str:
-    digest = hashlib.sha256(json.dumps(plan.fingerprint(), sort_keys=True).encode())
+    digest = hashlib.sha256(_canonical(plan.fingerprint()).encode())
     for _, source in sorted(plan.modules.sources.items()):
         digest.update(source)
     return digest.hexdigest()[:16]

@@ -1,6 +1,7 @@
 """`Sweep`, the result of `simulate`: its runs, and the rows, curves and table made from them."""
 
 import json
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from banditfleet.result import AnySummary, notebook_table
 from banditfleet.simulation.estimates import Estimate, mean
 from banditfleet.simulation.grid import Cell, Grid, SimulatedRun, curve_rounds, sweep_of
 
+_LAST_DECIMAL = 1.5e-4  # one unit of it, in a curve's value
+
 
 class KeptRun(NamedTuple):
     """A `SimulatedRun` with each part as JSON text, which takes a seventh of the memory."""
@@ -24,16 +27,30 @@ class KeptRun(NamedTuple):
 
     @classmethod
     def of(cls, run: SimulatedRun) -> Self:
+        is_usual = not run.rounds or run.rounds == curve_rounds(run.rounds[-1])
         return cls(
             run.summary.model_dump_json(),
-            to_json(run.curves).decode(),
+            to_json(run.curves if is_usual else {"round": run.rounds, **run.curves}).decode(),
             to_json(run.counts).decode(),
         )
 
-    def has_same_result(self, other: Self) -> bool:
-        """Compared as data, since a stored run's text may be formatted differently."""
-        ours, theirs = ((from_json(run.summary), from_json(run.curves)) for run in (self, other))
-        return ours == theirs
+    def points(self, usual_rounds: list[int]) -> dict[str, dict[int, float]]:
+        """Each of its curves, by round. It has rounds of its own if its world changes."""
+        curves = from_json(self.curves)
+        rounds = curves.pop("round", usual_rounds)
+        return {name: dict(zip(rounds, each, strict=True)) for name, each in curves.items()}
+
+    def is_repeated_by(self, again: Self, usual_rounds: list[int]) -> bool:
+        """Compared as data, since a stored run may be formatted differently, or have fewer points.
+
+        More points add the pulls up in another order, which can change a value's last decimal.
+        """
+        theirs = again.points(usual_rounds)
+        return from_json(self.summary) == from_json(again.summary) and all(
+            math.isclose(value, theirs.get(name, {}).get(round, math.nan), abs_tol=_LAST_DECIMAL)
+            for name, curve in self.points(usual_rounds).items()
+            for round, value in curve.items()
+        )
 
 
 class Sweep:
@@ -112,24 +129,27 @@ class Sweep:
         """Each run's settings and seed, with the columns of its points."""
         for number in self._cell_starts():
             variant = self.grid.variants[number]
-            rounds = curve_rounds(variant.rounds)
             for seed, curves in self._curves_of(number):
+                rounds = list(next(iter(curves.values())))
                 columns = {
-                    name: curves.get(name, [None] * len(rounds)) for name in self.task.CURVES
+                    name: list(map(curves.get(name, {}).get, rounds)) for name in self.task.CURVES
                 }
                 yield variant.settings | {"seed": seed}, {"round": rounds} | columns
 
     def mean_curves(self, cell: Cell) -> dict[str, dict[int, Estimate]]:
-        """A cell's curves, each by round, with Student's intervals."""
-        by_run = defaultdict(list)
+        """A cell's curves with Student's intervals, at the rounds where all runs have a point."""
+        samples: dict[str, dict[int, array[float]]]
+        samples = defaultdict(lambda: defaultdict(lambda: array("d")))
+        runs = 0
         for _, curves in self._curves_of(cell.variant):
-            for name, values in curves.items():
-                by_run[name].append(array("d", values))
-        rounds = curve_rounds(self.grid.variants[cell.variant].rounds)
+            runs += 1
+            for name, curve in curves.items():
+                for round, value in curve.items():
+                    samples[name][round].append(value)
         means = {}
-        for name, runs in by_run.items():
+        for name, by_round in samples.items():
             estimate = partial(mean, least=0, most=1) if self.task.CURVES[name].is_share else mean
-            means[name] = dict(zip(rounds, map(estimate, zip(*runs, strict=True)), strict=True))
+            means[name] = {at: estimate(each) for at, each in by_round.items() if len(each) == runs}
         return means
 
     def overview(self) -> dict[str, Any]:
@@ -198,9 +218,10 @@ class Sweep:
             if all(name in counts for counts in by_run)
         }
 
-    def _curves_of(self, number: int) -> Iterator[tuple[int, dict[str, list[float]]]]:
+    def _curves_of(self, number: int) -> Iterator[tuple[int, dict[str, dict[int, float]]]]:
+        usual_rounds = curve_rounds(self.grid.variants[number].rounds)
         for seed, run in sorted(self.kept[number].items()):
-            if curves := from_json(run.curves):
+            if curves := run.points(usual_rounds):
                 yield seed, curves
 
 

@@ -41,7 +41,7 @@ def test_a_point_is_the_summary_of_a_run_that_ends_there():
     ]
     scenario = FLEET | {"drift": [{"at": 120, "arms": [0.7, 0.6, 0.1]}], "faults": faults}
     points = list(simulate(scenario).curves())
-    for point in points[26::18]:
+    for point in points[28::18]:
         shorter = inprocess.play(load(scenario, overrides={"rounds": point["round"]}))
         assert point["regret"] == pytest.approx(shorter.regret, abs=1e-4)
         assert point["caught"] == len(shorter.excluded) / 2
@@ -114,3 +114,30 @@ def test_many_settings_are_spread_over_panels_with_one_scale(vary, curves, left_
     assert all((chart.x, chart.y) == (regrets[0].x, regrets[0].y) for chart in regrets)
     assert regrets[0].curves[-1].label == f"rounds = {max(vary['rounds'])}"
     assert all(chart.line(curve) for chart in regrets for curve in chart.curves)
+
+
+def test_each_change_of_the_world_has_a_point_in_its_own_cell(tmp_path):
+    healed = {"at": 1_503, "do": "set-noise", "target": "late", "noise": {"kind": "honest"}}
+    drift = [{"at": 1, "arms": [0.9, 0.5, 0.1]}, {"at": 1_701, "arms": [0.9, 0.5, 0.1]}]
+    scenario = FLEET | {"drift": drift, "faults": [healed]}
+    simulate(scenario, runs=2, vary={"drift.0.at": [777, 1_111]}, out=tmp_path)
+    sweep = read_sweep(tmp_path)
+    rows = list(csv.DictReader((tmp_path / "curves.csv").read_text().splitlines()))
+    drawn = panels(sweep, sweep.cells).drawn[0].charts[0].curves
+    for at, cell, curve in zip((777, 1_111), sweep.cells, drawn, strict=True):
+        rounds = sorted([*curve_rounds(2_000), 100, at, 1_503])
+        assert list(sweep.mean_curves(cell)["regret"]) == list(curve.x[1:]) == rounds
+        own = [row for row in rows if (row["drift.0.at"], row["seed"]) == (str(at), "1")]
+        regrets = {int(row["round"]): float(row["regret"]) for row in own}
+        assert list(regrets) == rounds
+        shorter = inprocess.play(
+            load(FLEET | {"drift": drift}, overrides={"drift.0.at": at, "rounds": at})
+        )
+        assert regrets[at] == pytest.approx(shorter.regret, abs=1e-4)
+
+
+def test_a_restless_world_gets_a_bounded_number_of_points_and_keeps_its_rare_changes():
+    points = set(curve_rounds(10**6, [range(7, 2 * 10**6, 7), [0, 123_456]]))
+    added = sorted(points - set(curve_rounds(10**6)))
+    assert 95 < len(added) <= 101
+    assert (added[0], 123_456 in added, added[-1], max(points)) == (7, True, 999_999, 10**6)

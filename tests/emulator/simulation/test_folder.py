@@ -158,9 +158,9 @@ def test_a_sweep_is_resumed_only_while_its_policy_reads_the_same_data(name, sour
 @pytest.mark.parametrize(
     ("name", "old", "new", "expected"),
     [
-        ("sweep.json", '"format": 2', '"format": 3', "newer format"),
+        ("sweep.json", '"format": 3', '"format": 4', "newer format"),
         ("sweep.json", '"version": "', '"version": "0', "is damaged"),
-        ("sweep.json", '"format": 2', '"format": 1', "is damaged"),
+        ("sweep.json", '"format": 3', '"format": 1', "is damaged"),
         ("runs.jsonl", '"regret":', '"regret":1', "line 1 is damaged"),
         ("sweep.json", "{", "", "is damaged"),
         ("sweep.json", '"task": "fleet"', '"task": "protocol"', "is damaged"),

@@ -62,7 +62,7 @@ def simulate_with_curves(
         curves |= {"caught": result.caught / faulty} if faulty else {}
         rounded = {name: (each.round(_DECIMALS) + 0.0).tolist() for name, each in curves.items()}
         counts = {"second_chances": result.second_chances}
-        runs.append(SimulatedRun(result.summary, rounded, counts))
+        runs.append(SimulatedRun(result.summary, rounded, counts, tables.curve_rounds))
     return runs
 
 

@@ -6,7 +6,7 @@ keep their means. A *stop* is a round after which the kernel has something to do
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,7 +140,7 @@ class Tables:
         self._agent = agent = plan.agent
         bandits = [machine.bandit for machine in plan.machines.values() if machine.bandit]
         self._shape = len(bandits), len(agent.arms)
-        self.curve_rounds = curve_rounds(agent.rounds)
+        self.curve_rounds = curve_rounds(agent.rounds, _changes(bandits))
         # `pulled` has a row for each phase. Machines with the same arms share their owner's rows.
         owners = table_owners(bandits)
         rows = (len(each.rewards.starts) * (owners[m] == m) for m, each in enumerate(bandits))
@@ -196,6 +196,23 @@ class Tables:
     def agent_state(self, seed: int) -> State:
         agent = replace(self._agent, seed=seed)
         return new_state(agent, new_evidence(agent), new_roster(self._shape[0]))
+
+
+def _changes(bandits: Sequence[BanditSettings]) -> list[set[int]]:
+    """The rounds after which some arm's mean changes, and those after which some fault does."""
+    of_means = {
+        start - 1
+        for each in {id(bandit.rewards): bandit.rewards for bandit in bandits}.values()
+        for start, (before, after) in zip(each.starts[1:], pairwise(each.means), strict=True)
+        if (before != after).any()
+    }
+    of_faults = {
+        first - 1
+        for noises in {bandit.noises for bandit in bandits}
+        for (_, before), (first, after) in pairwise(timeline(noises))
+        if before.faulty or after.faulty
+    }
+    return [of_means, of_faults]
 
 
 def _stops(plan: FleetPlan, points: list[int]) -> Records:
