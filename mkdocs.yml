@@ -62,6 +62,7 @@ nav:
           - guides/dashboards.md
       - Any run:
           - guides/reports.md
+          - guides/clusters.md
           - guides/computers.md
           - guides/brokers.md
           - guides/compose.md

@@ -25,6 +25,7 @@ async def run_async(
     listen: str | None = None,
     no_tls: bool = False,
     compose: bool = False,
+    scheduler: str | None = None,
     watch: Observer = ignore,
 ) -> Result:
     """Start a broker, the agent and the machines, and play the scenario to its end.
@@ -41,6 +42,7 @@ async def run_async(
         listen=listen,
         no_tls=no_tls,
         compose=compose,
+        scheduler=scheduler,
         watch=watch,
     )
     async with launch:
@@ -61,6 +63,7 @@ def run(
     listen: str | None = None,
     no_tls: bool = False,
     compose: bool = False,
+    scheduler: str | None = None,
     watch: Observer = ignore,
 ) -> Result:
     """`run_async`, for code that does not await. It works in a notebook too."""
@@ -78,6 +81,7 @@ def run(
             listen=listen,
             no_tls=no_tls,
             compose=compose,
+            scheduler=scheduler,
             watch=watch,
         )
 

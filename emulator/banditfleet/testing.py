@@ -474,6 +474,7 @@ class StartFleet:
         listen: str | None = None,
         no_tls: bool = False,
         compose: bool = False,
+        scheduler: str | None = None,
         **keys: Any,
     ) -> Coroutine[Any, Any, Fleet]:
         """A fleet that holds before its first round. The named options are those of `run`.
@@ -498,6 +499,7 @@ class StartFleet:
             listen=listen,
             no_tls=no_tls,
             compose=compose,
+            scheduler=scheduler,
             by_hand=True,
             tested=_expected_active(cast("FleetPlan", plan)),
         )

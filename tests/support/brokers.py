@@ -101,11 +101,11 @@ def running_mosquitto(*arguments, cwd, prefix=()):
             process.kill()
 
 
-def mosquitto(folder, settings):
+def mosquitto(folder, settings, prefix=()):
     """A user's own, with these lines for its configuration."""
     quiet = "log_type error\nlog_type information\nconnection_messages false"
     (folder / "mosquitto.conf").write_text(f"user {getpass.getuser()}\n{quiet}\n{settings}\n")
-    return running_mosquitto("-c", "mosquitto.conf", cwd=folder)
+    return running_mosquitto("-c", "mosquitto.conf", cwd=folder, prefix=prefix)
 
 
 def by_the_manual(folder):

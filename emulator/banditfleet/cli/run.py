@@ -53,11 +53,15 @@ def run(
         str | None,
         typer.Option(
             metavar="[ADDRESS:]PORT",
-            help="Where the broker listens, for real devices. Beyond loopback it speaks TLS.",
+            help="Where the broker listens, for other computers. Beyond loopback it speaks TLS.",
         ),
     ] = None,
     no_tls: NoTls = False,
     compose: Compose = False,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Start the machines on this Dask cluster's workers."),
+    ] = None,
 ) -> None:
     """Play a scenario over MQTT.
 
@@ -92,6 +96,7 @@ def run(
         listen=listen,
         no_tls=no_tls,
         compose=compose,
+        scheduler=scheduler,
         watch=view,
         local=local,
     )

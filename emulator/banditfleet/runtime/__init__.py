@@ -6,7 +6,8 @@ From the top down:
     supervisor    starts the broker, the agent and the machines, and applies faults to them
     faults        what each fault verb does
     watchdog      decides when a user's program has failed, and `flaws` says why
-    children/     how a child is started, signalled and heard: as a process, or in a container
+    children/     how a child is started, signalled and heard: as a process, in a container, or on
+                  a Dask worker, from where `remote` finds the way to the broker
 
 What runs in the children:
 

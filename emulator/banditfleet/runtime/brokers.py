@@ -36,7 +36,7 @@ _MOST_LISTED = 8
 
 
 def own_broker(
-    plan: Plan, broker: str, listen: str | None, *, no_tls: bool = False
+    plan: Plan, broker: str, listen: str | None, *, no_tls: bool = False, on_cluster: bool = False
 ) -> BrokerSettings | None:
     """The settings of the broker to start, or None if `broker` is the URL of the user's own."""
     if broker in ("embedded", "mosquitto"):
@@ -57,7 +57,7 @@ def own_broker(
         raise InputError(
             f'There is no broker "{broker}". Write embedded, mosquitto or mqtt://HOST:PORT.'
         )
-    if no_tls:
+    if no_tls and not on_cluster:
         raise InputError(
             "--no-tls is for a broker that the run starts. For your own, set BANDITFLEET_NO_TLS=1."
         )

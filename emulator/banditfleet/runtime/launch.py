@@ -15,9 +15,10 @@ from typing import Self
 
 from banditfleet.record.folder import LOGS, claim, new_folder
 from banditfleet.result import Result, load
-from banditfleet.runtime import PRELOADED, brokers, services
-from banditfleet.runtime.agent import Ending, Held, Lose, Stop, agent_job
-from banditfleet.runtime.children import Backend, Job, Parent, allow_open_files
+from banditfleet.runtime import PRELOADED, brokers, remote, services
+from banditfleet.runtime.agent import Ending, Excuse, Held, Lose, Stop, agent_job
+from banditfleet.runtime.children import Backend, Child, Job, Parent, allow_open_files
+from banditfleet.runtime.children.cluster import Away, Cluster, WorkerLost
 from banditfleet.runtime.children.containers import Containers, check_docker
 from banditfleet.runtime.children.processes import Processes
 from banditfleet.runtime.clients import client_terms, client_variables, not_ready
@@ -47,7 +48,7 @@ from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.files import expanded
 from banditfleet_core.mqtt.credentials import shared_secret
-from banditfleet_core.mqtt.endpoint import endpoint
+from banditfleet_core.mqtt.endpoint import KEEPALIVE_S, endpoint
 from banditfleet_core.names import listing
 from banditfleet_core.protocol.topics import AGENT_USER, machine_topic
 
@@ -56,6 +57,7 @@ _SLOW_BUILD_S = 10.0
 _USUAL_CLIENT_S = 5.0
 _LAST_READINGS_S = 1.0  # for the clients to deal with them
 _CLIENT_STOP_S = 3.0
+_LOGIN_S = 0.01  # of each machine, when thousands log in at once
 
 
 class Launch:
@@ -65,7 +67,8 @@ class Launch:
     waits for each machine and client that was brought back.
 
     Set `by_hand` if `apply` will be called. Every program then gets a relay, since any of them may
-    get a fault on its link. `local` is the back end for the children that are processes.
+    get a fault on its link. `local` is the back end for the children that are processes here.
+    With a `scheduler`, the emulated machines are on the workers of that Dask cluster.
 
     The run fails as soon as a device program among those `tested` does. `down_s` is the most that
     it waits for the reply of a machine that a fault holds down.
@@ -83,12 +86,15 @@ class Launch:
         watch: Observer = ignore,
         by_hand: bool = False,
         compose: bool = False,
+        scheduler: str | None = None,
         local: Processes | None = None,
         tested: Collection[str] = (),
         down_s: float = math.inf,
     ) -> None:
         if processes is not None and processes < 1:
             raise InputError(f"processes is {processes}. Give 1 or more.")
+        if compose and scheduler is not None:
+            raise InputError("The machines can be in containers or on a cluster. Drop one of them.")
         check_own_code(plan, dry_runs=False)
         for id, program in plan.programs.items():
             if not program.is_container:
@@ -98,7 +104,16 @@ class Launch:
                     f'"{id}" is a container. Add --compose, or in Python compose=True.'
                 )
         self.plan = plan
-        self.own_broker = brokers.own_broker(plan, broker, listen, no_tls=no_tls)
+        self._cluster: Cluster | None = None
+        self._route: remote.Route | None = None  # from its workers to the broker
+        if scheduler is not None:
+            notice_s = plan.timing.deadline_s * 0.8
+            self._cluster = Cluster(
+                scheduler, remote.PRELOADED, self._on_message, notice_s=notice_s, no_tls=no_tls
+            )
+        self.own_broker = brokers.own_broker(
+            plan, broker, listen, no_tls=no_tls, on_cluster=bool(self._cluster)
+        )
         self.fleet = brokers.fleet_name(plan, shared_broker=self.own_broker is None)
         if compose:
             services.check_broker(self.own_broker)
@@ -114,7 +129,7 @@ class Launch:
         self._lost: set[str] = set()  # the programs whose present silence has been reported
         self._shown: Counter[tuple[int, str | None, str]] = Counter()  # see `_show_now`
         self._broker, self._out, self._processes, self._watch = broker, out, processes, watch
-        self._by_hand, self._compose = by_hand, compose
+        self._by_hand, self._compose, self._no_tls = by_hand, compose, no_tls
         self._local = local or Processes(PRELOADED)
         self._backend: Backend = self._local  # for all but the programs
         self._inner_url = broker  # where that back end's children find the broker
@@ -131,26 +146,21 @@ class Launch:
 
     async def __aenter__(self) -> Self:
         allow_open_files(len(self.plan.machine_ids))
-        # These come first, so that a run that cannot start leaves no folder.
-        await self._check_broker()
-        try:
-            await self._dry_run_own_code()
-        except BaseException:
-            await self._local.aclose()
-            raise
-        self.folder = expanded(self._out) if self._out else new_folder()
-        with claim(self.folder, self.plan) as record:
-            self.plan = record.plan
-        # A container has another working folder, and mounts this one at its absolute path.
-        self._children_folder = self.folder.resolve() if self._compose else self.folder
-        self._logs = self._children_folder / LOGS
-        self.supervisor = Supervisor(self._logs, self._on_message, self.plan.timing.start_timeout_s)
-        self._watchdog = Watchdog(self.plan, self._logs, self._tested)
-        self.before_start()
         async with AsyncExitStack() as stack:
             # The back ends close last. One for containers is added once it exists.
             backends = await stack.enter_async_context(AsyncExitStack())
             backends.push_async_callback(self._local.aclose)
+            # These come first, so that a run that cannot start leaves no folder.
+            await self._check_broker()
+            await self._dry_run_own_code()
+            if self._cluster:
+                backends.push_async_callback(self._cluster.aclose)
+                await self._join_cluster(self._cluster)
+            self._claim_folder()
+            timeout_s = self.plan.timing.start_timeout_s
+            self.supervisor = Supervisor(self._logs, self._on_message, timeout_s)
+            self._watchdog = Watchdog(self.plan, self._logs, self._tested)
+            self.before_start()
             stack.push_async_callback(self.supervisor.aclose)
             with suppress(RunOverError):
                 await self._start(backends)
@@ -243,6 +253,19 @@ class Launch:
             if done and isinstance(done.result, InputError):
                 raise done.result
 
+    async def _join_cluster(self, cluster: Cluster) -> None:
+        waiting = Notice("The scheduler has no worker yet. Waiting for one.")
+        hosts = await cluster.connect(partial(self._watch, waiting))
+        self._route = remote.Route(hosts, self.own_broker, self._broker, no_tls=self._no_tls)
+
+    def _claim_folder(self) -> None:
+        self.folder = expanded(self._out) if self._out else new_folder()
+        with claim(self.folder, self.plan) as record:
+            self.plan = record.plan
+        # A container has another working folder, and mounts this one at its absolute path.
+        self._children_folder = self.folder.resolve() if self._compose else self.folder
+        self._logs = self._children_folder / LOGS
+
     async def _start(self, backends: AsyncExitStack) -> None:
         if not self.own_broker:
             self.supervisor.url = self._broker
@@ -251,6 +274,11 @@ class Launch:
         else:
             await self.supervisor.start_broker(self._backend, self.own_broker)
             self._inner_url = self.supervisor.url
+        if self._cluster and self._route:
+            near = endpoint(self._inner_url, AGENT_USER, self.supervisor.secret)
+            far = self._route.from_worker(near)
+            check = partial(remote.check_reachable, far.host, far.port)
+            await self.supervisor.unless_stopped(self._cluster.require(check))
         await self._start_agent()
         for id in self.plan.programs:
             await self._start_program(id)
@@ -315,9 +343,11 @@ class Launch:
     async def _start_machines(self, ids: list[str]) -> None:
         secret = self.supervisor.secret
         specs = [machine_spec(self.plan, id, self._inner_url, secret) for id in ids]
+        if route := self._route:
+            specs = [replace(spec, endpoint=route.from_worker(spec.endpoint)) for spec in specs]
         # Our own broker refuses a login only while it restarts. A user's broker would do it again.
         work = partial(machines_job, specs, self.fleet, retry_refusals=secret is not None)
-        await self.supervisor.start(self._backend, "machines", work, ids)
+        await self.supervisor.start(self._cluster or self._backend, "machines", work, ids)
 
     def _groups(self) -> list[list[str]]:
         """The emulated machines of each child. One that a fault will signal has its own."""
@@ -445,6 +475,11 @@ class Launch:
                 self._tell_agent(Lose(program.machine, text, has_exited=True))
             case Died(text):
                 self._notify(Notice(text))
+            case Away(children):
+                self._excuse(children)
+            case WorkerLost(address, children):
+                moving = listing(self._machines_in(children))
+                self._notify(Notice(f"The worker {address} is lost. Starting {moving} on another."))
             case Conduct():
                 self._watchdog.on_conduct(message)
             case Holdup():
@@ -461,6 +496,15 @@ class Launch:
                 pass  # the agent does not know that this is meant, and advises starting the broker
             case _ if isinstance(message, Update):
                 self._notify(message)
+
+    def _excuse(self, children: Collection[Child]) -> None:
+        """A cluster's trouble is not the scenario's, so its machines miss no deadline for it."""
+        ids = frozenset(self._machines_in(children)).difference(self.outages.down)
+        reconnect_s = KEEPALIVE_S + _LOGIN_S * len(ids)
+        self._tell_agent(Excuse(ids, reconnect_s + self.plan.timing.deadline_s))
+
+    def _machines_in(self, children: Collection[Child]) -> list[str]:
+        return [id for id, child in self.supervisor.hosts.items() if child in children]
 
     def _on_trouble(self, trouble: Trouble | None, *, ends_wait: bool = False) -> None:
         if not trouble or self._fatal_loss:

@@ -249,7 +249,7 @@ class Supervisor:
         if state.role == "program":  # its host passes the signal on, and must itself stay awake
             await self._hand_over(fault, child)
         else:
-            await child.signal(number)
+            await self.unless_stopped(child.signal(number))
         if ends_it:
             await self.until(lambda: child.gone)
 

@@ -7,7 +7,6 @@ import asyncio
 import math
 import os
 import pickle
-import re
 import signal
 import sys
 import time
@@ -19,21 +18,19 @@ from itertools import islice, repeat
 from threading import Event, Thread
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from banditfleet.runtime.children import Child, Done, Job, Parent
+from banditfleet.runtime.children import Child, Done, Job, Parent, scheduler
 from banditfleet.runtime.children.processes import Processes
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.grid import sweep_of
 from banditfleet.simulation.result import KeptRun
 from banditfleet.tasks import task_part
-from banditfleet_core.errors import BanditfleetError, InputError, RunError
+from banditfleet_core.errors import BanditfleetError, RunError
 
 T = TypeVar("T")
 
 _CHUNK_S = 0.25
 _MOST_IN_CHUNK = 1_000
 _GROWTH = 8  # the most that a chunk grows over the last, since one short run predicts little
-_ANSWER_S = 10
-_NO_WORKERS_S = 60
 
 
 class Played(NamedTuple):
@@ -248,15 +245,12 @@ class Cluster:
     def capacity(self) -> int:
         now = time.monotonic()
         if now - self._asked_at > 1:
-            self._threads = sum(self._client.nthreads(callback_timeout=_ANSWER_S).values())
+            self._threads = sum(self._client.nthreads(callback_timeout=scheduler.ANSWER_S).values())
             self._asked_at = now
         if self._threads:
             self._had_workers_at = now
-        elif now - self._had_workers_at > _NO_WORKERS_S:
-            raise RunError(
-                f"The scheduler has had no worker for {_NO_WORKERS_S} s. "
-                f"Start one with: dask worker {self._address}"
-            )
+        elif now - self._had_workers_at > scheduler.NO_WORKERS_S:
+            raise scheduler.no_workers(self._address)
         return 2 * max(self._threads, 1)  # one at work and one waiting
 
     def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
@@ -269,28 +263,14 @@ class Cluster:
 
 
 def _receive(pickled: bytes, sent_by: str) -> object:
-    if (ours := version("banditfleet")) != sent_by:
-        raise RunError(f"A worker has banditfleet {ours}. Install {sent_by} on every worker.")
+    scheduler.check_version("A worker", version("banditfleet"), sent_by)
     return pickle.loads(pickled)
 
 
 @contextmanager
 def connect(address: str) -> Iterator[Cluster]:
-    if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d{1,5}", address):
-        raise InputError(f"--scheduler {address}: write the address as tcp://HOST:8786")
-    try:
-        from distributed import Client
-    except ImportError:
-        raise InputError("--scheduler needs Dask: pip install 'banditfleet[dask]'") from None
-    client_class: Any = Client  # Dask's own annotations are incomplete
-    try:
-        client = client_class(address, timeout=_ANSWER_S, set_as_default=False)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"--scheduler {address}: {error}") from None
-    except (OSError, RuntimeError):
-        raise RunError(
-            f"No Dask scheduler answers at {address}. Check the address, or run: dask scheduler"
-        ) from None
+    with scheduler.connecting(address):
+        client = scheduler.new_client(address)
     try:
         yield Cluster(client, address)
     except BanditfleetError:
@@ -305,4 +285,4 @@ def connect(address: str) -> Iterator[Cluster]:
         ) from error
     finally:
         with suppress(TimeoutError):
-            client.close(timeout=_ANSWER_S)
+            client.close(timeout=scheduler.ANSWER_S)

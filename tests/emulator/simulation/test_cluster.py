@@ -1,44 +1,16 @@
 """Sweeps on a real Dask scheduler and worker processes, on loopback."""
 
-import os
-import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
-from distributed import Client
 
 from banditfleet import InputError, RunError, read_sweep, simulate
+from banditfleet.runtime.children import scheduler
 from banditfleet.scenario.loading import load
-from banditfleet.simulation import workers as workers_module
-from tests.support.brokers import free_port
+from tests.support.clusters import Cluster
 from tests.support.commands import small, wait_until, write
 
 COVERT = {"task": "covert", "seed": 3, "arms": [1, 0], "warden": [0.3, 1], "eta": 0.1, "delta": 0.1}
-
-
-class Cluster(ExitStack):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder, port = folder, free_port()
-        self.address = f"tcp://127.0.0.1:{port}"
-        self.scheduler = self.start("scheduler", "--port", str(port))
-        self.client = self.enter_context(Client(self.address, timeout=120, set_as_default=False))
-
-    def start(self, *arguments):
-        local = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
-        command = sys.executable, "-m", "dask", *arguments, *local
-        process = self.enter_context(subprocess.Popen(command, cwd=self.folder))
-        self.callback(process.kill)
-        return process
-
-    def add_workers(self, count):
-        """The workers' processes, by address."""
-        options = "--no-nanny", "--nthreads", "1", "--local-directory", "."
-        processes = [self.start("worker", self.address, *options) for _ in range(count)]
-        self.client.wait_for_workers(count, timeout=120)
-        pids = self.client.run(os.getpid)
-        return {at: next(p for p in processes if p.pid == pid) for at, pid in pids.items()}
 
 
 @pytest.fixture
@@ -77,7 +49,7 @@ def test_a_cluster_gives_the_same_results_though_a_worker_is_killed(cluster, tmp
 def test_a_cluster_with_no_worker_or_no_scheduler_says_so(cluster, tmp_path, monkeypatch):
     simulate(small(), runs=2, out=tmp_path / "out")
     options = {"runs": 4, "out": tmp_path / "out", "scheduler": cluster.address}
-    monkeypatch.setattr(workers_module, "_NO_WORKERS_S", 0)
+    monkeypatch.setattr(scheduler, "NO_WORKERS_S", 0)
     with pytest.raises(RunError, match="dask worker tcp://"):
         simulate(small(), **options)
 
@@ -86,7 +58,7 @@ def test_a_cluster_with_no_worker_or_no_scheduler_says_so(cluster, tmp_path, mon
 
     def kill_the_scheduler(sweep):
         cluster.scheduler.kill()
-        monkeypatch.setattr(workers_module, "_ANSWER_S", 0.2)
+        monkeypatch.setattr(scheduler, "ANSWER_S", 0.2)
 
     with pytest.raises(RunError, match=r"The cluster at .* failed"):
         simulate(small(), **options, progress=kill_the_scheduler)

@@ -1,7 +1,7 @@
 """Children: jobs that run outside this process. Nothing in this folder knows of plans or faults.
 
 A `Backend` starts a `Job` and returns a `Child`, which can be signalled and exchanges messages with
-its job. The back ends are `processes.Processes` and `containers.Containers`.
+its job. The back ends are `processes.Processes`, `containers.Containers` and `cluster.Cluster`.
 
 The two sides talk over a `Channel`. No other process can reach it, so it may carry pickles. When it
 closes, each side knows that the other has exited, even after `kill -9`.
@@ -19,7 +19,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -88,6 +88,10 @@ class Job:
     name: str  # a back end may choose by this where the job runs
     work: Work  # it must pickle
     log: Path | None = None  # without one, the job's output goes to the parent's standard error
+    output: Path | None = None  # where the child writes, if its back end must carry that to `log`
+
+    def writing_to(self, output: Path) -> Self:
+        return replace(self, output=output)
 
 
 @dataclass(frozen=True)
@@ -103,21 +107,15 @@ class Child(ABC):
     pid: int | None = None
     """Its process id, if it is a process on this computer."""
 
-    def __init__(self, channel: Channel, job: Job) -> None:
-        self.channel = channel
-        self.gone = False
-        """Whether `receive` has found that it has exited."""
-        self.send(job)
+    gone = False
+    """Whether `receive` has found that it has exited."""
 
-    def send(self, message: object) -> None:
-        self.channel.send(message)
+    @abstractmethod
+    def send(self, message: object) -> None: ...
 
+    @abstractmethod
     async def receive(self) -> Any:
         """Its next message, or None once it has exited."""
-        if (message := await self.channel.receive()) is None:
-            self.gone = True
-            self.channel.close()
-        return message
 
     @abstractmethod
     async def signal(self, number: signal.Signals) -> None:
@@ -129,6 +127,23 @@ class Child(ABC):
 
     async def set_network(self, *, connected: bool) -> None:  # noqa: B027
         """Take it off the network or put it back, if it has a network interface of its own."""
+
+
+class DirectChild(Child):
+    """A child whose channel leads straight to this process."""
+
+    def __init__(self, channel: Channel, job: Job) -> None:
+        self._channel = channel
+        self.send(job)
+
+    def send(self, message: object) -> None:
+        self._channel.send(message)
+
+    async def receive(self) -> Any:
+        if (message := await self._channel.receive()) is None:
+            self.gone = True
+            self._channel.close()
+        return message
 
 
 class Backend(Protocol):
@@ -173,8 +188,8 @@ async def _listen(job: Job, parent: Parent, work: asyncio.Task[object]) -> None:
 
 async def _work(job: Job, parent: Parent) -> object:
     try:
-        if job.log:
-            with job.log.open("ab") as file:
+        if output := job.output or job.log:
+            with output.open("ab") as file:
                 os.dup2(file.fileno(), sys.stderr.fileno())
             log_to(logging.StreamHandler())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -19,11 +19,11 @@ import threading
 from asyncio.subprocess import Process
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PosixPath
 
-from banditfleet.runtime.children import Channel, Child, Done, Job, run_child
+from banditfleet.runtime.children import Channel, Child, DirectChild, Done, Job, run_child
 from banditfleet_core.errors import RunError
 from banditfleet_core.files import expanded
 
@@ -145,7 +145,7 @@ class Containers:
             self._channels.append(channel := await Channel.open(ours))
             await self._attach(name, theirs, job.log)
         # The log is on the host, and `docker start` copies the container's standard error to it.
-        inside = replace(job, log=Path("/dev/stderr"))
+        inside = job.writing_to(Path("/dev/stderr"))
         child = _ContainerChild(channel, inside, name, network, self._attached)
         if container.companion and await _is_ready(child, name):
             child.signalled = await self._start_companion(container.companion, name, job.log)
@@ -215,7 +215,7 @@ class Containers:
         return f"{self._run_name}-{name}"
 
 
-class _ContainerChild(Child):
+class _ContainerChild(DirectChild):
     def __init__(
         self, channel: Channel, job: Job, name: str, network: str, attached: Mapping[str, Process]
     ) -> None:

@@ -10,6 +10,7 @@ Each request on the control socket is one number, and so is its answer:
 
     0, with a socket attached   fork a child with this channel   the child's process id
     -1, with a socket attached  fork a server on this socket     that server's process id
+    -2                          renew the lease                  1
     a child's process id        reap this child                  its exit code
 """
 
@@ -28,14 +29,16 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from banditfleet.runtime.children import Channel, Child, Job, collect_rarely, run_child
+from banditfleet.runtime.children import Channel, Child, DirectChild, Job, collect_rarely, run_child
+
+LEASE_S = 10.0
 
 # A process with threads cannot safely fork, and without this NumPy starts some.
 _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1"}
 _LOADED_BY_ASYNCIO = ("concurrent.futures.thread", "encodings.idna")  # at the first connection
 _GRACE_S = 3.0  # between SIGTERM and SIGKILL
 _NUMBER = struct.Struct("q")
-_FORK, _FORK_SERVER = 0, -1
+_FORK, _FORK_SERVER, _RENEW_LEASE = 0, -1, -2
 
 
 class Processes:
@@ -67,6 +70,13 @@ class Processes:
                 while await asyncio.get_running_loop().sock_recv(control, _NUMBER.size):
                     pass  # the server closes its end once its children are gone
             await asyncio.to_thread(self._wait_for_server)
+
+    async def renew_lease(self) -> bool:
+        """From now on, the server ends every child once it has had no request for `LEASE_S`.
+
+        So they end even if this process hangs. False if that has happened already.
+        """
+        return bool(await self._ask(_RENEW_LEASE))
 
     def branch(self) -> "Processes":
         """Another back end, whose server is a fork and starts at once. Close it first."""
@@ -140,7 +150,7 @@ class Processes:
         return 0
 
 
-class _Process(Child):
+class _Process(DirectChild):
     def __init__(
         self, channel: Channel, job: Job, pid: int, reap: Callable[[], Awaitable[int]]
     ) -> None:
@@ -176,6 +186,9 @@ def _serve(control: socket.socket) -> None:
             if request == _NUMBER.pack(_FORK_SERVER):
                 branches = [pid for pid in branches if not os.waitpid(pid, os.WNOHANG)[0]]
                 branches.append(answer := _fork(control, files[0], _serve))
+            elif request == _NUMBER.pack(_RENEW_LEASE):
+                control.settimeout(LEASE_S)
+                answer = 1
             elif files:
                 children.append(answer := _fork(control, files[0], run_child))
             else:
@@ -183,8 +196,8 @@ def _serve(control: socket.socket) -> None:
                 _signal_groups([pid], signal.SIGKILL)  # whatever it left in its group
                 answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             control.send(_NUMBER.pack(answer))
-    except ConnectionError:
-        pass  # the parent exited without waiting for its answer
+    except (ConnectionError, TimeoutError):
+        pass  # the parent exited without waiting for its answer, or its lease has run out
     finally:
         _end(children)
 
