@@ -25,7 +25,8 @@ from banditfleet.runtime.supervisor import RunOverError
 from banditfleet.scenario import faults
 from banditfleet.scenario.errors import explain
 from banditfleet.scenario.faults import Fault
-from banditfleet.scenario.loading import Source, load
+from banditfleet.scenario.keywords import load_keywords
+from banditfleet.scenario.loading import Source
 from banditfleet.tasks.fleet.timeline import timelines
 from banditfleet_agent.agent import RULE_SETS
 from banditfleet_agent.events import Event, Excluded, Injected
@@ -482,9 +483,7 @@ class StartFleet:
         `keys` change the scenario's keys or, without one, are the scenario. `machines=4` is short
         for four honest machines, node-1 to node-4.
         """
-        if isinstance(count := keys.get("machines"), int):
-            keys["machines"] = [{"id": "node", "count": count}]
-        plan = load(keys) if scenario is None and keys else load(scenario, overrides=keys)
+        plan = load_keywords(scenario, keys)
         if plan.task_name != "fleet":
             raise InputError(
                 "A covert run has no faults to inject. Test it with banditfleet.run_async."

@@ -153,7 +153,7 @@ def names_in(function: FunctionType) -> list[str]:
     return [name for code in code_objects(function) for name in code.co_names]
 
 
-def is_users(function: FunctionType) -> bool:
+def is_users(function: FunctionType | type) -> bool:
     """Whether it belongs to none of Python, a numeric library and banditfleet."""
     package = (function.__module__ or "").partition(".")[0]
     libraries = "numpy", "scipy", "numba", "pydantic"

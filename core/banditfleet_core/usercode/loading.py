@@ -44,6 +44,8 @@ class UserModules:
     folder: Path = Path()
     sources: dict[str, bytes] = field(default_factory=dict, repr=False)  # by path in `folder`
     paths: dict[str, str] = field(default_factory=dict)  # by module name
+    # Class objects that the caller gave, by name. They exist only in this process.
+    held: dict[str, type] = field(default_factory=dict, compare=False, repr=False)
     # The same in every plan and every process that goes back to one reading of the scenario.
     identity: str = field(default_factory=lambda: uuid4().hex, compare=False, repr=False)
     _earlier: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
@@ -51,12 +53,12 @@ class UserModules:
     _in_use: dict[str, list[ModuleType]] = field(default_factory=dict, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_files": {}, "_in_use": {}}
+        return vars(self) | {"held": {}, "_files": {}, "_in_use": {}}
 
     def for_changed_scenario(self) -> Self:
         """An empty set of modules, whose `read` takes a file from here if it has been read."""
         earlier = self._earlier | self.sources
-        return type(self)(self.folder, identity=self.identity, _earlier=earlier)
+        return type(self)(self.folder, held=self.held, identity=self.identity, _earlier=earlier)
 
     def read(self, name: str) -> None:
         """Read a `file.py` or a `module:Class`, and what it imports. Raises `ValueError`."""
@@ -94,7 +96,7 @@ class UserModules:
         """The class called `module:Class`. Unless it is installed, each call gives a fresh copy."""
         imported = self.import_afresh(name)
         module, (module_name, _, class_name) = imported[0], name.partition(":")
-        if isinstance(found := getattr(module, class_name, None), type):
+        if isinstance(found := self.held.get(name, getattr(module, class_name, None)), type):
             homes = (sys.modules.get(each.__module__) for each in found.__mro__[:-1])
             self._in_use[name] = list(dict.fromkeys([*imported, *filter(None, homes)]))
             return found
@@ -123,6 +125,8 @@ class UserModules:
         They are all new copies. An installed module is imported as usual, and so only once.
         """
         module_name, path = _split(name)
+        if name in self.held:
+            return [sys.modules.get(self.held[name].__module__) or sys.modules[module_name]]
         if _spare_name(path) in self.paths:
             module_name = _spare_name(path)
         with self.importable(), _explaining_errors(name, self.folder):
@@ -246,13 +250,13 @@ def _code_and_constants(module: ModuleType) -> tuple[object, ...]:
     constants = []
     for key, value in vars(module).items():
         if isinstance(value, FunctionType):
-            constants.append((value.__defaults__, value.__kwdefaults__, *_closed_over(value)))
+            constants.append((value.__defaults__, value.__kwdefaults__, *closed_over(value)))
         elif not (key.startswith("__") or callable(value)):
             constants.append(value)
     return module.__file__, getattr(module.__loader__, "source", None), *map(digest, constants)
 
 
-def _closed_over(function: FunctionType) -> Iterator[object]:
+def closed_over(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # the variable has no value
             yield cell.cell_contents

@@ -36,7 +36,9 @@ def panels(sweep: Sweep, cells: Sequence[Cell]) -> Panels:
     shown = [curves for group in groups.values() for curves in group.values()]
     drawn = {title: Panel(title, []) for title in groups}
     for name, kind in sweep.task.CURVES.items():
-        if not (alike := [curves[name] for curves in shown if name in curves]):
+        alike = [curves[name] for curves in shown if name in curves]
+        is_flat = kind.is_share and not any(at.value for each in alike for at in each.values())
+        if not alike or is_flat:
             continue
         axes = _axes(kind, alike)
         for title, group in groups.items():

@@ -2,13 +2,15 @@
 
 import json
 import shlex
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from rich import box
-from rich.console import RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -24,6 +26,7 @@ from banditfleet.simulation.result import Sweep, settings_text
 _MOST_SPANS = 40
 _MOST_DOTS = 40
 _MOST_POINTS = 500
+_LABEL_WIDTH = 20  # a longer label may wrap to make room for the figures
 
 
 class Picture(NamedTuple):
@@ -40,9 +43,35 @@ class _Point(NamedTuple):
 def show(sweep: Sweep) -> Iterator[RenderableType]:
     """For the terminal. Names and values go in as `Text`, so that none is read as markup."""
     if cells := sweep.cells:
-        yield terminal_table(*sweep.table(), labels=len(sweep.grid.vary))
+        yield _FittedTable(sweep.table(), len(sweep.grid.vary))
         yield Text("\n".join(["", sweep.caption, *sweep.task.notes(sweep.grid, cells)]), "dim")
         yield from sweep.task.details(sweep.grid, cells)
+
+
+@dataclass(frozen=True)
+class _FittedTable:
+    """Columns that do not fit the terminal go on in another table, which repeats the labels."""
+
+    rows: list[list[str]]  # the headings come first
+    labels: int
+
+    def __rich_console__(
+        self, console: Console, options: ConsoleOptions
+    ) -> Iterator[RenderableType]:
+        unbounded, first = options.update_width(sys.maxsize), self.labels
+        for end in range(first + 2, len(self.rows[0]) + 1):
+            narrowest = self._part(first, end, label_width=_LABEL_WIDTH)
+            if console.measure(narrowest, options=unbounded).maximum > options.max_width:
+                yield from (self._part(first, end - 1), "")
+                first = end - 1
+        yield self._part(first, None)
+
+    def _part(self, first: int, end: int | None, label_width: int | None = None) -> Table:
+        rows = (row[: self.labels] + row[first:end] for row in self.rows)
+        table = terminal_table(*rows, labels=self.labels)
+        for column in table.columns[: self.labels]:
+            column.max_width = label_width
+        return table
 
 
 def terminal_table(headings: Sequence[str], *rows: Sequence[str], labels: int) -> Table:
@@ -77,6 +106,7 @@ def sweep_page(sweep: Sweep) -> dict[str, Any]:
         "wardens": [(setting, _roc(watches)) for setting, watches in watched[:MOST_CURVES]],
         "table": sweep.table(),
         "command": _command(sweep),
+        "has_class_object": '"__main__:' in json.dumps([sweep.grid.scenario, sweep.grid.vary]),
     }
 
 
@@ -162,7 +192,7 @@ def _answer(sweep: Sweep, cells: Sequence[Cell]) -> Iterator[str]:
             settings_text(cells[values.index(pick(values))].settings) for pick in (min, max)
         )
         yield f"It is lowest with {lowest}, and highest with {highest}."
-    yield from sweep.task.error_counts(cells)
+    yield from sweep.task.error_counts(sweep.grid, cells)
     if sweep.done < sweep.total:
         yield f"The sweep is unfinished, with {sweep.done:,} of its {sweep.total:,} runs."
 

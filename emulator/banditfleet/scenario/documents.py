@@ -3,8 +3,9 @@
 import copy
 import os
 import re
+import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ from banditfleet_core.errors import InputError
 from banditfleet_core.files import unreadable
 from banditfleet_core.names import members, suggest
 from banditfleet_core.protocol import MAX_MACHINES
+from banditfleet_core.usercode.calling import CLASS_NAME
 
 MAX_SCENARIO_CHARS = 4_000_000
 MAX_DEPTH = 16
 
 Document = dict[str, Any]
+NameClass = Callable[[type], str]
+"""Gives the `module:Class` that stands for a class object, or raises `ValueError`."""
 
 # tomllib's time and memory grow with the square of the length of a dotted key.
 _LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){32}""")
@@ -75,11 +79,29 @@ def _syntax_hint(error: ValueError, text: str) -> str:
     return f"\n    {line}{fix}"
 
 
-def plain(value: object, path: tuple[str, ...] = ()) -> Any:
+def importable_name(cls: type) -> str:
+    """The name by which another process can import the class."""
+    module, name = cls.__module__, cls.__name__
+    if module == "__main__" or getattr(sys.modules.get(module), name, None) is not cls:
+        raise ValueError(
+            f"other processes cannot import {name}. A class from a script, a notebook or a "
+            "function works only with simulate; put it at the top of a file beside the scenario"
+        )
+    return f"{module}:{name}"
+
+
+def plain(
+    value: object, path: tuple[str, ...] = (), name_class: NameClass = importable_name
+) -> Any:
     """A copy of `value` that holds only what TOML can. A key set to None is left out."""
     if len(path) > MAX_DEPTH:
         raise ScenarioError(".".join(path[:2]), _TOO_DEEP)
     match value:
+        case type():
+            try:
+                return name_class(value)
+            except ValueError as error:
+                raise ScenarioError(".".join(path), str(error)) from None
         case np.ndarray() | np.generic():
             return value.tolist()
         case str() | int() | float():
@@ -87,12 +109,34 @@ def plain(value: object, path: tuple[str, ...] = ()) -> Any:
         case os.PathLike():
             return os.fspath(value)
         case Mapping():
-            return {str(k): plain(v, (*path, str(k))) for k, v in value.items() if v is not None}
+            return {
+                str(k): plain(v, (*path, str(k)), name_class)
+                for k, v in value.items()
+                if v is not None
+            }
         case list() | tuple():
-            return [plain(item, (*path, str(position))) for position, item in enumerate(value)]
-    raise ScenarioError(
-        ".".join(path), f"must be a number, text, a list or a table, not a {type(value).__name__}"
-    )
+            return [plain(item, (*path, str(n)), name_class) for n, item in enumerate(value)]
+    kind = type(value).__name__
+    problem = f"must be a number, text, a list or a table, not a {kind}"
+    if hasattr(value, "command") or hasattr(value, "pull"):
+        problem = f"give the class {kind} and not an object of it, and put its arguments in options"
+    raise ScenarioError(".".join(path), problem)
+
+
+def spelt_out(value: Any, path: tuple[str, ...] = ()) -> Any:
+    """A `plain` value without the short forms that Python and `--set` may use."""
+    match path, value:
+        case ("machines",), int() if not isinstance(value, bool):
+            return [{"id": "node", "count": value}]
+        case ("policy",) | ("machines", _, "policy"), str():
+            return {"name": value}
+        case ("machines" | "faults", _, "noise"), str() if CLASS_NAME.fullmatch(value):
+            return {"kind": "corrupted", "attack": value}
+        case _, dict():
+            return {key: spelt_out(each, (*path, key)) for key, each in value.items()}
+        case _, list():
+            return [spelt_out(each, (*path, str(n))) for n, each in enumerate(value)]
+    return value
 
 
 _PART = re.compile(r'"([^"]+)"|([^."=]+)')
@@ -142,7 +186,9 @@ def _split(text: str, form: str) -> tuple[str, str]:
     return key[0].strip(), text[key.end() + 1 :]
 
 
-def override(document: Document, key: str, value: object) -> None:
+def override(
+    document: Document, key: str, value: object, name_class: NameClass = importable_name
+) -> None:
     """Set `key` in `document`, or remove it if `value` is None."""
     if not _KEY.fullmatch(key):
         raise ScenarioError(key, "is not a key; write one like machines.flaky.noise.rate")
@@ -164,7 +210,7 @@ def override(document: Document, key: str, value: object) -> None:
                 )
             node = node[slot]
         elif value is not None:
-            node[slot] = plain(value, tuple(parts))
+            node[slot] = spelt_out(plain(value, tuple(parts), name_class), tuple(parts))
         elif isinstance(node, list) or slot in node:
             del node[slot]
         else:

@@ -14,7 +14,16 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from banditfleet.scenario.documents import Document, override, parse_value, plain, read_document
+from banditfleet.scenario.documents import (
+    Document,
+    NameClass,
+    importable_name,
+    override,
+    parse_value,
+    plain,
+    read_document,
+    spelt_out,
+)
 from banditfleet.scenario.errors import ScenarioError, explain
 from banditfleet.scenario.plans import Plan, planning_of
 from banditfleet.tasks import DEFAULT_TASK, task_names
@@ -38,6 +47,7 @@ def load(
     seed: int | None = None,
     overrides: Mapping[str, Any] = {},
     recorded: bool = False,
+    name_class: NameClass = importable_name,
 ) -> Plan:
     """Check a scenario and resolve it, or raise `InputError`. This runs none of the user's code.
 
@@ -48,12 +58,14 @@ def load(
     if earlier and seed is None and not overrides:
         return earlier
     overrides = {**overrides, **({} if seed is None else {"seed": seed})}
-    origin, given, folder = _open(source)
+    origin, given = _open(source)
     try:
-        document = plain(given)
+        document = plain(given, name_class=name_class)
+        if isinstance(source, Mapping):
+            document = spelt_out(document)
         for key, value in overrides.items():
-            override(document, key, value)
-        plan = _plan(document, folder, earlier)
+            override(document, key, value, name_class)
+        plan = _plan(document, folder_of(source), earlier)
     except ScenarioError as error:
         at = f"{error.key}."
         if any(f"{key}.".startswith(at) or at.startswith(f"{key}.") for key in overrides):
@@ -72,16 +84,23 @@ def load_beside(plan: Plan, document: Document) -> Plan:
         raise InputError(f"A scenario of the run in {plan.folder}: {error}") from None
 
 
-def _open(source: Source) -> tuple[str, Mapping[str, Any], Path]:
-    """What to call the scenario in a message, its keys, and the folder that it is relative to."""
+def _open(source: Source) -> tuple[str, Mapping[str, Any]]:
+    """What to call the scenario in a message, and its keys."""
     if source is None:
-        return "the default scenario", read_document(DEFAULT_SCENARIO), Path()
+        return "the default scenario", read_document(DEFAULT_SCENARIO)
     if isinstance(source, Plan):
-        return "the scenario", source.written, source.folder
+        return "the scenario", source.written
     if isinstance(source, Mapping):
-        return "the scenario", source, Path()
+        return "the scenario", source
     path = expanded(source)
-    return str(path), read_document(path), path.parent
+    return str(path), read_document(path)
+
+
+def folder_of(source: Source) -> Path:
+    """The folder that the scenario's paths are relative to."""
+    if isinstance(source, Plan):
+        return source.folder
+    return Path() if source is None or isinstance(source, Mapping) else expanded(source).parent
 
 
 def _plan(document: Document, folder: Path, earlier: Plan | None) -> Plan:

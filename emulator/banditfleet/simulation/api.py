@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from banditfleet.scenario.loading import Source, load
+from banditfleet.scenario.keywords import HeldClasses, load_keywords
+from banditfleet.scenario.loading import Source
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.folder import Recorder, recorded_seed, recording
 from banditfleet.simulation.grid import Grid, check_vary, curve_rounds, lay_out, sweep_of
@@ -29,6 +30,7 @@ def simulate(
     universal: bool = False,
     warden: bool = False,
     progress: Callable[[Sweep], None] = lambda sweep: None,
+    **keys: Any,
 ) -> Sweep:
     """Play a scenario with no network, on the seeds `seed`, `seed + 1` and so on.
 
@@ -37,15 +39,23 @@ def simulate(
     and the same call resumes. `scheduler` is a Dask scheduler's address. `universal` also plays
     every other placement of the faulty machines, and `warden` has a warden watch a covert task.
     `progress` is called with the sweep at the start, and whenever it has grown.
+
+    `keys` change the scenario's keys or, without one, are the scenario. `machines=4` is short for
+    four honest machines, and a class may stand for its name, as in `policy=Greedy`.
     """
     folder = None if out is None else expanded(out)
-    values = check_vary(vary or {})
-    base = _load_base(scenario, seed, overrides or {}, values)
+    classes = HeldClasses(scenario)
+    values = check_vary(vary or {}, classes.name)
+    load = partial(load_keywords, scenario, keys, seed=seed, name_class=classes.name)
+    base = _load_base(load, overrides or {}, values)
+    base.modules.held.update(classes.held)
     if folder and not base.seed_given and (begun_with := recorded_seed(folder)) is not None:
         base = base.with_seed(begun_with)
     if warden and sweep_of(base.task_name).play_warden is None:
         raise InputError('--warden is for a scenario with task = "covert"')
     grid, plans = lay_out(base, runs, values, universal=universal)
+    if scheduler is not None:
+        _check_can_be_sent(plans)
     sweep = Sweep(grid, folder)
     sweep.warnings += _warnings(grid, plans)
     sweep.notes += dict.fromkeys(note for plan in plans if plan.trace for note in plan.trace.notes)
@@ -65,14 +75,23 @@ def simulate(
 
 
 def _load_base(
-    scenario: Source, seed: int | None, overrides: Mapping[str, Any], vary: dict[str, list[Any]]
+    load: Callable[..., Plan], overrides: Mapping[str, Any], vary: dict[str, list[Any]]
 ) -> Plan:
     try:
-        return load(scenario, seed=seed, overrides=overrides)
+        return load(overrides=overrides)
     except InputError:
         # The scenario may lack a key that only --vary gives. Any other mistake raises again here.
         first = {key: values[0] for key, values in vary.items()}
-        return load(scenario, seed=seed, overrides={**overrides, **first})
+        return load(overrides={**overrides, **first})
+
+
+def _check_can_be_sent(plans: list[Plan]) -> None:
+    for name in (name for plan in plans for name in plan.classes if name.startswith("__main__:")):
+        cls = name.partition(":")[2]
+        raise InputError(
+            f"The class {cls} cannot be sent to a cluster as an object. Put it in a file beside "
+            f'the scenario, or install it on each worker, and name it like "mine:{cls}".'
+        )
 
 
 def _warnings(grid: Grid, plans: list[Plan]) -> Iterator[str]:

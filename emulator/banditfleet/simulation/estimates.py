@@ -32,11 +32,14 @@ class Estimate(BaseModel):
         return self.low, self.high
 
     def text(self, form: str) -> str:
-        """The value, and the interval on a second line. `form` is a format such as ",.0f"."""
+        """The value, and on a second line the interval, if that has any width.
+
+        `form` is a format such as ",.0f".
+        """
         if form == ",.0f" and abs(self.value) < 10 and not self.value.is_integer():
             form = ".2f"
         text = _number(self.value, form)
-        if self.low is not None and self.high is not None:
+        if self.low is not None and self.high is not None and self.low < self.high:
             text += f"\n{_number(self.low, form)}–{_number(self.high, form)}"
         return re.sub(r"e\+0?", "e", text)
 
@@ -90,7 +93,7 @@ def share(hits: float, runs: int) -> Estimate:
     )
 
 
-def median(by_run: Sequence[Sequence[int]]) -> Estimate | None:
+def median(by_run: Sequence[Sequence[float]]) -> Estimate | None:
     """The median of all values, with the sign test's interval if there are enough runs."""
     values = sorted(value for run in by_run for value in run)
     runs = sum(map(bool, by_run))

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple, Protocol, cast
 from pydantic import BaseModel, ConfigDict
 from rich.console import RenderableType
 
-from banditfleet.scenario.documents import plain
+from banditfleet.scenario.documents import NameClass, plain
 from banditfleet.scenario.errors import ScenarioError
 from banditfleet.scenario.loading import check_own_code, load
 from banditfleet.scenario.plans import Plan
@@ -25,6 +25,7 @@ from banditfleet.simulation.estimates import Estimate
 from banditfleet.tasks import task_names, task_part
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
+from banditfleet_core.usercode.fingerprint import fingerprint
 
 MAX_CELLS = 10_000
 MAX_RUNS = 1_000_000
@@ -48,6 +49,8 @@ class Variant(BaseModel):
     interchangeable: bool = False  # every placement has the same expected regret
     replayed: bool = False  # machines have means of their own, from a trace or from their `arms`
     weak: list[str] = []  # machines whose trace alone may justify excluding them
+    judged: bool = True  # False if it has no rule, so that nobody can be excluded
+    best_arms: list[str] = []  # at the end; empty if no arm is known to be the best for all
 
     @property
     def key(self) -> str:
@@ -190,7 +193,10 @@ class TaskSweep(Protocol):
     CURVES: dict[str, CurveKind]  # by their columns in curves.csv
     COUNTS: dict[str, str]  # the table's heading for each count, by its column in runs.csv
 
-    def error_counts(self, cells: Sequence[Cell]) -> Iterator[str]:
+    def idle_columns(self, grid: Grid) -> set[str]:
+        """The headings whose figures say nothing in this sweep, whatever its runs gave."""
+
+    def error_counts(self, grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
         """Sentences for the report, on how many runs went wrong."""
 
     def notes(self, grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
@@ -204,13 +210,13 @@ def sweep_of(task: str) -> TaskSweep:
     return cast(TaskSweep, task_part(task, "sweep"))
 
 
-def check_vary(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
+def check_vary(vary: Mapping[str, Iterable[Any]], name_class: NameClass) -> dict[str, list[Any]]:
     checked = {}
     for key, values in vary.items():
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise InputError(f"vary: {key} needs a list of values")
         try:
-            checked[key] = [None if value is None else plain(value, (key,)) for value in values]
+            checked[key] = [None if v is None else plain(v, (key,), name_class) for v in values]
         except ScenarioError as error:
             raise InputError(f"vary: {error}") from None
         if not checked[key] or len(set(map(_canonical, checked[key]))) < len(checked[key]):
@@ -277,4 +283,6 @@ def _digest(plan: Plan) -> str:
     digest = hashlib.sha256(_canonical(plan.fingerprint()).encode())
     for _, source in sorted(plan.modules.sources.items()):
         digest.update(source)
+    for name in sorted(plan.modules.held.keys() & plan.classes):
+        digest.update(fingerprint(plan.modules.held[name], simple_data_only=True))
     return digest.hexdigest()[:16]

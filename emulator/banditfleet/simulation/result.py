@@ -109,15 +109,18 @@ class Sweep:
     def columns(self, cells: Sequence[Cell]) -> list[dict[str, tuple[Estimate | None, str]]]:
         """For each cell, the table's headings with their figures and formats.
 
-        A count has a column only if it is above 0 in some cell.
+        A column is left out if no cell has its figure, or if it is a count that is 0 in all.
         """
         shown = {name for cell in cells for name, count in cell.counts.items() if count.value}
         headings = {name: heading for name, heading in self.task.COUNTS.items() if name in shown}
-        return [
+        by_cell = [
             cell.figures.columns()
             | {heading: (cell.counts.get(name), ",.0f") for name, heading in headings.items()}
             for cell in cells
         ]
+        filled = {heading for each in by_cell for heading, (figure, _) in each.items() if figure}
+        telling = filled - self.task.idle_columns(self.grid)
+        return [{key: each[key] for key in each if key in telling} for each in by_cell]
 
     def curves(self) -> Iterator[dict[str, Any]]:
         """One flat row for each run and point, as in curves.csv. `pandas.DataFrame` takes them."""

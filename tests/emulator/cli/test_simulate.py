@@ -40,7 +40,9 @@ def test_a_terminal_gets_a_bar_and_a_table_that_fits(tmp_path):
                 output += chunk
     text = re.sub(r"\x1b\[[\d;?]*\w", "", output.decode())
     assert "12/12" in text
-    assert re.search(r"\n50 +\[red\]a +[\d,]+ +100\.0% +\d+ +0\.0%\r\n.* 54\.1%–100\.0%", text)
+    regrets, shares = r"[\d,]+ +[\d,]+", r"100\.0% +100\.0%"
+    assert re.search(rf"\n50 +\[red\]a +{regrets} +{shares} +\d+\r\n.* 54\.1%–100\.0%", text)
+    assert re.search(r"\n50 +\[red\]a +0\.0%\r\n +0\.0%–45\.9%", text)  # in a second table
     assert max(map(len, text.splitlines())) <= 80
 
 

@@ -266,7 +266,8 @@ def test_a_sweep_opens_whole(stored, name):
     assert [(row["h"], row["seed"]) for row in sweep.rows()] == [(2, 1), (2, 2), (3, 1), (3, 2)]
     overview = sweep.overview()
     for cell in overview["cells"]:
-        del cell["excluded"]  # format 1 did not write it
+        del cell["excluded"], cell["median_regret"]  # format 1 did not write them
+        assert cell.pop("on_best_arm") is None  # nor which arm is the best
     assert overview == json.loads((folder / "summary.json").read_text())
     assert list(sweep.curves()) == []
     written = csv.DictReader((folder / "runs.csv").read_text().splitlines())

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from statistics import median
 
 from banditfleet import read_sweep, run, simulate
 from tests.support.commands import banditfleet, eventful, write
@@ -35,7 +36,12 @@ def test_the_table_says_how_to_measure_a_policy_alone(tmp_path):
 
 def test_a_sweep_that_did_not_count_them_opens_whole_and_shows_no_count(tmp_path):
     sweep = read_sweep(shutil.copytree(STORED, tmp_path / "sweep"))
-    assert sweep.overview() == json.loads((STORED / "summary.json").read_text())
+    then = json.loads((STORED / "summary.json").read_text())
+    middle = {"value": median(run.regret for run in sweep.runs), "low": None, "high": None}
+    then["cells"][0] |= {"median_regret": middle, "on_best_arm": None}
+    assert sweep.overview() == then
+    assert [row["on_best_arm"] for row in sweep.rows()] == [None, None]
+    assert "best arm" not in sweep.table()[0]
     assert [row["second_chances"] for row in sweep.rows()] == [None, None]
     assert [cell.counts for cell in sweep.cells] == [{}]
     assert "second chances" not in sweep.table()[0]

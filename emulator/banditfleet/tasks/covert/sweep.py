@@ -45,7 +45,7 @@ class CovertFigures(Aggregate):
         return {
             "mean steps": (self.steps, ".3g"),
             "spent": (self.spent, ".3g"),
-            "wrong": (self.error_rate, ".1%"),
+            "wrong": (self.error_rate if self.undecided < self.runs else None, ".1%"),
             "exponent": (self.measured_exponent, ".3g"),
             "γ*": (None if self.gamma is None else Estimate(value=self.gamma), ".3g"),
             **({"undecided": undecided} if self.undecided else {}),
@@ -105,10 +105,15 @@ def _with_interval(value: float, steps: Estimate) -> Estimate:
     return Estimate(value=value, low=low, high=high)
 
 
-def error_counts(cells: Sequence[Cell]) -> Iterator[str]:
+def idle_columns(grid: Grid) -> set[str]:
+    return set()
+
+
+def error_counts(grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
     runs = counted(sum(cell.runs for cell in cells), "run")
     wrong = sum(cell.figures.wrong for cell in cells)
-    yield f"Of {runs}, {f'{wrong:,}' if wrong else 'none'} named a wrong arm."
+    if any(cell.figures.undecided < cell.runs for cell in cells):
+        yield f"Of {runs}, {f'{wrong:,}' if wrong else 'none'} named a wrong arm."
     if undecided := sum(cell.figures.undecided for cell in cells):
         yield f"{counted(undecided, 'run')} ended undecided."
 
@@ -133,17 +138,18 @@ def tables(
 ) -> RenderableType:
     """Each measured figure, beside the bound or the setting that it should be compared with."""
     measured = _table("", "measured", "against")
-    measured.add_row(
-        "wrong answers", f"{figures.wrong:,} of {figures.runs:,}", f"δ = {plan.delta:g}"
-    )
+    if figures.undecided < figures.runs:
+        wrong = f"{figures.wrong:,} of {figures.runs:,}"
+        measured.add_row("wrong answers", wrong, f"δ = {plan.delta:g}")
     if figures.undecided:
         measured.add_row("undecided", f"{figures.undecided:,} of {figures.runs:,}", "")
     measured.add_row("mean steps τ", f"{figures.mean_steps:,.0f}", "")
     measured.add_row("mean pulls", f"{figures.mean_pulls:,.0f}", "")
-    measured.add_row(
-        "exponent", _number(figures.exponent, "-"), f"γ* = {_number(figures.gamma, '∞')}"
-    )
-    measured.add_row("mean spent", f"{figures.mean_spent:.3g}", "")
+    if figures.exponent is not None:
+        bound = "∞" if figures.gamma is None else f"{figures.gamma:.6g}"
+        measured.add_row("exponent", f"{figures.exponent:.6g}", f"γ* = {bound}")
+    if figures.runs > 1:
+        measured.add_row("mean spent", f"{figures.mean_spent:.3g}", "")
     measured.add_row("most spent", f"{figures.max_spent:.3g}", f"η = {plan.eta:g}")
 
     shares = _table("arm", "mean", "warden's mean", "share of pulls", "optimal share")
@@ -189,10 +195,6 @@ def _warden_table(watches: Mapping[Mode, Watch]) -> list[RenderableType]:
 def _table(first: str, *others: str) -> Table:
     columns = (Column(header, justify="right") for header in others)
     return Table(first, *columns, box=None, pad_edge=False)
-
-
-def _number(value: float | None, otherwise: str) -> str:
-    return otherwise if value is None else f"{value:.6g}"
 
 
 def _undecided_note(plan: CovertPlan) -> Text:

@@ -1,6 +1,7 @@
 """How a sweep of fleets is played and scored: regret, faulty machines caught, false exclusions."""
 
 import math
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 COST, COST_TITLE = "regret", "Mean regret"
 AXIS_TITLES = {
+    "regret": "mean regret",
+    "best arm": "share of runs that end on the best arm",
     "faulty caught": "share of faulty machines caught",
     "median round": "median round of exclusion",
     "false exclusions": "share of runs with a false exclusion",
@@ -60,6 +63,8 @@ class FleetFigures(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     regret: Estimate
+    median_regret: Estimate
+    on_best_arm: Estimate | None  # the share of runs; None if the best arm is not known
     caught: Estimate | None  # the share of faulty machines excluded; None if there are none
     caught_at: Estimate | None  # the median round of those exclusions; None if there was none
     wronged: Estimate  # the share of runs that suspected or excluded a machine while honest
@@ -73,7 +78,9 @@ class FleetFigures(BaseModel):
         universal = {"universal regret": (self.universal_regret, ",.0f")}
         return {
             "regret": (self.regret, ",.0f"),
+            "median regret": (self.median_regret, ",.0f"),
             **(universal if self.worst_placement is not None else {}),
+            "best arm": (self.on_best_arm, ".1%"),
             "faulty caught": (self.caught, ".1%"),
             "median round": (self.caught_at, ",.0f"),
             "false exclusions": (self.wronged, ".1%"),
@@ -96,7 +103,25 @@ def ground_truth(plan: FleetPlan) -> dict[str, Any]:
         "interchangeable": interchangeable(plan),
         "replayed": plan.has_own_arms,
         "weak": _weak(plan),
+        "judged": plan.agent.exclusion.compares or plan.agent.exclusion.rules == "paper",
+        "best_arms": _best_arms(plan),
     }
+
+
+def _best_arms(plan: FleetPlan) -> list[str]:
+    """The arms that have the highest mean in the last round, for every machine that is honest.
+
+    There are none if those machines disagree, or have no choice. Nor does a trace that is replayed
+    in order have true means for its last round.
+    """
+    agent, faulty = plan.agent, simulation.faulty_machines(plan)
+    if len(agent.arms) == 1 or (plan.trace and plan.trace.course):
+        return []
+    bandits = plan.bandits
+    honest = [each for name, each in bandits.items() if name not in faulty] or bandits.values()
+    sources = {id(each.rewards): each.rewards for each in honest}.values()
+    means = np.array([each.means[bisect(each.starts, agent.rounds) - 1] for each in sources])
+    return list(compress(agent.arms, (means == means.max(axis=1, keepdims=True)).all(axis=0)))
 
 
 def _weak(plan: FleetPlan) -> list[str]:
@@ -127,6 +152,7 @@ def row(variant: Variant, run: Summary) -> dict[str, Any]:
         "reward": run.reward,
         "regret": run.regret,
         "best_arm": run.best_arm,
+        "on_best_arm": int(run.best_arm in variant.best_arms) if variant.best_arms else None,
         "faulty": len(variant.faulty),
         "caught": len(caught),
         "caught_at": middle.value if middle else None,
@@ -137,13 +163,15 @@ def row(variant: Variant, run: Summary) -> dict[str, Any]:
 
 def figures(grid: Grid, placed: Sequence[tuple[Variant, Iterable[Summary]]]) -> FleetFigures:
     variant, runs = placed[0]
-    regrets, catches, exclusions, wronged = [], [], [], 0
+    regrets, catches, exclusions, wronged, on_best = [], [], [], 0, 0
     for run in runs:
         exclusions.append({id: run.machines[id].excluded_at or 0 for id in run.excluded})
         regrets.append(_regret(run))
         catches.append(_caught(variant, run))
         wronged += _wronged(variant, run) > 0
-    regret = mean(regrets)
+        on_best += run.best_arm in variant.best_arms
+    regret, middle = mean(regrets), median([[each] for each in regrets])
+    assert middle  # a cell has a run
     universal, worst = (regret if variant.interchangeable else None), None
     samples = [regrets, *([_regret(run) for run in others] for _, others in placed[1:])]
     if grid.universal and all(samples):
@@ -153,6 +181,8 @@ def figures(grid: Grid, placed: Sequence[tuple[Variant, Iterable[Summary]]]) -> 
     overall = _catches(catches, list(variant.faulty)) if variant.faulty else None
     return FleetFigures(
         regret=regret,
+        median_regret=middle,
+        on_best_arm=share(on_best, len(regrets)) if variant.best_arms else None,
         caught=overall.caught if overall else None,
         caught_at=overall.caught_at if overall else None,
         wronged=share(wronged, len(regrets)),
@@ -253,7 +283,26 @@ def _placed(plan: FleetPlan, assignment: dict[str, _Noises]) -> FleetPlan:
     return replace(plan, machines=machines)
 
 
-def error_counts(cells: Sequence[Cell]) -> Iterator[str]:
+def idle_columns(grid: Grid) -> set[str]:
+    idle = set() if _is_judged(grid) else {"faulty caught", "median round", "false exclusions"}
+    if grid.runs <= 2:  # the median is then the mean
+        idle.add("median regret")
+    if not _has_faulty(grid):
+        idle.add("universal regret")
+    return idle
+
+
+def _is_judged(grid: Grid) -> bool:
+    return any(variant.judged for variant in grid.variants)
+
+
+def _has_faulty(grid: Grid) -> bool:
+    return any(variant.faulty for variant in grid.variants)
+
+
+def error_counts(grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
+    if not _is_judged(grid):
+        return
     runs = counted(sum(cell.runs for cell in cells), "run")
     wrong = round(sum(cell.figures.wronged.value * cell.runs for cell in cells))
     yield f"Of {runs}, {f'{wrong:,}' if wrong else 'none'} had a false exclusion."
@@ -261,12 +310,17 @@ def error_counts(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def notes(grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
-    yield "False exclusions are runs that suspect or exclude a machine while it is honest."
-    if any(variant.weak for variant in grid.variants):
-        yield "They leave out the machines that the trace itself may give cause to exclude."
-    elif any(variant.replayed for variant in grid.variants):
-        yield "Machines with no noise count as honest, even those with weak arms."
+    if any(cell.figures.on_best_arm for cell in cells):
+        yield "Best arm is the share of runs that end on an arm with the highest mean."
+    if _is_judged(grid):
+        yield "False exclusions are runs that suspect or exclude a machine while it is honest."
+        if any(variant.weak for variant in grid.variants):
+            yield "They leave out the machines that the trace itself may give cause to exclude."
+        elif any(variant.replayed for variant in grid.variants):
+            yield "Machines with no noise count as honest, even those with weak arms."
     yield from _second_chances(cells)
+    if not _has_faulty(grid):
+        return
     if grid.universal:
         yield "Universal regret is the highest over all placements of the faulty machines."
     elif all(cell.figures.universal_regret for cell in cells):
@@ -289,7 +343,7 @@ def _who_was_excluded(cell: Cell) -> str:
             return f"{id} at round {each.caught_at.value:,.0f}"
         return f"{id} in {round(each.caught.value * cell.runs):,} of {cell.runs:,} runs"
 
-    who = listing((in_words(*each) for each in cell.figures.excluded.items()), 12) or "nobody"
+    who = listing((in_words(*each) for each in cell.figures.excluded.items()), 12)
     return f"Excluded{f', with {settings_text(cell.settings)}' if cell.settings else ''}: {who}."
 
 
@@ -299,13 +353,14 @@ def details(grid: Grid, cells: Sequence[Cell]) -> Iterator["RenderableType"]:
 
     from banditfleet.display.sweep import terminal_table
 
-    yield Text("\n".join(["", *map(_who_was_excluded, cells[:_MOST_MACHINES])]))
+    if excluding := [cell for cell in cells if cell.figures.excluded]:
+        yield Text("\n".join(["", *map(_who_was_excluded, excluding[:_MOST_MACHINES])]))
     if grid.vary:
         return
     only: FleetFigures = cells[0].figures
     if only.worst_placement:
         yield Text(f"\nThe worst placement: {listing(only.worst_placement)}")
-    if 1 < len(only.machines) <= _MOST_MACHINES:
+    if 1 < len(only.machines) <= _MOST_MACHINES and only.caught_at:
         rows = (
             [id, each.caught.text(".1%"), each.caught_at.text(",.0f") if each.caught_at else "-"]
             for id, each in only.machines.items()

@@ -201,8 +201,10 @@ def _dry_run(code: _Code, modules: UserModules) -> _DryRun:
     """Without restarts. Setting up is not watched, since a module may seed a global generator."""
     steps = code.play(_PULLS, False)
     results, watched = _until_error(islice(steps, 1)), modules.in_use(code.name)
-    if watched[0].__name__ == "__main__":
-        watched = [_part_of_notebook(watched[0], _functions(code, watched)), *watched[1:]]
+    if code.name.startswith("__main__:"):
+        watched = [_part_of_notebook(watched[0], _functions(code, modules)), *watched[1:]]
+        if held := modules.held.get(code.name):  # one from inside a function is no global
+            setattr(watched[0], held.__name__, held)
     # Each machine has its own copy of a class's modules, if they lie beside the scenario.
     own = [each for each in watched if not code.is_file and each.__name__ in modules.paths]
     shared = [each for each in watched if each not in own]
@@ -230,7 +232,7 @@ def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
 
     Yields a doubt where the text cannot tell, as for a generator with no seed that is a default.
     """
-    for function in _functions(code, modules.in_use(code.name)):
+    for function in _functions(code, modules):
         for step, used in _instructions(function):
             line = step.positions and step.positions.lineno
             place = f"{Path(function.__code__.co_filename).name}, line {line}"
@@ -245,15 +247,17 @@ def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
                 yield f"gave two results for one seed, and imports {step.argval} ({place}). {_DRAW}"
 
 
-def _functions(code: _Code, modules: list[ModuleType]) -> list[FunctionType]:
-    """A file's steps or a class's methods, and the functions of these modules that they name."""
+def _functions(code: _Code, modules: UserModules) -> list[FunctionType]:
+    """A file's steps or a class's methods, and the functions of its modules that they name."""
+    in_use = modules.in_use(code.name)
     if code.is_file:
-        members = [vars(modules[0]).get(name) for name in (*USER_STEPS, *_CALLED_ONCE)]
+        members = [vars(in_use[0]).get(name) for name in (*USER_STEPS, *_CALLED_ONCE)]
     else:
-        bases = getattr(modules[0], code.name.partition(":")[2]).__mro__
+        cls = modules.held.get(code.name) or getattr(in_use[0], code.name.partition(":")[2])
+        bases = cls.__mro__
         members = [getattr(each, "__func__", each) for b in bases for each in vars(b).values()]
     functions = [each for each in members if isinstance(each, FunctionType)]
-    packages = {module.__name__.partition(".")[0] for module in modules}
+    packages = {module.__name__.partition(".")[0] for module in in_use}
     for function in functions:
         for _, used in _instructions(function):
             is_new = isinstance(used, FunctionType) and used not in functions

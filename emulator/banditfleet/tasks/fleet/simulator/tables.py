@@ -201,10 +201,9 @@ class Tables:
 def _changes(bandits: Sequence[BanditSettings]) -> list[set[int]]:
     """The rounds after which some arm's mean changes, and those after which some fault does."""
     of_means = {
-        start - 1
+        each.starts[phase + 1] - 1
         for each in {id(bandit.rewards): bandit.rewards for bandit in bandits}.values()
-        for start, (before, after) in zip(each.starts[1:], pairwise(each.means), strict=True)
-        if (before != after).any()
+        for phase in np.flatnonzero(np.diff(each.means, axis=0).any(axis=1)).tolist()
     }
     of_faults = {
         first - 1
