@@ -5,15 +5,21 @@ from collections import Counter
 
 Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
 
+_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
 _LOGGED_IN_FULL = 20
 
 
 def log_to(handler: logging.Handler) -> None:
     logging.raiseExceptions = False  # a full disk must not bury its own error in tracebacks
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_FORMAT)
     logger = logging.getLogger("banditfleet")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+
+
+def log_line(text: str) -> str:
+    """For a process that writes to the log of another."""
+    return _FORMAT.format(logging.makeLogRecord({"msg": text, "levelname": "INFO"}))
 
 
 class Drops:

@@ -478,7 +478,7 @@ class Launch:
             case Away(children):
                 self._excuse(children)
             case WorkerLost(address, children):
-                moving = listing(self._machines_in(children))
+                moving = listing(self._machines_in(children), most=5)
                 self._notify(Notice(f"The worker {address} is lost. Starting {moving} on another."))
             case Conduct():
                 self._watchdog.on_conduct(message)

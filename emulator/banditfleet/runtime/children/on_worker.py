@@ -25,6 +25,7 @@ from typing import Any
 
 from banditfleet.runtime.children import Child, Job, allow_open_files
 from banditfleet.runtime.children.processes import LEASE_S, Processes
+from banditfleet_core.service_log import log_line
 
 _MOST_LOG_BYTES = 4_000_000  # of one log in one report
 _CHECK_TASK_S = 0.2
@@ -135,8 +136,7 @@ class _Host:
         output = self._logs.setdefault(job.log, Path(self._folder.name, f"{len(self._logs)}.log"))
         self._children[number] = child = await self._processes.start(job.writing_to(output))
         with output.open("a", encoding="utf-8") as file:
-            now = time.strftime("%Y-%m-%d %H:%M:%S,000")
-            print(f"{now} INFO {job.name} is process {child.pid} on {self._address}.", file=file)
+            print(log_line(f"{job.name} is process {child.pid} on {self._address}."), file=file)
         self._tasks.add(task := asyncio.create_task(self._listen(number, child)))
         task.add_done_callback(self._tasks.discard)
 
