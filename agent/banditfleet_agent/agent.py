@@ -21,7 +21,7 @@ from banditfleet_agent.evidence import new_evidence, start_period
 from banditfleet_agent.exclusion import Rules
 from banditfleet_agent.exclusion.calibrated import CalibratedRules
 from banditfleet_agent.exclusion.paper import PaperRules
-from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
+from banditfleet_agent.journal import Batch, BatchHeader
 from banditfleet_agent.saving import Kept, Saved, arrays, move_rows, restore_arrays
 from banditfleet_agent.selection import select_woken_first
 from banditfleet_agent.settings import AgentSettings
@@ -136,32 +136,26 @@ class Agent:
             text = "it has sat out its time, and is tried again" if sat_out else "it answers again"
             events.append(self._event(Back, machine, text))
             self.sitting_out.discard(machine)
+        # A late entry may belong to a period that the rules have already judged.
+        judged_up_to = self.round - self.round % self.settings.period
+        in_time, excused = [], set(batch.excused)
         for entry in *batch.late, *batch.entries:
-            if entry.machine in batch.excused:
+            if entry.machine in excused:
                 self.roster.uneven_at[entry.machine] = header.last
                 is_forced = self.evidence.is_forced(entry.machine, header.first)
                 self.evidence.owes_forced[entry.machine] = is_forced
                 continue
-            self._add_to_evidence(entry)
             is_silent = entry.commands is None or entry.rewards is None
+            if entry.rounds[0] > judged_up_to:
+                in_time.append(entry)
+            elif not is_silent:
+                self.evidence.add_unjudged(entry)
             if is_silent and not self.roster.unreachable[entry.machine]:
                 roster.mark_silent(self.roster, entry.machine)
                 events.append(self._event(Unreachable, entry.machine, "it missed its deadline"))
+        self.evidence.add(in_time)
         self.round = header.last
         return events
-
-    def _add_to_evidence(self, entry: MachineBatch) -> None:
-        machine, rounds, commands, rewards, _ = entry
-        # A late entry may belong to a period that the rules have already judged.
-        judged_up_to = self.round - self.round % self.settings.period
-        in_time = rounds[0] > judged_up_to
-        if commands is None or rewards is None:
-            if in_time:
-                self.evidence.add_silence(machine, rounds)
-        elif in_time:
-            self.evidence.add(machine, rounds, commands, rewards)
-        else:
-            self.evidence.add_unjudged(machine, commands, rewards)
 
     def finish_check(self, decisions: Iterable[Event]) -> list[Event]:
         """Put a check's verdicts into force. Returns an event if too few machines are left.

@@ -5,18 +5,20 @@ No I/O: messages and the time go in, and messages and journal entries come out.
 
 import math
 from bisect import bisect
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.attendance import Attendance
+from banditfleet_agent.decoding import is_reply
 from banditfleet_agent.dispatcher import Dispatcher, Holdup
 from banditfleet_agent.events import Event, Unreachable
 from banditfleet_agent.journal import Batch, BatchHeader, Journal, MachineBatch
 from banditfleet_agent.mixing import Mixer
 from banditfleet_agent.pace import RoundClock, SlowMachines
 from banditfleet_agent.roster import flagged
+from banditfleet_agent.selection import prepare_selection
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.protocol.messages import Answer, Hello, MessageError, Reply, Request
 from banditfleet_core.streams import machine_seed
@@ -109,6 +111,7 @@ class Coordinator:
         agent: Agent | None = None,
     ) -> None:
         self.agent = agent or Agent(settings)
+        prepare_selection(len(settings.machines))
         self.dispatcher = Dispatcher(
             run, {id: hello(settings, run, id) for id in settings.machines}
         )
@@ -323,12 +326,12 @@ class Coordinator:
         timing, length = self._settings.timing, header.last - header.first + 1
         self.clock.open(length, now)
         computing_s = _BUSY_HOST_FACTOR * self._round_cpu_s * length
-        for machine, rounds in selected.items():
-            if self.agent.roster.unreachable[machine]:
-                continue
+        unreachable = set(flagged(self.agent.roster.unreachable))
+        asked = {m: rounds for m, rounds in selected.items() if m not in unreachable}
+        for machine, request in zip(asked, self._requests(header.first, asked), strict=True):
             is_device = machine in self._devices
             if self._settings.machines[machine] not in self._order.down:
-                pulling_s = timing.read_s * len(rounds) if is_device else computing_s
+                pulling_s = timing.read_s * len(request.rounds) if is_device else computing_s
                 timeout_s = timing.deadline_s + pulling_s
             elif self._skips_the_down:
                 # Asking it would hold up the others, or leave an overdue request. Unasked and
@@ -337,23 +340,26 @@ class Coordinator:
                 continue
             else:
                 timeout_s = min(timing.deadline_s, self._order.down_s)
-            request = self._request(machine, header.first, rounds)
             check = partial(_check_reply, request, is_device)
             self.dispatcher.ask(machine, request, check, timeout_s, now)
 
-    def _request(self, machine: int, number: int, rounds: list[int]) -> Request:
-        evidence = self.agent.evidence
-        counts, sums = evidence.record(machine, rounds[0])
-        return Request(
-            run=self.dispatcher.run,
-            session=self.dispatcher.contacts[machine].session or 0,
-            number=number,
-            rounds=rounds,
-            counts=counts,
-            sums=sums,
-            pulls=evidence.pulls(machine),
-            memo=self._memos.get(machine),
+    def _requests(self, number: int, asked: dict[int, list[int]]) -> Iterator[Request]:
+        """Each is a copy of one request, since validating the agent's own numbers would be slow."""
+        blank = Request(
+            run=self.dispatcher.run, session=0, number=number, rounds=[number], counts=[], sums=[]
         )
+        machines, contacts = list(asked), self.dispatcher.contacts
+        records = self.agent.evidence.records(machines, [rounds[0] for rounds in asked.values()])
+        for machine, counts, sums, pulls in zip(machines, *records, strict=True):
+            own = {
+                "session": contacts[machine].session or 0,
+                "rounds": asked[machine],
+                "counts": counts,
+                "sums": sums,
+                "pulls": pulls,
+                "memo": self._memos.get(machine),
+            }
+            yield blank.model_copy(update=own)
 
     def _close(self, header: BatchHeader, selected: dict[int, list[int]], now: float) -> None:
         new_memos: dict[int, str | None] = {}
@@ -376,7 +382,7 @@ class Coordinator:
     ) -> MachineBatch:
         """The machine's reply, or else its silence. A changed memo is added to `new_memos`."""
         reply = self.dispatcher.answers.pop(machine, None)
-        if not isinstance(reply, Reply):
+        if not is_reply(reply):
             return MachineBatch(machine, rounds)
         if reply.memo != self._memos.get(machine):
             new_memos[machine] = reply.memo
@@ -401,7 +407,7 @@ class Coordinator:
         The requests that have time left are added to the overdue ones.
         """
         excused = []
-        for machine, rounds, commands, *_ in entries:
+        for machine, rounds, commands, _, _ in entries:
             if commands is None and not self.agent.roster.unreachable[machine]:
                 if self.dispatcher.awaits(machine):
                     self._overdue[machine] = rounds
@@ -420,15 +426,13 @@ class Coordinator:
 
 
 def _check_reply(request: Request, is_device: bool, reply: Answer) -> None:
-    assert isinstance(reply, Reply)
+    assert is_reply(reply)
     pulls, arms = len(request.rounds), len(request.counts)
     pulled = None if is_device else reply.pulled
-    for name, entries in (
-        ("commands", reply.commands),
-        ("rewards", reply.rewards),
-        ("pulled", pulled),
-    ):
+    commands, rewards = reply.commands, reply.rewards
+    for name, entries in ("commands", commands), ("rewards", rewards), ("pulled", pulled):
         if entries is not None and len(entries) != pulls:
             raise MessageError(f"{name}: {len(entries)} of them for {pulls} rounds")
-    if (arm := max(reply.commands + (pulled or []))) >= arms:
+    named = commands if pulled is None or pulled == commands else commands + pulled
+    if (arm := max(set(named))) >= arms:
         raise MessageError(f"there is no arm {arm}; they count from 0 to {arms - 1}")

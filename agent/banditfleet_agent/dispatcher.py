@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from banditfleet_agent.decoding import is_reply
 from banditfleet_agent.events import Event
 from banditfleet_core.protocol import HEARTBEAT_S
 from banditfleet_core.protocol.messages import (
@@ -33,6 +34,10 @@ RESENDS_PER_DEADLINE = 20  # at least
 _SHORTEST_RESEND_S = 0.02
 _LONGEST_LULL_S = 0.25  # see `_next_action_at` for this and the next
 _BROKER_S_PER_REQUEST = 0.002
+
+# A tick looks at every machine. So in a large fleet two ticks are this far apart for each machine
+# beyond the first hundred, which keeps them to a few percent of the time.
+_TICK_S_PER_MACHINE = 100e-6
 
 # The interval between hellos to a machine that is not present doubles, within these bounds.
 _FIRST_HELLO_S, _LONGEST_HELLO_S = 0.25, 2.0
@@ -69,7 +74,7 @@ class Health:
         return Health(**{key: value + vars(other)[key] for key, value in vars(self).items()})
 
 
-@dataclass
+@dataclass(slots=True)
 class _PendingRequest:
     question: Question
     check: Callable[[Answer], None]
@@ -92,7 +97,7 @@ class Holdup(NamedTuple):
     is_rejected: bool = False  # that was the reply, which a machine may only repeat
 
 
-@dataclass
+@dataclass(slots=True)
 class _Contact:
     """What the dispatcher knows of one machine."""
 
@@ -149,11 +154,19 @@ class Dispatcher:
         self._clamped_in_a_row = Counter[int]()  # by device, while its readings are all clamped
         self._pending: dict[int, _PendingRequest] = {}
         self._events: list[tuple[type[Event], str, str]] = []  # each one's type, machine and text
+        between_ticks_s = _TICK_S_PER_MACHINE * max(len(hellos) - 100, 0)
+        self._between_ticks_s = min(between_ticks_s, _LONGEST_HELLO_S)
+        self._may_tick_at = -math.inf
+        self._heartbeat_s = HEARTBEAT_S - self._between_ticks_s
 
     @property
     def busy(self) -> bool:
         """Whether any question still waits for its answer."""
         return bool(self._pending)
+
+    @property
+    def open_questions(self) -> int:
+        return len(self._pending)
 
     @property
     def out_of_range(self) -> set[int]:
@@ -296,7 +309,7 @@ class Dispatcher:
     def receive(self, machine: int, message: Presence | Answer, now: float) -> None:
         if machine in self.aside:
             return
-        if isinstance(message, Presence):
+        if type(message) is Presence:  # `isinstance` is slow with a pydantic model
             self._on_presence(machine, message, now)
             return
         try:
@@ -319,8 +332,11 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         """Send the resends and hellos that are due, and drop the questions past their deadline."""
+        self.wake_at = max(self.wake_at, self._may_tick_at)
         if now < self.wake_at:
             return
+        if self._between_ticks_s:
+            self._may_tick_at = now + self._between_ticks_s
         for machine in list(self.duplicated):
             if now > self.contacts[machine].duplicate_seen_at + _DUPLICATE_GONE_S:
                 self.duplicated.remove(machine)
@@ -344,7 +360,7 @@ class Dispatcher:
         soonest = min(map(self._next_action_at, range(len(self.contacts))))
         if self._pending:  # each answer that comes can make the other resends due sooner
             soonest = min(soonest, now + _LONGEST_LULL_S)
-        self.wake_at = max(soonest, now + _SHORTEST_RESEND_S / 4)
+        self.wake_at = max(soonest, now + _SHORTEST_RESEND_S / 4, self._may_tick_at)
 
     def _next_action_at(self, machine: int) -> float:
         """When `tick` must next send to this machine, or give up on its question."""
@@ -352,7 +368,7 @@ class Dispatcher:
         if machine in self.aside:
             return self.aside[machine]
         if (pending := self._pending.get(machine)) is None:
-            interval_s = contact.hello_interval_s if contact.session is None else HEARTBEAT_S
+            interval_s = contact.hello_interval_s if contact.session is None else self._heartbeat_s
             return max(contact.sent_at + interval_s, contact.wakes_at)
         resend_s = min(contact.resend_s, pending.longest_resend_s)
         # While a large fleet's answers still stream in, the missing ones are probably queued at the
@@ -378,7 +394,9 @@ class Dispatcher:
         else:
             self._send_hello(machine, now)
         contact.sent_at = now
-        self.wake_at = min(self.wake_at, self._next_action_at(machine))
+        # No resend is due before its interval is over. That settles it for most of a large batch.
+        if not pending or now + min(contact.resend_s, pending.longest_resend_s) < self.wake_at:
+            self.wake_at = min(self.wake_at, self._next_action_at(machine))
 
     def _send_hello(self, machine: int, now: float) -> None:
         self.contacts[machine].hello_sent_at = now
@@ -452,10 +470,11 @@ class Dispatcher:
             self._add_round_trip(contact, now - contact.sent_at)
         if contact.other_session not in (None, answer.session):  # so both sessions are alive
             self._on_duplicate_id(machine, now)
-        if isinstance(answer, Reply) and answer.error:
-            self.report_failed_read(machine, answer.error)
-        if isinstance(answer, Reply) and (answer.clamped or machine in self._clamped_in_a_row):
-            self._count_clamped(machine, answer)
+        if is_reply(answer):
+            if answer.error:
+                self.report_failed_read(machine, answer.error)
+            if answer.clamped or machine in self._clamped_in_a_row:
+                self._count_clamped(machine, answer)
 
     def _count_clamped(self, machine: int, reply: Reply) -> None:
         contact, clamped = self.contacts[machine], reply.clamped or 0

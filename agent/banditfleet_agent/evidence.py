@@ -1,19 +1,20 @@
 """All that the rules may look at: each machine's commands and rewards.
 
-The agent adds whole replies, with the methods of `Evidence`. The functions after that class are
+The agent adds whole batches, with the methods of `Evidence`. The functions after that class are
 plain loops, because the simulator and the compiled checks call them too.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from banditfleet_agent.journal import MachineBatch
 from banditfleet_agent.saving import Saved, arrays, restore_arrays
 from banditfleet_agent.settings import AgentSettings
-from banditfleet_core.arrays import Flags, Floats, Ints
+from banditfleet_core.arrays import Flags, Floats, Ints, joined
 
 REPEATS_TO_TELL = 32  # a verdict's sentence mentions this many equal rewards in a row
 FORCED_COUNT = 1_000_000  # T of every command in a forced record, and S of the challenger
@@ -35,6 +36,28 @@ class Log(NamedTuple):
     streaks: NDArray[np.void]  # each has a machine, a command and a length
     rounds: NDArray[np.int32]
     rewards: Floats  # NaN if the read failed or the machine was silent
+
+
+class _Pulls(NamedTuple):
+    """The pulls of several machines, as columns. Each machine's are together, and in time order."""
+
+    machines: Ints
+    commands: Ints
+    rewards: Floats  # NaN if the read failed or the machine was silent
+
+    @classmethod
+    def of(cls, entries: Sequence[MachineBatch]) -> "_Pulls":
+        machines = np.array([entry.machine for entry in entries])
+        commands = (entry.commands or [SILENT] * len(entry.rounds) for entry in entries)
+        rewards = (entry.rewards or [None] * len(entry.rounds) for entry in entries)
+        return cls(
+            machines.repeat([len(entry.rounds) for entry in entries]),
+            joined(commands, np.int64),
+            joined(rewards, np.float64),
+        )
+
+    def where(self, wanted: Flags) -> "_Pulls":
+        return _Pulls(self.machines[wanted], self.commands[wanted], self.rewards[wanted])
 
 
 class Evidence(NamedTuple):
@@ -61,55 +84,59 @@ class Evidence(NamedTuple):
     repeats: Floats  # by machine: its last reward, and how many times in a row it reported that
     log: Log
 
-    def add(
-        self,
-        machine: int,
-        rounds: Sequence[int],
-        commands: Sequence[int],
-        rewards: Sequence[float | None],
-    ) -> None:
-        """Add a machine's reply. A reward is None if the read failed."""
-        pulls = _as_arrays(commands, rewards)
-        self._log(machine, rounds, *pulls)
-        if self.is_forced(machine, rounds[0]):
-            self._count(machine, *pulls, (self.forced_counts, self.forced_sums), None)
-        else:
-            self._count(machine, *pulls, (self.record_counts, self.record_sums), self.new_failures)
+    def add(self, entries: Sequence[MachineBatch]) -> None:
+        """Add a batch's entries, each of a different machine.
 
-    def add_unjudged(
-        self, machine: int, commands: Sequence[int], rewards: Sequence[float | None]
-    ) -> None:
+        A silent machine's entry changes no count. The rules need it only to know when the machine
+        was selected.
+        """
+        if not entries:
+            return
+        pulls = _Pulls.of(entries)
+        self._log(joined((entry.rounds for entry in entries), np.int32), pulls)
+        if any(entry.commands is None for entry in entries):
+            pulls = pulls.where(pulls.commands != SILENT)
+        if np.count_nonzero(self.forced_until):
+            forced = [e.machine for e in entries if self.is_forced(e.machine, e.rounds[0])]
+            is_forced = np.isin(pulls.machines, forced)
+            self._count(pulls.where(is_forced), (self.forced_counts, self.forced_sums), None)
+            pulls = pulls.where(~is_forced)
+        self._count(pulls, (self.record_counts, self.record_sums), self.new_failures)
+
+    def add_unjudged(self, entry: MachineBatch) -> None:
         """Add a reply that came too late for its check. The machine must have no newer pulls.
 
         The pulls go into the totals and the record, so its policy learns from them. The rules never
         judge them: its peers' pulls from that time are gone, and the check may have changed the
         record by which it picked these commands. Forced pulls go only into the totals.
         """
-        pulls, record = _as_arrays(commands, rewards), (self.record_counts, self.record_sums)
+        machine, pulls = entry.machine, _Pulls.of([entry])
         if self.owes_forced[machine]:
-            self._count(machine, *pulls, None, None)
+            self._count(pulls, None, None)
             return
         # Failed reads go straight into the record, as `start_period` would have put them there.
-        self._count(machine, *pulls, record, self.record_counts)
+        self._count(pulls, (self.record_counts, self.record_sums), self.record_counts)
         self.checked_counts[machine] = self.record_counts[machine]
         self.checked_sums[machine] = self.record_sums[machine]
-
-    def add_silence(self, machine: int, rounds: Sequence[int]) -> None:
-        """Log rounds in which the machine was selected and did not reply.
-
-        They change no count. The rules need them only to know when the machine was selected.
-        """
-        self._log(machine, rounds, np.full(len(rounds), SILENT), np.full(len(rounds), np.nan))
 
     def is_forced(self, machine: int, round: int) -> bool:
         """`round` must be one of the present check."""
         return bool(round <= self.forced_until.item(machine))
 
-    def record(self, machine: int, round: int) -> tuple[list[int], list[float]]:
-        """The counts and sums for a request that begins with this round."""
-        if self.is_forced(machine, round):
-            return self.forced_counts[machine].tolist(), self.forced_sums[machine].tolist()
-        return self.record_counts[machine].tolist(), self.record_sums[machine].tolist()
+    def records(
+        self, machines: Sequence[int], rounds: Sequence[int]
+    ) -> tuple[list[list[int]], list[list[float]], list[int]]:
+        """For requests to these machines that begin with these rounds: counts, sums and pulls.
+
+        The last is how many pulls the machine has reported, failed reads included.
+        """
+        rows = np.array(machines, np.int64)
+        counts, sums = self.record_counts[rows], self.record_sums[rows]
+        if np.count_nonzero(forced := self.forced_until[rows] >= rounds):
+            counts[forced] = self.forced_counts[rows[forced]]
+            sums[forced] = self.forced_sums[rows[forced]]
+        pulls = self.counts[rows].sum(axis=1) + self.failures[rows]
+        return counts.tolist(), sums.tolist(), pulls.tolist()
 
     def since_last_check(self) -> tuple[Ints, Floats]:
         """T and S of the pulls that the coming check judges, forced or not."""
@@ -124,10 +151,6 @@ class Evidence(NamedTuple):
     def recent_sums(self) -> Floats:
         """S, where a reward counts a quarter less with each check that has passed."""
         return self.sums - self.old_sums
-
-    def pulls(self, machine: int) -> int:
-        """How many pulls the machine has reported, failed reads included."""
-        return int(sum(self.counts[machine].tolist()) + self.failures.item(machine))
 
     def repeated_reward(self, machine: int) -> float | None:
         """The machine's last reward, if its last `REPEATS_TO_TELL` were all equal."""
@@ -145,63 +168,69 @@ class Evidence(NamedTuple):
             array[: len(saved["log"][name])] = saved["log"][name]
 
     def _count(
-        self,
-        machine: int,
-        commands: Ints,
-        rewards: Floats,
-        record: tuple[Ints, Floats] | None,
-        failures: Ints | None,
+        self, pulls: _Pulls, record: tuple[Ints, Floats] | None, failures: Ints | None
     ) -> None:
         """Add pulls to the totals and to `record`. Failed reads are counted in `failures`.
 
         Forced reads have no `failures`. It is not the machine's fault if a challenger is dead.
         """
-        how_many = np.count_nonzero(failed := np.isnan(rewards))
-        if how_many < len(rewards):
-            self.failures_in_a_row[machine] = 0
-        if how_many:
-            if failures is not None:
-                np.add.at(failures[machine], commands[failed], 1)
-                self.failures_in_a_row[machine] += np.logical_and.accumulate(failed[::-1]).sum()
-            self.failures[machine] += how_many
-            commands, rewards = commands[~failed], rewards[~failed]
-        for counts, sums in filter(None, [(self.counts, self.sums), record]):
-            np.add.at(counts[machine], commands, 1)
-            # This adds one reward at a time, as the machine did, so both get the very same sum.
-            np.add.at(sums[machine], commands, rewards)
-        if len(rewards):
-            self._count_repeats(machine, rewards)
-
-    def _count_repeats(self, machine: int, rewards: Floats) -> None:
-        latest = rewards.item(-1)
-        different = (rewards != latest).nonzero()[0]
-        if len(different):
-            times = len(rewards) - 1 - different.item(-1)
+        if np.count_nonzero(failed := np.isnan(pulls.rewards)):
+            self._count_failures(pulls, failed, failures)
+            pulls = pulls.where(~failed)
         else:
-            earlier, earlier_times = self.repeats[machine].tolist()
-            times = len(rewards) + (earlier_times if latest == earlier else 0)
-        self.repeats[machine] = latest, times
+            self.failures_in_a_row[pulls.machines] = 0
+        if not len(pulls.machines):
+            return
+        cells = np.ravel_multi_index((pulls.machines, pulls.commands), self.counts.shape)
+        for counts, sums in filter(None, [(self.counts, self.sums), record]):
+            np.add.at(counts.reshape(-1), cells, 1)
+            # This adds one reward at a time, as the machine did, so both get the very same sum.
+            np.add.at(sums.reshape(-1), cells, pulls.rewards)
+        self._count_repeats(pulls)
 
-    def _log(self, machine: int, rounds: Sequence[int], commands: Ints, rewards: Floats) -> None:
+    def _count_failures(self, pulls: _Pulls, failed: Flags, failures: Ints | None) -> None:
+        self.failures_in_a_row[pulls.machines[~failed]] = 0
+        np.add.at(self.failures, pulls.machines[failed], 1)
+        if failures is not None:
+            np.add.at(failures, (pulls.machines[failed], pulls.commands[failed]), 1)
+            last, length, _ = _last_runs(pulls.machines, failed)
+            self.failures_in_a_row[pulls.machines[last]] += length * failed[last]
+
+    def _count_repeats(self, pulls: _Pulls) -> None:
+        last, length, is_only_run = _last_runs(pulls.machines, pulls.rewards)
+        machines, latest = pulls.machines[last], pulls.rewards[last]
+        earlier, earlier_times = self.repeats[machines].T
+        self.repeats[machines, 0] = latest
+        self.repeats[machines, 1] = length + earlier_times * (is_only_run & (latest == earlier))
+
+    def _log(self, rounds: NDArray[np.int32], pulls: _Pulls) -> None:
         log = self.log
         first_streak, first_pull = log.size.tolist()
-        changes = (commands[1:] != commands[:-1]).nonzero()[0]  # the pulls that end a streak
-        end_streak, end_pull = first_streak + len(changes) + 1, first_pull + len(rounds)
-        if len(changes):
-            ends = np.concatenate(([-1], changes, [len(commands) - 1]))
-            streaks = log.streaks[first_streak:end_streak]
-            streaks["machine"], streaks["command"] = machine, commands[ends[1:]]
-            streaks["length"] = ends[1:] - ends[:-1]
-        else:
-            log.streaks[first_streak] = machine, commands[0], len(commands)
+        starts, lengths = _runs(pulls.machines, pulls.commands)
+        end_streak, end_pull = first_streak + len(starts), first_pull + len(rounds)
+        streaks = log.streaks[first_streak:end_streak]
+        streaks["machine"], streaks["command"] = pulls.machines[starts], pulls.commands[starts]
+        streaks["length"] = lengths
         log.size[0], log.size[1] = end_streak, end_pull
         log.rounds[first_pull:end_pull] = rounds
-        log.rewards[first_pull:end_pull] = rewards
+        log.rewards[first_pull:end_pull] = pulls.rewards
 
 
-def _as_arrays(commands: Sequence[int], rewards: Sequence[float | None]) -> tuple[Ints, Floats]:
-    """A failed read becomes NaN."""
-    return np.fromiter(commands, np.int64), np.fromiter(rewards, np.float64)
+def _runs(machines: Ints, values: NDArray[Any]) -> tuple[Ints, Ints]:
+    """The start and the length of each run in which one machine has one value."""
+    is_bound = np.ones(len(machines) + 1, np.bool_)
+    is_bound[1:-1] = (machines[1:] != machines[:-1]) | (values[1:] != values[:-1])
+    bounds = is_bound.nonzero()[0]
+    return bounds[:-1], bounds[1:] - bounds[:-1]
+
+
+def _last_runs(machines: Ints, values: NDArray[Any]) -> tuple[Ints, Ints, Flags]:
+    """For each machine's last run of equal values: its start, its length, and if it is the only."""
+    starts, lengths = _runs(machines, values)
+    owners = machines[starts]
+    first, how_many = _runs(owners, owners)
+    last = first + how_many - 1
+    return starts[last], lengths[last], how_many == 1
 
 
 def new_evidence(settings: AgentSettings) -> Evidence:
@@ -256,7 +285,7 @@ def add_streak(evidence: Evidence, machine: int, command: int, length: int, wins
 
 
 def add_silent_streak(evidence: Evidence, machine: int, length: int) -> None:
-    """The simulator's `Evidence.add_silence`. It has already written the rounds into the log."""
+    """The simulator's `Evidence.add` for a silent machine. The rounds are already in the log."""
     first = _log_streak(evidence.log, machine, SILENT, length)
     for pull in range(first, first + length):
         evidence.log.rewards[pull] = math.nan

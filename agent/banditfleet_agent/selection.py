@@ -4,14 +4,20 @@ For speed, rounds are drawn a block at a time. The result for a block is one int
 machine, its *mask*, whose bit i says whether the block's round i selects that machine.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.util import find_spec
 from itertools import compress
+
+import numpy as np
 
 from banditfleet_core.arrays import Ints
 from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.streams import uniform
 
 BLOCK = 32  # the most rounds in a block
+
+_MOST_INTERPRETED = 200  # machines in a pool; for a larger one, `draw` is compiled
 
 # Each byte's eight bits, lowest first.
 _BITS = [bytes(byte >> bit & 1 for bit in range(8)) for byte in range(256)]
@@ -23,10 +29,9 @@ def select(key: int, first: int, last: int, pool: Sequence[int], h: int) -> dict
     A round's selection depends only on the key, the round and the pool, not on the batch's size.
     """
     selected: dict[int, list[int]] = {machine: [] for machine in sorted(pool)}
-    masks, picks = [0] * len(selected), [0] * BLOCK
     for start in range(first, last + 1, BLOCK):
         length = min(BLOCK, last + 1 - start)
-        draw(key, start, length, h, masks, picks)
+        masks = _masks(key, start, length, h, len(selected))
         block = list(range(start, start + length))
         for rounds, mask in zip(selected.values(), masks, strict=True):
             if mask == (1 << length) - 1:
@@ -48,6 +53,32 @@ def select_woken_first(
     for machine, rounds in select(key, first + 1, last, others, h).items():
         selected.setdefault(machine, []).extend(rounds)
     return dict(sorted((selected | {machine: [first] for machine in woken}).items()))
+
+
+def prepare_selection(machines: int) -> None:
+    """Compile now what a fleet of this size needs, so that its first batch does not wait."""
+    if machines > _MOST_INTERPRETED:
+        _compiled_draw()
+
+
+def _masks(key: int, start: int, length: int, h: int, size: int) -> list[int]:
+    if size > _MOST_INTERPRETED and (compiled_draw := _compiled_draw()):
+        array = np.empty(size, np.int64)
+        compiled_draw(key, start, length, h, array, np.empty(BLOCK, np.int64))
+        return list(array.tolist())
+    masks = [0] * size
+    draw(key, start, length, h, masks, [0] * BLOCK)
+    return masks
+
+
+@cache
+def _compiled_draw() -> Callable[[int, int, int, int, Ints, Ints], None] | None:
+    if not find_spec("numba"):  # a 32-bit Raspberry Pi has none
+        return None
+    from banditfleet_agent.jit.compiling import compiled_for
+
+    array = np.empty(BLOCK, np.int64)
+    return compiled_for(draw, 0, 0, 0, 0, array, array)
 
 
 def draw(

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from banditfleet_agent.decoding import report_decoder
 from banditfleet_agent.dispatcher import Dispatcher, log
 from banditfleet_agent.events import Flooding
 from banditfleet_agent.pace import Throttle
@@ -35,7 +36,16 @@ _FIRST_ECHO_S = 5.0  # for the agent's first announcement to come back
 _OUTAGE_S = 5.0  # a run with no end tells the user of an outage that lasts this long
 _MOST_ON_THEIR_WAY = 2  # announcements; there are at least five in a deadline
 _SIGN_OFF_S = 2.0  # for the machines to answer that the run has ended
-_WATCHED = 128  # this many first requests go at QoS 1: sampling would notice a rate limit too late
+
+# Sampling would notice a rate limit too late. So the first messages all go at QoS 1, until there
+# have been this many requests, or this many messages of any kind.
+_WATCHED_REQUESTS, _WATCHED_MESSAGES = 128, 512
+
+# Being woken for a message costs more than handling it. So while many are expected, the agent lets
+# them gather for this long for each, which is a fraction of the time that it will spend on them.
+_GATHER_S_PER_MESSAGE = 20e-6
+_SHORTEST_GATHER_S, _LONGEST_GATHER_S = 0.001, 0.05
+
 _decode_announcement: Decoder[Announcement] = Decoder.of(Announcement)
 _REWARDS = re.compile(rb'"rewards"\s*:\s*\[([^][]+)\]')
 
@@ -112,7 +122,7 @@ class AgentService:
         self._request_topics = [machine_topic(fleet, id, "request") for id in ids]
         self._senders = {machine_topic(fleet, id, "report"): m for m, id in enumerate(ids)}
         self._own_topic = agent_topic(fleet)
-        self._decode: Decoder[Presence | Answer] = Decoder.of(Presence, coordinator.answer)
+        self._decode = report_decoder(coordinator.answer)
         self._announcement = Announcement(
             run=coordinator.dispatcher.run, session=random.randrange(SESSIONS), new=True
         )
@@ -132,7 +142,7 @@ class AgentService:
         self._muted: set[int] = set()
         self._throttle = Throttle()
         self._dropped = 0  # messages that the broker has dropped
-        self._requests = 0
+        self._requests = self._watched = 0  # counts of messages sent
         # Messages that wait for the throttle: only the latest of each kind for each machine.
         self._held: dict[tuple[int, type], bytes] = {}
         self._stepped_at = 0.0
@@ -173,6 +183,8 @@ class AgentService:
                 if self._clock.proven_at is not None:
                     wait_s = min(wait_s, self._step(monotonic))
                 after_step()
+                if messages:  # with no question open, any machine may send a presence
+                    self._let_gather(self._dispatcher.open_questions or len(self._senders))
             if self._coordinator.finished:
                 await self._announce_end()
 
@@ -204,14 +216,22 @@ class AgentService:
         for machine, message in self._dispatcher.outbox:
             self._held[machine, type(message)] = message.encode()
         self._dispatcher.outbox.clear()
-        leaving, watched = [], self._requests < _WATCHED
+        leaving = []
+        to_watch = _WATCHED_MESSAGES - self._watched if self._requests < _WATCHED_REQUESTS else 0
         for machine, kind in list(self._held):
             if not self._throttle.take(monotonic):
                 break
             self._quotas[machine].ask(len(payload := self._held.pop((machine, kind))))
             leaving.append((self._request_topics[machine], payload))
             self._requests += kind is not Hello
-        self.link.post_all(leaving, watched=watched)
+        if watched := leaving[:to_watch]:
+            self._watched += len(watched)
+            self.link.post_all(watched, watched=True)
+        self.link.post_all(leaving[to_watch:])
+
+    def _let_gather(self, expected: int) -> None:
+        if (gather_s := _GATHER_S_PER_MESSAGE * expected) >= _SHORTEST_GATHER_S:
+            self.link.let_gather(min(gather_s, _LONGEST_GATHER_S))
 
     def _mute(self) -> None:
         """Listen to the fleet's machines alone, and not to those that are set aside."""
@@ -298,7 +318,7 @@ class AgentService:
                 raise
             message = self._decode(_REWARDS.sub(_null_bad_rewards, payload, count=1))
             self._dispatcher.report_failed_read(machine, "a reward is not a number from 0 to 1")
-        if not isinstance(message, Presence) or message.online:  # a will comes from the broker
+        if type(message) is not Presence or message.online:  # a will comes from the broker
             self.heard_at[machine] = time.time()
         self._dispatcher.receive(machine, message, broker_time)
 
@@ -334,13 +354,14 @@ class AgentService:
         # After a resume that found the run over, nobody has been heard yet, so all are awaited.
         awaited = set(filter(self._dispatcher.is_present, staying)) or set(staying)
         give_up_at, send_at = time.monotonic() + _SIGN_OFF_S, 0.0
-        while awaited & staying and (monotonic := time.monotonic()) < give_up_at:
+        while not awaited.isdisjoint(staying) and (monotonic := time.monotonic()) < give_up_at:
             if monotonic >= send_at:
                 send_at = monotonic + _SIGN_OFF_S / 10
                 self.link.post_all([(self._request_topics[machine], end) for machine in staying])
             for topic, payload in await self.link.receive(send_at - monotonic):
                 if topic in self._senders and self._is_presence(payload, online=False):
                     staying.discard(self._senders[topic])
+            self._let_gather(len(staying))
         self.link.post(self._own_topic, last_announcement)
 
     def _is_presence(self, payload: bytes, *, online: bool) -> bool:

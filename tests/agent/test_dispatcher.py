@@ -184,3 +184,21 @@ def test_reboots_far_apart_are_no_second_machine(dispatcher):
         for session in 77, 5:  # the second is a late copy from before the reboot
             dispatcher.receive(0, Presence(run="a", session=session), 86_400.0 * day)
     assert not dispatcher.duplicated
+
+
+def test_a_large_fleet_is_looked_at_less_often_and_still_gets_each_heartbeat_in_time():
+    dispatcher = Dispatcher("a", {str(machine): HELLO for machine in range(2_000)})
+    for machine in range(2_000):
+        now = machine / 1_000
+        dispatcher.receive(machine, Presence(run="a", session=5), now)
+        dispatcher.ask(machine, Question(run="a", session=5, number=1), accept, 10.0, now)
+        dispatcher.receive(machine, answer(), now)
+    greeted_at, ticks = {}, 0
+    sent(dispatcher)
+    while len(greeted_at) < 2_000:
+        dispatcher.tick(now := dispatcher.wake_at)
+        greeted_at |= {machine: now for machine, _ in dispatcher.outbox}
+        sent(dispatcher)
+        ticks += 1
+    assert ticks < 20
+    assert all(9.5 < at - machine / 1_000 < 10.0001 for machine, at in greeted_at.items())

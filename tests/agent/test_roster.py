@@ -5,7 +5,7 @@ import pytest
 
 from banditfleet_agent.roster import finish_check, mark_silent, may_return, new_roster, take_back
 from banditfleet_core.protocol.messages import Policy
-from tests.support.scripted import Script, changing, paying
+from tests.support.scripted import Script, changing, paying, pulls_of
 
 GOOD = paying(0.8, 0.5, 0.1)
 
@@ -77,7 +77,7 @@ def test_a_dead_arm_does_not_stop_a_machine(dead, since):
     broken = paying(*(None if arm == dead else GOOD(1, arm) for arm in range(3)))
     script = beside_two_good(changing(since, GOOD, broken))
     assert (script.verdicts, script.of_kind("unreachable")) == ({}, [])
-    assert 0 < script.agent.evidence.failures[2] < 0.25 * script.agent.evidence.pulls(2)
+    assert 0 < script.agent.evidence.failures[2] < 0.25 * pulls_of(script.agent.evidence, 2)
 
 
 def test_nor_does_a_best_arm_that_dies_late_under_a_policy_that_is_slow_to_move_on():

@@ -41,3 +41,9 @@ def test_every_set_of_h_machines_is_as_likely(size, h):
     assert len(seen) == sets
     chi_square = sum((times - rounds / sets) ** 2 / (rounds / sets) for times in seen.values())
     assert chi_square < sets + 4 * (2 * sets) ** 0.5
+
+
+def test_a_large_pool_gets_the_same_selections_compiled_or_not(monkeypatch):
+    compiled = [select(2**62, 10**9 - 40, 10**9, range(300), h) for h in (7, 240)]
+    monkeypatch.setattr("banditfleet_agent.selection._MOST_INTERPRETED", 300)
+    assert [select(2**62, 10**9 - 40, 10**9, range(300), h) for h in (7, 240)] == compiled

@@ -28,6 +28,7 @@ from tests.support.devices import EXAMPLES, SENSOR, pi, scenario
 
 WITHOUT_HEAVY_PACKAGES = """
 import sys
+sys.modules.update(dict.fromkeys(["isal", "msgspec", "orjson"]))
 sys.modules.update(dict.fromkeys(["numba", "scipy", "matplotlib", "amqtt"]))
 """
 HELLO = Hello(run="r", arms=2, rounds=9, policy=Policy(name="ct-ucb", exploration=1.0), seed="0")
@@ -80,7 +81,7 @@ def test_it_serves_run_after_run_without_heavy_packages(tmp_path):
             assert password(broker.secret, "machine.porch") not in done.stderr + device.output
 
 
-@pytest.mark.parametrize(("processor", "count"), [("armv6l", 0), ("armv7l", 0), ("aarch64", 2)])
+@pytest.mark.parametrize(("processor", "count"), [("armv6l", 0), ("armv7l", 0), ("aarch64", 5)])
 def test_a_32_bit_pi_installs_no_heavy_package(processor, count):
     project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
     installed = {
@@ -88,7 +89,7 @@ def test_a_32_bit_pi_installs_no_heavy_package(processor, count):
         for need in map(Requirement, project["dependencies"])
         if not need.marker or need.marker.evaluate({"platform_machine": processor})
     }
-    assert len(installed & {"numba", "scipy", "matplotlib"}) == count
+    assert len(installed & {"numba", "scipy", "matplotlib", "isal", "msgspec", "orjson"}) == count
 
 
 def test_a_command_that_needs_a_heavy_package_names_it():

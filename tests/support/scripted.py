@@ -19,6 +19,16 @@ def changing(at, before, after):
     return lambda round, arm: (before if round <= at else after)(round, arm)
 
 
+def record_of(evidence, machine, round):
+    """The counts and sums for a request that begins with this round."""
+    [counts], [sums], _ = evidence.records([machine], [round])
+    return counts, sums
+
+
+def pulls_of(evidence, machine):
+    return evidence.records([machine], [1])[2][0]
+
+
 class Script:
     """A machine is `read(round, arm)`, or None if silent. Each follows the protocol's page."""
 
@@ -53,7 +63,7 @@ class Script:
     def _answer(self, machine, rounds):
         if (read := self.machines[machine]) is None:
             return MachineBatch(machine, rounds)
-        counts, sums = self.agent.evidence.record(machine, rounds[0])
+        counts, sums = record_of(self.agent.evidence, machine, rounds[0])
         entry = MachineBatch(machine, rounds, [], [])
         for round in rounds:
             entry.commands.append(arm := self.choosers[machine](counts, sums))

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
+
 from banditfleet_agent.comparison.unjudged import Doubts, Unjudged, doubt_all
 from banditfleet_agent.events import Event, Excluded, Suspected
-from banditfleet_agent.evidence import Evidence, leading_command, mean_reward, start_period
+from banditfleet_agent.evidence import Evidence, start_period
 from banditfleet_agent.roster import Roster
 from banditfleet_agent.saving import Kept, Saved
 from banditfleet_agent.settings import AgentSettings
@@ -99,11 +101,9 @@ class Rules:
 
     def standings(self, round: int) -> Standings:
         counts, sums = self._evidence.counts, self._evidence.sums
-        machines = range(len(counts))
-        commands = [leading_command(counts, sums, each) for each in machines]
-        best_sums, best_counts = sums[machines, commands], counts[machines, commands]
-        means = list(map(mean_reward, best_sums.tolist(), best_counts.tolist()))
-        return Standings(commands, means, self._nearness(), self.doubts(round).unjudged)
+        means = np.divide(sums, counts, out=np.zeros_like(sums), where=counts > 0)
+        commands, best_means = means.argmax(axis=1).tolist(), means.max(axis=1).tolist()
+        return Standings(commands, best_means, self._nearness(), self.doubts(round).unjudged)
 
     def _nearness(self) -> list[float] | None:
         return None

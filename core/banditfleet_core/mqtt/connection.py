@@ -10,9 +10,10 @@ import io
 import math
 import os
 import secrets
+import select
 import socket
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -35,6 +36,8 @@ GOODBYE_S = 2.0
 
 SAMPLE_EVERY = 31
 """One message in this many goes at QoS 1. It is a prime, so that each machine gets its turn."""
+
+_MOST_SAMPLES = 8  # of the messages that are sent together; paho takes long over each
 
 REORDER_S = 0.5
 """An unacknowledged message counts as dropped once one sent this much later is acknowledged.
@@ -210,14 +213,13 @@ class Connection:
         self._client.unsubscribe(topic)
         self._write_rest_later()
 
-    def post_all(self, messages: Iterable[tuple[str, bytes]], *, watched: bool = False) -> None:
+    def post_all(self, messages: Sequence[tuple[str, bytes]], *, watched: bool = False) -> None:
         """Send them, or queue them while the socket is full. If `watched`, all go at QoS 1."""
         data = bytearray()
+        every = SAMPLE_EVERY * math.ceil(len(messages) / (SAMPLE_EVERY * _MOST_SAMPLES))
         for topic, payload in messages:
             self._posts += 1
-            at_qos_1 = self._has_qos_1 and (
-                watched or self._drops or self._posts % SAMPLE_EVERY == 0
-            )
+            at_qos_1 = self._has_qos_1 and (watched or self._drops or self._posts % every == 0)
             if at_qos_1 or len(data) + len(payload) > _WRITE_BYTES:
                 self._client.write_packets(data)
                 data = bytearray()
@@ -229,6 +231,15 @@ class Connection:
                 data += packets.publish(topic, payload, retain=self._retained(topic))
         self._client.write_packets(data)
         self._write_rest_later()
+
+    def let_gather(self, seconds: float) -> None:
+        """Stop reading for this long, unless something is waiting to be read."""
+        if self._fd is None:
+            return
+        waiting = select.poll()
+        waiting.register(self._fd, select.POLLIN)
+        if not waiting.poll(0) and self._loop.remove_reader(self._fd):
+            self._loop.call_later(seconds, self._read_again)
 
     async def lost(self) -> None:
         """Wait until the connection ends."""
@@ -313,6 +324,10 @@ class Connection:
             raise TimeoutError(f"no answer within {timeout_s} s") from None
         if self._fd is None:
             raise self._refusal or HungUpError()
+
+    def _read_again(self) -> None:
+        if self._fd is not None:
+            self._loop.add_reader(self._fd, self._read)
 
     def _read(self) -> None:
         try:

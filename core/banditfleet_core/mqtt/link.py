@@ -175,6 +175,11 @@ class Link:
         self._inbox.clear()
         return messages
 
+    def let_gather(self, seconds: float) -> None:
+        """If all that has come is read, read nothing for this long, and then all of it at once."""
+        if self._connection:
+            self._connection.let_gather(seconds)
+
     def wake(self) -> None:
         """Make `receive` return."""
         self._woken.set()

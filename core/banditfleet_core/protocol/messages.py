@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self, TypeVar, final
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
@@ -155,6 +156,7 @@ class Reply(Answer):
     error: Complaint | None = Field(None, description="Why the last failed read failed.")
 
 
+@final
 class Presence(Message):
     """Machine to agent: this is my run and session."""
 
@@ -234,7 +236,8 @@ class Decoder(Generic[M]):
     """Turns payloads into the messages that one topic carries."""
 
     def __init__(self, union: Any) -> None:
-        self._adapter: TypeAdapter[M] = TypeAdapter(Annotated[union, Field(discriminator="type")])
+        adapter: TypeAdapter[M] = TypeAdapter(Annotated[union, Field(discriminator="type")])
+        self._validate: Callable[[bytes], M] = adapter.validator.validate_json
 
     @staticmethod
     @functools.cache
@@ -246,7 +249,7 @@ class Decoder(Generic[M]):
         if len(payload) > MAX_PAYLOAD_BYTES:
             raise MessageError(f"larger than the limit of {MAX_PAYLOAD_BYTES:,} bytes")
         try:
-            message = self._adapter.validate_json(payload)
+            message = self._validate(payload)
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             field = ".".join(map(str, first["loc"][1:]))

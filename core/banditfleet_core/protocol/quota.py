@@ -27,8 +27,10 @@ class Quota:
 
     def ask(self, size: int) -> None:
         """Note that the machine is sent a message of this size, which it may answer."""
-        self._unanswered = min(self._unanswered + 1, BURST_MESSAGES)
-        self._largest = max(self._largest, size)
+        if self._unanswered < BURST_MESSAGES:
+            self._unanswered += 1
+        if size > self._largest:
+            self._largest = size
 
     def spend(self, size: int, now: float, messages: int = 1) -> float:
         """Charge what the machine sent. Returns the seconds until it is within its quota again."""
@@ -39,6 +41,13 @@ class Quota:
             self._unanswered -= 1
             self._messages += MESSAGES_PER_ANSWER
             self._bytes += BYTES_PER_BYTE * self._largest
-        self._messages = min(self._messages, BURST_MESSAGES) - messages / self._scale
-        self._bytes = min(self._bytes, BURST_BYTES) - size / self._scale
-        return max(0.0, -self._messages / MESSAGES_PER_S, -self._bytes / BYTES_PER_S)
+        # This runs for every message, and `min` and `max` would take half of its time.
+        if self._messages > BURST_MESSAGES:
+            self._messages = BURST_MESSAGES
+        if self._bytes > BURST_BYTES:
+            self._bytes = BURST_BYTES
+        self._messages -= messages / self._scale
+        self._bytes -= size / self._scale
+        if self._messages >= 0 and self._bytes >= 0:
+            return 0.0
+        return max(-self._messages / MESSAGES_PER_S, -self._bytes / BYTES_PER_S)

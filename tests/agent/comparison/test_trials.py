@@ -7,7 +7,7 @@ import pytest
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.journal import Batch, BatchHeader, MachineBatch
 from banditfleet_core.protocol.messages import Policy
-from tests.support.scripted import Script, changing, paying
+from tests.support.scripted import Script, changing, paying, pulls_of, record_of
 
 GOOD = paying(0.9, 0.5, 0.1)
 # With five machines and h = 3, a slot has two rounds. So a trial begins every 512 rounds, and arm 1
@@ -44,11 +44,14 @@ def test_each_arm_challenges_in_turn_and_a_loser_gets_one_slot():
 def test_a_forced_request_has_a_record_of_its_own_and_its_pulls_enter_only_the_totals():
     agent = fleet().play(SECOND_TRIAL).agent
     evidence = agent.evidence
-    record, totals = evidence.record(0, SECOND_TRIAL + 3), evidence.counts[0].tolist()
-    assert evidence.record(0, SECOND_TRIAL + 1) == ([10**6] * 3, [0, 10**6, 0])
-    evidence.add(0, [SECOND_TRIAL + 1, SECOND_TRIAL + 2], [1, 1], [0.5, None])
-    assert evidence.record(0, SECOND_TRIAL + 2) == ([10**6, 10**6 + 1, 10**6], [0, 10**6 + 0.5, 0])
-    assert evidence.record(0, SECOND_TRIAL + 3) == record
+    record, totals = record_of(evidence, 0, SECOND_TRIAL + 3), evidence.counts[0].tolist()
+    assert record_of(evidence, 0, SECOND_TRIAL + 1) == ([10**6] * 3, [0, 10**6, 0])
+    evidence.add([MachineBatch(0, [SECOND_TRIAL + 1, SECOND_TRIAL + 2], [1, 1], [0.5, None])])
+    assert record_of(evidence, 0, SECOND_TRIAL + 2) == (
+        [10**6, 10**6 + 1, 10**6],
+        [0, 10**6 + 0.5, 0],
+    )
+    assert record_of(evidence, 0, SECOND_TRIAL + 3) == record
     assert evidence.counts[0].tolist() == [totals[0], totals[1] + 1, totals[2]]
     assert (evidence.failures[0], evidence.new_failures.sum()) == (1, 0)
 
@@ -108,10 +111,10 @@ def test_a_change_ends_the_trial(change):
 def test_a_forced_reply_that_comes_after_its_check_enters_only_the_totals():
     script = fleet().play(SECOND_TRIAL)
     agent, first = script.agent, SECOND_TRIAL + 1
-    record, pulls = agent.evidence.record(0, first + 9), agent.evidence.pulls(0)
+    record, pulls = record_of(agent.evidence, 0, first + 9), pulls_of(agent.evidence, 0)
     agent.replay(Batch(BatchHeader(first, first), [MachineBatch(0, [first])], excused=(0,)))
     agent.replay(Batch(BatchHeader(first + 1, first + 63, busy=(0,)), []))
     late = MachineBatch(0, [first], [1], [0.5])
     agent.replay(Batch(BatchHeader(first + 64, first + 64, busy=(0,)), [], late=(late,)))
-    assert agent.evidence.record(0, first + 99) == record
-    assert agent.evidence.pulls(0) == pulls + 1
+    assert record_of(agent.evidence, 0, first + 99) == record
+    assert pulls_of(agent.evidence, 0) == pulls + 1

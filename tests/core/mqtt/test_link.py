@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import select
 import socket
 import threading
 import time
@@ -116,6 +117,35 @@ async def test_all_messages_arrive_before_the_goodbye_and_a_sample_at_qos_1(
                 heard = [await anext(listener.messages) for _ in range(2 * SAMPLE_EVERY + 1)]
     assert sorted(int(message.payload) for message in heard) == list(range(len(heard)))
     assert sum(message.qos for message in heard) == 2
+
+
+async def test_a_large_burst_has_few_samples():
+    with Broker("embedded") as broker:
+        async with client(broker, AGENT_USER) as listener, asyncio.timeout(60):
+            await listener.subscribe(TOPIC, 1)
+            async with connected(broker.endpoint(AGENT_USER), [TOPIC], 60) as link:
+                link.post_all([(TOPIC, b"")] * 24 * SAMPLE_EVERY)
+                heard = [await anext(listener.messages) for _ in range(24 * SAMPLE_EVERY)]
+    assert sum(message.qos for message in heard) == 8
+
+
+async def test_messages_gather_only_if_none_is_waiting_and_then_all_come():
+    logins, message = asyncio.Queue(), packet(0x30, text("t"))
+    async with fake_broker(logins) as way_in, Link(way_in, [], log=log) as link:
+        async with asyncio.timeout(30):
+            _, writer = await logins.get()
+            writer.write(CONNACK)
+            await link.receive(60)
+            began = time.monotonic()
+            link.let_gather(0.1)
+            writer.write(message * 3)
+            assert len(await link.receive(60)) == 3
+            assert time.monotonic() - began > 0.099
+
+            writer.write(message)
+            assert select.select([link._connection._fd], [], [], 30)[0]
+            link.let_gather(600)
+            assert len(await link.receive(60)) == 1
 
 
 async def test_a_burst_that_fills_the_socket_arrives_whole_and_in_order():

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -16,10 +15,11 @@ from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet_agent.agent import Agent, Totals
 from banditfleet_agent.events import Status
 from banditfleet_agent.evidence import Evidence
-from banditfleet_agent.journal import Batch, MachineBatch
+from banditfleet_agent.journal import Batch
 from banditfleet_agent.roster import Roster
 from banditfleet_agent.saving import Saved
-from banditfleet_core.arrays import Floats, Ints
+from banditfleet_core.arrays import Floats, Ints, joined
+from banditfleet_core.protocol.messages import NO_ARM
 from banditfleet_core.protocol.status import Unjudged
 from banditfleet_machines.emulated import BanditSettings
 from banditfleet_machines.rewards import Rewards
@@ -114,50 +114,49 @@ def table_owners(bandits: Sequence[BanditSettings | None]) -> list[int]:
     ]
 
 
-def _count_pulled(entry: MachineBatch, starts: Sequence[int]) -> list[tuple[int, int, int]]:
-    """How many rewards the entry has in each phase from each arm that was really pulled."""
-    rounds, rewards, pulled = entry.rounds, entry.rewards or [], entry.pulled or []
-    phase = bisect_right(starts, rounds[0]) - 1
-    if bisect_right(starts, rounds[-1]) - 1 == phase and None not in rewards:
-        return [(phase, arm, pulled.count(arm)) for arm in set(pulled)]
-    pulls = zip(rounds, rewards, pulled, strict=True)
-    return [(bisect_right(starts, r) - 1, arm, 1) for r, reward, arm in pulls if reward is not None]
-
-
 class Scorekeeper:
     """Counts the arms that were really pulled, batch by batch."""
 
     def __init__(self, plan: FleetPlan) -> None:
         self._plan = plan
-        columns = len(plan.agent.arms) + 1
-        self._starts = [m.bandit.rewards.starts if m.bandit else () for m in plan.machines.values()]
-        self._owners = table_owners([machine.bandit for machine in plan.machines.values()])
-        self._has_truth = plan.has_truth
-        self._pulled = {
-            owner: [[0] * columns for _ in self._starts[owner] if self._has_truth]
-            for owner in sorted(set(self._owners))
-        }
+        bandits = [machine.bandit for machine in plan.machines.values()]
+        # All machines have the same phases. Without ground truth, nothing is counted.
+        self._starts = np.array(bandits[0].rewards.starts if bandits[0] and plan.has_truth else ())
+        self._owners, self._table_of = np.unique(table_owners(bandits), return_inverse=True)
+        shape = len(self._owners), len(self._starts), len(plan.agent.arms) + 1
+        self._tables = np.zeros(shape, np.int64)
+        self._is_known = np.full(len(self._owners), plan.has_truth)
 
     def add(self, batch: Batch) -> None:
-        for entry in (*batch.late, *batch.entries) if self._has_truth else ():
-            starts, table = self._starts[entry.machine], self._pulled[self._owners[entry.machine]]
-            if entry.rewards is None or not table:
-                continue
-            if entry.pulled is None:
-                table.clear()  # something other than the emulated machine answered
-                continue
-            for phase, arm, count in _count_pulled(entry, starts):
-                table[phase][arm] += count
+        if not len(self._starts):
+            return
+        entries = []
+        for entry in *batch.late, *batch.entries:
+            if entry.pulled is not None:
+                entries.append(entry)
+            elif entry.rewards is not None:  # something other than the emulated machine answered
+                self._is_known[self._table_of[entry.machine]] = False
+        if not entries:
+            return
+        machines, rounds, _, rewards, pulled = zip(*entries, strict=True)
+        _, phases, columns = self._tables.shape
+        rows = (self._table_of[list(machines)] * phases).repeat(list(map(len, rounds)))
+        if phases > 1:
+            rows += self._starts.searchsorted(joined(rounds, np.int64), "right") - 1
+        arms = joined(pulled, np.int64)
+        cells = rows * columns + np.where(arms == NO_ARM, columns - 1, arms)
+        if any(None in each for each in rewards):
+            cells = cells[~np.isnan(joined(rewards, np.float64))]
+        np.add.at(self._tables.reshape(-1), cells, 1)
 
     def save(self) -> Saved:
-        tables = self._pulled.values()
-        rows = np.array([row for table in tables for row in table], np.int64)
-        return {"rows": rows, "lengths": list(map(len, tables))}
+        known = self._tables[self._is_known]
+        rows = known.reshape(-1, known.shape[2]) if known.size else known.reshape(0)
+        return {"rows": rows, "lengths": (self._is_known * len(self._starts)).tolist()}
 
     def restore(self, saved: Saved) -> None:
-        rows = iter(saved["rows"].tolist())
-        for table, length in zip(self._pulled.values(), saved["lengths"], strict=True):
-            table[:] = islice(rows, length)
+        self._is_known[:] = saved["lengths"]
+        self._tables[self._is_known] = saved["rows"].reshape(-1, *self._tables.shape[1:])
 
     def summarize(
         self, agent: Agent, unfinished: Outcome, resumed_at: Sequence[int] | None = None
@@ -168,7 +167,7 @@ class Scorekeeper:
             agent.round,
             agent.evidence,
             agent.roster,
-            [self._table(machine) for machine in range(len(self._owners))],
+            [self._table(machine) for machine in range(len(self._table_of))],
             agent.verdicts,
             agent.rules.doubts(agent.round).unjudged,
             resumed_at,
@@ -177,9 +176,10 @@ class Scorekeeper:
         return summarize(self._plan, tally)
 
     def _table(self, machine: int) -> Ints | None:
-        table = self._pulled.get(machine, [])
-        is_known = self._pulled[self._owners[machine]]
-        return np.array(table, dtype=np.int64) if is_known else None
+        if not self._is_known[number := self._table_of[machine]]:
+            return None
+        table: Ints = self._tables[number]
+        return table if self._owners[number] == machine else table[:0]
 
 
 def summarize(plan: FleetPlan, tally: Tally) -> Summary:
