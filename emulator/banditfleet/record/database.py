@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from banditfleet.record import connections, legacy
 from banditfleet.record.connections import FAILURES, DamagedError
+from banditfleet.record.packing import compress, to_json
 from banditfleet.record.tables import (
     FORMAT,
     LOGS,
@@ -257,7 +258,7 @@ class Database:
         first, last, absent, returned, *lists = batch.header
         more = [*lists, batch.excused, list(map(list, batch.late))]
         row = [absent, returned, list(map(list, batch.entries)), *(more if any(more) else ())]
-        self.append("batches", first, last, zlib.compress(to_json(row), level=1))
+        self.append("batches", first, last, compress(to_json(row)))
 
     def events(self, rows: Iterable[Row] | None = None) -> list[Event]:
         """All events, or those in these rows of their table, in the order of their rounds."""

@@ -17,6 +17,7 @@ import numpy as np
 
 from banditfleet.record.connections import DamagedError
 from banditfleet.record.database import Database
+from banditfleet.record.packing import compress
 from banditfleet.record.tables import LOGS, Row
 from banditfleet_agent.events import EVENT_TYPES
 from banditfleet_agent.saving import Saved
@@ -42,7 +43,7 @@ def write_snapshot(database: Database, saved: Saved) -> None:
     database.clear("snapshot")
     data = file.getbuffer()
     for piece, start in enumerate(range(0, len(data), _PIECE_BYTES)):
-        database.append("snapshot", piece, zlib.compress(data[start : start + _PIECE_BYTES], 1))
+        database.append("snapshot", piece, compress(data[start : start + _PIECE_BYTES]))
     ends = {table: database.end(table) for table in LOGS if table != "snapshot"}
     events = standing_events(database)
     database.set("snapshot", {"layout": LAYOUT, "ends": ends, "events": events})

@@ -98,7 +98,8 @@ def test_a_torn_page_loses_only_what_it_held(folder):
         held = {
             round
             for first, last, data in rows
-            if any(
+            if data[:80] in whole[page : page + PAGE]  # a row's first page may hold under 100 bytes
+            or any(
                 data[at : at + 100] in whole[page : page + PAGE]
                 for at in (*range(0, len(data) - 100, 200), max(len(data) - 100, 0))
             )
