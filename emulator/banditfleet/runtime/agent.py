@@ -11,7 +11,7 @@ from typing import cast
 
 from banditfleet.record.folder import Record, claim, hosting_of
 from banditfleet.result import AnySummary
-from banditfleet.runtime.children import Parent
+from banditfleet.runtime.children import Parent, collect_rarely
 from banditfleet.runtime.status_service import StatusService
 from banditfleet.scenario.plans import Plan
 from banditfleet.updates import Notice, Observer, Progress, Update
@@ -27,6 +27,9 @@ _PROGRESS_EVERY_S = 0.25
 _HOLDUPS_EVERY_S = 0.1
 _SAVE_EVERY_S = 5.0
 _WARN_OF_WAL_BYTES = 10_000_000
+
+# In a large fleet these jobs take a while, so each gets at most this share of the time.
+_PROGRESS_SHARE, _HEALTH_SHARE = 0.01, 0.002
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class AgentHost:
         self._problem: str | None = None
         self._notes: list[Event] = []
         self._report_hold = True
-        self._show_at = self._save_at = 0.0
+        self._show_at = self._save_at = self._write_health_at = 0.0
         self._warn_of_wal_bytes = _WARN_OF_WAL_BYTES
 
     def run_until(self, limit: RunUntil) -> None:
@@ -160,23 +163,25 @@ class AgentHost:
         if self._status:
             self._status.after_step()
         now = time.monotonic()
+        if now >= self._write_health_at:
+            self._database.write_health(self._health())
+            self._write_health_at = _next_turn(now, _SAVE_EVERY_S, _HEALTH_SHARE)
+            self._save_at = now
         if self._notes or now >= self._save_at:
             self._save_at = now + _SAVE_EVERY_S
-            self._save(self._health())
+            self._save()
             self._checkpoint()
-        if now >= self._show_at:
+        if (now := time.monotonic()) >= self._show_at:
             self._watch(self._hosted.progress())
-            # In a large fleet this takes a while, so it gets at most 2% of the time.
-            self._show_at = now + max(_PROGRESS_EVERY_S, 50 * (time.monotonic() - now))
+            self._show_at = _next_turn(now, _PROGRESS_EVERY_S, _PROGRESS_SHARE)
         coordinator = self._hosted.coordinator
         if self._report_hold and coordinator.holding and not coordinator.finished:
             self._report_hold = False
             self.on_hold(self._hosted.round)
 
-    def _save(self, health: dict[str, Health]) -> None:
+    def _save(self) -> None:
         self._database.write_events(self._notes)
         self._notes = []
-        self._database.write_health(health)
         self._database.commit()
 
     def _checkpoint(self) -> None:
@@ -195,7 +200,8 @@ class AgentHost:
         summary = self._hosted.summary("failed" if self._problem else "interrupted")
         problem = None if finished else self._problem
         try:
-            self._save(health)
+            self._database.write_health(health)
+            self._save()
             self._record.write_summary(summary, final=finished)
         except RunError as error:
             problem = problem or str(error)
@@ -208,7 +214,7 @@ class AgentHost:
         health = {contact.name: contact.health for contact in dispatcher.contacts}
         health[""] = Health(dropped=dispatcher.drops.counts[STRANGER])
         earlier = self._earlier_health
-        return earlier | {id: new + earlier.get(id, Health()) for id, new in health.items()}
+        return earlier | health | {id: health[id] + earlier[id] for id in earlier.keys() & health}
 
     def _on_event(self, event: Event) -> None:
         log.info("Round %d, %s: %s: %s", event.round, event.kind, event.machine or "-", event.text)
@@ -275,6 +281,7 @@ async def agent_job(
             parent.channel.send(holdup)
         asyncio.get_running_loop().call_later(_HOLDUPS_EVERY_S, tell_holdups)
 
+    collect_rarely(len(plan.machine_ids))
     with claim(folder, plan) as record:
         host = AgentHost(record, endpoint, fleet, watch, timeout_s=timeout_s)
         host.on_hold = lambda round: parent.channel.send(Held(round))
@@ -282,6 +289,11 @@ async def agent_job(
         if plan.programs:
             tell_holdups()
         return await host.run()
+
+
+def _next_turn(began: float, every_s: float, share: float) -> float:
+    """When to repeat a job that was just done, so that it takes at most `share` of the time."""
+    return began + max(every_s, (time.monotonic() - began) / share)
 
 
 @contextmanager

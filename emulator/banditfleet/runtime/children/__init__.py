@@ -29,6 +29,7 @@ from banditfleet_core.service_log import log_to
 _BACKLOG_BYTES = 1_000_000
 _SPARE_FILES = 100
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+_OBJECTS_FOR_A_MACHINE = 50
 
 log = logging.getLogger("banditfleet")
 
@@ -208,9 +209,12 @@ def _log_failure(job: Job, error: Exception) -> BanditfleetError:
     return RunError(f"A process crashed with {error!r}. The details are {where}.")
 
 
-def collect_rarely() -> None:
-    """Run the garbage collector less often. By default it stalls a large fleet for seconds."""
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+def collect_rarely(machines: int = 0) -> None:
+    """Run the garbage collector less often. By default it stalls a large fleet for seconds.
+
+    It then does not run for the messages of one batch with this many machines, which all go again.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS + _OBJECTS_FOR_A_MACHINE * machines)
 
 
 def allow_open_files(machines: int) -> None:
