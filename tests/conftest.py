@@ -6,12 +6,21 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 CONNECTION_SETTINGS = ("USERNAME", "PASSWORD", "_FILE", "NO_TLS", "CLIENT_ID", "KEEPALIVE_S")
+FILL_CACHE = """
+import sys
+from banditfleet.scenario.loading import load
+from banditfleet.simulation.grid import sweep_of
+
+plan = load(*sys.argv[1:])
+task = sweep_of(plan.task_name)
+if not all(kernel.is_at_hand() for kernel in task.kernels(plan)):
+    task.play(plan, [], None, plain=False)
+"""
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -36,14 +45,14 @@ def pytest_configure():
 
 
 def pytest_sessionstart(session):
-    """Fill Numba's cache before the workers start, or each would compile the same kernels."""
-    if session.config.getoption("numprocesses", None):  # it is None in a worker
+    """Fill Numba's cache, so that `simulate` plays compiled code however short a test's sweep is.
+
+    It comes before the workers start, or each would compile the same kernels.
+    """
+    if not hasattr(session.config, "workerinput"):
         covert = Path(__file__).parents[1] / "examples" / "covert.toml"
-        command = sys.executable, "-m", "banditfleet"
-        quiet = {"stdout": subprocess.DEVNULL}
-        with subprocess.Popen([*command, "simulate"], **quiet), TemporaryDirectory() as folder:
-            subprocess.run([*command, "simulate", covert], **quiet)
-            subprocess.run([*command, "run", "--out", folder], **quiet)
+        with subprocess.Popen([sys.executable, "-c", FILL_CACHE]):
+            subprocess.run([sys.executable, "-c", FILL_CACHE, covert])
 
 
 def pytest_runtest_setup(item):
@@ -66,6 +75,14 @@ def pytest_runtest_makereport():
 @pytest.fixture(params=["embedded", pytest.param("mosquitto", marks=pytest.mark.mosquitto)])
 def broker_kind(request):
     return request.param
+
+
+@pytest.fixture
+def compiled_checks(monkeypatch):
+    """Agents in this process use the compiled checks, however short their runs."""
+    monkeypatch.setattr(
+        "banditfleet_agent.exclusion.calibrated.plain_check_s", lambda *_, **__: 1e9
+    )
 
 
 @pytest.fixture(scope="session")

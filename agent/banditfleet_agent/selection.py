@@ -75,10 +75,10 @@ def _masks(key: int, start: int, length: int, h: int, size: int) -> list[int]:
 def _compiled_draw() -> Callable[[int, int, int, int, Ints, Ints], None] | None:
     if not find_spec("numba"):  # a 32-bit Raspberry Pi has none
         return None
-    from banditfleet_agent.jit.compiling import compiled_for
+    from banditfleet_agent.jit.kernels import Kernel
 
     array = np.empty(BLOCK, np.int64)
-    return compiled_for(draw, 0, 0, 0, 0, array, array)
+    return Kernel(draw, compile_s=1.5).compiled_for(0, 0, 0, 0, array, array)
 
 
 def draw(

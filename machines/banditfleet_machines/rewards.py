@@ -42,6 +42,8 @@ def reward_in_order(values: Floats, first: int, steps: int, round: int, rounds: 
 class Bernoulli:
     """Arms that pay 1 or 0. From round `starts[i]` on, their means are `means[i]`."""
 
+    is_binary = True  # whether each reward is 0 or 1
+
     def __init__(self, starts: Sequence[int], means: Sequence[Sequence[float]] | Floats) -> None:
         self.starts = tuple(starts)
         self.means: Floats = np.array(means, dtype=np.float64)
@@ -66,6 +68,8 @@ class Gaussian:
 
     `means` are those of the clamped rewards, so near 0 and 1 they lie inside the centres.
     """
+
+    is_binary = False
 
     def __init__(
         self, starts: Sequence[int], centres: Sequence[Sequence[float]], sd: float
@@ -123,6 +127,10 @@ class Replay:
         return np.split(self.values, self.offsets[1:-1])
 
     @cached_property
+    def is_binary(self) -> bool:
+        return bool(((self.values == 0) | (self.values == 1)).all())
+
+    @cached_property
     def means(self) -> Floats:
         return np.array([[math.fsum(rows) / len(rows) for rows in self.rows]])
 
@@ -138,6 +146,7 @@ class InOrder:
     means: Floats  # over the whole trace
     rounds: int
     starts: ClassVar[tuple[int, ...]] = (1,)
+    is_binary: ClassVar[bool] = False  # a step's reward is a mean of rows
 
     def reward(self, phase: int, arm: int, round: int) -> float:
         return reward_in_order(self.steps[:, arm], 0, len(self.steps), round, self.rounds)

@@ -94,7 +94,8 @@ def test_a_32_bit_pi_installs_no_heavy_package(processor, count):
 
 def test_a_command_that_needs_a_heavy_package_names_it():
     program = f"{WITHOUT_HEAVY_PACKAGES}\nfrom banditfleet.cli import main\nmain()"
-    done = subprocess.run([sys.executable, "-c", program, "simulate"], capture_output=True)
+    command = [sys.executable, "-c", program, "simulate", "--runs", "1000"]
+    done = subprocess.run(command, capture_output=True)
     assert done.returncode == 1
     assert re.fullmatch(rb"Error: This needs (numba|scipy), .*\n", done.stderr)
 

@@ -139,6 +139,7 @@ class State(NamedTuple):
     unheard_dissent: Ints
     queues: Ints  # these two are scratch space for `trials`
     next_in_queue: Ints
+    nearness: Floats  # by machine: what `measure_nearness` last found
 
 
 def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> State:
@@ -195,6 +196,7 @@ def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> St
         unheard_dissent=np.zeros(1, np.int64),
         queues=np.zeros((2, size), np.int64),
         next_in_queue=np.zeros(len(evidence.log.rewards) if terms.trials else 0, np.int64),
+        nearness=np.ones(size),
     )
 
 

@@ -83,8 +83,11 @@ class Rules:
     def take_over(self) -> None:
         """Start in the middle of a run, after earlier rounds were replayed without `check`."""
 
-    def prepare(self, rounds: int) -> None:
-        """Say that this many rounds are about to be judged, so that the rules may compile first."""
+    def prepare(self, rounds: int, *, live: bool, binary: bool) -> None:
+        """Say that this many rounds are about to be judged, so that the rules may compile first.
+
+        They are `live` unless they come from a record, and `binary` if rewards may all be 0 or 1.
+        """
 
     def save(self) -> Saved:
         """The rules' own state, without the evidence and the roster."""

@@ -5,6 +5,7 @@
 """
 
 import json
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ import numpy as np
 
 from banditfleet_agent import rules
 from banditfleet_agent.comparison import changes
+from banditfleet_agent.comparison.cost import plain_check_s
 from banditfleet_agent.comparison.explaining import Explanation, RecentSums, Verdict
 from banditfleet_agent.comparison.pairs import smallest
 from banditfleet_agent.comparison.peers import BELOW, below, compare, is_raised, seat_peers
@@ -43,17 +45,22 @@ from banditfleet_agent.evidence import (
     start_period,
 )
 from banditfleet_agent.exclusion import Rules
+from banditfleet_agent.jit.kernels import LINK_S, LOAD_S, Kernel
 from banditfleet_agent.roster import Roster, flagged
 from banditfleet_agent.rules import outvoted, trailing
 from banditfleet_agent.saving import Kept, Saved, restore_arrays
 from banditfleet_agent.settings import AgentSettings
-from banditfleet_core.arrays import Floats
+from banditfleet_core.errors import InputError
 from banditfleet_core.registry import UserSteps, discover, switch
 from banditfleet_core.usercode.calling import describe, read_only
 
-# A run within both limits is checked in plain Python, since loading Numba would take longer.
-_MOST_MACHINES_INTERPRETED = 20
-_MOST_PAIRS_INTERPRETED = 300_000
+# A larger fleet always loads the checks if they are cached, or its live view would seldom change.
+_MOST_MACHINES_VIEWED_PLAIN = 20
+
+_LOG = logging.getLogger("banditfleet.compiling")
+
+FIND, APPLY, START_PERIOD, MEASURE = range(4)
+"""What `take_step` can do."""
 
 RULES = discover(rules)
 _RULE_COUNT = len(RULES)
@@ -67,15 +74,38 @@ def rule_names(settings: AgentSettings) -> list[str]:
 
 def link_user_code(state: State) -> None:
     """Compile the users' rules and indices that a compiled check of this state calls."""
-    with_index = UserSteps.by_number.keys() & state.machines["policy"].tolist()
-    if not (with_index or len(state.extra_rules)):
+    if not _calls_user_code(state):
         return
     from banditfleet_agent.jit.linking import link  # it loads Numba's compiler
 
     for number in state.extra_rules.tolist():
         link(UserSteps.by_number[number], holds=(state, 0))
-    for number in with_index:
+    for number in _user_indices(state):
         link(UserSteps.by_number[number], index=(0.0, 0, 0.0))
+
+
+def _calls_user_code(state: State) -> bool:
+    return bool(len(state.extra_rules) or _user_indices(state))
+
+
+def _user_indices(state: State) -> set[int]:
+    return UserSteps.by_number.keys() & set(state.machines["policy"].tolist())
+
+
+def take_step(state: State, step: int, round: int, convicted: int) -> int:
+    """All that is compiled, as one kernel. It is the same for the agent and for the simulator."""
+    if step == FIND:
+        return find_verdicts(state, round)
+    if step == APPLY:
+        apply_verdicts(state, round, convicted)
+    elif step == START_PERIOD:
+        start_period(state.evidence)
+    else:
+        measure_nearness(state)
+    return 0
+
+
+CHECKS = Kernel(take_step, compile_s=7.0)
 
 
 def find_verdicts(state: State, round: int) -> int:
@@ -111,9 +141,12 @@ def apply_verdicts(state: State, round: int, convicted: int) -> None:
     give_second_chances(state, judged, round)
 
 
-def measure_nearness(state: State, nearness: Floats) -> None:
+def measure_nearness(state: State) -> None:
     """How far each machine has come towards `trailing` or `outvoted`: ln(score)/ln Θ, in [0, 1]."""
     quorum, seats, sample = state.quorum[0], len(state.peers), state.pairing.sample
+    nearness = state.nearness
+    for machine in range(len(nearness)):
+        nearness[machine] = 1.0
     for machine in state.judged[: seat_peers(state)]:
         highest = 1.0
         for rule in range(2):
@@ -174,6 +207,10 @@ def _explain_as_user(rule: ModuleType, verdict: Verdict) -> Explanation:
     }
 
 
+def _announce_compiling() -> None:
+    _LOG.info("Compiling the exclusion rules. Later runs load them from a cache.")
+
+
 class CalibratedRules(Rules):
     def __init__(self, settings: AgentSettings, evidence: Evidence, roster: Roster) -> None:
         super().__init__(settings, evidence, roster)
@@ -184,35 +221,46 @@ class CalibratedRules(Rules):
         self._reasons: dict[int, tuple[str, str, dict[str, Any]]] = {}  # for each verdict
         self._users = user_rules(settings)
         self._recorded = self._verdicts_of_user_code()
-        self._find, self._apply, self._measure = find_verdicts, apply_verdicts, measure_nearness
-        self._start = start_period
-        if settings.recorded is not None:
-            return  # the reader of a record calls `prepare` with the rounds that it has
-        if len(settings.machines) > _MOST_MACHINES_INTERPRETED:
-            self._compile()
-        elif not settings.timing.round_s:  # a paced run has time to spare
-            self.prepare(settings.rounds)
+        self._step = take_step
+        if settings.recorded is None:  # the reader of a record may play only a few of its rounds
+            self._compile_if_it_saves(self._saved_s(settings.rounds), may_wait=False)
 
     @property
     def state(self) -> State:
         """What a rule sees. It follows the run, and cannot be changed."""
         return cast(State, read_only(self._state))
 
-    def prepare(self, rounds: int) -> None:
-        if rounds * self._settings.h * len(self._settings.machines) > _MOST_PAIRS_INTERPRETED:
-            self._compile()
+    def prepare(self, rounds: int, *, live: bool, binary: bool) -> None:
+        self._compile_if_it_saves(self._saved_s(rounds, live=live, binary=binary), may_wait=True)
 
-    def _compile(self) -> None:
-        if self._find is find_verdicts and find_spec("numba"):  # a 32-bit Raspberry Pi has none
-            from banditfleet_agent.jit.compiling import compiled_for
+    def _saved_s(self, rounds: int, *, live: bool = True, binary: bool = True) -> float:
+        """How much sooner so many rounds would end if their checks were compiled."""
+        settings = self._settings
+        spare_s = settings.timing.round_s / 2 if live else 0.0  # a paced run has time to spare
+        check_s = plain_check_s(settings, binary=binary)
+        view_s = check_s if live else 0.0  # measuring the nearness once takes about as long
+        return rounds // settings.period * max(check_s - spare_s, 0.0) + view_s
 
-            link_user_code(self._state)
-            self._find = compiled_for(find_verdicts, self._state, 0)
-            self._apply = compiled_for(apply_verdicts, self._state, 0, 0)
-            self._start = compiled_for(start_period, self._evidence)
-            nearness = np.ones(len(self._settings.machines))
-            if len(nearness) > _MOST_MACHINES_INTERPRETED:  # otherwise it is quick enough
-                self._measure = compiled_for(measure_nearness, self._state, nearness)
+    def _compile_if_it_saves(self, saved_s: float, *, may_wait: bool) -> None:
+        state = self._state
+        if _calls_user_code(state):
+            saved_s -= LINK_S
+        elif len(state.machines) <= _MOST_MACHINES_VIEWED_PLAIN:
+            saved_s -= LOAD_S
+        # A 32-bit Raspberry Pi has no Numba.
+        if saved_s <= 0 or self._step is not take_step or not find_spec("numba"):
+            return
+        step = None
+        if may_wait and saved_s > CHECKS.compile_s:
+            step = CHECKS.compiled_for(state, 0, 0, 0, announce=_announce_compiling)
+        elif CHECKS.is_at_hand():
+            step = CHECKS.loaded_for(state, 0, 0, 0)
+        if step:
+            try:
+                link_user_code(state)
+                self._step = step
+            except InputError as error:  # whether a run works must not depend on the cache
+                _LOG.info("The exclusion rules run as plain Python, which is slower. %s", error)
 
     def check(self, round: int) -> list[Event]:
         state, period = self._state, self._settings.period
@@ -221,9 +269,9 @@ class CalibratedRules(Rules):
         self._history.add(round - period + 1, round, self._evidence)
         judged = ~(self._roster.excluded | self._roster.suspect)
         try:
-            self._find(state, round)
+            self._step(state, FIND, round, 0)
         except Exception:
-            if self._find is find_verdicts:
+            if self._step is take_step:
                 raise
             # A user's compiled code gave up. Plain Python gives its answer, or names its error.
             state.machines["rule"][judged] = NO_RULE
@@ -234,7 +282,7 @@ class CalibratedRules(Rules):
         convicted = flagged(judged & (state.machines["rule"] != NO_RULE))
         self._reasons.update({machine: self._explain(round, machine) for machine in convicted})
         suspects = flagged(self._roster.suspect)
-        self._apply(state, round, len(convicted) + self._has_changed)
+        self._step(state, APPLY, round, len(convicted) + self._has_changed)
         self._has_changed = False
         replaced = [machine for machine in suspects if self._roster.excluded[machine]]
         events = [self._verdict(round, m, *self._reasons[m]) for m in convicted + replaced]
@@ -247,7 +295,7 @@ class CalibratedRules(Rules):
         return events
 
     def start_period(self) -> None:
-        self._start(self._evidence)
+        self._step(self._state, START_PERIOD, 0, 0)
 
     @property
     def forced_until(self) -> int:
@@ -322,9 +370,8 @@ class CalibratedRules(Rules):
     def _nearness(self) -> list[float] | None:
         if not self._state.terms.built_in:
             return None
-        nearness = np.ones(len(self._settings.machines))
-        self._measure(self._state, nearness)
-        return list(nearness.tolist())
+        self._step(self._state, MEASURE, 0, 0)
+        return list(self._state.nearness.tolist())
 
     def _explain(self, round: int, machine: int) -> tuple[str, str, dict[str, Any]]:
         number = self._state.machines[machine]["rule"]

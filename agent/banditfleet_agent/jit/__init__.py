@@ -1,5 +1,5 @@
 """Compiles numeric code with Numba, for the agent and the simulator.
 
-`compiling` is for our own functions, and `linking` for users' files.
-See docs/internals/compiling.md.
+`kernels` knows whether our own code is worth compiling, and `compiling` does it. `linking` is for
+users' files. See docs/internals/compiling.md.
 """

@@ -4,6 +4,7 @@ Each part says what it buys. docs/internals/compiling.md says how that was measu
 first when a new release of Numba breaks something.
 """
 
+import hashlib
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,8 +16,13 @@ from llvmlite import ir
 
 from banditfleet_agent.jit import lanes
 
-cgutils: Any = import_module("numba.core.cgutils")  # these three have few annotations
+cgutils: Any = import_module("numba.core.cgutils")  # these have few annotations
+codegen: Any = import_module("numba.core.codegen")
+compiler: Any = import_module("numba.core.compiler")
 extending: Any = import_module("numba.extending")
+machinery: Any = import_module("numba.core.compiler_machinery")
+templates: Any = import_module("numba.core.typing.templates")
+typed_passes: Any = import_module("numba.core.typed_passes")
 types: Any = import_module("numba.core.types")
 
 
@@ -32,6 +38,8 @@ NO_REFERENCE_COUNTING = {"_nrt": False}
 
 def load_from_cache(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
     """Whether the code for this signature was in the cache, and is now loaded."""
+    if not NO_REFERENCE_COUNTING.items() <= dispatcher.targetoptions.items():
+        dispatcher.targetctx.refresh()  # which starts the allocator that such code needs
     if dispatcher.stats.cache_path:
         with suppress(OSError):
             if result := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
@@ -40,7 +48,8 @@ def load_from_cache(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
 
 
 # 3. Calling users' compiled code by its address. An edited file is then compiled by itself, in a
-# second or less. Compiling it together with the simulator would take over 30 s.
+# second or less. Compiling it together with the simulator would take 10 s. The simulator
+# calls the checks in the same way, so that it shares their machine code with the agent.
 
 
 def address_of(dispatcher: Any, signature: tuple[Any, ...]) -> int:
@@ -61,18 +70,22 @@ read_address = extending.intrinsic(_read_address)
 
 
 @cache
-def caller_by_address(returns: Any) -> Any:
+def caller_by_address(returns: Any, *, by_value: bool) -> Any:
     """`call(address, arguments)`, for a function that returns that type. Exceptions pass through.
 
     The function may see the arguments as other types, if those are laid out alike in memory.
+    With `by_value` it gets the named tuple that a reference stands for, as users' code expects.
     """
 
     def call(typing: Any, address: Any, arguments: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            convention, kinds = context.call_conv, tuple(signature.args[1])
+            convention, kinds = context.call_conv, list(signature.args[1])
+            given = cgutils.unpack_tuple(builder, values[1], len(kinds))
+            for place, kind in enumerate(kinds):
+                if by_value and isinstance(kind, _Reference):
+                    kinds[place], given[place] = kind.referent, builder.load(given[place])
             pointer = convention.get_function_type(returns, kinds).as_pointer()
             function = builder.inttoptr(values[0], pointer)
-            given = cgutils.unpack_tuple(builder, values[1], len(kinds))
             status, result = convention.call_function(builder, function, returns, kinds, given)
             with cgutils.if_unlikely(builder, status.is_error):
                 convention.return_status_propagate(builder, status)
@@ -113,8 +126,6 @@ call_python = extending.intrinsic(_call_python)
 
 # 5. The functions of `lanes.py` as vector instructions, which Numba does not generate for such
 # code. With tuples of eight floats instead, a fleet of 1,000 is simulated 1.3 times slower.
-
-LANE_FUNCTIONS = lanes.load, lanes.store, lanes.at_most, lanes.any_reaches
 
 _VECTOR = ir.VectorType(ir.DoubleType(), lanes.WIDTH)
 
@@ -197,3 +208,131 @@ def _at_most(builder: Any, value: Any, most: Any) -> Any:
 def _any_reaches(builder: Any, value: Any, level: Any) -> Any:
     bits = builder.bitcast(builder.fcmp_ordered(">=", value, level), ir.IntType(lanes.WIDTH))
     return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+# 6. Named tuples by reference. Numba passes one by value, which for the rules' state is over 400
+# arguments to each function. Such code is slow to compile, and runs fast only if all is inlined.
+
+
+class _Reference(types.Type):  # type: ignore[misc]
+    """A pointer to a named tuple. Its fields can be read by name, and that is all."""
+
+    def __init__(self, referent: Any) -> None:
+        self.referent = referent
+        # The name is the type's key in the cache, so it says all that the layout depends on.
+        fields = zip(referent.fields, map(by_reference, referent), strict=True)
+        listed = ", ".join(f"{name}: {kind}" for name, kind in fields)
+        super().__init__(f"{referent.instance_class.__name__}*({listed})")
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[str]]:
+        """For symbols' names, which would otherwise spell out the type of each field."""
+        return "Reference", (hashlib.sha256(self.name.encode()).hexdigest()[:16],)
+
+
+@cache
+def by_reference(kind: Any) -> Any:
+    """The type by which to pass a value of this type. Only code without reference counting may."""
+    return _Reference(kind) if isinstance(kind, types.BaseNamedTuple) else kind
+
+
+@extending.register_model(_Reference)
+class _ReferenceModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, manager.lookup(kind.referent).get_value_type().as_pointer())
+
+
+@extending.infer_getattr
+class _FieldTypes(templates.AttributeTemplate):  # type: ignore[misc]
+    key = _Reference
+
+    def generic_resolve(self, kind: Any, name: str) -> Any:
+        return by_reference(dict(zip(kind.referent.fields, kind.referent, strict=True)).get(name))
+
+
+def _read_field(context: Any, builder: Any, kind: Any, pointer: Any, name: str) -> Any:
+    number = kind.referent.fields.index(name)
+    place = cgutils.gep_inbounds(builder, pointer, 0, number)
+    if isinstance(kind.referent[number], types.BaseNamedTuple):
+        return place
+    field = builder.load(place)
+    # A tuple never changes, so LLVM may keep a field in a register across writes to arrays.
+    field.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return field
+
+
+def _unbox_reference(kind: Any, value: Any, unboxing: Any) -> Any:
+    """Lay the tuple out on the stack of the call from Python."""
+    native, builder = unboxing.unbox(kind.referent, value), unboxing.builder
+    filled = cgutils.alloca_once_value(builder, native.value)
+    # No instruction, but LLVM cannot see through it, and so moves no read ahead of the filling.
+    same = ir.FunctionType(filled.type, [filled.type])
+    pointer = builder.asm(same, "", "=r,0,~{memory}", [filled], side_effect=True)
+    return extending.NativeValue(pointer, is_error=native.is_error, cleanup=native.cleanup)
+
+
+extending.lower_getattr_generic(_Reference)(_read_field)
+extending.unbox(_Reference)(_unbox_reference)
+
+
+# 7. Optimizing only once. Numba optimizes each function together with all that it calls, and makes
+# machine code of that, so a function eight calls deep is compiled eight times.
+
+
+class _UnoptimizedLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """LLVM code that is only there to be linked into its caller's."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None: ...
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _SealedLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Keeps its callees to itself. Another process may have cached others under the same names."""
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage.name == "linkonce_odr" and function.name.startswith("_ZN"):
+                function.linkage = "internal"
+        super()._optimize_final_module()
+
+
+@machinery.register_pass(mutates_CFG=True, analysis_only=False)
+class _LowerForLinking(typed_passes.NativeLowering):  # type: ignore[misc]
+    _name = "banditfleet_lower_for_linking"
+
+    def run_pass(self, state: Any) -> bool:
+        state.library = _UnoptimizedLibrary(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.flags.no_compile = True
+        super().run_pass(state)
+        # Callers find a function by its entry point, which must be a built-in method of its own.
+        # There is no machine code to enter, so any such method will do.
+        state.cr = state.cr._replace(cfunc=[None].clear)
+        state.targetctx.insert_user_function(state.cr.cfunc, state.cr.fndesc, [state.library])
+        return True
+
+
+class CalleeCompiler(compiler.CompilerBase):  # type: ignore[misc]
+    """The `pipeline_class` for a function that only compiled code calls."""
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [
+            (_LowerForLinking if each is typed_passes.NativeLowering else each, description)
+            for each, description in pipeline.passes
+        ]
+        pipeline.finalize()
+        return [pipeline]
+
+
+class KernelCompiler(compiler.Compiler):  # type: ignore[misc]
+    """The `pipeline_class` for a function that Python calls."""
+
+    def define_pipelines(self) -> Any:
+        self.state.library = _SealedLibrary(self.state.targetctx.codegen(), "kernel")
+        self.state.library.enable_object_caching()
+        return super().define_pipelines()

@@ -11,10 +11,8 @@ import numba
 from numba.extending import register_jitable
 
 from banditfleet_agent.jit import checked, internals
-from banditfleet_agent.jit.compiling import (
-    HAND_COMPILED,
-    register_with_callees,
-)
+from banditfleet_agent.jit.compiling import register_with_callees
+from banditfleet_agent.jit.sources import HAND_COMPILED
 from banditfleet_agent.jit.translating import translate
 from banditfleet_core import distributions, streams
 from banditfleet_core.errors import InputError

@@ -61,7 +61,7 @@ def simulate(
     sweep.notes += dict.fromkeys(note for plan in plans if plan.trace for note in plan.trace.notes)
     with ExitStack() as stack:
         if scheduler is None:
-            workers: Workers = stack.enter_context(closing(Cores()))
+            workers: Workers = stack.enter_context(closing(Cores(will_compile=warden)))
         else:
             workers = stack.enter_context(connect(scheduler))
         recorder = None

@@ -23,6 +23,7 @@ from banditfleet.scenario.loading import check_own_code, load
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.estimates import Estimate
 from banditfleet.tasks import task_names, task_part
+from banditfleet_agent.jit.kernels import Kernel
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
 from banditfleet_core.usercode.fingerprint import fingerprint
@@ -155,10 +156,19 @@ class TaskSweep(Protocol):
     def is_compiled(self, plan: Any) -> bool:
         """Whether its runs release the GIL, so that they need only threads, and no processes."""
 
+    def kernels(self, plan: Any) -> Sequence[Kernel[Any]]:
+        """What `play` compiles, with the task's own loop first."""
+
+    def plain_run_s(self, plan: Any) -> float:
+        """About how long one run takes if it is played `plain`."""
+
     def play(
-        self, plan: Any, seeds: Sequence[int], abandoned: threading.Event | None
+        self, plan: Any, seeds: Sequence[int], abandoned: threading.Event | None, *, plain: bool
     ) -> Sequence[SimulatedRun]:
-        """For each seed, on one core: the summary that `run` would give, its curves and counts."""
+        """For each seed, on one core: the summary that `run` would give, its curves and counts.
+
+        They are the same in `plain` Python, which needs no kernel.
+        """
 
     @property
     def placements(self) -> Callable[[Any], Sequence[Any]] | None:

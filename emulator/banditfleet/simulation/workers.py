@@ -22,6 +22,7 @@ from banditfleet.runtime.children import Child, Done, Job, Parent, scheduler
 from banditfleet.runtime.children.processes import Processes
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.grid import sweep_of
+from banditfleet.simulation.payback import Payback
 from banditfleet.simulation.result import KeptRun
 from banditfleet.tasks import task_part
 from banditfleet_core.errors import BanditfleetError, RunError
@@ -36,13 +37,34 @@ _GROWTH = 8  # the most that a chunk grows over the last, since one short run pr
 class Played(NamedTuple):
     runs: list[KeptRun]
     seconds: float
+    plain_s: float | None = None  # the CPU time, if it was played in plain Python
 
 
-def play(plan: Plan, seeds: Sequence[int], abandoned: Event | None = None) -> Played:
-    """Play one chunk, on one core."""
-    start = time.perf_counter()
-    runs = [KeptRun.of(run) for run in sweep_of(plan.task_name).play(plan, seeds, abandoned)]
-    return Played(runs, time.perf_counter() - start)
+class _Patience(Event):
+    """It counts as set once `abandoned` is, or once this thread has worked for so long."""
+
+    def __init__(self, seconds: float, abandoned: Event | None) -> None:
+        super().__init__()
+        self._until_s, self._abandoned = time.thread_time() + seconds, abandoned or Event()
+
+    def is_set(self) -> bool:
+        return self._abandoned.is_set() or time.thread_time() > self._until_s
+
+
+def play(
+    plan: Plan, seeds: Sequence[int], patience_s: float = 0.0, abandoned: Event | None = None
+) -> Played:
+    """Play one chunk, on one core: in plain Python if `patience_s` is enough, or else compiled."""
+    task, start = sweep_of(plan.task_name), time.perf_counter()
+    if patience_s:
+        task.play(plan, [], abandoned, plain=True)  # what is set up only once is not timed
+        begun_s, patience = time.thread_time(), _Patience(patience_s, abandoned)
+        runs = task.play(plan, seeds, patience, plain=True)
+        if not patience.is_set() or (abandoned and abandoned.is_set()):
+            plain_s = time.thread_time() - begun_s
+            return Played(list(map(KeptRun.of, runs)), time.perf_counter() - start, plain_s)
+    runs = task.play(plan, seeds, abandoned, plain=False)
+    return Played(list(map(KeptRun.of, runs)), time.perf_counter() - start)
 
 
 class Workers(Protocol):
@@ -58,7 +80,11 @@ def play_all(
     seeds: Sequence[list[int]],
     finished: Callable[[int, list[int], list[KeptRun]], None],
 ) -> None:
-    """Play each plan on its seeds. `finished` gets a plan's number, seeds and their runs."""
+    """Play each plan on its seeds. `finished` gets a plan's number, seeds and their runs.
+
+    A cluster is for long sweeps, so its workers always compile.
+    """
+    payback = workers.expect(plans, seeds) if isinstance(workers, Cores) else Payback([], [])
     sizes = [1] * len(plans)
     chunks = _chunks(seeds, sizes, workers)
     running: dict[Future[Played], tuple[int, list[int]]] = {}
@@ -73,7 +99,8 @@ def play_all(
         while running:
             done, _ = wait(running, timeout=1, return_when=FIRST_COMPLETED)
             for future in done:
-                (number, chunk), seconds = running[future], future.result().seconds
+                (number, chunk), (_, seconds, plain_s) = running[future], future.result()
+                payback.count(plans[number], len(chunk), plain_s)
                 fitting = int(len(chunk) * _CHUNK_S / seconds)
                 sizes[number] = max(1, min(fitting, _GROWTH * len(chunk), _MOST_IN_CHUNK))
             top_up()  # first, so that no core waits for the disk
@@ -140,9 +167,11 @@ class Cores:
     """This computer's cores. `close` stops whatever is still being played.
 
     Compiled code releases the GIL, so its chunks run in threads. The others run in child processes.
+    A short sweep is played in plain Python, unless the caller `will_compile` anyway.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, will_compile: bool = False) -> None:
+        self._will_compile, self._payback = will_compile, Payback([], [])
         self._abandoned = Event()
         self._pool: _Pool | None = None
 
@@ -150,22 +179,32 @@ class Cores:
         self._abandoned.set()
         if self._pool:
             self._pool.close()
+        self._payback.close()
+
+    def expect(self, plans: Sequence[Plan], seeds: Sequence[Sequence[int]]) -> Payback:
+        """Say what is about to be submitted. Whether to compile rests on all of it."""
+        self._payback.close()
+        self._payback = Payback([], []) if self._will_compile else Payback(plans, seeds)
+        return self._payback
 
     def capacity(self) -> int:
-        return usable_cores()
+        """One while it compiles, or each child would. Threads of plain Python gain nothing."""
+        is_plain_pool = self._pool and not self._payback.should_compile()
+        return usable_cores() if is_plain_pool or self._payback.is_at_hand() else 1
 
     def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
+        patience_s = self._payback.patience_s(plan, len(seeds))
         # A notebook's class exists only in this process.
         in_notebook = any(name.startswith("__main__:") for name in plan.classes)
         if not (in_notebook or sweep_of(plan.task_name).is_compiled(plan)):
             preload = __name__, task_part(plan.task_name, "sweep").__name__
             self._pool = self._pool or _Pool(preload)
-            return self._pool.submit(plan, seeds)
+            return self._pool.submit(plan, seeds, patience_s)
         future: Future[Played] = Future()
 
         def work() -> None:
             try:
-                future.set_result(play(plan, seeds, self._abandoned))
+                future.set_result(play(plan, seeds, patience_s, self._abandoned))
             except BaseException as error:
                 future.set_exception(error)
 
@@ -184,8 +223,8 @@ class _Pool:
         self._thread = Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
-    def submit(self, plan: Plan, seeds: Sequence[int]) -> Future[Played]:
-        return asyncio.run_coroutine_threadsafe(self._play(plan, seeds), self._loop)
+    def submit(self, plan: Plan, seeds: Sequence[int], patience_s: float) -> Future[Played]:
+        return asyncio.run_coroutine_threadsafe(self._play(plan, seeds, patience_s), self._loop)
 
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._end_children(), self._loop).result()
@@ -193,10 +232,10 @@ class _Pool:
         self._thread.join()
         self._loop.close()
 
-    async def _play(self, plan: Plan, seeds: Sequence[int]) -> Played:
+    async def _play(self, plan: Plan, seeds: Sequence[int], patience_s: float) -> Played:
         job = Job("worker", _play_chunks)
         child = self._idle.pop() if self._idle else await self._processes.start(job)
-        child.send((plan, seeds))
+        child.send((plan, seeds, patience_s))
         answer: Played | BanditfleetError | Done | None = await child.receive()
         if answer is None:
             raise RunError(
@@ -217,11 +256,11 @@ class _Pool:
 
 
 async def _play_chunks(parent: Parent) -> None:
-    """Answers each plan and its seeds with their `Played`, or with the error."""
+    """Answers the arguments of each `play` with its result, or with the error."""
     # Playing blocks the event loop, so SIGTERM must end this process without the loop's help.
     asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
     sys.stdout = sys.stderr  # which is not buffered, so a class's `print` shows at once
-    chunks: asyncio.Queue[tuple[Plan, Sequence[int]]] = asyncio.Queue()
+    chunks: asyncio.Queue[tuple[Plan, Sequence[int], float]] = asyncio.Queue()
     parent.on_command = chunks.put_nowait
     while True:
         try:

@@ -8,6 +8,7 @@ import pytest
 
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet_agent.exclusion import calibrated
 from banditfleet_agent.jit.compiling import compiled
 from banditfleet_core import streams
 from banditfleet_core.policies import kl_ucb
@@ -72,13 +73,14 @@ from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess
 
 logging.basicConfig(level=logging.INFO)
-print(inprocess.play(load(overrides={"rounds": 30_000})).model_dump_json())
+print(inprocess.play(load(overrides={"rounds": 50_000})).model_dump_json())
 print("numba" in sys.modules, "scipy.linalg" in sys.modules)
 """
 
 
-def test_a_later_agent_loads_its_checks_without_the_compiler_and_decides_alike():
-    plan = load(overrides={"rounds": 30_000})
+def test_a_later_agent_loads_its_checks_without_the_compiler_and_decides_alike(monkeypatch):
+    monkeypatch.setattr(calibrated, "find_spec", lambda name: None)
+    plan = load(overrides={"rounds": 50_000})
     summary = inprocess.play(plan)
     assert summary.excluded == ["flaky", "evil"]
     later = subprocess.run([sys.executable, "-c", PLAY], capture_output=True, text=True, check=True)

@@ -20,7 +20,6 @@ from banditfleet.tasks.fleet.views import report
 from banditfleet_agent.comparison.state import panel_quorum
 from banditfleet_agent.coordinator import RunUntil, hello
 from banditfleet_agent.events import SecondChance
-from banditfleet_agent.exclusion.calibrated import CalibratedRules
 from banditfleet_core.errors import InputError
 from banditfleet_core.protocol import MAX_ROUNDS
 from tests.support.commands import eventful, small
@@ -181,9 +180,7 @@ def test_no_change_loses_evidence_or_adds_to_the_chance_of_a_wrong_verdict(tmp_p
     sound(recorded(folder, greenhouse(*"abuvwx"), 700))
 
 
-def test_a_panel_stays_while_devices_are_added_and_is_drawn_again_after_a_removal(
-    tmp_path, monkeypatch
-):
+def test_a_panel_stays_while_devices_are_added_and_is_drawn_again_after_a_removal(tmp_path):
     def play(ids, until):
         scenario = greenhouse(*ids, h=33, exclusion={"check_every": 16, "honest": 50})
         with folders.read(recorded(folder, scenario, until)) as record:
@@ -196,7 +193,6 @@ def test_a_panel_stays_while_devices_are_added_and_is_drawn_again_after_a_remova
         sides = 2 if state.terms.panel_quorum else 1
         return sides * (1 / np.log(state.scores["u"][:, 0] + np.e)).sum() / state.bets.threshold
 
-    monkeypatch.setattr(CalibratedRules, "_compile", lambda self: None)  # for three checks
     folder, ids = tmp_path / "run", [f"d{number}" for number in range(70)]
     small, _ = play(ids[:62], 16)
     crossed, _ = play(ids[:66], 16)

@@ -62,8 +62,16 @@ def is_compiled(plan: CovertPlan) -> bool:
     return True
 
 
-def play(plan: CovertPlan, seeds: Sequence[int], abandoned: Event | None) -> list[SimulatedRun]:
-    return [SimulatedRun(each) for each in simulation.simulate_seeds(plan, seeds, 1, abandoned)]
+kernels = simulation.kernels
+plain_run_s = simulation.plain_run_s
+
+
+def play(
+    plan: CovertPlan, seeds: Sequence[int], abandoned: Event | None, *, plain: bool
+) -> list[SimulatedRun]:
+    return list(
+        map(SimulatedRun, simulation.simulate_seeds(plan, seeds, 1, abandoned, plain=plain))
+    )
 
 
 def play_warden(grid: Grid, plan: CovertPlan) -> dict[str, Any]:

@@ -5,10 +5,13 @@ how they add up what was earned. The agent never sees the true means.
 """
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
-from banditfleet_core.arrays import Floats
+from banditfleet_core.arrays import Floats, Ints
+
+DIGITS = 3
+_PLACES = 2.0 ** (-19 * np.arange(1, DIGITS + 1))  # the digits of 10¹³ pulls add up within 2⁶³
 
 
 def regret(plan: FleetPlan, rounds: ArrayLike, earned: ArrayLike) -> Floats:
@@ -42,3 +45,18 @@ def worth(means: Floats) -> Floats:
     An added last column is for a reward that came from no arm. It counts as the worst arm.
     """
     return np.column_stack([means, means.min(axis=1)])
+
+
+def as_digits(worths: Floats) -> NDArray[np.int32]:
+    """Numbers from 0 to 1 in base 2¹⁹, with the digits along a new last axis.
+
+    Whole numbers can be added up in any order. So a sweep's curves are the same to the bit,
+    however its runs are played.
+    """
+    digits = np.floor(worths[..., None] / _PLACES)
+    digits[..., 1:] %= 1 / _PLACES[0]
+    return digits.astype(np.int32)
+
+
+def from_digits(sums: Ints) -> Floats:
+    return np.asarray((sums * _PLACES).sum(axis=-1))

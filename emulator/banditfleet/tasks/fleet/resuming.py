@@ -78,12 +78,16 @@ class RebuiltAgent:
         self.take_changes()
         if self._prepared is not self.agent:
             self._prepared = self.agent
-            self.agent.rules.prepare(self._last_round - self.agent.round)
+            self._prepare(self._last_round, live=False)
         self.scorekeeper.add(batch)
         if batch.header.last > self._earlier.until:
             return self.agent.replay(batch)
         self._earlier.replay(self.agent, batch)
         return []
+
+    def _prepare(self, last_round: int, *, live: bool) -> None:
+        rounds = last_round - self.agent.round
+        self.agent.rules.prepare(rounds, live=live, binary=self._plan.may_be_binary)
 
     def take_changes(self, most: int | None = None) -> None:
         """Apply the changes of scenario that are due by now, up to `most` in the whole run."""
@@ -145,6 +149,8 @@ class ResumedAgent(RebuiltAgent):
             self.play(batch)
             self._add_work(batch)
         self.take_changes()
+        if plan.agent.recorded is None:
+            self._prepare(plan.agent.rounds, live=True)
         self._work_due = max(WORK_BETWEEN_SNAPSHOTS, size_of(self.save()) // _BYTES_FOR_A_PULL)
 
     def observe(self, batch: Batch) -> None:

@@ -48,6 +48,8 @@ _Noises = tuple[tuple[int, Noise], ...]
 _HONEST: _Noises = ((0, Noise()),)
 
 is_compiled = simulation.is_compiled
+kernels = simulation.kernels
+plain_run_s = simulation.plain_run_s
 parse = Summary.model_validate_json
 play_warden = None
 
@@ -87,12 +89,14 @@ class FleetFigures(BaseModel):
         }
 
 
-def play(plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None) -> list[SimulatedRun]:
+def play(
+    plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None, *, plain: bool
+) -> list[SimulatedRun]:
+    simulate = partial(simulation.simulate_with_curves, plan, seeds, abandoned, plain=plain)
     if is_compiled(plan):
-        return simulation.simulate_with_curves(plan, seeds, abandoned)
+        return simulate()
     with plan.modules.importable():  # a Dask worker's other threads may play other scenarios
         plan.check_repeatable()
-        simulate = partial(simulation.simulate_with_curves, plan, seeds, abandoned)
         return play_watched(plan.modules, repr(plan.resolved), simulate)
 
 

@@ -35,7 +35,9 @@ def uncompiled(plan):
 )
 def test_compiled_runs_equal_the_state_machines_bit_for_bit(mode, changes):
     plan = load(scenario(mode=mode, **changes))
-    assert simulate_seeds(plan, [5, 2**53]) == [uncompiled(plan.with_seed(s)) for s in (5, 2**53)]
+    expected = [uncompiled(plan.with_seed(seed)) for seed in (5, 2**53)]
+    assert simulate_seeds(plan, [5, 2**53]) == expected
+    assert simulate_seeds(plan, [5], plain=True) == expected[:1]
 
 
 def test_threads_change_nothing():

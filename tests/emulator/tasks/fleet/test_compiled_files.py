@@ -13,7 +13,7 @@ GOOD = {"id": "good", "count": 3}
 AS_POLICY = {"policy": {"name": "mine.py"}}
 AS_ATTACK = {"machines": [GOOD, {"id": "bad", "noise": {"kind": "corrupted", "attack": "mine.py"}}]}
 AS_RULE = {"exclusion": {"extra_rules": ["mine.py"]}}
-IN_A_LARGE_FLEET = {"machines": [GOOD | {"count": 24}], "rounds": 200}  # its checks are compiled
+OVERFLOWS = "def holds(s, m):\n    return 3 ** (m + 40) % 13 == 1"
 
 
 def plan_with(folder, source, keys):
@@ -32,8 +32,8 @@ def reported(line):
     return f"def reported(noise, pull, reading):\n    {line}\n    return reading", AS_ATTACK
 
 
-def holds(line, **keys):
-    return f"def holds(state, machine):\n    {line}\n    return False", AS_RULE | keys
+def holds(line):
+    return f"def holds(state, machine):\n    {line}\n    return False", AS_RULE
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def holds(line, **keys):
         (reported("pull.sums[0] = 0.0"), "counts and sums are read-only"),
         (reported("pull.table[0] = 1.0"), "read-only"),
         (holds("state.evidence.sums[machine] *= 0.5"), "read-only"),
-        (holds("state.machines[machine]['leader'] = 1", **IN_A_LARGE_FLEET), "read-only"),
+        (holds("state.machines[machine]['leader'] = 1"), "read-only"),
     ],
 )
 def test_simulate_stops_with_the_error_that_a_run_stops_with(tmp_path, file, error):
@@ -56,6 +56,26 @@ def test_simulate_stops_with_the_error_that_a_run_stops_with(tmp_path, file, err
     with pytest.raises(RunError) as compiled:
         simulate_seeds(plan, [1])
     assert str(compiled.value) == str(plain.value)
+
+
+def test_an_agents_compiled_check_leaves_to_python_what_it_cannot_do(tmp_path, request):
+    plan = plan_with(tmp_path / "overflows", OVERFLOWS, AS_RULE | {"h": 1})
+    plain = inprocess.play(plan)
+    request.getfixturevalue("compiled_checks")
+    assert plain.excluded
+    assert inprocess.play(plan) == plain
+    with pytest.raises(RunError, match=r"read-only.*\(mine.py, line 3\)"):
+        inprocess.play(plan_with(tmp_path, *holds("state.machines[machine]['leader'] = 1")))
+
+
+@pytest.mark.usefixtures("compiled_checks")
+def test_a_rule_that_cannot_be_compiled_stops_even_a_short_sweep_but_no_run(tmp_path, caplog):
+    plan = plan_with(tmp_path, *holds("import os"))
+    with pytest.raises(InputError, match="line 3: Numba cannot compile"):
+        simulate_with_curves(plan, [1], None, plain=True)
+    with caplog.at_level("INFO", "banditfleet.compiling"):
+        assert inprocess.play(plan).outcome == "completed"
+    assert "run as plain Python, which is slower. mine.py, line 3" in caplog.text
 
 
 def test_an_index_that_fails_in_the_middle_of_a_streak_stops_the_simulation(tmp_path):
@@ -75,7 +95,7 @@ def test_a_sequence_has_no_methods_of_an_array(tmp_path):
         ("def index(t, c, e):\n    return t / c + 2 ** -c + 3 * c ** -1", AS_POLICY, False),
         ("def index(t, c, e):\n    return (t + 2) / c - (c == 777)", AS_POLICY, True),
         ("def choose(policy, turn):\n    return 3 ** turn.number % 7 % 3", AS_POLICY, True),
-        ("def holds(s, m):\n    return 3 ** (m + 40) % 13 == 1", AS_RULE | IN_A_LARGE_FLEET, True),
+        (OVERFLOWS, AS_RULE, True),
         (
             "def reported(noise, pull, reading):\n    return reading / 2\n"
             "def leaves_alone(noise, key, first, pulls):\n    return True",
@@ -115,7 +135,5 @@ def test_a_run_in_plain_python_has_the_curves_and_second_chances_of_a_compiled_o
     )
     assert sum(run.counts["second_chances"] for run in compiled) > 0
     for ours, theirs in zip(compiled, plain, strict=True):
-        assert (ours.summary, ours.counts) == (theirs.summary, theirs.counts)
-        assert ours.curves["caught"] == theirs.curves["caught"]
-        assert ours.curves["regret"] == pytest.approx(theirs.curves["regret"], abs=2e-4)
+        assert ours == theirs
         assert ours.curves["caught"][-1] == 1

@@ -267,6 +267,7 @@ def test_a_sweep_keeps_each_file_that_it_compares(tmp_path, folder):
     assert banditfleet.simulate(tmp_path / "scenario.toml", vary=vary).runs == sweep.runs
 
 
+@pytest.mark.usefixtures("compiled_checks")
 def test_a_large_runs_compiled_check_calls_the_users_rule_and_index(folder):
     machines = GOOD | {"count": 22}, attack("weak.py", options={"gain": 0.25})
     machines += ({"id": "stuck", "noise": {"kind": "stuck-command", "arm": 0}},)

@@ -9,7 +9,11 @@ from hypothesis import strategies as st
 from banditfleet.scenario.faults import OUTAGES
 from banditfleet.scenario.loading import load
 from banditfleet.tasks.fleet.simulator import inprocess, simulation
-from banditfleet.tasks.fleet.simulator.simulation import is_compiled, simulate_seeds
+from banditfleet.tasks.fleet.simulator.simulation import (
+    is_compiled,
+    simulate_seeds,
+    simulate_with_curves,
+)
 from banditfleet_agent.agent import RULE_SETS
 from banditfleet_core.policies import POLICIES
 from tests.support.numerics import NOISES
@@ -111,6 +115,14 @@ def trace(tmp_path_factory):
 @given(data=st.data())
 def test_random_scenarios(trace, data):
     assert_same(load(data.draw(scenarios(trace))))
+
+
+@settings(max_examples=25)
+@given(data=st.data(), pace=st.sampled_from([{}, {"round_s": 30.0}, {"batch": 1}]))
+def test_a_sweep_in_plain_python_has_the_same_curves_and_counts(trace, data, pace):
+    plan = load(data.draw(scenarios(trace)) | pace)
+    compiled, plain = (simulate_with_curves(plan, [1], None, plain=p) for p in (False, True))
+    assert plain == compiled
 
 
 def three_and_one(noise, **keys):

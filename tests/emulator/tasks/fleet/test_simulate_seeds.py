@@ -1,7 +1,7 @@
 import os
 import signal
 import threading
-from functools import cache
+from functools import partial
 
 import pytest
 
@@ -41,15 +41,18 @@ def test_a_real_device_is_refused():
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_stops_runs_that_are_under_way(threads, monkeypatch):
-    play, reached, once = simulation._kernel(), [], threading.Lock()
+    compiled_for, reached, once = simulation._SIMULATOR.compiled_for, [], threading.Lock()
 
-    def interrupted_play(*arguments):
+    def interrupted_play(play, *arguments):
         reached.append(play(*arguments))
         if reached[-1] > 10**6 and once.acquire(blocking=False):
             os.kill(os.getpid(), signal.SIGINT)
         return reached[-1]
 
-    monkeypatch.setattr(simulation, "_kernel", cache(lambda: interrupted_play))
+    def interrupted(*sample, announce):
+        return partial(interrupted_play, compiled_for(*sample))
+
+    monkeypatch.setattr(simulation._SIMULATOR, "compiled_for", interrupted)
     with pytest.raises(KeyboardInterrupt):
         simulate_seeds(load(overrides={"rounds": 10**9}), range(100), threads)
     assert max(reached) < 10**9

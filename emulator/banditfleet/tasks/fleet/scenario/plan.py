@@ -134,6 +134,11 @@ class FleetPlan(Plan):
         """The emulated machines' settings."""
         return {id: machine.bandit for id, machine in self.machines.items() if machine.bandit}
 
+    @property
+    def may_be_binary(self) -> bool:
+        """False if some machine is known to have rewards other than 0 and 1."""
+        return all(each.rewards.is_binary for each in self.bandits.values())
+
     def import_own_code(self) -> None:
         for name, method in self.classes.items():
             if not hasattr(self.modules.load_class(name), method.partition("(")[0]):

@@ -1,12 +1,15 @@
 """Plays a fleet in plain Python, with the agent and its machines wired straight together.
 
-There are no sockets, and the clock jumps over each wait. The simulator uses it for a run that a
-user's compiled code cannot finish. Tests compare the compiled kernel with it.
+There are no sockets, and the clock jumps over each wait. The simulator uses it for a sweep too
+short to compile for, and for a run that a user's compiled code cannot finish. Tests compare the
+compiled kernel with it.
 """
 
 import math
 from collections import deque
 from collections.abc import Sequence
+
+import numpy as np
 
 from banditfleet.scenario.faults import Outages
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
@@ -14,6 +17,7 @@ from banditfleet.tasks.fleet.summary import Scorekeeper, Summary
 from banditfleet_agent.coordinator import Coordinator, RunUntil
 from banditfleet_agent.events import Event, SecondChance
 from banditfleet_agent.journal import Batch, BatchHeader
+from banditfleet_core.arrays import Ints
 from banditfleet_core.protocol.messages import End, Hello, Question
 from banditfleet_machines.machine import Machine
 
@@ -64,6 +68,16 @@ class InProcessRun:
     @property
     def second_chances(self) -> int:
         return self._journal.second_chances
+
+    def pulled(self) -> Ints:
+        """The pulls so far, laid out as in `RunState.pulled`."""
+        return np.asarray(self._scorekeeper.save()["rows"])
+
+    def excluded_at(self, id: str) -> int:
+        """0 while the machine is not excluded."""
+        agent = self._coordinator.agent
+        machine = agent.numbers[id]
+        return agent.verdicts[machine][0] if agent.roster.excluded[machine] else 0
 
     def summary(self) -> Summary:
         """Of the rounds so far. Until the run has ended, its outcome is `failed`."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from banditfleet.tasks.fleet.regret import DIGITS
 from banditfleet.tasks.fleet.simulator.tables import (
     BERNOULLI,
     CALIBRATED,
@@ -30,6 +31,7 @@ from banditfleet_agent.comparison.readmission import readmit
 from banditfleet_agent.comparison.state import NOTHING, State
 from banditfleet_agent.evidence import Evidence, add_silent_streak, add_streak, start_period
 from banditfleet_agent.exclusion import calibrated, next_multiple, paper
+from banditfleet_agent.jit.sources import call_kernel
 from banditfleet_agent.selection import BLOCK, draw
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.distributions import ziggurat
@@ -105,7 +107,8 @@ def _pass_stops(setup: Setup, fleet: RunState, state: State, played: int) -> int
                 _tally(setup, fleet, machine)
                 own = fleet.machines[machine]
                 point["caught"] += own["excluded_at"] > own["honest_through"]
-            point["earned"] = progress["earned"]
+            for digit in range(DIGITS):
+                point["earned"][digit] = progress["earned"][digit]
         elif stop["kind"] != READMIT:
             fleet.machines[stop["number"]]["down"] = stop["kind"] == DOWN
         elif roster.is_convicted(state.roster, stop["number"]):
@@ -115,10 +118,11 @@ def _pass_stops(setup: Setup, fleet: RunState, state: State, played: int) -> int
 
 def _tally(setup: Setup, fleet: RunState, machine: int) -> None:
     """Move the machine's recent pulls into its phase's row."""
-    row = fleet.machines[machine]["tally"]
+    row, earned = fleet.machines[machine]["tally"], fleet.progress[0]["earned"]
     for arm in range(fleet.recent.shape[1]):
         fleet.pulled[row, arm] += fleet.recent[machine, arm]
-        fleet.progress[0]["earned"] += fleet.recent[machine, arm] * setup.worth[row, arm]
+        for digit in range(DIGITS):
+            earned[digit] += fleet.recent[machine, arm] * setup.worth[row, arm, digit]
         fleet.recent[machine, arm] = 0
 
 
@@ -229,7 +233,8 @@ def _check(setup: Setup, fleet: RunState, state: State, round: int) -> None:
     if due:
         roster.pause_failing(state.roster, evidence)
     if setup.rules == CALIBRATED and due:
-        calibrated.apply_verdicts(state, round, calibrated.find_verdicts(state, round))
+        convicted = call_kernel(setup.checks, (state, calibrated.FIND, round, 0))
+        call_kernel(setup.checks, (state, calibrated.APPLY, round, convicted))
     elif setup.rules == PAPER:
         playing = fleet.playing[: _list_playing(fleet, state)]
         leaders, lines = (fleet.leaders, fleet.former_leaders), fleet.lines

@@ -1,28 +1,31 @@
-"""Simulates a fleet in compiled code, with no network. Each seed gives a real run's summary."""
+"""Simulates a fleet with no network, compiled or not. Each seed gives a real run's summary."""
 
-import gc
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from threading import Event
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from banditfleet.scenario.faults import UNDOES
 from banditfleet.simulation.grid import SimulatedRun
+from banditfleet.simulation.payback import announce_compiling
 from banditfleet.simulation.workers import map_seeds
-from banditfleet.tasks.fleet.regret import regret
+from banditfleet.tasks.fleet.regret import from_digits, regret
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import kernel
 from banditfleet.tasks.fleet.simulator.linking import Callbacks, link_files
 from banditfleet.tasks.fleet.simulator.tables import CALIBRATED, PAPER, RunState, Setup, Tables
 from banditfleet.tasks.fleet.summary import Summary, Tally, summarize
+from banditfleet_agent.comparison.cost import plain_check_s
 from banditfleet_agent.comparison.state import NO_RULE, State
 from banditfleet_agent.comparison.unjudged import Doubts, doubt_all, find_doubts
 from banditfleet_agent.exclusion import calibrated, paper
+from banditfleet_agent.jit.kernels import Kernel
 from banditfleet_core.arrays import Floats, Ints
 from banditfleet_core.errors import BanditfleetError, InputError
 from banditfleet_core.names import listing
@@ -33,6 +36,13 @@ from banditfleet_core.usercode.calling import NeedsPython, describe
 _SLICE_CELLS = 5_000_000  # rounds × machines × arms
 _PLAIN_SLICE_PULLS = 20_000
 _DECIMALS = 4  # of a curve's values
+
+_SIMULATOR = Kernel(kernel.play, compile_s=5.0)
+
+# For `plain_run_s`.
+_PULL_S, _REQUEST_S = 1.6e-6, 45e-6
+_CURVE_BATCHES = 100  # each point of the curves ends a batch
+_PAPER_ROUNDS = 2_000  # by about then, Algorithm 2 has usually excluded every machine
 
 
 class _Result(NamedTuple):
@@ -46,18 +56,19 @@ def simulate_seeds(
     plan: FleetPlan, seeds: Sequence[int], threads: int | None = None
 ) -> list[Summary]:
     """One summary for each seed. A compiled plan uses `threads` cores, or else all of them."""
-    job = partial(_play, plan, _prepared(plan))
+    job = _compiled_player(plan, _prepared(plan))
     return [each.summary for each in map_seeds(job, seeds, threads if is_compiled(plan) else 1)]
 
 
 def simulate_with_curves(
-    plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None
+    plan: FleetPlan, seeds: Sequence[int], abandoned: Event | None, *, plain: bool = False
 ) -> list[SimulatedRun]:
     """Each seed's summary, curves and counts, on one core. It gives up once `abandoned` is set."""
     tables = _prepared(plan)
+    job = partial(_play_in_python, plan, tables) if plain else _compiled_player(plan, tables)
     faulty = len(faulty_machines(plan))
     runs = []
-    for result in map_seeds(partial(_play, plan, tables), seeds, 1, abandoned):
+    for result in map_seeds(job, seeds, 1, abandoned):
         curves = {"regret": regret(plan, tables.curve_rounds, result.earned)}
         curves |= {"caught": result.caught / faulty} if faulty else {}
         rounded = {name: (each.round(_DECIMALS) + 0.0).tolist() for name, each in curves.items()}
@@ -71,6 +82,23 @@ def is_compiled(plan: FleetPlan) -> bool:
     return not plan.classes
 
 
+def kernels(plan: FleetPlan) -> list[Kernel[Any]]:
+    return [_SIMULATOR, calibrated.CHECKS] if plan.agent.exclusion.compares else [_SIMULATOR]
+
+
+def plain_run_s(plan: FleetPlan) -> float:
+    """About how long one run takes in plain Python, in the seconds of `jit.kernels`."""
+    agent, rounds = plan.agent, plan.agent.rounds
+    if agent.exclusion.rules == "paper":
+        rounds = min(rounds, _PAPER_ROUNDS)
+    batches = min(rounds // agent.exclusion.check_every + _CURVE_BATCHES, rounds)
+    pulls = rounds * agent.h
+    run_s = pulls * _PULL_S + min(batches * len(agent.machines), pulls) * _REQUEST_S
+    if agent.exclusion.compares:
+        run_s += rounds // agent.period * plain_check_s(agent, binary=plan.may_be_binary)
+    return run_s
+
+
 def faulty_machines(plan: FleetPlan) -> dict[str, int]:
     """The machines that turn faulty before the run ends, each with its last honest round."""
     return {id: at for id, at in plan.last_honest_rounds(()).items() if at < plan.agent.rounds}
@@ -79,37 +107,39 @@ def faulty_machines(plan: FleetPlan) -> dict[str, int]:
 def _prepared(plan: FleetPlan) -> Tables:
     if plan.devices:
         raise InputError(f"A real device cannot be simulated: {listing(sorted(plan.devices))}.")
-    tables, is_first = Tables(plan), not _kernel.cache_info().currsize
+    tables = Tables(plan)
+    # Users' files are compiled even for plain Python, so that a short sweep refuses no less.
     if plan.files:
         link_files(plan, tables)
-    calibrated.link_user_code(state := tables.agent_state(0))
-    # Playing no round loads or compiles the kernel in this thread, where Ctrl-C can stop it.
-    _kernel()(tables.setup, tables.world, tables.run_state(0), state, 0, 0)
-    if is_first:  # compiling leaves the state in a reference cycle, and it may take gigabytes
-        del state
-        gc.collect()
+        calibrated.link_user_code(tables.agent_state(0))
     return tables
 
 
-@cache
-def _kernel() -> Callable[..., int]:
-    from banditfleet_agent.jit.compiling import compiled  # it loads Numba
+def _compiled_player(plan: FleetPlan, tables: Tables) -> Callable[[int, Event], _Result]:
+    """It loads or compiles the kernels in this thread, where Ctrl-C can stop that."""
+    state = tables.agent_state(0)
+    if tables.setup.rules == CALIBRATED:
+        checks = calibrated.CHECKS.address_for(state, 0, 0, 0, announce=announce_compiling)
+        tables.setup = tables.setup._replace(checks=checks)
+    sample = tables.setup, tables.world, tables.run_state(0), state, 0, 0
+    play = _SIMULATOR.compiled_for(*sample, announce=announce_compiling)
+    return partial(_play, plan, tables, play)
 
-    return compiled(kernel.play, allocates=False)
 
-
-def _play(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> _Result:
+def _play(
+    plan: FleetPlan, tables: Tables, play: Callable[..., int], seed: int, abandoned: Event
+) -> _Result:
     """A user's compiled code raises wherever it cannot be sure to give what plain Python gives.
 
     The run is then played again in plain Python, which either finishes it or stops as `run` would.
     """
     try:
-        return _play_compiled(plan, tables, seed, abandoned)
+        return _play_compiled(plan, tables, play, seed, abandoned)
     except Exception as error:
         if isinstance(error, BanditfleetError) or not plan.files:
             raise
         reason = str(error) if isinstance(error, NeedsPython) else f"of {describe(error)}"
-    result = _play_in_python(plan.with_seed(seed), tables.curve_rounds, abandoned)
+    result = _play_in_python(plan, tables, seed, abandoned)
     if not abandoned.is_set():
         _warn_once(plan.agent.modules.folder, " or ".join(plan.files), reason)
     return result
@@ -124,24 +154,23 @@ def _warn_once(folder: Path, files: str, reason: str) -> None:
     )
 
 
-def _play_in_python(plan: FleetPlan, curve_rounds: list[int], abandoned: Event) -> _Result:
+def _play_in_python(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> _Result:
     from banditfleet.tasks.fleet.simulator.inprocess import InProcessRun  # few sweeps need it
 
-    run, faulty = InProcessRun(plan), faulty_machines(plan)
-    earned, caught = np.zeros(len(curve_rounds)), np.zeros(len(curve_rounds), np.int64)
+    plan = plan.with_seed(seed)
+    # As in the kernel, a batch is as long as it can be, and no clock paces it.
+    timing, batch = replace(plan.agent.timing, round_s=0.0), plan.agent.exclusion.check_every
+    run = InProcessRun(replace(plan, agent=replace(plan.agent, timing=timing, batch=batch)))
+    faulty, points = faulty_machines(plan), len(tables.curve_rounds)
+    earned, caught = np.zeros(points), np.zeros(points, np.int64)
     played, step = 0, max(_PLAIN_SLICE_PULLS // plan.agent.h, 1)
-    for point, round in enumerate(curve_rounds):
+    for point, round in enumerate(tables.curve_rounds):
         while played < round and not abandoned.is_set():
             played = min(played + step, round)
             run.play_through(played)
-        summary = run.summary()
-        assert summary.regret is not None  # only a real device has none
-        # Once all machines are excluded, the summary's regret is that of the whole run.
-        counted = plan.agent.rounds if summary.outcome == "all-excluded" else summary.rounds
-        earned[point] = regret(plan, counted, earned=0.0) - summary.regret
-        excluded_at = {id: summary.machines[id].excluded_at or 0 for id in faulty}
-        caught[point] = sum(excluded_at[id] > last_honest for id, last_honest in faulty.items())
-    return _Result(summary, earned, caught, run.second_chances)
+        earned[point] = from_digits((run.pulled()[..., None] * tables.setup.worth).sum(axis=(0, 1)))
+        caught[point] = sum(run.excluded_at(id) > last_honest for id, last_honest in faulty.items())
+    return _Result(run.summary(), earned, caught, run.second_chances)
 
 
 def _callbacks(plan: FleetPlan, seed: int, fleet: RunState, state: State) -> dict[str, Callbacks]:
@@ -155,7 +184,9 @@ def _callbacks(plan: FleetPlan, seed: int, fleet: RunState, state: State) -> dic
     return made
 
 
-def _play_compiled(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event) -> _Result:
+def _play_compiled(
+    plan: FleetPlan, tables: Tables, play: Callable[..., int], seed: int, abandoned: Event
+) -> _Result:
     setup, world = tables.setup, tables.world
     fleet, state = tables.run_state(seed), tables.agent_state(seed)
     callbacks = _callbacks(plan, seed, fleet, state)
@@ -168,7 +199,7 @@ def _play_compiled(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event)
             fault = comebacks.pop()
             callbacks[fault.target].come_back(reboots=fault.verb.boots)
         until = min(played + step, comebacks[-1].at if comebacks else setup.rounds)
-        played = _kernel()(setup, world, fleet, state, played, until)
+        played = play(setup, world, fleet, state, played, until)
     tally = Tally(
         outcome="all-excluded" if excluded.all() else "completed",
         rounds=played,
@@ -180,7 +211,7 @@ def _play_compiled(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event)
     )
     summary, points = summarize(plan.with_seed(seed), tally), fleet.points
     second_chances = int(fleet.progress[0]["second_chances"])
-    return _Result(summary, points["earned"], points["caught"], second_chances)
+    return _Result(summary, from_digits(points["earned"]), points["caught"], second_chances)
 
 
 def _doubts(setup: Setup, state: State, played: int) -> Doubts:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditfleet.simulation.grid import curve_rounds
-from banditfleet.tasks.fleet.regret import worth
+from banditfleet.tasks.fleet.regret import DIGITS, as_digits, worth
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import table_owners
 from banditfleet_agent.comparison.state import State, new_state
@@ -51,11 +51,11 @@ _PHASE = np.dtype(
     [("last", int), ("best", int), ("worst", int), ("source", int), ("sd", float)], align=True
 )
 _STOP = np.dtype([("after", int), ("kind", int), ("number", int)])  # a machine's, or a point's
-_POINT = np.dtype([("earned", float), ("caught", int)])
+_POINT = np.dtype([("earned", int, (DIGITS,)), ("caught", int)])
 _PROGRESS = np.dtype(
     [
         ("stop", int),  # the number of the next one
-        ("earned", float),  # what the pulls in RunState.pulled are worth
+        ("earned", int, (DIGITS,)),  # what the pulls in RunState.pulled are worth
         ("second_chances", int),
     ]
 )
@@ -95,7 +95,8 @@ class Setup(NamedTuple):
     telemetry: bool
     paper: paper.PaperTerms
     stops: Records
-    worth: Floats  # what one pull earns on average, for each cell of RunState.pulled
+    worth: NDArray[np.int32]  # `as_digits`, what a pull earns in each cell of RunState.pulled
+    checks: int = 0  # the address of the calibrated rules' kernel
 
 
 class World(NamedTuple):
@@ -154,6 +155,7 @@ class Tables:
         rewards = _lay_out_rewards(bandits, self._shape[1], self.machines)
         self.world = World(*noises, *rewards, agent.rounds)
         exclusion = agent.exclusion
+        means = np.vstack([bandits[owner].rewards.means for owner in dict.fromkeys(owners)])
         self.setup = Setup(
             CALIBRATED if exclusion.compares else _RULE_SETS[exclusion.rules],
             agent.rounds,
@@ -162,7 +164,7 @@ class Tables:
             agent.telemetry,
             paper.terms_of(agent),
             _stops(plan, self.curve_rounds),
-            worth(np.vstack([bandits[owner].rewards.means for owner in dict.fromkeys(owners)])),
+            as_digits(worth(means)),
         )
 
     def run_state(self, seed: int) -> RunState:
@@ -179,7 +181,7 @@ class Tables:
             machines=machines,
             indices=np.full(self._shape, np.inf),
             memory=np.zeros((size, machines["memory"].max())),
-            pulled=np.zeros(self.setup.worth.shape, np.int64),
+            pulled=np.zeros(self.setup.worth.shape[:2], np.int64),
             recent=np.zeros((size, arms + 1), np.int64),
             progress=np.zeros(1, _PROGRESS),
             points=np.zeros(len(self.curve_rounds), _POINT),
