@@ -43,7 +43,7 @@ def sheet_of_json_lines(name: str, text: bytes) -> Sheet | None:
 def sheet_of_mqtt(name: str, data: bytes, value: str | None, machine: str | None) -> Sheet | None:
     """None if the lines are no messages. `value` and `machine` name keys of their payloads."""
     first = [line[:200].decode(errors="ignore") for line in islice(io.BytesIO(data), _FIRST_LINES)]
-    for separator in ";\t|,":
+    for separator in ";\t|, ":
         if _are_mqtt(first, separator):
             return _mqtt(
                 name, data.decode("utf-8-sig", errors="replace"), separator, value, machine

@@ -282,6 +282,13 @@ def test_mqtt_messages(folder, line, topic, advice):
     assert_whole(read_log(path, **options), [topic.format(name) for name in NAMES])
 
 
+@pytest.mark.parametrize("separator", "\t|, ")
+def test_mqtt_messages_with_another_separator(folder, separator):
+    line = separator.join(["$t", "home/$n", '{"temperature": $v, "battery": 90}'])
+    log = read_log(folder({"mqtt.txt": messages(line)}) / "mqtt.txt")
+    assert_whole(log, [f"home/{name}" for name in NAMES])
+
+
 def test_a_key_is_picked_by_its_last_parts(folder):
     rows = zip(UNIX, TABLE[NAMES].values, strict=True)
     lines = (
