@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, cast
 
 from banditfleet.scenario.faults import Fault
@@ -38,7 +38,7 @@ class MachinePlan:
     def faulty(self) -> bool:
         return self.turns_after is not None
 
-    @property
+    @cached_property
     def turns_after(self) -> int | None:
         """The last round in which the machine is honest, or None if it always is."""
         noises = self.bandit.noises if self.bandit else ()
