@@ -26,11 +26,13 @@ from banditfleet_agent.comparison.scores import (
     with_pair,
 )
 from banditfleet_agent.evidence import Log
+from banditfleet_agent.jit.views import numbers_of
 from banditfleet_core.arrays import Floats, Ints
 
 _EMPTY, _FAILED = -2, -1  # in place of a slot's command
 _FEWEST_FOR_A_MARGIN = 3
 _MOST_TO_SORT = 12
+_ALL_BITS = (1 << BITS) - 1
 
 _CELL = np.dtype([("start", int), ("end", int), ("binary", bool)], align=True)
 _ATTEMPT = np.dtype(
@@ -102,12 +104,9 @@ def new_pairing(machines: int, arms: int, pulls: int, *, drift: bool) -> Pairing
 
 def sort_pulls(pairing: Pairing, log: Log, by_slot: bool) -> None:
     """Sort the log's rewards into cells. With `by_slot`, call `keep_first_attempts` first."""
-    cells, rewards, places, selections = (
-        pairing.cells,
-        pairing.rewards,
-        pairing.places,
-        pairing.selections,
-    )
+    cells, selections = pairing.cells, pairing.selections
+    rewards, places = numbers_of(pairing.rewards), numbers_of(pairing.places)
+    logged, rounds = numbers_of(log.rewards), numbers_of(log.rounds)
     for machine in range(cells.shape[0]):
         selections[machine] = 0
         for command in range(cells.shape[1]):
@@ -129,23 +128,25 @@ def sort_pulls(pairing: Pairing, log: Log, by_slot: bool) -> None:
         cell = cells[machine, streak["command"]]
         end, selection = int(cell["end"]), int(selections[machine]) - first
         for pull in range(first, first + length):
-            reward = log.rewards[pull]
-            rewards[end], places[end] = reward, log.rounds[pull] if by_slot else selection + pull
+            reward = logged[pull]
+            rewards[end], places[end] = reward, rounds[pull] if by_slot else selection + pull
             end += not math.isnan(reward)
         cell["end"] = end
         selections[machine] += length
         first += length
 
 
-def pack_bits(pairing: Pairing, machine: int, command: int) -> None:
-    """Fill `bits` for one cell, and note whether all its rewards are 0 or 1."""
-    cell, word, binary = pairing.cells[machine, command], 0, True
-    for pull in range(cell["end"] - 1, cell["start"] - 1, -1):
-        reward = float(pairing.rewards[pull])
-        word = (word << 1 | (reward == 1.0)) & ((1 << BITS) - 1)
-        binary &= (reward == 0.0) | (reward == 1.0)
-        pairing.bits[pull] = word
-    cell["binary"] = binary
+def pack_bits(pairing: Pairing, machine: int) -> None:
+    """Fill `bits` for a machine's cells, and note for each whether all its rewards are 0 or 1."""
+    rewards, bits = numbers_of(pairing.rewards), numbers_of(pairing.bits)
+    for command in range(pairing.cells.shape[1]):
+        cell, word, binary = pairing.cells[machine, command], 0, True
+        for pull in range(int(cell["end"]) - 1, int(cell["start"]) - 1, -1):
+            reward = rewards[pull]
+            is_one = reward == 1.0
+            bits[pull] = word = (word << 1 | is_one) & _ALL_BITS
+            binary &= is_one | (reward == 0.0)
+        cell["binary"] = binary
 
 
 def pair_in_order(
@@ -156,7 +157,7 @@ def pair_in_order(
     The first `surplus` selections of `own` are left out, or if it is negative, those of `other`.
     """
     x, y = _skip(pairing, own, surplus), _skip(pairing, other, -surplus)
-    pairs = int(min(own["end"] - x, other["end"] - y))
+    pairs = min(int(own["end"]) - x, int(other["end"]) - y)
     gains = opposite = no_gains(bets)
     if own["binary"] and other["binary"]:
         for pair in range(0, pairs, BITS):
@@ -164,12 +165,15 @@ def pair_in_order(
             mask = (1 << length) - 1
             xs, ys = int(pairing.bits[x + pair]) & mask, int(pairing.bits[y + pair]) & mask
             losses, wins = ones(xs & ~ys), ones(ys & ~xs)
-            gains = times(gains, of_counts(bets, losses, length - losses - wins, wins))
+            more = of_counts(bets, losses, length - losses - wins, wins)
+            gains = times(gains, more) if pair else more
             if both:
-                opposite = times(opposite, of_counts(bets, wins, length - losses - wins, losses))
+                more = of_counts(bets, wins, length - losses - wins, losses)
+                opposite = times(opposite, more) if pair else more
     else:
+        rewards = numbers_of(pairing.rewards)
         for pair in range(pairs):
-            difference = float(pairing.rewards[y + pair] - pairing.rewards[x + pair])
+            difference = rewards[y + pair] - rewards[x + pair]
             gains = with_pair(gains, bets, difference)
             if both:
                 opposite = with_pair(opposite, bets, -difference)
@@ -357,7 +361,9 @@ def ones(word: int) -> int:
 def _skip(pairing: Pairing, cell: Any, selections: int) -> int:
     """The place of the cell's first reward that came after its machine's first `selections`."""
     start = int(cell["start"])
-    pull = min(start + max(selections, 0), int(cell["end"]))
+    if selections <= 0:
+        return start
+    pull = min(start + selections, int(cell["end"]))
     while pull > start and pairing.places[pull - 1] >= selections:
         pull -= 1
     return pull

@@ -77,8 +77,7 @@ def compare(state: State, judged: Ints, round: int) -> None:
     pairs.sort_pulls(pairing, log, terms.drift)
     if not terms.drift:
         for machine in judged:
-            for command in range(pairing.cells.shape[1]):
-                pairs.pack_bits(pairing, machine, command)
+            pairs.pack_bits(pairing, machine)
     for machine in judged:
         for seat in range(len(state.pooled)):
             state.pooled[seat] = False

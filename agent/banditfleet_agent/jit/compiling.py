@@ -14,7 +14,7 @@ import numba
 from numba import types
 from numba.extending import overload, register_jitable
 
-from banditfleet_agent.jit import internals
+from banditfleet_agent.jit import internals, views
 from banditfleet_agent.jit.sources import call_kernel, digest_of, reached_from
 from banditfleet_core import streams
 from banditfleet_core.registry import Switch, switch_of
@@ -24,6 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Our functions guard their own divisions, and a test for zero before each one would cost time.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_CALLEE_OPTIONS: Any = _OPTIONS | {"pipeline_class": internals.CalleeCompiler}
 _TYPES = {int: types.int64, float: types.float64, bool: types.boolean}
 
 
@@ -79,12 +80,11 @@ def register_with_callees(function: FunctionType) -> None:
 
 @cache
 def _register(function: FunctionType) -> None:
-    options: Any = _OPTIONS | {"pipeline_class": internals.CalleeCompiler}
     if switch := switch_of(function):
         code = _as_chain_of_ifs(switch)
-        overload(function, jit_options=options)(lambda number, *arguments: code)
+        overload(function, jit_options=_CALLEE_OPTIONS)(lambda number, *arguments: code)
     else:
-        register_jitable(**options)(function)
+        register_jitable(**_CALLEE_OPTIONS)(function)
 
 
 def _as_chain_of_ifs(switch: Switch) -> Any:
@@ -122,11 +122,16 @@ def _compiled_call_kernel(address, arguments):  # type: ignore[no-untyped-def]
     return lambda address, arguments: call(address, arguments)
 
 
+def _compiled_numbers_of(array):  # type: ignore[no-untyped-def]
+    return lambda array: array
+
+
 def _compiled_wrap(number):  # type: ignore[no-untyped-def]
     """There is none for a float, which plain Python refuses too."""
     return None if isinstance(number, types.Float) else lambda number: numba.uint64(number)
 
 
-overload(streams.wrap)(_compiled_wrap)
-overload(call_kernel, jit_options=cast(Any, _OPTIONS))(_compiled_call_kernel)
-overload(call_back, jit_options=cast(Any, _OPTIONS))(_compiled_call_back)
+overload(streams.wrap, jit_options=_CALLEE_OPTIONS)(_compiled_wrap)
+overload(views.numbers_of, jit_options=_CALLEE_OPTIONS)(_compiled_numbers_of)
+overload(call_kernel, jit_options=_CALLEE_OPTIONS)(_compiled_call_kernel)
+overload(call_back, jit_options=_CALLEE_OPTIONS)(_compiled_call_back)

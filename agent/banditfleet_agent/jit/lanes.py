@@ -17,8 +17,8 @@ Lanes = Floats
 
 
 def load(array: NDArray[Any]) -> Lanes:
-    """The first eight numbers of an array, in double precision."""
-    return array[:WIDTH].astype(np.float64)
+    """The first eight numbers of an array, in double precision. Do not write to them."""
+    return array[:WIDTH].astype(np.float64, copy=False)
 
 
 def store(array: NDArray[Any], lanes: Lanes) -> None:

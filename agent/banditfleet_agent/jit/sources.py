@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
 
-from banditfleet_agent.jit import lanes
+from banditfleet_agent.jit import lanes, views
 from banditfleet_core import streams
 from banditfleet_core.registry import switch_of
 from banditfleet_core.usercode.calling import call_back, names_in
@@ -17,7 +17,7 @@ def call_kernel(address: int, arguments: tuple[object, ...]) -> int:
 
 
 HAND_COMPILED = (
-    *(streams.wrap, call_back, call_kernel),
+    *(streams.wrap, call_back, call_kernel, views.numbers_of),
     *(lanes.load, lanes.store, lanes.at_most, lanes.any_reaches),
 )
 """The functions that have a compiled version of their own, and are not compiled from source."""
