@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +20,14 @@ from banditfleet_agent.dispatcher import Health, Holdup, log
 from banditfleet_agent.events import Event, Injected, PremiseBroken, RunResumed
 from banditfleet_agent.service import STRANGER, AgentService
 from banditfleet_core.errors import InputError, RunError
-from banditfleet_core.mqtt.endpoint import Endpoint
+from banditfleet_core.mqtt.endpoint import KEEPALIVE_S, Endpoint
 from banditfleet_core.protocol.topics import DEFAULT_FLEET
 
 _PROGRESS_EVERY_S = 0.25
 _HOLDUPS_EVERY_S = 0.1
 _SAVE_EVERY_S = 5.0
+_LAUNCHER_SILENT_S = 4.0  # well within a worker's lease
+_LOGIN_S = 0.01  # of each machine, when thousands log in at once
 _WARN_OF_WAL_BYTES = 10_000_000
 
 # In a large fleet these jobs take a while, so each gets at most this share of the time.
@@ -64,12 +66,15 @@ class AgentHost:
         self._earlier_health = self._database.health()
         self._problem: str | None = None
         self._notes: list[Event] = []
+        self._down: Set[str] = frozenset()  # by a fault
+        self._excusing_all: asyncio.TimerHandle | None = None
         self._report_hold = True
         self._show_at = self._save_at = self._write_health_at = 0.0
         self._warn_of_wal_bytes = _WARN_OF_WAL_BYTES
 
     def run_until(self, limit: RunUntil) -> None:
         self._hosted.coordinator.run_until(limit)
+        self._down = limit.down
         self._report_hold = True
         self._service.link.wake()
 
@@ -87,10 +92,20 @@ class AgentHost:
             self._service.link.wake()
 
     def excuse(self, excuse: "Excuse") -> None:
+        """If no further one comes, the launcher is suspended, and the workers end all machines."""
+        if self._excusing_all:
+            self._excusing_all.cancel()
+        self._excusing_all = asyncio.get_running_loop().call_later(
+            _LAUNCHER_SILENT_S,
+            lambda: self.excuse(Excuse(frozenset(self._record.plan.emulated_ids))),
+        )
+        if not excuse.machines:
+            return
         dispatcher = self._hosted.coordinator.dispatcher
-        until = self._service.broker_time + excuse.for_s
+        reconnect_s = KEEPALIVE_S + _LOGIN_S * len(excuse.machines)
+        until = self._service.broker_time + reconnect_s + self._record.plan.timing.deadline_s
         for machine, contact in enumerate(dispatcher.contacts):
-            if contact.name in excuse.machines:
+            if contact.name in excuse.machines and contact.name not in self._down:
                 dispatcher.excuse(machine, until)
 
     def holdups(self) -> list[Holdup]:
@@ -251,10 +266,12 @@ class Lose:
 
 @dataclass(frozen=True)
 class Excuse:
-    """To the agent's process: these machines' computer is in trouble, so they need more time."""
+    """To the agent's process, each second of a run on a cluster: whose worker is in trouble.
+
+    That trouble is not the scenario's, so these machines miss no deadline for it.
+    """
 
     machines: frozenset[str]
-    for_s: float
 
 
 async def agent_job(

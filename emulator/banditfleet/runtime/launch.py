@@ -48,7 +48,7 @@ from banditfleet_broker.listeners import BrokerSettings
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.files import expanded
 from banditfleet_core.mqtt.credentials import shared_secret
-from banditfleet_core.mqtt.endpoint import KEEPALIVE_S, endpoint
+from banditfleet_core.mqtt.endpoint import endpoint
 from banditfleet_core.names import listing
 from banditfleet_core.protocol.topics import AGENT_USER, machine_topic
 
@@ -57,7 +57,6 @@ _SLOW_BUILD_S = 10.0
 _USUAL_CLIENT_S = 5.0
 _LAST_READINGS_S = 1.0  # for the clients to deal with them
 _CLIENT_STOP_S = 3.0
-_LOGIN_S = 0.01  # of each machine, when thousands log in at once
 
 
 class Launch:
@@ -254,8 +253,7 @@ class Launch:
                 raise done.result
 
     async def _join_cluster(self, cluster: Cluster) -> None:
-        waiting = Notice("The scheduler has no worker yet. Waiting for one.")
-        hosts = await cluster.connect(partial(self._watch, waiting))
+        hosts = await cluster.connect(self._watch)
         self._route = remote.Route(hosts, self.own_broker, self._broker, no_tls=self._no_tls)
 
     def _claim_folder(self) -> None:
@@ -278,7 +276,7 @@ class Launch:
             near = endpoint(self._inner_url, AGENT_USER, self.supervisor.secret)
             far = self._route.from_worker(near)
             check = partial(remote.check_reachable, far.host, far.port)
-            await self.supervisor.unless_stopped(self._cluster.require(check))
+            await self.supervisor.unless_stopped(self._cluster.prepare(check))
         await self._start_agent()
         for id in self.plan.programs:
             await self._start_program(id)
@@ -475,8 +473,8 @@ class Launch:
                 self._tell_agent(Lose(program.machine, text, has_exited=True))
             case Died(text):
                 self._notify(Notice(text))
-            case Away(children):
-                self._excuse(children)
+            case Away(children) if self.supervisor.agent:
+                self._tell_agent(Excuse(frozenset(self._machines_in(children))))
             case WorkerLost(address, children):
                 moving = listing(self._machines_in(children), most=5)
                 self._notify(Notice(f"The worker {address} is lost. Starting {moving} on another."))
@@ -497,14 +495,9 @@ class Launch:
             case _ if isinstance(message, Update):
                 self._notify(message)
 
-    def _excuse(self, children: Collection[Child]) -> None:
-        """A cluster's trouble is not the scenario's, so its machines miss no deadline for it."""
-        ids = frozenset(self._machines_in(children)).difference(self.outages.down)
-        reconnect_s = KEEPALIVE_S + _LOGIN_S * len(ids)
-        self._tell_agent(Excuse(ids, reconnect_s + self.plan.timing.deadline_s))
-
     def _machines_in(self, children: Collection[Child]) -> list[str]:
-        return [id for id, child in self.supervisor.hosts.items() if child in children]
+        hosts = self.supervisor.hosts if children else {}
+        return [id for id, child in hosts.items() if child in children]
 
     def _on_trouble(self, trouble: Trouble | None, *, ends_wait: bool = False) -> None:
         if not trouble or self._fatal_loss:

@@ -1,15 +1,18 @@
 """Fleets on a real Dask cluster on loopback. `test_three_hosts` has what needs a network."""
 
+import os
 import signal
 
 import psutil
 import pytest
 
 from banditfleet import InputError, RunError, load, run, run_async, simulate
+from banditfleet.record.folder import read
 from banditfleet.runtime.children import scheduler
 from banditfleet.updates import Notice
+from banditfleet_agent.dispatcher import RESENDS_PER_DEADLINE
 from tests.support.clusters import Cluster
-from tests.support.commands import is_alive, small, wait_until, write
+from tests.support.commands import is_alive, recorded_round, small, started, wait_until, write
 
 pytestmark = pytest.mark.xdist_group("loopback-cluster")
 
@@ -50,6 +53,40 @@ async def test_a_lost_workers_machines_start_again_with_their_faults(cluster, st
     wait_until(lambda: len(cluster.client.nthreads()) == 1)
 
 
+def test_a_run_that_is_suspended_for_longer_than_the_lease_misses_no_pull(cluster, tmp_path):
+    path, out = write(tmp_path, small(rounds=10**6, round_s=0.05, deadline_s=3)), tmp_path / "out"
+    worker = psutil.Process(*cluster.client.run(os.getpid).values())
+
+    def has_asked_past_a_deadline():
+        with read(out) as record:
+            resends = (each.resends for each in record.database.health().values())
+        return max(resends) > 1.2 * RESENDS_PER_DEADLINE
+
+    with started("run", path, "--scheduler", cluster.address, "--out", out, cwd=tmp_path) as run:
+        wait_until(lambda: recorded_round(out))
+        run.send_signal(signal.SIGSTOP)
+        wait_until(lambda: not any(map(is_alive, worker.children())))
+        wait_until(has_asked_past_a_deadline)
+        waiting_at = recorded_round(out)
+        run.send_signal(signal.SIGCONT)
+        wait_until(lambda: recorded_round(out) > waiting_at + 1)
+        run.terminate()
+        assert run.wait(120) == 130
+    assert load(out).summary.missed == 0
+
+
+def test_a_worker_that_hangs_from_the_start_is_named_and_left_out(cluster, tmp_path, monkeypatch):
+    ((address, worker),) = cluster.add_workers(1).items()
+    worker.send_signal(signal.SIGSTOP)
+    monkeypatch.setattr(scheduler, "ANSWER_S", 5)
+    updates = []
+    run(small(rounds=9), scheduler=cluster.address, out=tmp_path / "out", watch=updates.append)
+    worker.kill()
+    notice = Notice(f"The worker {address} is left out for now. It does not answer.")
+    assert updates.count(notice) == 1
+    wait_until(lambda: len(cluster.client.nthreads()) == 1)
+
+
 async def test_a_run_keeps_its_worker_from_looking_idle_and_leaves_nothing(cluster, start_fleet):
     before = set(cluster.folder.rglob("banditfleet-*"))  # of workers that were killed
     fleet = await start_fleet(small(rounds=50), scheduler=cluster.address)
@@ -70,7 +107,7 @@ def test_a_class_that_fails_on_a_worker_leaves_its_traceback_here(cluster, tmp_p
     source = "class Mine:\n  def command(self, history):\n    return 0 // (history.round - 9_000)"
     (tmp_path / "mine.py").write_text(source)
     path = write(tmp_path, small(rounds=9_999, policy={"name": "mine:Mine"}))
-    with pytest.raises(RunError, match="ZeroDivisionError"):
+    with pytest.raises(RunError, match=r"On the worker tcp://.*ZeroDivisionError"):
         run(path, scheduler=cluster.address, out=tmp_path / "out")
     assert "history.round - 9_000" in (tmp_path / "out/logs/machines.log").read_text()
 
@@ -111,6 +148,7 @@ def test_a_run_waits_for_a_worker_and_can_be_resumed_after_losing_the_cluster(
 @pytest.mark.parametrize(
     ("options", "words"),
     [
+        ({"scheduler": object()}, "scheduler_address"),
         ({"scheduler": ""}, "tls://HOST:8786"),
         ({"scheduler": "tls://head"}, "tls://HOST:8786"),
         ({"scheduler": "tcp://127.0.0.1:70000"}, "tls://HOST:8786"),

@@ -14,7 +14,7 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -26,6 +26,7 @@ from urllib.parse import urlsplit
 from banditfleet.runtime.children import Child, Done, Job, on_worker, scheduler
 from banditfleet.runtime.children.on_worker import Exit, Orders, Report
 from banditfleet.runtime.children.processes import LEASE_S
+from banditfleet.updates import Notice
 from banditfleet_core.errors import BanditfleetError, InputError, RunError
 from banditfleet_core.mqtt.endpoint import is_loopback
 
@@ -44,7 +45,7 @@ _RUN_AGAIN = "The same command with --out goes on from the recorded rounds."
 
 @dataclass(frozen=True)
 class Away:
-    """Just now these children are out of reach, or are starting on another worker."""
+    """Just now these children, if any, are out of reach, or are starting on another worker."""
 
     children: frozenset[Child]
 
@@ -55,17 +56,17 @@ class WorkerLost:
     children: frozenset[Child]  # they start again on other workers
 
 
-Trouble = Away | WorkerLost | BanditfleetError
+Trouble = Away | WorkerLost | Notice | BanditfleetError
 
 
 class Cluster:
-    """A `Backend`. Call `connect` first. The workers get children in proportion to their threads.
+    """A `Backend`. Call `connect` and `prepare` first. Workers get children by their threads.
 
     When a worker is lost, each of its children starts again on another, and gets all its messages
     and signals again, in order. So a job must then repeat its own messages, which are skipped.
 
     `tell` hears of each lost worker, and of an error that leaves children with nowhere to run. It
-    gets an `Away` for as long as any child is, and the first comes within `notice_s`.
+    gets an `Away` at least once a second, which has any child that has been so for `notice_s`.
     Unless `no_tls`, no job crosses a network in the clear.
     """
 
@@ -89,28 +90,28 @@ class Cluster:
         self._numbers = count()
         self._tasks: list[asyncio.Task[None]] = []
         self._greeted_at: dict[str, float] = {}
-        self._checks: list[Callable[[], object]] = []
+        self._left_out: set[str] = set()  # the workers that failed their latest greeting
+        self._check: Callable[[], object] | None = None
 
-    async def connect(self, on_wait: Callable[[], None] = lambda: None) -> list[str]:
-        """The workers' host names or addresses. If there is none yet, it calls `on_wait`."""
+    async def connect(self, notify: Callable[[Notice], None]) -> list[str]:
+        """The workers' host names or addresses. Until it returns, `tell` is not called."""
         await self._refuse_the_clear(self._address)
         with scheduler.connecting(self._address):
             self._client = scheduler.new_client(self._address, asynchronous=True)
             await self._client
         if not await self._listed():
-            on_wait()
-        workers = await self._find_workers(strict=True)
-        self._tasks = [asyncio.create_task(each) for each in (self._place(), self._watch())]
-        return [_host_of(address) for address in workers]
+            notify(Notice("The scheduler has no worker yet. Waiting for one."))
+        return [_host_of(address) for address in await self._find_workers(notify, strict=True)]
 
-    async def require(self, check: Callable[[], object]) -> None:
+    async def prepare(self, check: Callable[[], object]) -> None:
         """Have each worker call `check`, which raises `RunError` if it can be given no child.
 
         That is an error now. A worker that joins later and fails is only left out.
         """
-        self._checks.append(check)
+        self._check = check
         self._greeted_at.clear()
-        await self._find_workers(strict=True)
+        await self._find_workers(self._tell, strict=True)
+        self._tasks = [asyncio.create_task(each) for each in (self._place(), self._watch())]
 
     async def start(self, job: Job) -> Child:
         """Returns at once. What is sent to the child waits until it runs."""
@@ -130,26 +131,40 @@ class Cluster:
 
     # Finding workers
 
-    async def _find_workers(self, *, strict: bool = False) -> dict[str, int]:
+    async def _find_workers(
+        self, notify: Callable[[Notice], None], *, strict: bool = False
+    ) -> dict[str, int]:
         """The threads of each worker that can take children. It waits until there is one."""
         give_up_at = time.monotonic() + scheduler.NO_WORKERS_S
         while True:
             listed = await self._listed()
-            known = list(filter(self._is_known, listed))
-            new = [at for at in listed if at not in known][: MOST_WORKERS - len(known)]
-            within_s = _GREET_S if known else scheduler.ANSWER_S
-            greetings = (asyncio.wait_for(self._greet(at), within_s) for at in new)
-            answers = await asyncio.gather(*greetings, return_exceptions=True)
-            refusals = [each for each in answers if isinstance(each, BanditfleetError)]
+            failures = await self._greet_strangers(listed)
+            refusals = [each for each in failures.values() if isinstance(each, BanditfleetError)]
             if strict and refusals:
                 raise refusals[0]
-            fit = [at for at, answer in zip(new, answers, strict=True) if answer is None]
-            self._greeted_at |= dict.fromkeys(fit, time.monotonic())
+            for at in failures.keys() - self._left_out:
+                why = failures[at] if failures[at] in refusals else "It does not answer."
+                notify(Notice(f"The worker {at} is left out for now. {why}"))
+            self._left_out = {*failures}
             if found := {at: threads for at, threads in listed.items() if self._is_known(at)}:
                 return found
             if time.monotonic() >= give_up_at:
                 raise refusals[0] if refusals else scheduler.no_workers(self._address)
             await asyncio.sleep(_LOOK_AGAIN_S)
+
+    async def _greet_strangers(self, listed: Collection[str]) -> dict[str, BaseException]:
+        """Why each one failed. It waits long only for those that are the best hope."""
+        known = set(filter(self._is_known, listed))
+        strangers = [at for at in listed if at not in known][: MOST_WORKERS - len(known)]
+        hopes = set() if known else {*strangers} - self._left_out or {*strangers}
+        greetings = (
+            asyncio.wait_for(self._greet(at), scheduler.ANSWER_S if at in hopes else _GREET_S)
+            for at in strangers
+        )
+        answers = await asyncio.gather(*greetings, return_exceptions=True)
+        failures = {at: answer for at, answer in zip(strangers, answers, strict=True) if answer}
+        self._greeted_at |= dict.fromkeys({*strangers} - failures.keys(), time.monotonic())
+        return failures
 
     def _is_known(self, address: str) -> bool:
         """Whether this worker is fit, and has answered lately."""
@@ -174,9 +189,9 @@ class Cluster:
         except PackageNotFoundError:
             installed = None
         scheduler.check_version(f"The worker {address}", installed)
-        for check in self._checks:
+        if self._check:
             try:
-                await _call(self._client, address, check)
+                await _call(self._client, address, self._check)
             except RunError as error:
                 raise RunError(f"The worker {address}: {error}") from None
 
@@ -198,7 +213,7 @@ class Cluster:
     async def _place(self) -> None:
         while await self._has_unplaced.wait():
             try:
-                threads = await self._find_workers()
+                threads = await self._find_workers(self._tell)
             except BanditfleetError as error:
                 self._tell(error)
                 return
@@ -247,8 +262,7 @@ class Cluster:
             await asyncio.sleep(self._beat_s / 2)
             self._moving = {child for child in self._moving if not child.is_running}
             silent = (w.children.values() for w in self._workers.values() if w.is_silent)
-            if away := self._moving.union(*silent):
-                self._tell(Away(frozenset(away)))
+            self._tell(Away(frozenset(self._moving.union(*silent))))
 
 
 class _Worker:
@@ -289,8 +303,9 @@ class _Worker:
         """Returns once its children are gone, or it is lost."""
         self._is_closing = True
         self._has_orders.set()
-        if self._heard_at is None:  # it has no child yet, and its lease ends the rest
+        if self._heard_at is None:  # it has no child yet, but may have a fork server
             self._serving.cancel()
+            await _briefly(self._call(on_worker.close_host))
         await asyncio.wait([self._serving])
 
     async def _serve(self, preload: Sequence[str]) -> None:
@@ -302,6 +317,7 @@ class _Worker:
                 on_worker.occupy, self._key, key=self._key, workers=[self.address]
             )
             await _all_or_none(self._send_orders(), self._hear_reports())
+            await _briefly(occupying.result())  # or a cluster that closes now would warn of it
         except Exception as error:
             if not self._is_closing:
                 self._on_loss(self, error)
@@ -440,6 +456,12 @@ def _host_of(address: str) -> str:
 
 async def _call(client: Any, worker: str, function: Callable[..., Any], *arguments: object) -> Any:
     return (await client.run(function, *arguments, workers=[worker]))[worker]
+
+
+async def _briefly(tidying: Awaitable[object]) -> None:
+    """For a step that the lease makes up for, if it fails."""
+    with suppress(Exception):
+        await asyncio.wait_for(tidying, _GREET_S)
 
 
 async def _all_or_none(*work: Coroutine[Any, Any, None]) -> None:

@@ -14,7 +14,7 @@ No child outlives the run or the worker:
 import asyncio
 import logging
 import signal
-import time
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,8 +23,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from banditfleet.runtime.children import Child, Job, allow_open_files
+from banditfleet.runtime.children import Child, Done, Job, allow_open_files
 from banditfleet.runtime.children.processes import LEASE_S, Processes
+from banditfleet_core.errors import BanditfleetError, RunError
 from banditfleet_core.service_log import log_line
 
 _MOST_LOG_BYTES = 4_000_000  # of one log in one report
@@ -59,6 +60,7 @@ class Report:
 class _Host:
     def __init__(self, key: str, preload: Sequence[str], worker: Any) -> None:
         self.loop = asyncio.get_running_loop()
+        self.is_forgotten = threading.Event()
         self._key, self._address = key, worker.address
         self._processes = Processes(preload)
         # Dask clears a worker's folder, even after `kill -9`.
@@ -122,6 +124,7 @@ class _Host:
         """`close`, with no report to follow."""
         self._lapse.cancel()
         _hosts.pop(self._key, None)
+        self.is_forgotten.set()
         self.close().add_done_callback(lambda _: self._folder.cleanup())
 
     async def _end_children(self) -> None:
@@ -142,6 +145,8 @@ class _Host:
 
     async def _listen(self, number: int, child: Child) -> None:
         while (message := await child.receive()) is not None:
+            if isinstance(message, Done) and isinstance(message.result, BanditfleetError):
+                message = Done(RunError(f"On the worker {self._address}: {message.result}"))
             self._tell(number, message)
         del self._children[number]
         self._tell(number, Exit(await child.exit_code()))
@@ -202,7 +207,7 @@ def occupy(key: str) -> None:
     leave_the_pool()
     task = get_worker().state.tasks[key]
     while (host := _hosts.get(key)) and task.state != "cancelled":
-        time.sleep(_CHECK_TASK_S)
+        host.is_forgotten.wait(_CHECK_TASK_S)
     if host:
         host.loop.call_soon_threadsafe(host.forget)
 

@@ -14,7 +14,9 @@ NO_WORKERS_S = 60
 _TLS_VARIABLES = "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ...__CLIENT__CERT and ...__CLIENT__KEY"
 
 
-def check_address(address: str) -> None:
+def check_address(address: object) -> None:
+    if not isinstance(address, str):
+        raise InputError("scheduler: give an address, such as a cluster's scheduler_address.")
     match = re.fullmatch(r"((tcp|tls)://)?(\[[\da-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})", address)
     if not (match and 0 < int(match["port"]) < 65_536):
         raise InputError(
