@@ -24,8 +24,9 @@ from banditfleet_core.errors import RunError
 from banditfleet_core.mqtt.credentials import password
 
 START_TIMEOUT_S = 30
+_START_S_PER_PAIR = 30e-9  # of machines, since it searches its access list for each that it adds
 
-_SETTINGS = f"""\
+SETTINGS = f"""\
 # Without this, every exchange waits for a delayed TCP acknowledgement.
 set_tcp_nodelay true
 # A whole fleet's replies come at once. By default all but about 1,000 would be dropped.
@@ -58,7 +59,7 @@ def write_files(
     _write_private(passwords, _password_file(secret, users))
     _write_private(acl, _acl_file(users, grants))
     config.write_text(
-        f"allow_anonymous false\npassword_file {passwords}\nacl_file {acl}\n{_SETTINGS}"
+        f"allow_anonymous false\npassword_file {passwords}\nacl_file {acl}\n{SETTINGS}"
     )
     return config
 
@@ -101,8 +102,9 @@ async def serve(
         assert process.stdin
         assert process.stderr
         last_lines: deque[str] = deque(maxlen=3)
+        timeout_s = START_TIMEOUT_S + _START_S_PER_PAIR * len(settings.machines) ** 2
         try:
-            async with asyncio.timeout(START_TIMEOUT_S) as starting:
+            async with asyncio.timeout(timeout_s) as starting:
                 async for line in process.stderr:
                     last_lines.append(line.decode(errors="replace").strip())
                     if starting.when() and last_lines[-1].endswith(" running"):
@@ -110,7 +112,7 @@ async def serve(
                         shutil.rmtree(folder)
                         ready()
         except TimeoutError:
-            raise RunError(f"Mosquitto did not start within {START_TIMEOUT_S} s") from None
+            raise RunError(f"Mosquitto did not start within {timeout_s:.0f} s") from None
         finally:
             process.stdin.close()
             await process.wait()

@@ -195,7 +195,8 @@ class MachineService:
 
     async def _handle_messages(self, wait_s: float) -> None:
         """Handle the next messages, if any come within `wait_s`."""
-        wait_s = wait_s if self._echo.settled else min(wait_s, RETRY_S)
+        if self.link.up and not self._echo.settled:  # a link that comes up ends the wait anyway
+            wait_s = min(wait_s, RETRY_S)
         for topic, payload in await self.link.receive(wait_s):
             if topic == self._reports:
                 self._echo.settle()

@@ -72,7 +72,7 @@ class _FastClient(Client):
 
     Paho makes several objects and locks for each. With that work, a run takes 1.2 to 1.3 times
     the CPU time. Skipping it needs three private names: `_out_packet`, `_packet_read` and
-    `_sock_recv`. A fourth, `_sock_send`, mends a fault of paho's. So its minor version is pinned.
+    `_sock_recv`. Three more mend two faults of paho's. So its minor version is pinned.
     """
 
     def __init__(self, deliver: Callable[[str, bytes], None], **options: Any) -> None:
@@ -87,6 +87,16 @@ class _FastClient(Client):
             entry: Any = {"command": 0, "packet": data, "pos": 0, "to_process": len(data)}
             self._out_packet.append(entry)
             self.loop_write()
+
+    def _create_socket_connection(self) -> socket.socket:
+        """Paho binds its socket before it connects, which takes a port from the whole computer.
+
+        Logins then slow down once half of the ports are in use, and fail at about 28,000 on Linux.
+        Without that, each broker can be reached from that many.
+        """
+        if self._get_proxy():
+            return super()._create_socket_connection()
+        return socket.create_connection((self.host, self.port), self.connect_timeout)
 
     def _packet_read(self) -> MQTTErrorCode:
         """Read all that has come. Deliver the plain messages, and let paho read the rest."""

@@ -129,7 +129,8 @@ async def test_a_large_burst_has_few_samples():
     assert sum(message.qos for message in heard) == 8
 
 
-async def test_messages_gather_only_if_none_is_waiting_and_then_all_come():
+async def test_messages_gather_only_if_none_is_waiting_and_then_all_come(monkeypatch):
+    monkeypatch.setattr("banditfleet_core.mqtt.connection.GOODBYE_S", 0)
     logins, message = asyncio.Queue(), packet(0x30, text("t"))
     async with fake_broker(logins) as way_in, Link(way_in, [], log=log) as link:
         async with asyncio.timeout(30):
