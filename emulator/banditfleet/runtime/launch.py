@@ -144,7 +144,7 @@ class Launch:
         self._watch_error: Exception | None = None
 
     async def __aenter__(self) -> Self:
-        allow_open_files(len(self.plan.machine_ids))
+        allow_open_files(self._most_connections())
         async with AsyncExitStack() as stack:
             # The back ends close last. One for containers is added once it exists.
             backends = await stack.enter_async_context(AsyncExitStack())
@@ -346,6 +346,13 @@ class Launch:
         # Our own broker refuses a login only while it restarts. A user's broker would do it again.
         work = partial(machines_job, specs, self.fleet, retry_refusals=secret is not None)
         await self.supervisor.start(self._cluster or self._backend, "machines", work, ids)
+
+    def _most_connections(self) -> int:
+        """In one process. Our own broker has one to each machine, and we have one to each child."""
+        if self.own_broker:
+            return len(self.plan.machine_ids)
+        groups = [] if self._cluster else self._groups()
+        return max([len(groups) + len(self.plan.programs), *map(len, groups)])
 
     def _groups(self) -> list[list[str]]:
         """The emulated machines of each child. One that a fault will signal has its own."""
