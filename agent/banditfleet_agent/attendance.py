@@ -11,6 +11,7 @@ from banditfleet_core.protocol import MAX_ROUNDS
 
 LONGEST_PAUSE_S = 3_600.0  # a device is tried again after this, whatever the roster says
 _REMIND_AFTER_S = 10.0
+_STILL_ARRIVING = 1_000  # if so many machines showed up during a wait, it begins again
 _MOST_NAMES = 10  # in one message
 
 
@@ -27,6 +28,7 @@ class Attendance:
         self._agent, self._dispatcher, self._devices = agent, dispatcher, devices
         self._absent: list[int] = []  # no longer waited for, and not yet in a header
         self._waiting_since: float | None = None
+        self._awaited_at_first = 0  # how many, when the present wait began
         self._remind_at = math.inf
         # When each paused device's pause began. That is not recorded, so a resume ends all pauses.
         self._paused_at = {m: -math.inf for m in devices if agent.roster.unreachable[m]}
@@ -84,9 +86,13 @@ class Attendance:
             return wake_by
         if self._waiting_since is None:
             self._waiting_since, self._remind_at = now, now + _REMIND_AFTER_S
+            self._awaited_at_first = len(self._missing(now)) if self.awaited else 0
         timeout_s, _ = self._timeout(now)
         if now >= self._waiting_since + timeout_s:
-            self._give_up_waiting(now)
+            if self._awaited_at_first - len(self._missing(now)) >= _STILL_ARRIVING:
+                self._waiting_since = None
+            else:
+                self._give_up_waiting(now)
             return self.wait_until(now, need_an_answer=need_an_answer)
         if now >= self._remind_at:
             self._remind_at = math.inf

@@ -29,6 +29,7 @@ _USER_CODE_PULL_S = 20e-6
 _INDEX_S = {"ct-ucb": 0.3e-6}  # by policy
 _OTHER_INDEX_S = 20e-6
 _BUSY_HOST_FACTOR = 10  # a deadline allows for this many times the estimate
+_QUICK_REQUEST_S = 0.5e-3  # to split one that takes less would cost more in messages than it saves
 
 _LULL_S = 0.5  # after this long with no reply at all, one that is missing is not just in a queue
 
@@ -73,17 +74,13 @@ def _longest_wait_s(settings: AgentSettings) -> float:
     return timing.deadline_s + batches * (paced_batch_s or unpaced_batch_s)
 
 
-def _round_cpu_s(settings: AgentSettings) -> float:
-    """An estimate of the CPU time that the emulated machines need, together, for one round.
-
-    They may all share one core, so each may have to wait for all the others. Every pull is taken to
-    cost as much as the slowest machine's.
-    """
+def _pull_cpu_s(settings: AgentSettings) -> float:
+    """An estimate of the CPU time that the slowest emulated machine needs for one pull."""
     emulated = [id for id in settings.machines if id not in settings.devices]
     policies = {settings.policy_of(id).name for id in emulated}
     index_s = max((_INDEX_S.get(name, _OTHER_INDEX_S) for name in policies), default=0)
     fixed_s = _USER_CODE_PULL_S if settings.runs_user_code else _PULL_S
-    return min(settings.h, len(emulated)) * (fixed_s + len(settings.arms) * index_s)
+    return fixed_s + len(settings.arms) * index_s
 
 
 class Coordinator:
@@ -124,7 +121,10 @@ class Coordinator:
         self._attendance = Attendance(self.agent, self.dispatcher, self._devices)
         self._mixer = Mixer(self.agent, self.dispatcher)
         self._slow_machines = SlowMachines(self.dispatcher, settings.timing, self._devices)
-        self._round_cpu_s = _round_cpu_s(settings)
+        self._pull_cpu_s = _pull_cpu_s(settings)
+        # The emulated machines may all share one core, so each may have to wait for all the others.
+        emulated = len(settings.machines) - len(settings.devices)
+        self._round_cpu_s = min(settings.h, emulated) * self._pull_cpu_s
         self._order = RunUntil(until=0)
         self._memos = journal.memos()
         self._unfinished = journal.unfinished()  # the batch that was open at a crash
@@ -266,6 +266,7 @@ class Coordinator:
         if self._round_cpu_s:
             # While a machine computes, it neither answers nor pings the broker. So keep that short.
             most_rounds = self._settings.timing.deadline_s / 4 / self._round_cpu_s
+            most_rounds = max(most_rounds, _QUICK_REQUEST_S / self._pull_cpu_s)
             last = min(last, played + math.ceil(most_rounds))
         return int(last)
 

@@ -38,6 +38,7 @@ _BROKER_S_PER_REQUEST = 0.002
 # A tick looks at every machine. So in a large fleet two ticks are this far apart for each machine
 # beyond the first hundred, which keeps them to a few percent of the time.
 _TICK_S_PER_MACHINE = 100e-6
+_HELLO_S_PER_MACHINE = 400e-6  # likewise two hellos, or they would keep the fleet from logging in
 
 # The interval between hellos to a machine that is not present doubles, within these bounds.
 _FIRST_HELLO_S, _LONGEST_HELLO_S = 0.25, 2.0
@@ -154,10 +155,11 @@ class Dispatcher:
         self._clamped_in_a_row = Counter[int]()  # by device, while its readings are all clamped
         self._pending: dict[int, _PendingRequest] = {}
         self._events: list[tuple[type[Event], str, str]] = []  # each one's type, machine and text
-        between_ticks_s = _TICK_S_PER_MACHINE * max(len(hellos) - 100, 0)
-        self._between_ticks_s = min(between_ticks_s, _LONGEST_HELLO_S)
+        many = max(len(hellos) - 100, 0)
+        self._between_ticks_s = min(_TICK_S_PER_MACHINE * many, _LONGEST_HELLO_S)
         self._may_tick_at = -math.inf
         self._heartbeat_s = HEARTBEAT_S - self._between_ticks_s
+        self._between_hellos_s = min(_HELLO_S_PER_MACHINE * many, self._heartbeat_s)
 
     @property
     def busy(self) -> bool:
@@ -368,7 +370,9 @@ class Dispatcher:
         if machine in self.aside:
             return self.aside[machine]
         if (pending := self._pending.get(machine)) is None:
-            interval_s = contact.hello_interval_s if contact.session is None else self._heartbeat_s
+            interval_s = self._heartbeat_s
+            if contact.session is None:
+                interval_s = max(contact.hello_interval_s, self._between_hellos_s)
             return max(contact.sent_at + interval_s, contact.wakes_at)
         resend_s = min(contact.resend_s, pending.longest_resend_s)
         # While a large fleet's answers still stream in, the missing ones are probably queued at the

@@ -13,7 +13,7 @@ from collections.abc import Set
 from banditfleet_agent.agent import Agent
 from banditfleet_agent.dispatcher import Dispatcher
 from banditfleet_agent.journal import Batch
-from banditfleet_core.protocol import MAX_MACHINES
+from banditfleet_agent.selection import position_of
 from banditfleet_core.streams import derive, uniform
 
 _READINGS_IN_A_GROUP = 8  # a device must meet its quorum as if it changed groups this often
@@ -78,4 +78,4 @@ class Mixer:
                 behind = min(behind, (round - self._read_in.get(peer, 0)) / settings.batch)
         if ahead == math.inf or ahead > behind:
             return False
-        return 1 < ahead < behind or uniform(self._key, round * MAX_MACHINES + device) < 0.5
+        return 1 < ahead < behind or uniform(self._key, position_of(round, device)) < 0.5

@@ -12,10 +12,13 @@ from itertools import compress
 import numpy as np
 
 from banditfleet_core.arrays import Ints
-from banditfleet_core.protocol import MAX_MACHINES
 from banditfleet_core.streams import uniform
 
 BLOCK = 32  # the most rounds in a block
+
+# See `position_of`. Every stored run's selections depend on these two.
+_DRAWS_IN_A_ROW = 10_000
+_PAGE = 2**44  # more positions than the rows of the longest run take
 
 _MOST_INTERPRETED = 200  # machines in a pool; for a larger one, `draw` is compiled
 
@@ -81,6 +84,14 @@ def _compiled_draw() -> Callable[[int, int, int, int, Ints, Ints], None] | None:
     return Kernel(draw, compile_s=1.5).compiled_for(0, 0, 0, 0, array, array)
 
 
+def position_of(round: int, number: int) -> int:
+    """Where in a stream a round's draw with this number is.
+
+    Each round has a row of draws. If it needs more, it gets the same row of further pages.
+    """
+    return number // _DRAWS_IN_A_ROW * _PAGE + round * _DRAWS_IN_A_ROW + number % _DRAWS_IN_A_ROW
+
+
 def draw(
     key: int, start: int, length: int, h: int, masks: list[int] | Ints, picks: list[int] | Ints
 ) -> None:
@@ -96,8 +107,9 @@ def draw(
         masks[position] = 0
     for step in range(steps):
         top = size - steps + step
+        first = position_of(start, step)
         for bit in range(length):  # a loop of its own, so that it compiles to vector instructions
-            picks[bit] = int(uniform(key, (start + bit) * MAX_MACHINES + step) * (top + 1))
+            picks[bit] = int(uniform(key, first + bit * _DRAWS_IN_A_ROW) * (top + 1))
         already_chosen = 0
         for bit in range(length):
             position = picks[bit]

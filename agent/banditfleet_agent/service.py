@@ -36,6 +36,7 @@ _FIRST_ECHO_S = 5.0  # for the agent's first announcement to come back
 _OUTAGE_S = 5.0  # a run with no end tells the user of an outage that lasts this long
 _MOST_ON_THEIR_WAY = 2  # announcements; there are at least five in a deadline
 _SIGN_OFF_S = 2.0  # for the machines to answer that the run has ended
+_SIGN_OFF_S_PER_MACHINE = 200e-6  # more time, and between two copies, in a large fleet
 
 # Sampling would notice a rate limit too late. So the first messages all go at QoS 1, until there
 # have been this many requests, or this many messages of any kind.
@@ -353,10 +354,11 @@ class AgentService:
         staying = set(self._senders.values())
         # After a resume that found the run over, nobody has been heard yet, so all are awaited.
         awaited = set(filter(self._dispatcher.is_present, staying)) or set(staying)
-        give_up_at, send_at = time.monotonic() + _SIGN_OFF_S, 0.0
+        give_up_at = time.monotonic() + _SIGN_OFF_S + 2 * _SIGN_OFF_S_PER_MACHINE * len(staying)
+        send_at = 0.0
         while not awaited.isdisjoint(staying) and (monotonic := time.monotonic()) < give_up_at:
             if monotonic >= send_at:
-                send_at = monotonic + _SIGN_OFF_S / 10
+                send_at = monotonic + max(_SIGN_OFF_S / 10, _SIGN_OFF_S_PER_MACHINE * len(staying))
                 self.link.post_all([(self._request_topics[machine], end) for machine in staying])
             for topic, payload in await self.link.receive(send_at - monotonic):
                 if topic in self._senders and self._is_presence(payload, online=False):

@@ -46,10 +46,10 @@ def test_an_order_to_stop_at_an_exclusion_holds_after_a_readmission(tmp_path):
         assert coordinator.holding
 
 
-def first_batch(folder, **own):
+def first_batch(folder, deadline_s=4, **own):
     """Its last round, in a fleet so large that computing bounds it."""
     machines = [{"id": "good", "count": 999}, {"id": "other", **own}]
-    plan = load(small(h=1_000, rounds=64, deadline_s=1, machines=machines))
+    plan = load(small(h=1_000, rounds=64, deadline_s=deadline_s, machines=machines))
     with claim(folder, plan) as record:
         coordinator = FleetRun(record.plan, record.database).coordinator
         coordinator.run_until(RunUntil())
@@ -59,6 +59,26 @@ def first_batch(folder, **own):
 
 def test_batches_are_shorter_if_one_machine_may_be_slow_to_compute(tmp_path):
     attack = {"kind": "corrupted", "attack": "attacks:Own"}
-    assert first_batch(tmp_path / "plain") == 43
-    assert first_batch(tmp_path / "attack", noise=attack) == 12
-    assert first_batch(tmp_path / "policy", policy={"name": "kl-ucb"}) == 4
+    assert first_batch(tmp_path / "plain") == 64
+    assert first_batch(tmp_path / "attack", noise=attack) == 48
+    assert first_batch(tmp_path / "policy", policy={"name": "kl-ucb"}) == 16
+
+
+def test_a_request_that_is_quick_to_answer_is_not_split(tmp_path):
+    assert first_batch(tmp_path / "plain", deadline_s=0.1) == 64
+    assert first_batch(tmp_path / "policy", deadline_s=0.1, policy={"name": "kl-ucb"}) == 8
+
+
+@pytest.mark.parametrize(("early", "waits_s"), [(999, 60), (1_000, 120)])
+def test_a_large_fleet_is_waited_for_while_it_still_arrives(early, waits_s, tmp_path):
+    with claim(tmp_path, load(small(machines=[{"id": "node", "count": 1_001}]))) as record:
+        coordinator = FleetRun(record.plan, record.database).coordinator
+        coordinator.run_until(RunUntil(started=set(record.plan.machine_ids)))
+        now = coordinator.step(0)
+        for machine in range(early):
+            presence = Presence(run=coordinator.dispatcher.run, session=1)
+            coordinator.dispatcher.receive(machine, presence, 1)
+        while (wake_at := coordinator.step(now)) and not record.database.unfinished():
+            now = wake_at
+        assert now == waits_s
+        assert record.database.unfinished().absent == tuple(range(early, 1_001))

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditfleet_agent.selection import select
+from banditfleet_agent.selection import position_of, select
+from banditfleet_core.protocol import MAX_MACHINES, MAX_ROUNDS
 
 pools = st.lists(st.integers(0, 99), unique=True, max_size=12)
 keys = st.integers(0, 2**63 - 1)
@@ -47,3 +48,11 @@ def test_a_large_pool_gets_the_same_selections_compiled_or_not(monkeypatch):
     compiled = [select(2**62, 10**9 - 40, 10**9, range(300), h) for h in (7, 240)]
     monkeypatch.setattr("banditfleet_agent.selection._MOST_INTERPRETED", 300)
     assert [select(2**62, 10**9 - 40, 10**9, range(300), h) for h in (7, 240)] == compiled
+
+
+def test_no_two_draws_share_a_position_and_those_of_stored_runs_keep_theirs():
+    rounds = 1, 2, 3, MAX_ROUNDS
+    positions = {position_of(round, n) for round in rounds for n in range(MAX_MACHINES)}
+    assert len(positions) == len(rounds) * MAX_MACHINES
+    assert position_of(MAX_ROUNDS, 9_999) < position_of(1, 10_000)
+    assert position_of(7, 9_999) == 79_999

@@ -357,9 +357,10 @@ class CalibratedRules(Rules):
         Reading a record never runs users' code, so these are taken as they were recorded.
         """
         settings, found = self._settings, defaultdict[int, dict[int, Convicted]](dict)
+        numbers = {id: machine for machine, id in enumerate(settings.machines)}
         for event in settings.recorded or ():
-            if event.machine in settings.machines:
-                machine, rule = settings.machines.index(event.machine), event.rule
+            if event.machine in numbers:
+                machine, rule = numbers[event.machine], event.rule
                 by_index = (
                     rule == "wasteful" and self._state.machines[machine]["policy"] == UNJUDGED
                 )

@@ -1,6 +1,6 @@
 """The protocol (docs/reference/protocol.md), and its limits. Input that exceeds one is refused."""
 
-MAX_MACHINES = 10_000
+MAX_MACHINES = 50_000
 MAX_ARMS = 1_000
 MAX_ROUNDS = 1_000_000_000  # below 2³⁰, so a round is a small integer in MicroPython
 MAX_BATCH = 8_192  # rounds in one request, and so between two checks

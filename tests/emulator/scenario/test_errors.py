@@ -73,7 +73,7 @@ def message(tmp_path, text):
         ('"flaky"', "“flaky”", "curly quotes"),
         ('"flaky"', '"a\\u001b"', "control character"),
         ('"flaky"', f'"{"x" * 101}"', "longer than 100 characters"),
-        ("count = 2", "count = 10_000", "at most 10,000"),
+        ("count = 2", "count = 50_000", "at most 50,000"),
         ("count = 2", "seed = 2", "machines.good.seed: belongs at the top of the file"),
         ("count = 2", "rate = 2", "belongs inside a machine's noise"),
         ("count = 2", "link = { loss = 1 }", "machines.good.link.loss: must be below 1"),
