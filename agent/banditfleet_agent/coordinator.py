@@ -18,7 +18,6 @@ from banditfleet_agent.journal import Batch, BatchHeader, Journal, MachineBatch
 from banditfleet_agent.mixing import Mixer
 from banditfleet_agent.pace import RoundClock, SlowMachines
 from banditfleet_agent.roster import flagged
-from banditfleet_agent.selection import prepare_selection
 from banditfleet_agent.settings import AgentSettings
 from banditfleet_core.protocol.messages import Answer, Hello, MessageError, Reply, Request
 from banditfleet_core.streams import machine_seed
@@ -108,7 +107,6 @@ class Coordinator:
         agent: Agent | None = None,
     ) -> None:
         self.agent = agent or Agent(settings)
-        prepare_selection(len(settings.machines))
         self.dispatcher = Dispatcher(
             run, {id: hello(settings, run, id) for id in settings.machines}
         )

@@ -4,15 +4,14 @@ For speed, rounds are drawn a block at a time. The result for a block is one int
 machine, its *mask*, whose bit i says whether the block's round i selects that machine.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from importlib.util import find_spec
+from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from banditfleet_core.arrays import Ints
-from banditfleet_core.streams import uniform
+from banditfleet_core.streams import uniform, uniforms_at
 
 BLOCK = 32  # the most rounds in a block
 
@@ -20,7 +19,7 @@ BLOCK = 32  # the most rounds in a block
 _DRAWS_IN_A_ROW = 10_000
 _PAGE = 2**44  # more positions than the rows of the longest run take
 
-_MOST_INTERPRETED = 200  # machines in a pool; for a larger one, `draw` is compiled
+_FEWEST_PICKS_FOR_NUMPY = 40
 
 # Each byte's eight bits, lowest first.
 _BITS = [bytes(byte >> bit & 1 for bit in range(8)) for byte in range(256)]
@@ -58,34 +57,23 @@ def select_woken_first(
     return dict(sorted((selected | {machine: [first] for machine in woken}).items()))
 
 
-def prepare_selection(machines: int) -> None:
-    """Compile now what a fleet of this size needs, so that its first batch does not wait."""
-    if machines > _MOST_INTERPRETED:
-        _compiled_draw()
-
-
 def _masks(key: int, start: int, length: int, h: int, size: int) -> list[int]:
-    if size > _MOST_INTERPRETED and (compiled_draw := _compiled_draw()):
-        array = np.empty(size, np.int64)
-        compiled_draw(key, start, length, h, array, np.empty(BLOCK, np.int64))
-        return list(array.tolist())
-    masks = [0] * size
-    draw(key, start, length, h, masks, [0] * BLOCK)
+    """What `draw` gives. In plain Python it is far quicker to have NumPy make all the picks."""
+    masks, steps = [0] * size, _steps(h, size)
+    if steps * length < _FEWEST_PICKS_FOR_NUMPY:
+        draw(key, start, length, h, masks, [0] * BLOCK)
+        return masks
+    step = np.arange(steps)[:, None]
+    draws = uniforms_at(key, position_of(start + np.arange(length), step))
+    rows = (draws * (size - steps + step + 1)).astype(np.int64).tolist()
+    for top, picks in enumerate(rows, size - steps):
+        _choose(masks, picks, length, top)
+    _invert_if_left_out(masks, length, h)
     return masks
 
 
-@cache
-def _compiled_draw() -> Callable[[int, int, int, int, Ints, Ints], None] | None:
-    if not find_spec("numba"):  # a 32-bit Raspberry Pi has none
-        return None
-    from banditfleet_agent.jit.kernels import Kernel
-
-    array = np.empty(BLOCK, np.int64)
-    return Kernel(draw, compile_s=1.5).compiled_for(0, 0, 0, 0, array, array)
-
-
-def position_of(round: int, number: int) -> int:
-    """Where in a stream a round's draw with this number is.
+def position_of(round: Any, number: Any) -> Any:
+    """Where in a stream a round's draw with this number is. Both may be arrays.
 
     Each round has a row of draws. If it needs more, it gets the same row of further pages.
     """
@@ -102,7 +90,7 @@ def draw(
     position, it chooses `top` instead.
     """
     size = len(masks)
-    steps = min(h, max(size - h, 0))  # if fewer machines are left out than selected, draw those
+    steps = _steps(h, size)
     for position in range(size):
         masks[position] = 0
     for step in range(steps):
@@ -110,12 +98,25 @@ def draw(
         first = position_of(start, step)
         for bit in range(length):  # a loop of its own, so that it compiles to vector instructions
             picks[bit] = int(uniform(key, first + bit * _DRAWS_IN_A_ROW) * (top + 1))
-        already_chosen = 0
-        for bit in range(length):
-            position = picks[bit]
-            already_chosen |= masks[position] & (1 << bit)
-            masks[position] |= 1 << bit
-        masks[top] |= already_chosen
-    if steps != h:  # the machines that were drawn are those to leave out
-        for position in range(size):
+        _choose(masks, picks, length, top)
+    _invert_if_left_out(masks, length, h)
+
+
+def _steps(h: int, size: int) -> int:
+    """If fewer machines are left out than selected, those are drawn."""
+    return min(h, max(size - h, 0))
+
+
+def _choose(masks: list[int] | Ints, picks: list[int] | Ints, length: int, top: int) -> None:
+    already_chosen = 0
+    for bit in range(length):
+        position, flag = picks[bit], 1 << bit
+        already_chosen |= masks[position] & flag
+        masks[position] |= flag
+    masks[top] |= already_chosen
+
+
+def _invert_if_left_out(masks: list[int] | Ints, length: int, h: int) -> None:
+    if _steps(h, len(masks)) != h:
+        for position in range(len(masks)):
             masks[position] ^= (1 << length) - 1

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from banditfleet_core.arrays import Floats
+from banditfleet_core.arrays import Floats, Ints
 
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 _MASK_64 = 2**64 - 1
@@ -48,8 +48,12 @@ def uniform(key: int, position: int) -> float:
 
 def uniforms(key: int, first: int, count: int) -> Floats:
     """`uniform` at so many positions from `first` on, at a hundredth of the cost for each."""
-    positions: Any = np.arange(first, first + count, dtype=np.uint64)
-    return np.asarray(bits(key, positions) >> 11, np.float64) * 2.0**-53
+    return uniforms_at(key, np.arange(first, first + count))
+
+
+def uniforms_at(key: int, positions: Ints) -> Floats:
+    unsigned: Any = positions.astype(np.uint64)
+    return np.asarray(bits(key, unsigned) >> 11, np.float64) * 2.0**-53
 
 
 def normal(key: int, position: int) -> float:

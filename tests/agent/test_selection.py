@@ -44,10 +44,14 @@ def test_every_set_of_h_machines_is_as_likely(size, h):
     assert chi_square < sets + 4 * (2 * sets) ** 0.5
 
 
-def test_a_large_pool_gets_the_same_selections_compiled_or_not(monkeypatch):
-    compiled = [select(2**62, 10**9 - 40, 10**9, range(300), h) for h in (7, 240)]
-    monkeypatch.setattr("banditfleet_agent.selection._MOST_INTERPRETED", 300)
-    assert [select(2**62, 10**9 - 40, 10**9, range(300), h) for h in (7, 240)] == compiled
+def test_numpy_makes_the_same_picks_as_the_loop_that_the_simulator_compiles(monkeypatch):
+    def selections():
+        fleets = (300, 7), (300, 240), (20_100, 10_050)  # the last needs a second page of draws
+        return [select(2**62, 10**9 - 34, 10**9, range(size), h) for size, h in fleets]
+
+    with_numpy = selections()
+    monkeypatch.setattr("banditfleet_agent.selection._FEWEST_PICKS_FOR_NUMPY", 10**9)
+    assert selections() == with_numpy
 
 
 def test_no_two_draws_share_a_position_and_those_of_stored_runs_keep_theirs():
