@@ -40,9 +40,8 @@ _DECIMALS = 4  # of a curve's values
 _SIMULATOR = Kernel(kernel.play, compile_s=5.0)
 
 # For `plain_run_s`.
-_PULL_S, _REQUEST_S = 1.6e-6, 45e-6
+_PULL_S, _REQUEST_S, _BATCH_S = 1.5e-6, 35e-6, 150e-6
 _CURVE_BATCHES = 100  # each point of the curves ends a batch
-_PAPER_ROUNDS = 2_000  # by about then, Algorithm 2 has usually excluded every machine
 
 
 class _Result(NamedTuple):
@@ -89,11 +88,15 @@ def kernels(plan: FleetPlan) -> list[Kernel[Any]]:
 def plain_run_s(plan: FleetPlan) -> float:
     """About how long one run takes in plain Python, in the seconds of `jit.kernels`."""
     agent, rounds = plan.agent, plan.agent.rounds
-    if agent.exclusion.rules == "paper":
-        rounds = min(rounds, _PAPER_ROUNDS)
     batches = min(rounds // agent.exclusion.check_every + _CURVE_BATCHES, rounds)
+    if agent.exclusion.rules == "paper":  # after its warm-up, it judges every round
+        warm_up = min(paper.warm_up(rounds), rounds)
+        if {13, 15} & set(agent.exclusion.lines):  # which soon exclude every machine
+            rounds, batches = warm_up, batches * warm_up // rounds
+        batches += rounds - warm_up
     pulls = rounds * agent.h
-    run_s = pulls * _PULL_S + min(batches * len(agent.machines), pulls) * _REQUEST_S
+    requests = min(batches * len(agent.machines), pulls)
+    run_s = pulls * _PULL_S + requests * _REQUEST_S + batches * _BATCH_S
     if agent.exclusion.compares:
         run_s += rounds // agent.period * plain_check_s(agent, binary=plan.may_be_binary)
     return run_s
