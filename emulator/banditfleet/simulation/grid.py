@@ -51,7 +51,6 @@ class Variant(BaseModel):
     replayed: bool = False  # machines have means of their own, from a trace or from their `arms`
     weak: list[str] = []  # machines whose trace alone may justify excluding them
     judged: bool = True  # False if it has no rule, so that nobody can be excluded
-    best_arms: list[str] = []  # at the end; empty if no arm is known to be the best for all
 
     @property
     def key(self) -> str:
@@ -111,7 +110,7 @@ class Cell:
     settings: dict[str, Any]
     runs: int  # how many have finished
     figures: Any  # the task's own; see docs/reference/sweeps.md
-    counts: dict[str, Estimate]  # the mean of each count that all of its runs have
+    counts: dict[str, Estimate]  # the mean of each of the task's `COUNTS` that all its runs have
     warden: dict[str, Any] | None = None  # by mode: a `banditfleet.covert.Watch`, as a dictionary
 
 
@@ -189,10 +188,16 @@ class TaskSweep(Protocol):
     def row(self, variant: Variant, run: Any) -> dict[str, Any]:
         """A run's columns in runs.csv."""
 
-    def figures(self, grid: Grid, placed: Sequence[tuple[Variant, Iterable[Any]]]) -> Any:
+    def figures(
+        self,
+        grid: Grid,
+        placed: Sequence[tuple[Variant, Iterable[Any]]],
+        counts: Mapping[str, Sequence[int]],
+    ) -> Any:
         """A cell's figures, from the runs of each of its placements. Only the first must have runs.
 
-        They are a pydantic model, whose `columns()` gives each heading an `Estimate` and a format.
+        `counts` has those that all runs of the first placement have, with a value for each run.
+        The result is a pydantic model, whose `columns()` gives each heading a figure and a format.
         """
 
     # Showing
@@ -201,7 +206,7 @@ class TaskSweep(Protocol):
     COST_TITLE: str  # its name at the start of a sentence
     AXIS_TITLES: dict[str, str]  # longer forms of some headings, for charts
     CURVES: dict[str, CurveKind]  # by their columns in curves.csv
-    COUNTS: dict[str, str]  # the table's heading for each count, by its column in runs.csv
+    COUNTS: dict[str, str]  # the headings of the counts whose mean is shown, by column in runs.csv
 
     def idle_columns(self, grid: Grid) -> set[str]:
         """The headings whose figures say nothing in this sweep, whatever its runs gave."""

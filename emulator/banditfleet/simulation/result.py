@@ -86,10 +86,11 @@ class Sweep:
         for start, end in zip(starts, [*starts[1:], len(self.kept)], strict=True):
             if runs := len(self.kept[start]):
                 placed = [(self.grid.variants[n], self._runs_of(n)) for n in range(start, end)]
-                figures = self.task.figures(self.grid, placed)
-                settings = placed[0][0].settings
-                counts, warden = self._mean_counts(start), self.wardens.get(start)
-                cells.append(Cell(start, settings, runs, figures, counts, warden))
+                counts = self._counts_of(start)
+                figures = self.task.figures(self.grid, placed, counts)
+                means = {n: mean(counts[n], least=0) for n in self.task.COUNTS if n in counts}
+                settings, warden = placed[0][0].settings, self.wardens.get(start)
+                cells.append(Cell(start, settings, runs, figures, means, warden))
         return cells
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -212,12 +213,12 @@ class Sweep:
     def _runs_of(self, number: int) -> Iterator[AnySummary]:
         return (self.task.parse(run.summary) for _, run in sorted(self.kept[number].items()))
 
-    def _mean_counts(self, number: int) -> dict[str, Estimate]:
+    def _counts_of(self, number: int) -> dict[str, list[int]]:
         """Only those that every run has. A run that was stored without a count did not count 0."""
         by_run = [from_json(run.counts) for _, run in sorted(self.kept[number].items())]
         return {
-            name: mean([counts[name] for counts in by_run], least=0)
-            for name in self.task.COUNTS
+            name: [counts[name] for counts in by_run]
+            for name in by_run[0]
             if all(name in counts for counts in by_run)
         }
 

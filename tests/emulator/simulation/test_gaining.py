@@ -42,6 +42,9 @@ def test_a_sweep_of_format_2_gains_a_value_wherever_that_is_cut_short(tmp_path, 
     scenario, options = STORED / "scenario.toml", {"runs": 2, "vary": {"h": [1, 2, 3]}}
     stored, fresh = regrets(read_sweep(STORED)), simulate(scenario, **options)
     assert len(stored) == 2
+    table = fresh.table()
+    for row in table[2:]:  # the stored runs do not say on which arm they ended
+        row[table[0].index("best arm")] = "-"
     sync = os.fsync
     for writes in count():
         left = iter(range(writes))
@@ -60,7 +63,7 @@ def test_a_sweep_of_format_2_gains_a_value_wherever_that_is_cut_short(tmp_path, 
             except KeyboardInterrupt:
                 pass
         assert stored.items() <= regrets(read_sweep(folder)).items() <= regrets(fresh).items()
-        assert simulate(scenario, **options, out=folder).table() == fresh.table()
+        assert simulate(scenario, **options, out=folder).table() == table
     assert writes > 5
 
     # The stored runs have no point at the drift, so a mean that includes them has none.

@@ -2,12 +2,16 @@
 
 from statistics import median
 
+import numpy as np
 import pytest
 from rich.console import Console
 
 from banditfleet import simulate
 from banditfleet.display.sweep import show, sweep_page
-from tests.support.commands import small
+from banditfleet.scenario.loading import load
+from banditfleet.tasks.fleet.ending import best_arms, ends_on
+from banditfleet.tasks.fleet.simulator.simulation import simulate_with_curves
+from tests.support.commands import eventful, small
 
 COVERT = {"task": "covert", "arms": [1, 0], "warden": [0.3, 1], "eta": 0.1, "delta": 0.01}
 
@@ -15,6 +19,23 @@ COVERT = {"task": "covert", "arms": [1, 0], "warden": [0.3, 1], "eta": 0.1, "del
 class Second:
     def command(self, history):
         return 1
+
+
+class Uniform:
+    def command(self, history):
+        return history.random.randrange(history.arms)
+
+
+class Switching:
+    def __init__(self, after, first, then):
+        self.after, self.first, self.then = after, first, then
+
+    def command(self, history):
+        return self.first if history.round <= self.after else self.then
+
+
+def switching(after, first, then):
+    return {"name": Switching, "options": {"after": after, "first": first, "then": then}}
 
 
 def shown(sweep, width=200):
@@ -26,12 +47,75 @@ def shown(sweep, width=200):
 
 def test_the_median_and_the_share_are_those_of_the_runs():
     sweep = simulate(small(rounds=30, arms=[0.5, 0.55]), runs=9)
-    figures, hits = sweep.cells[0].figures, [run.best_arm == "1" for run in sweep.runs]
+    figures, hits = sweep.cells[0].figures, [row["on_best_arm"] for row in sweep.rows()]
     regrets = sorted(run.regret for run in sweep.runs)
     assert figures.median_regret.value == median(regrets)
     assert figures.median_regret.ends == (regrets[1], regrets[-2])
     assert 0 < figures.on_best_arm.value == sum(hits) / 9 < 1
-    assert [row["on_best_arm"] for row in sweep.rows()] == hits
+
+
+@pytest.mark.parametrize("allow_drift", [False, True])
+def test_a_random_policy_ends_on_the_best_arm_by_chance(allow_drift):
+    exclusion = {"rules": "none", "allow_drift": allow_drift}
+    sweep = simulate(small(rounds=300), machines=3, exclusion=exclusion, policy=Uniform, runs=40)
+    share = sweep.cells[0].figures.on_best_arm
+    assert share.low < 1 / 3 < share.high
+
+
+@pytest.mark.parametrize(
+    ("policy", "drift_at", "expected"),
+    [
+        (switching(299, 0, 1), None, 0),
+        (switching(299, 1, 0), None, 1),
+        (switching(379, 1, 0), None, 1),  # 21 of the last 40 rounds
+        (switching(380, 1, 0), None, 0),  # a tie
+        (switching(380, 0, 1), None, 0),
+        (switching(381, 0, 1), None, 1),
+        (switching(394, 0, 1), 390, 1),  # 6 of the 10 rounds since arm 1 became the best
+        (switching(395, 0, 1), 390, 0),
+        (switching(379, 0, 1), 100, 1),
+    ],
+)
+def test_only_the_ending_counts(policy, drift_at, expected):
+    drift = [{"at": drift_at, "arms": [0.5, 0.9]}] if drift_at else []
+    scenario = small(rounds=400, arms=[0.9, 0.5], drift=drift, exclusion={"rules": "none"})
+    sweep = simulate(scenario, machines=3, policy=policy)
+    assert sweep.cells[0].figures.on_best_arm.value == expected
+
+
+def test_excluded_machines_do_not_count():
+    honest = load(small(rounds=10), overrides={"machines": 3})
+    summary, before = simulate(honest).runs[0], np.zeros((3, 3), int)
+
+    def ends_on_first(*statuses):
+        commands = [3, 0, 0], [0, 2, 0], [0, 2, 0]
+        machines = {
+            id: machine.model_copy(update={"status": status, "commands": own})
+            for (id, machine), status, own in zip(
+                summary.machines.items(), statuses, commands, strict=True
+            )
+        }
+        changed = summary.model_copy(update={"machines": machines})
+        return ends_on(best_arms(honest, ()), changed, before)
+
+    assert not ends_on_first("active", "active", "suspect")
+    assert ends_on_first("active", "active", "excluded")
+    assert not ends_on_first("excluded", "excluded", "excluded")
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        small(rounds=111, arms=[0.5, 0.55, 0.5]),
+        small(rounds=300, arms=[0.6, 0.5], drift=[{"at": 283, "arms": [0.5, 0.6]}]),
+        eventful(rounds=950, arms=[0.5, 0.5, 0.52]),
+    ],
+)
+def test_plain_python_and_the_kernel_agree_on_the_ending(scenario):
+    plan = load(scenario)
+    plain, compiled = (simulate_with_curves(plan, range(8), None, plain=p) for p in (True, False))
+    assert plain == compiled
+    assert {run.counts["on_best_arm"] for run in plain} == {0, 1}
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,11 @@ def row(variant: Variant, run: CovertSummary) -> dict[str, Any]:
     return {"seed": run.seed, **run.model_dump(exclude={"counts"})}
 
 
-def figures(grid: Grid, placed: Sequence[tuple[Variant, Iterable[CovertSummary]]]) -> CovertFigures:
+def figures(
+    grid: Grid,
+    placed: Sequence[tuple[Variant, Iterable[CovertSummary]]],
+    counts: Mapping[str, Sequence[int]],
+) -> CovertFigures:
     ((variant, summaries),) = placed
     runs = list(summaries)
     totals = aggregate(_plan_of(grid, variant.settings), runs)

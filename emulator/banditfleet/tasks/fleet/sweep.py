@@ -1,9 +1,8 @@
 """How a sweep of fleets is played and scored: regret, faulty machines caught, false exclusions."""
 
 import math
-from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, compress
@@ -66,7 +65,7 @@ class FleetFigures(BaseModel):
 
     regret: Estimate
     median_regret: Estimate
-    on_best_arm: Estimate | None  # the share of runs; None if the best arm is not known
+    on_best_arm: Estimate | None  # the share of runs; None unless it is known for each of them
     caught: Estimate | None  # the share of faulty machines excluded; None if there are none
     caught_at: Estimate | None  # the median round of those exclusions; None if there was none
     wronged: Estimate  # the share of runs that suspected or excluded a machine while honest
@@ -108,24 +107,7 @@ def ground_truth(plan: FleetPlan) -> dict[str, Any]:
         "replayed": plan.has_own_arms,
         "weak": _weak(plan),
         "judged": plan.agent.exclusion.compares or plan.agent.exclusion.rules == "paper",
-        "best_arms": _best_arms(plan),
     }
-
-
-def _best_arms(plan: FleetPlan) -> list[str]:
-    """The arms that have the highest mean in the last round, for every machine that is honest.
-
-    There are none if those machines disagree, or have no choice. Nor does a trace that is replayed
-    in order have true means for its last round.
-    """
-    agent, faulty = plan.agent, simulation.faulty_machines(plan)
-    if len(agent.arms) == 1 or (plan.trace and plan.trace.course):
-        return []
-    bandits = plan.bandits
-    honest = [each for name, each in bandits.items() if name not in faulty] or bandits.values()
-    sources = {id(each.rewards): each.rewards for each in honest}.values()
-    means = np.array([each.means[bisect(each.starts, agent.rounds) - 1] for each in sources])
-    return list(compress(agent.arms, (means == means.max(axis=1, keepdims=True)).all(axis=0)))
 
 
 def _weak(plan: FleetPlan) -> list[str]:
@@ -156,7 +138,7 @@ def row(variant: Variant, run: Summary) -> dict[str, Any]:
         "reward": run.reward,
         "regret": run.regret,
         "best_arm": run.best_arm,
-        "on_best_arm": int(run.best_arm in variant.best_arms) if variant.best_arms else None,
+        "on_best_arm": None,  # unless the run has it among its counts
         "faulty": len(variant.faulty),
         "caught": len(caught),
         "caught_at": middle.value if middle else None,
@@ -165,15 +147,18 @@ def row(variant: Variant, run: Summary) -> dict[str, Any]:
     }
 
 
-def figures(grid: Grid, placed: Sequence[tuple[Variant, Iterable[Summary]]]) -> FleetFigures:
+def figures(
+    grid: Grid,
+    placed: Sequence[tuple[Variant, Iterable[Summary]]],
+    counts: Mapping[str, Sequence[int]],
+) -> FleetFigures:
     variant, runs = placed[0]
-    regrets, catches, exclusions, wronged, on_best = [], [], [], 0, 0
+    regrets, catches, exclusions, wronged = [], [], [], 0
     for run in runs:
         exclusions.append({id: run.machines[id].excluded_at or 0 for id in run.excluded})
         regrets.append(_regret(run))
         catches.append(_caught(variant, run))
         wronged += _wronged(variant, run) > 0
-        on_best += run.best_arm in variant.best_arms
     regret, middle = mean(regrets), median([[each] for each in regrets])
     assert middle  # a cell has a run
     universal, worst = (regret if variant.interchangeable else None), None
@@ -183,10 +168,11 @@ def figures(grid: Grid, placed: Sequence[tuple[Variant, Iterable[Summary]]]) -> 
         means = [sum(sample) / len(sample) for sample in samples]
         worst = list(placed[means.index(max(means))][0].faulty)
     overall = _catches(catches, list(variant.faulty)) if variant.faulty else None
+    on_best = counts.get("on_best_arm")
     return FleetFigures(
         regret=regret,
         median_regret=middle,
-        on_best_arm=share(on_best, len(regrets)) if variant.best_arms else None,
+        on_best_arm=share(sum(on_best), len(on_best)) if on_best else None,
         caught=overall.caught if overall else None,
         caught_at=overall.caught_at if overall else None,
         wronged=share(wronged, len(regrets)),
@@ -315,7 +301,8 @@ def error_counts(grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
 
 def notes(grid: Grid, cells: Sequence[Cell]) -> Iterator[str]:
     if any(cell.figures.on_best_arm for cell in cells):
-        yield "Best arm is the share of runs that end on an arm with the highest mean."
+        yield "Best arm is the share of runs whose remaining machines command it most at the end:"
+        yield "in the last tenth of the rounds, or since the means last changed if that is later."
     if _is_judged(grid):
         yield "False exclusions are runs that suspect or exclude a machine while it is honest."
         if any(variant.weak for variant in grid.variants):

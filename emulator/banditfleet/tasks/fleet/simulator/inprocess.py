@@ -73,6 +73,10 @@ class InProcessRun:
         """The pulls so far, laid out as in `RunState.pulled`."""
         return np.asarray(self._scorekeeper.save()["rows"])
 
+    def commands(self) -> Ints:
+        """The commands so far, by machine and arm."""
+        return self._coordinator.agent.evidence.counts.copy()
+
     def excluded_at(self, id: str) -> int:
         """0 while the machine is not excluded."""
         agent = self._coordinator.agent

@@ -15,6 +15,7 @@ from banditfleet.scenario.faults import UNDOES
 from banditfleet.simulation.grid import SimulatedRun
 from banditfleet.simulation.payback import announce_compiling
 from banditfleet.simulation.workers import map_seeds
+from banditfleet.tasks.fleet.ending import best_arms, ends_on
 from banditfleet.tasks.fleet.regret import from_digits, regret
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import kernel
@@ -49,6 +50,7 @@ class _Result(NamedTuple):
     earned: Floats  # up to each round of the curves,
     caught: Ints  # and how many faulty machines were excluded by then
     second_chances: int
+    before_ending: Ints  # the commands up to `Tables.ending_after`, by machine and arm
 
 
 def simulate_seeds(
@@ -66,12 +68,15 @@ def simulate_with_curves(
     tables = _prepared(plan)
     job = partial(_play_in_python, plan, tables) if plain else _compiled_player(plan, tables)
     faulty = len(faulty_machines(plan))
+    best = best_arms(plan, faulty_machines(plan))
     runs = []
     for result in map_seeds(job, seeds, 1, abandoned):
         curves = {"regret": regret(plan, tables.curve_rounds, result.earned)}
         curves |= {"caught": result.caught / faulty} if faulty else {}
         rounded = {name: (each.round(_DECIMALS) + 0.0).tolist() for name, each in curves.items()}
         counts = {"second_chances": result.second_chances}
+        if best.any():
+            counts["on_best_arm"] = int(ends_on(best, result.summary, result.before_ending))
         runs.append(SimulatedRun(result.summary, rounded, counts, tables.curve_rounds))
     return runs
 
@@ -167,13 +172,21 @@ def _play_in_python(plan: FleetPlan, tables: Tables, seed: int, abandoned: Event
     faulty, points = faulty_machines(plan), len(tables.curve_rounds)
     earned, caught = np.zeros(points), np.zeros(points, np.int64)
     played, step = 0, max(_PLAIN_SLICE_PULLS // plan.agent.h, 1)
+    before_ending = run.commands()
     for point, round in enumerate(tables.curve_rounds):
         while played < round and not abandoned.is_set():
-            played = min(played + step, round)
+            played = _slice_end(tables, played, min(played + step, round))
             run.play_through(played)
+            if played == tables.ending_after:
+                before_ending = run.commands()
         earned[point] = from_digits((run.pulled()[..., None] * tables.setup.worth).sum(axis=(0, 1)))
         caught[point] = sum(run.excluded_at(id) > last_honest for id, last_honest in faulty.items())
-    return _Result(run.summary(), earned, caught, run.second_chances)
+    return _Result(run.summary(), earned, caught, run.second_chances, before_ending)
+
+
+def _slice_end(tables: Tables, played: int, until: int) -> int:
+    """A slice stops where the run's ending begins, so that the commands can be read there."""
+    return tables.ending_after if played < tables.ending_after < until else until
 
 
 def _callbacks(plan: FleetPlan, seed: int, fleet: RunState, state: State) -> dict[str, Callbacks]:
@@ -197,12 +210,15 @@ def _play_compiled(
     comebacks = [fault for fault in faults if fault.do in UNDOES or fault.verb.boots]
     step = max(_SLICE_CELLS // fleet.indices.size, 1)
     played, excluded = 0, state.roster.excluded
+    before_ending = state.evidence.counts.copy()
     while played < setup.rounds and not (excluded.all() or abandoned.is_set()):
         while comebacks and comebacks[-1].at == played:
             fault = comebacks.pop()
             callbacks[fault.target].come_back(reboots=fault.verb.boots)
         until = min(played + step, comebacks[-1].at if comebacks else setup.rounds)
-        played = play(setup, world, fleet, state, played, until)
+        played = play(setup, world, fleet, state, played, _slice_end(tables, played, until))
+        if played == tables.ending_after:
+            before_ending = state.evidence.counts.copy()
     tally = Tally(
         outcome="all-excluded" if excluded.all() else "completed",
         rounds=played,
@@ -214,7 +230,8 @@ def _play_compiled(
     )
     summary, points = summarize(plan.with_seed(seed), tally), fleet.points
     second_chances = int(fleet.progress[0]["second_chances"])
-    return _Result(summary, from_digits(points["earned"]), points["caught"], second_chances)
+    earned = from_digits(points["earned"])
+    return _Result(summary, earned, points["caught"], second_chances, before_ending)
 
 
 def _doubts(setup: Setup, state: State, played: int) -> Doubts:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditfleet.simulation.grid import curve_rounds
+from banditfleet.tasks.fleet.ending import ending_after
 from banditfleet.tasks.fleet.regret import DIGITS, as_digits, worth
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.summary import table_owners
@@ -141,7 +142,9 @@ class Tables:
         self._agent = agent = plan.agent
         bandits = [machine.bandit for machine in plan.machines.values() if machine.bandit]
         self._shape = len(bandits), len(agent.arms)
-        self.curve_rounds = curve_rounds(agent.rounds, _changes(bandits))
+        of_means, of_faults = _changes(bandits)
+        self.curve_rounds = curve_rounds(agent.rounds, [of_means, of_faults])
+        self.ending_after = ending_after(agent.rounds, of_means)
         # `pulled` has a row for each phase. Machines with the same arms share their owner's rows.
         owners = table_owners(bandits)
         rows = (len(each.rewards.starts) * (owners[m] == m) for m, each in enumerate(bandits))
