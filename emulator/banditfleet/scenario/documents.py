@@ -218,6 +218,19 @@ def override(
             node[slot] = None
 
 
+def merge(
+    table: Document, changes: Mapping[str, Any], name_class: NameClass, path: tuple[str, ...] = ()
+) -> None:
+    """Set these keys in `table` and in the tables inside it, and keep all others. None removes."""
+    for key, value in changes.items():
+        if isinstance(value, Mapping) and isinstance(table.get(key), dict):
+            merge(table[key], value, name_class, (*path, key))
+        elif value is not None:
+            table[key] = plain(value, (*path, str(key)), name_class)
+        elif table.pop(key, None) is None:
+            table[key] = None  # as in `override`, so that validation sees a misspelt key
+
+
 def _position(entries: list[Any], part: str, key: str) -> int:
     if part not in map(str, range(len(entries))):
         raise ScenarioError(

@@ -18,6 +18,7 @@ from banditfleet.scenario.documents import (
     Document,
     NameClass,
     importable_name,
+    merge,
     override,
     parse_value,
     plain,
@@ -46,16 +47,18 @@ def load(
     *,
     seed: int | None = None,
     overrides: Mapping[str, Any] = {},
+    merged: Mapping[str, Mapping[str, Any]] = {},
     recorded: bool = False,
     name_class: NameClass = importable_name,
 ) -> Plan:
     """Check a scenario and resolve it, or raise `InputError`. This runs none of the user's code.
 
     `overrides` maps dotted keys, such as "machines.flaky.noise.rate", to their new values.
+    `merged` has tables that are first merged into the scenario's.
     `recorded` is for a stored run, which must open even if its trace would now be refused.
     """
     earlier = source if isinstance(source, Plan) else None
-    if earlier and seed is None and not overrides:
+    if earlier and seed is None and not (overrides or merged):
         return earlier
     overrides = {**overrides, **({} if seed is None else {"seed": seed})}
     origin, given = _open(source)
@@ -63,12 +66,13 @@ def load(
         document = plain(given, name_class=name_class)
         if isinstance(source, Mapping):
             document = spelt_out(document)
+        merge(document, merged, name_class)
         for key, value in overrides.items():
             override(document, key, value, name_class)
         plan = _plan(document, folder_of(source), earlier)
     except ScenarioError as error:
-        at = f"{error.key}."
-        if any(f"{key}.".startswith(at) or at.startswith(f"{key}.") for key in overrides):
+        at, changed = f"{error.key}.", (*merged, *overrides)
+        if any(f"{key}.".startswith(at) or at.startswith(f"{key}.") for key in changed):
             origin += ", as overridden"
         raise InputError(f"{origin}: {error}") from None
     if plan.trace and plan.trace.doubt and not recorded:
@@ -108,11 +112,13 @@ def _plan(document: Document, folder: Path, earlier: Plan | None) -> Plan:
     if name not in names:
         raise ScenarioError("task", f"is unknown; {suggest(str(name), names)}")
     planning = planning_of(name)
-    keys = _validate(planning.KEYS, document)
+    keys, written = _validate(planning.KEYS, document), plain(document)
+    if written != document:  # a key that was removed must not count as given
+        keys = _validate(planning.KEYS, written)
     seed = keys.seed
     if seed is None:
         seed = earlier.seed if earlier else randbits(53 if keys.needs_secret_seed else 31)
-    return planning.make_plan(keys, plain(document), seed, folder, earlier)
+    return planning.make_plan(keys, written, seed, folder, earlier)
 
 
 def _validate(model: type[_Model], document: object) -> _Model:
