@@ -155,7 +155,11 @@ def names_in(function: FunctionType) -> list[str]:
 
 def is_users(function: FunctionType | type) -> bool:
     """Whether it belongs to none of Python, a numeric library and banditfleet."""
-    package = (function.__module__ or "").partition(".")[0]
+    return not is_library(function.__module__ or "")
+
+
+def is_library(module: str) -> bool:
+    package = module.partition(".")[0]
     libraries = "numpy", "scipy", "numba", "pydantic"
     ours = package.startswith("banditfleet")
-    return not (ours or package in libraries or package in sys.stdlib_module_names)
+    return ours or package in libraries or package in sys.stdlib_module_names

@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,11 @@ from banditfleet.scenario.documents import NameClass, importable_name
 from banditfleet.scenario.loading import Source, folder_of, load
 from banditfleet.scenario.plans import Plan
 from banditfleet_core.errors import InputError
-from banditfleet_core.usercode.fingerprint import fingerprint
+from banditfleet_core.usercode.fingerprint import fingerprint, own_modules
 from banditfleet_core.usercode.loading import UserModules
+
+# Their settings are independent. Those of any other table belong together, as a policy's do.
+_MERGED_TABLES = "exclusion", "expect", "telemetry", "columns"
 
 
 def load_keywords(
@@ -22,11 +26,17 @@ def load_keywords(
     *,
     seed: int | None = None,
     overrides: Mapping[str, Any] = {},
-    name_class: NameClass = importable_name,
+    name_class: NameClass | None = None,
 ) -> Plan:
-    """`keys` change the scenario's keys or, without one, are the scenario. `overrides` follow."""
+    """`keys` change the scenario's keys or, without one, are the scenario. `overrides` follow.
+
+    A table of independent settings is merged into the scenario's. Any other value replaces.
+    """
+    name_class = name_class or partial(_name_unless_changed, folder_of(scenario).resolve())
     if scenario is not None or not keys:
-        return load(scenario, seed=seed, overrides={**keys, **overrides}, name_class=name_class)
+        merged = {key: keys[key] for key in _MERGED_TABLES if isinstance(keys.get(key), Mapping)}
+        replaced = {key: value for key, value in keys.items() if key not in merged} | {**overrides}
+        return load(scenario, seed=seed, overrides=replaced, merged=merged, name_class=name_class)
     try:
         return load(keys, seed=seed, overrides=overrides, name_class=name_class)
     except InputError as error:
@@ -55,6 +65,28 @@ class HeldClasses:
             self._names[cls] = _name_beside(cls, self._folder) or self._hold(cls)
         return self._names[cls]
 
+    def fingerprints(self) -> dict[str, str]:
+        """Of each held class, by name. They are the same in any process."""
+        held = self.held.items()
+        return {name: fingerprint(cls, plain_data_only=True).hex()[:16] for name, cls in held}
+
+    def keep_names(self, earlier: Mapping[str, str]) -> bool:
+        """Give each held class the name that it has among these earlier `fingerprints`.
+
+        The others take the names that are left. Returns whether any name has changed.
+        """
+        before, unclaimed, kept = dict(self.held), dict(earlier), {}
+        for name, mark in self.fingerprints().items():
+            if old := next((old for old in unclaimed if unclaimed[old] == mark), None):
+                kept[old] = before[name]
+                del unclaimed[old]
+        self.held = kept
+        for cls in before.values():
+            if cls not in kept.values():
+                self._hold(cls)
+        self._names |= {cls: name for name, cls in self.held.items()}
+        return self.held != before
+
     def _hold(self, cls: type) -> str:
         """Classes of one name, as a function makes them, are numbered from the second on."""
         stem = cls.__name__ if cls.__name__.isidentifier() else "Class"
@@ -65,14 +97,46 @@ class HeldClasses:
 
 
 def _name_beside(cls: type, folder: Path) -> str | None:
-    """None for a module that is making this call, since importing it again might repeat that."""
+    """The class's own name, if another process would get the very same class by it.
+
+    That is not known if it uses a module of the user's that lies elsewhere, since there is no fresh
+    copy of that to compare with.
+    """
+    match _from_file(cls, folder, plain_data_only=False):
+        case (True, modules) if own_modules(cls) <= modules.paths.keys():
+            return importable_name(cls)
+    return None
+
+
+def _name_unless_changed(folder: Path, cls: type) -> str:
+    """For a real run, whose processes can only import the class."""
+    name = importable_name(cls)
+    match _from_file(cls, folder, plain_data_only=True):
+        case (False, _):
+            raise ValueError(
+                f"{cls.__name__}, or something that it uses, differs from its file, which is what "
+                f'a run would play. Pass the change in options, or write "{name}" to play the file'
+            )
+    return name
+
+
+def _from_file(
+    cls: type, folder: Path, *, plain_data_only: bool
+) -> tuple[bool, UserModules] | None:
+    """Whether importing it afresh from `folder` gives the same class, and the modules for that.
+
+    None if it is not from there. Also if it needs a module that is making this call, since
+    importing that again might repeat the call.
+    """
     callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    is_beside = file and Path(file).resolve() == folder / f"{cls.__module__}.py"
-    if is_beside and cls.__module__ not in callers:
+    if file and Path(file).resolve() == folder / f"{cls.__module__}.py":
         with suppress(ValueError, InputError), redirect_stdout(sys.stderr):
             name, modules = importable_name(cls), UserModules(folder)
             modules.read(name)
-            if name.partition(":")[0] in modules.paths:
-                return name if fingerprint(modules.load_class(name)) == fingerprint(cls) else None
+            if cls.__module__ in modules.paths and callers.isdisjoint(modules.paths):
+                mark = partial(fingerprint, plain_data_only=plain_data_only)
+                with modules.importable():
+                    fresh = mark(modules.load_class(name))
+                return fresh == mark(cls), modules
     return None

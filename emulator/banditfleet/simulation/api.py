@@ -9,7 +9,7 @@ from typing import Any
 from banditfleet.scenario.keywords import HeldClasses, load_keywords
 from banditfleet.scenario.loading import Source
 from banditfleet.scenario.plans import Plan
-from banditfleet.simulation.folder import Recorder, recorded_seed, recording
+from banditfleet.simulation.folder import Recorder, recorded_grid, recording
 from banditfleet.simulation.grid import Grid, check_vary, curve_rounds, lay_out, sweep_of
 from banditfleet.simulation.result import KeptRun, Sweep, settings_text
 from banditfleet.simulation.workers import Cores, Workers, connect, play_all
@@ -40,20 +40,28 @@ def simulate(
     every other placement of the faulty machines, and `warden` has a warden watch a covert task.
     `progress` is called with the sweep at the start, and whenever it has grown.
 
-    `keys` change the scenario's keys or, without one, are the scenario. `machines=4` is short for
-    four honest machines, and a class may stand for its name, as in `policy=Greedy`.
+    `keys` change the scenario's keys or, without one, are the scenario. `exclusion`, `expect`,
+    `telemetry` and `columns` are merged into its tables, and any other value replaces its own.
+    `machines=4` is short for four honest machines, and a class may stand for its name, as in
+    `policy=Greedy`.
     """
     folder = None if out is None else expanded(out)
     classes = HeldClasses(scenario)
-    values = check_vary(vary or {}, classes.name)
+    # It may be read twice, which an iterator does not allow.
+    vary = {key: list(v) if isinstance(v, Iterator) else v for key, v in (vary or {}).items()}
+    values = check_vary(vary, classes.name)
     load = partial(load_keywords, scenario, keys, seed=seed, name_class=classes.name)
     base = _load_base(load, overrides or {}, values)
+    stored = recorded_grid(folder) if folder else None
+    if stored and classes.keep_names(stored.held):
+        values = check_vary(vary, classes.name)
+        base = _load_base(load, overrides or {}, values)
     base.modules.held.update(classes.held)
-    if folder and not base.seed_given and (begun_with := recorded_seed(folder)) is not None:
-        base = base.with_seed(begun_with)
+    if stored and not base.seed_given:
+        base = base.with_seed(stored.seed)
     if warden and sweep_of(base.task_name).play_warden is None:
         raise InputError('--warden is for a scenario with task = "covert"')
-    grid, plans = lay_out(base, runs, values, universal=universal)
+    grid, plans = lay_out(base, runs, values, classes.fingerprints(), universal=universal)
     if scheduler is not None:
         _check_can_be_sent(plans)
     sweep = Sweep(grid, folder)

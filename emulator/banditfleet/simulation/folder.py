@@ -43,8 +43,8 @@ def read_sweep(folder: str | Path) -> Sweep:
     return sweep
 
 
-def recorded_seed(folder: Path) -> int | None:
-    return _open(folder).grid.seed if (folder / SWEEP_FILE).is_file() else None
+def recorded_grid(folder: Path) -> Grid | None:
+    return _open(folder).grid if (folder / SWEEP_FILE).is_file() else None
 
 
 class Recorder:

@@ -26,7 +26,6 @@ from banditfleet.tasks import task_names, task_part
 from banditfleet_agent.jit.kernels import Kernel
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing
-from banditfleet_core.usercode.fingerprint import fingerprint
 
 MAX_CELLS = 10_000
 MAX_RUNS = 1_000_000
@@ -71,6 +70,7 @@ class Grid(BaseModel):
     universal: bool
     scenario: dict[str, Any]  # by dotted key
     variants: list[Variant]
+    held: dict[str, str] = {}  # the fingerprint of each class that was given as an object, by name
 
     def differences(self, other: "Grid", played: Iterable[Variant]) -> list[str]:
         """What keeps this sweep from resuming the other, whose `played` variants have runs.
@@ -242,7 +242,7 @@ def check_vary(vary: Mapping[str, Iterable[Any]], name_class: NameClass) -> dict
 
 
 def lay_out(
-    base: Plan, runs: int, vary: dict[str, list[Any]], *, universal: bool
+    base: Plan, runs: int, vary: dict[str, list[Any]], held: dict[str, str], *, universal: bool
 ) -> tuple[Grid, list[Plan]]:
     """The grid and each variant's plan. Every plan is checked before any is played."""
     if runs < 1:
@@ -267,7 +267,8 @@ def lay_out(
             raise InputError("--vary task: a sweep has one task. Run one sweep for each.")
         # A class could crash this process, so the workers that play it make its dry runs.
         check_own_code(cell, dry_runs=task.is_compiled(cell))
-        shared: dict[str, Any] = {"settings": settings, "seed": cell.seed, "digest": _digest(cell)}
+        digest = _digest(cell, held)
+        shared: dict[str, Any] = {"settings": settings, "seed": cell.seed, "digest": digest}
         placed = task.placements(cell) if universal and task.placements else [cell]
         for placement, plan in enumerate(placed):
             plans.append(plan)
@@ -286,6 +287,7 @@ def lay_out(
         universal=universal,
         scenario=base.fingerprint(),
         variants=variants,
+        held=held,
     )
     return grid, plans
 
@@ -294,10 +296,10 @@ def _canonical(value: object) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-def _digest(plan: Plan) -> str:
+def _digest(plan: Plan, held: Mapping[str, str]) -> str:
     digest = hashlib.sha256(_canonical(plan.fingerprint()).encode())
     for _, source in sorted(plan.modules.sources.items()):
         digest.update(source)
-    for name in sorted(plan.modules.held.keys() & plan.classes):
-        digest.update(fingerprint(plan.modules.held[name], simple_data_only=True))
+    for name in sorted(held.keys() & plan.classes):
+        digest.update(held[name].encode())
     return digest.hexdigest()[:16]

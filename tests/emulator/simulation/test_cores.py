@@ -83,7 +83,7 @@ import sys
 from banditfleet import covert
 from banditfleet.scenario.loading import load
 from banditfleet.simulation.grid import lay_out
-lay_out(load({small()!r}), 1, {{}}, universal=False)
+lay_out(load({small()!r}), 1, {{}}, {{}}, universal=False)
 print("numba" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"False\n"
