@@ -9,7 +9,8 @@ from typing import Any
 
 from banditfleet.result import Result
 from banditfleet.runtime.launch import Launch
-from banditfleet.scenario.loading import Source, load
+from banditfleet.scenario.keywords import load_keywords
+from banditfleet.scenario.loading import Source
 from banditfleet.updates import Observer, ignore
 from banditfleet_core.errors import RunError
 
@@ -35,7 +36,7 @@ async def run_async(
     update. Raises `InputError` before anything starts, and `RunError` if the run fails.
     """
     launch = Launch(
-        load(scenario, seed=seed, overrides=overrides or {}),
+        load_keywords(scenario, {}, seed=seed, overrides=overrides or {}),
         broker=broker,
         out=None if out is None else Path(out),
         processes=processes,
