@@ -59,7 +59,8 @@ def signature_of(arguments: tuple[object, ...], *, allocates: bool) -> tuple[Any
 
 def load(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
     """Whether it has the code for this signature, if need be from the cache."""
-    return signature in dispatcher.signatures or internals.load_from_cache(dispatcher, signature)
+    is_loaded = signature in dispatcher.signatures
+    return is_loaded or bool(internals.load_from_cache(dispatcher, signature))
 
 
 def compile_now(dispatcher: Any, signature: tuple[Any, ...]) -> None:

@@ -19,6 +19,7 @@ from banditfleet_agent.jit import lanes
 cgutils: Any = import_module("numba.core.cgutils")  # these have few annotations
 codegen: Any = import_module("numba.core.codegen")
 compiler: Any = import_module("numba.core.compiler")
+compiler_lock: Any = import_module("numba.core.compiler_lock")
 extending: Any = import_module("numba.extending")
 machinery: Any = import_module("numba.core.compiler_machinery")
 templates: Any = import_module("numba.core.typing.templates")
@@ -36,6 +37,7 @@ NO_REFERENCE_COUNTING = {"_nrt": False}
 # SciPy, which takes 0.3 s and 50 MB more. That makes resuming a run 1.4 times slower.
 
 
+@compiler_lock.global_compiler_lock  # type: ignore[untyped-decorator]
 def load_from_cache(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
     """Whether the code for this signature was in the cache, and is now loaded."""
     if not NO_REFERENCE_COUNTING.items() <= dispatcher.targetoptions.items():
@@ -52,6 +54,7 @@ def load_from_cache(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
 # calls the checks in the same way, so that it shares their machine code with the agent.
 
 
+@compiler_lock.global_compiler_lock  # type: ignore[untyped-decorator]
 def address_of(dispatcher: Any, signature: tuple[Any, ...]) -> int:
     """Of the machine code for this signature. It is valid for as long as `dispatcher` lives."""
     result = dispatcher.overloads[signature]

@@ -17,6 +17,7 @@ from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Lock
 from types import FunctionType
 from typing import Any, Generic, TypeVar, cast
 
@@ -27,6 +28,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 LOAD_S = 0.3  # to import Numba, and load a kernel from its cache
 LINK_S = 2.0  # to import Numba's compiler, and compile a user's file. That is never cached.
+
+_lock = Lock()  # a sweep's threads each ask for the same kernels
 
 
 class Kernel(Generic[F]):
@@ -56,11 +59,11 @@ class Kernel(Generic[F]):
 
     def loaded_for(self, *arguments: object) -> F | None:
         """The machine code for arguments of these types, unless it has yet to be compiled."""
-        from banditfleet_agent.jit import compiling  # it loads Numba
+        with _lock:
+            from banditfleet_agent.jit import compiling  # it loads Numba
 
-        if compiling.load(self._dispatcher, self._signature(arguments)):
-            return self.compiled_for(*arguments)
-        return None
+            is_loaded = compiling.load(self._dispatcher, self._signature(arguments))
+        return self.compiled_for(*arguments) if is_loaded else None
 
     def compiled_for(self, *arguments: object, announce: Callable[[], None] = lambda: None) -> F:
         """The machine code for arguments of these types. Before it compiles, it announces that."""
@@ -69,20 +72,22 @@ class Kernel(Generic[F]):
 
     def address_for(self, *arguments: object, announce: Callable[[], None]) -> int:
         """Like `compiled_for`, but for `call_kernel`."""
+        signature = self._compile(arguments, announce)
         from banditfleet_agent.jit.internals import address_of
 
-        return address_of(self._dispatcher, self._compile(arguments, announce))
+        return int(address_of(self._dispatcher, signature))
 
     def _compile(self, arguments: tuple[object, ...], announce: Callable[[], None]) -> Any:
-        from banditfleet_agent.jit import compiling
+        with _lock:
+            from banditfleet_agent.jit import compiling
 
-        signature = self._signature(arguments)
-        if not compiling.load(self._dispatcher, signature):
-            announce()
-            compiling.compile_now(self._dispatcher, signature)
-        if not self.is_at_hand():
-            self._write_note(cached_in=self._dispatcher.stats.cache_path)
-        self._is_loaded = True
+            signature = self._signature(arguments)
+            if not compiling.load(self._dispatcher, signature):
+                announce()
+                compiling.compile_now(self._dispatcher, signature)
+            if not self.is_at_hand():
+                self._write_note(cached_in=self._dispatcher.stats.cache_path)
+            self._is_loaded = True
         return signature
 
     @cached_property

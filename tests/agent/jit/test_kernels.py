@@ -1,5 +1,7 @@
 """A kernel knows whether it is cached, and the agent compiles only what a run gains from."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from typing import NamedTuple
 
 import numba
@@ -63,6 +65,19 @@ def test_it_is_at_hand_until_its_source_changes_or_its_cache_goes(cache, monkeyp
     for file in cache.rglob("*.nb?"):
         file.unlink()
     assert not in_a_new_process().is_at_hand()
+
+
+@pytest.mark.usefixtures("cache")
+def test_threads_that_ask_together_compile_once():
+    kernel, announced, together = in_a_new_process(), [], Barrier(4)
+
+    def ask(step):
+        together.wait()
+        return kernel.compiled_for(sample(), announce=lambda: announced.append(1))(sample(step))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(ask, [1.0, 2.0, 3.0, 4.0])) == [1.0, 2.0, 3.0, 4.0]
+    assert announced == [1]
 
 
 def test_losses_add_up_over_processes_and_a_damaged_note_is_no_error(cache):
