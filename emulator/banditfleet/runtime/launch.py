@@ -388,6 +388,8 @@ class Launch:
         self._is_held = False
         machines = started.difference(clients), down.difference(clients)
         self._lost -= started
+        if self._cluster:  # from the first of these on, the agent notices if they stop
+            self._tell_agent(Excuse(frozenset()))
         self._tell_agent(RunUntil(until, until_excluded, *machines, self._down_s))
         await self._until_held()
 
