@@ -11,15 +11,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date, timedelta, timezone, tzinfo
-from functools import cache, lru_cache, reduce
-from typing import Literal, NamedTuple
+from functools import cache, lru_cache, reduce, wraps
+from typing import Literal, NamedTuple, TypeAlias
 from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from banditfleet.sensors.reading.moments import moment
 from banditfleet_core.arrays import Flags, Floats, Ints
+
+Cells: TypeAlias = NDArray[np.object_]
 
 # Numbers
 
@@ -60,21 +63,30 @@ def decimal_mark(cells: Iterable[str], separator: str) -> DecimalMark:
 
     If all are ambiguous, a comma is the decimal mark unless it also separates the cells.
     """
-    votes = Counter[str]()
-    for cell in cells:
-        if max(votes.values(), default=0) > 50 * _CLEAR_VOTE:
+    votes = {".": 0, ",": 0}
+    for mark, weight in filter(None, map(_vote, cells)):
+        votes[mark] += weight
+        if votes[mark] > 50 * _CLEAR_VOTE:
             break
-        digits = _digits_and_unit(cell)[0]
-        if (marks := re.findall("[.,]", digits)) and marks.count(marks[-1]) == 1:
-            votes[marks[-1]] += 1 if _AMBIGUOUS.fullmatch(digits) else _CLEAR_VOTE
-    if max(votes.values(), default=0) < _CLEAR_VOTE and votes[","]:
+    if max(votes.values()) < _CLEAR_VOTE and votes[","]:
         return "." if separator == "," else ","
     return "," if votes[","] > votes["."] else "."
 
 
 @lru_cache(_CACHED_CELLS)
+def _vote(cell: str) -> tuple[str, int] | None:
+    """The decimal mark that a cell shows, and how clearly."""
+    if ":" in cell or cell.isdigit():
+        return None
+    digits = _digits_and_unit(cell)[0]
+    if (marks := re.findall("[.,]", digits)) and marks.count(marks[-1]) == 1:
+        return marks[-1], 1 if _AMBIGUOUS.fullmatch(digits) else _CLEAR_VOTE
+    return None
+
+
+@lru_cache(_CACHED_CELLS)
 def is_number(cell: str) -> bool:
-    return not math.isnan(_number_and_unit(cell, "either")[0])
+    return ":" not in cell and not math.isnan(_number_and_unit(cell, "either")[0])
 
 
 def to_numbers(
@@ -85,14 +97,14 @@ def to_numbers(
     as_written: bool = False,
 ) -> Numbers:
     """The numbers come in the column's usual unit, or with `as_written` each in its own."""
-    if pd.api.types.is_numeric_dtype(column):
+    if pd.api.types.is_numeric_dtype(column.dtype):
         values = column.to_numpy(np.float64, na_value=np.nan)
         infinite = np.isinf(values)
         if infinite.any():
             return Numbers(np.where(infinite, np.nan, values), infinite)
         return Numbers(values, np.broadcast_to(False, len(values)))  # which takes no memory
-    codes, distinct = pd.factorize(column)
-    cells = [*distinct, ""]  # the code of a missing cell is -1
+    codes, distinct = _factorize(column)
+    cells = [*distinct.tolist(), ""]  # the code of a missing cell is -1
 
     def read(cell: object) -> tuple[float, str]:
         if isinstance(cell, float) and math.isfinite(cell):  # parsed by pandas already
@@ -113,6 +125,12 @@ def to_numbers(
     return Numbers(numbers[codes], (filled & np.isnan(numbers))[codes], unit_column)
 
 
+def _factorize(column: pd.Series) -> tuple[Ints, Cells]:
+    """Each row's code, and the distinct cells. It spares the index that `pd.factorize` makes."""
+    codes, distinct = pd.factorize(column.to_numpy() if column.dtype == object else column.array)
+    return codes, np.asarray(distinct.astype(object, copy=False))
+
+
 def _percent_as_fraction(cell: str) -> float:
     """84% gives exactly the float that 0.84 does, which dividing by 100 would not promise."""
     text = cell.strip()
@@ -124,6 +142,12 @@ def _number_and_unit(cell: str, mark: DecimalMark) -> tuple[float, str]:
         return plain, ""
     if mark == "either" and not math.isnan(plain := _float(cell.replace(",", "."))):
         return plain, ""
+    return _number_with_more(cell, mark)
+
+
+@lru_cache(_CACHED_CELLS)
+def _number_with_more(cell: str, mark: DecimalMark) -> tuple[float, str]:
+    """Reads what `float` does not: a unit, separators of thousands, or a word such as "on"."""
     digits, unit = _digits_and_unit(cell)
     if not digits:
         return _BOOLEANS.get(cell.strip().lower(), math.nan), ""
@@ -225,8 +249,10 @@ _FROM_THE_START = r"\bs\b|\bsec|elapsed|uptime|runtime"  # in seconds, unless an
 _EXCEL_1970, _EXCEL_2100 = 25_569, 73_051  # Excel's numbers for 1 January of those years
 _EXCEL_2010, _EXCEL_2040 = 40_179, 51_136
 _UNIX_1985, _UNIX_2100 = 5e8, 4.1e9
+_NS_IN = {"s": SECOND, "ms": 10**6, "us": 10**3, "ns": 1}
 _MAX_TIME_CHARS = 80
 _MANY_TIMES = 10_000
+_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _DATE_CODES, _YEAR_CODES = {*"dmbBjUWV"}, {*"YyGxc"}  # of strptime
 
 
@@ -251,17 +277,46 @@ class DateOrderError(ValueError):
     """The file does not tell whether the day or the month comes first. The message is a date."""
 
 
+def forms_of(cells: Iterable[str]) -> set[str]:
+    """The cells with a 0 for each digit, as in 0000-00-00 00:00.
+
+    A column of times has only a few forms. They tell where each cell has its date, its time of day
+    and its zone, since the patterns for those take any digit.
+    """
+    forms = {cell.encode("utf-8", "surrogatepass").translate(_TO_ZEROS) for cell in cells}
+    return {form.decode("utf-8", "surrogatepass") for form in forms}
+
+
+def _once_for_each_form(test: Callable[[str], bool]) -> Callable[[str], bool]:
+    """Tests a cell's form in its place, unless that has eight digits which may be a date."""
+
+    @lru_cache(_CACHED_CELLS)
+    def test_form(encoded: bytes) -> bool | None:
+        form = encoded.decode("utf-8", "surrogatepass")
+        return None if re.fullmatch(r"\d{8}", _date_and_clock(form)[0]) else test(form)
+
+    @lru_cache(_CACHED_CELLS)
+    @wraps(test)
+    def test_cell(cell: str) -> bool:
+        answer = test_form(cell.encode("utf-8", "surrogatepass").translate(_TO_ZEROS))
+        return test(cell) if answer is None else answer
+
+    return test_cell
+
+
+@_once_for_each_form
 def has_date(cell: str) -> bool:
     day = _date_and_clock(cell)[0]
     numeric = _DATE_OF_THREE_NUMBERS.fullmatch(day) or _DATE_OF_EIGHT_DIGITS.fullmatch(day)
     return bool(numeric or _DATE_WITH_MONTH_NAME.match(day) or _ISO.fullmatch(cell))
 
 
+@_once_for_each_form
 def has_date_and_clock(cell: str) -> bool:
     return _date_and_clock(cell)[1] != "" and has_date(cell)
 
 
-@lru_cache(_CACHED_CELLS)
+@_once_for_each_form
 def is_time(cell: str) -> bool:
     """Whether the cell is a date, a time of day or both. A bare number does not count."""
     is_dated = len(cell) <= _MAX_TIME_CHARS and has_date(cell) and not cell.isdigit()
@@ -309,15 +364,15 @@ def written_zone(cell: str) -> str:
     return (match[6] or "") if (match := _CLOCK.search(cell)) else ""
 
 
-def join_times(cells: pd.DataFrame, time_format: str | None) -> pd.Series:
+def join_times(columns: Sequence[pd.Series], time_format: str | None) -> pd.Series:
     """Joins columns with spaces. With no format, three or more are a year, a month, a day, …"""
-    if len(cells.columns) == 1:
-        return cells.iloc[:, 0]
-    first, *others = (cells[each].astype(str).str.strip() for each in cells)
+    if len(columns) == 1:
+        return columns[0]
+    first, *others = (each.astype(str).str.strip() for each in columns)
     if time_format or len(others) == 1:
         return reduce(lambda a, b: a + " " + b, others, first)
     if len(others) == 3:  # an hour with no minute
-        others.append(pd.Series("00", cells.index))
+        others.append(pd.Series("00", first.index))
     for mark, part in zip("-- ::", others, strict=False):
         first = first + mark + (part.str.zfill(2) if mark == ":" else part)
     return first
@@ -325,24 +380,23 @@ def join_times(cells: pd.DataFrame, time_format: str | None) -> pd.Series:
 
 def to_times(column: pd.Series, heading: str, mark: DecimalMark, rules: TimeRules) -> Times:
     """Reads each distinct cell once: by the time format, or else by how most of them look."""
-    if pd.api.types.is_datetime64_any_dtype(column):
+    if pd.api.types.is_datetime64_any_dtype(column.dtype):
         index = pd.DatetimeIndex(column)
         return Times(_nanoseconds(index), index.tz)
-    if pd.api.types.is_timedelta64_dtype(column):
+    if pd.api.types.is_timedelta64_dtype(column.dtype):
         return Times(column.to_numpy("timedelta64[ns]").view(np.int64), None, dated=False)
     # A wide log's times all differ, and finding that out takes longer than reading them.
     if len(column) > _MANY_TIMES and not rules.for_trace and column.iloc[:_MANY_TIMES].is_unique:
-        codes, distinct = np.arange(len(column)), column.to_numpy(object)
+        codes, cells = np.arange(len(column)), column.to_numpy(object)
     else:
-        codes, distinct = pd.factorize(column)
-    cells = pd.Series(distinct, dtype=object)
-    some = [str(cell).strip() for cell in cells.iloc[:: len(cells) // 100 + 1]]
+        codes, cells = _factorize(column)
+    some = stripped(cells[:: len(cells) // 100 + 1])
     dated = True
     if time_format := rules.time_format:
         dated = bool({*re.findall("%(.)", time_format)} & _YEAR_CODES)
         times = _from_format(cells, time_format, dated=dated)
     elif 2 * sum(map(is_number, some)) > len(some):
-        numbers = to_numbers(cells.infer_objects(), mark).values
+        numbers = to_numbers(pd.Series(cells, dtype=object).infer_objects(), mark).values
         times = (_from_numbers if rules.for_trace else _from_numbers_and_heading)(numbers, heading)
     elif any(map(_ISO.fullmatch, some)):
         times = _from_iso(cells, rules)
@@ -359,6 +413,10 @@ def to_times(column: pd.Series, heading: str, mark: DecimalMark, rules: TimeRule
     return Times(ns, times.zone, dated=False)
 
 
+def stripped(cells: Cells) -> list[str]:
+    return [str(cell).strip() for cell in cells.tolist()]
+
+
 def _continue_past_midnight(ns: Ints) -> Ints:
     """With no dates, a clock that goes back by over half a day has begun the next day."""
     known = ns != NO_TIME
@@ -369,34 +427,37 @@ def _continue_past_midnight(ns: Ints) -> Ints:
 def _nanoseconds(times: Iterable[object]) -> Ints:
     """A time that 64 bits of nanoseconds cannot hold gives NO_TIME."""
     index = pd.DatetimeIndex(times)
-    index = index.tz_convert(None) if index.tz else index
-    if not pd.Timestamp.min < index.min() <= index.max() < pd.Timestamp.max:
-        index = index.where((index > pd.Timestamp.min) & (index < pd.Timestamp.max))
-    return np.array(index.to_numpy(), "datetime64[ns]").view(np.int64)
+    ticks, tick_ns = index.asi8, _NS_IN[index.unit]
+    most = (np.iinfo(np.int64).max - 1) // tick_ns
+    return np.where((-most <= ticks) & (ticks <= most), ticks * tick_ns, NO_TIME)
 
 
 def _strptime(cells: Iterable[object], time_format: str) -> Ints:
-    return _nanoseconds(pd.to_datetime(cells, format=time_format, utc=True, errors="coerce"))
-
-
-def _from_format(cells: pd.Series, time_format: str, *, dated: bool) -> Times:
-    cells = cells.astype(str).str.strip()
-    if not dated:  # strptime would put them in 1900, and other times with no date are in 1970
-        cells, time_format = "1970 " + cells, f"%Y {time_format}"
-    ns = _strptime(cells, time_format)
-    return Times(
-        ns, _zone(cells, ns, lambda cell: pd.to_datetime(cell, format=time_format).utcoffset())
+    # With no cache, since the cells are distinct, and as objects, or pandas converts them twice.
+    index = pd.Index(cells, dtype=object)
+    return _nanoseconds(
+        pd.to_datetime(index, format=time_format, utc=True, errors="coerce", cache=False)
     )
 
 
-def _from_iso(cells: pd.Series, rules: TimeRules) -> Times:
+def _from_format(cells: Cells, time_format: str, *, dated: bool) -> Times:
+    texts = pd.Series(cells, dtype=object).astype(str).str.strip()
+    if not dated:  # strptime would put them in 1900, and other times with no date are in 1970
+        texts, time_format = "1970 " + texts, f"%Y {time_format}"
+    ns = _strptime(texts, time_format)
+    at, some = _some_known(texts.to_numpy(object), ns)
+    offsets = (pd.to_datetime(cell, format=time_format).utcoffset() for cell in some)
+    return Times(ns, _zone(at, offsets))
+
+
+def _from_iso(cells: Cells, rules: TimeRules) -> Times:
     """pandas reads ISO 8601 quickly. The few cells that it cannot read go the slow way."""
     ns = _strptime(cells, "ISO8601")
     note = None
     if (others := ns == NO_TIME).any():
         rest = _from_text(cells[others], rules, dated=True)
         ns[others], note = rest.ns, rest.note
-    return Times(ns, _zone(cells, ns, _written_offset), note)
+    return Times(ns, _written_zone_of(cells, ns), note)
 
 
 def _from_numbers(numbers: Floats, heading: str) -> Times:
@@ -468,7 +529,7 @@ def _from_seconds(seconds: Floats) -> Ints:
     return np.where(in_range, microseconds * 1000, NO_TIME)
 
 
-def _from_text(cells: pd.Series, rules: TimeRules, *, dated: bool) -> Times:
+def _from_text(cells: Cells, rules: TimeRules, *, dated: bool) -> Times:
     """A log has few distinct dates and few distinct times of day, so each is read once."""
     parts = [_date_and_clock(str(cell)[:_MAX_TIME_CHARS].strip()) for cell in cells]
     day_codes, days = pd.factorize(np.array([day for day, _ in parts], dtype=object))
@@ -481,7 +542,7 @@ def _from_text(cells: pd.Series, rules: TimeRules, *, dated: bool) -> Times:
     read = [_read_clock(clock)[0] if clock or dated else NO_TIME for clock in clocks]
     day, clock = midnights[day_codes], np.array(read, np.int64)[clock_codes]
     ns = np.where((day == NO_TIME) | (clock == NO_TIME), NO_TIME, day + clock)
-    return Times(ns, _zone(cells, ns, _written_offset), note)
+    return Times(ns, _written_zone_of(cells, ns), note)
 
 
 def _date_and_clock(cell: str) -> tuple[str, str]:
@@ -495,6 +556,7 @@ def _date_and_clock(cell: str) -> tuple[str, str]:
     return cell.strip(" '"), ""
 
 
+@lru_cache(_CACHED_CELLS)
 def _read_clock(text: str) -> tuple[int, int | None]:
     """The ns since midnight UTC, and the zone's offset in seconds."""
     if not (match := _CLOCK.match(text)):
@@ -521,16 +583,28 @@ def _written_offset(cell: str) -> timedelta | None:
     return None if offset_s is None else timedelta(seconds=offset_s)
 
 
-def _zone(
-    cells: pd.Series, ns: Ints, offset_of: Callable[[str], timedelta | None]
-) -> tzinfo | None:
-    """The zone of a sample of the cells."""
+def _written_zone_of(cells: Cells, ns: Ints) -> tzinfo | None:
+    """The zone that a sample of the cells names."""
+    at, some = _some_known(cells, ns)
+    if all(_written_offset(form) is None for form in forms_of(some)):
+        return None
+    return _zone(at, map(_written_offset, some))
+
+
+def _some_known(cells: Cells, ns: Ints) -> tuple[list[int], list[str]]:
+    """A sample of the times that were read, and their cells."""
+    places = sample_of_known(ns, 100)
+    return ns[places].tolist(), stripped(cells[places])
+
+
+def sample_of_known(ns: Ints, count: int) -> Ints:
+    """The places of up to `count` times at even distances, and of the last."""
     known = np.flatnonzero(ns != NO_TIME)
-    offsets, texts = {}, cells.to_numpy()
-    for place in [*known[:: len(known) // 100 + 1], *known[-1:]]:
-        if (offset := offset_of(str(texts[place]).strip())) is not None:
-            offsets[int(ns[place])] = offset
-    return zone_of(offsets)
+    return np.concatenate([known[:: len(known) // count + 1], known[-1:]])
+
+
+def _zone(times: Iterable[int], offsets: Iterable[timedelta | None]) -> tzinfo | None:
+    return zone_of({at: each for at, each in zip(times, offsets, strict=True) if each is not None})
 
 
 def zone_of(offsets: Mapping[int, timedelta | None]) -> tzinfo | None:

@@ -4,7 +4,7 @@ A trace gets none of the repairs, since they would alter the steps of stored run
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, timedelta, timezone, tzinfo
 from typing import get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
@@ -20,7 +20,10 @@ from banditfleet.sensors.reading.cells import (
     DateOrderError,
     NameColumn,
     Times,
+    forms_of,
     join_times,
+    sample_of_known,
+    stripped,
     to_times,
     written_zone,
     zone_offset_s,
@@ -63,10 +66,14 @@ def parse_zone(text: str) -> tzinfo:
 
 
 def read_times(
-    sheet: Sheet, roles: Roles, cells: pd.DataFrame, machines: NameColumn | None
+    sheet: Sheet,
+    roles: Roles,
+    cells: pd.DataFrame | Mapping[str, pd.Series],
+    machines: NameColumn | None,
 ) -> Times:
     """The times in the columns of `cells`. A stray one, far from all others, counts as none."""
-    column, heading = join_times(cells, roles.hints.time_format), "+".join(cells.columns)
+    column = join_times([cells[each] for each in cells], roles.hints.time_format)
+    heading = "+".join(cells)
     times = _parse(sheet, roles, column, heading)
     if times.note:
         sheet.note(times.note)
@@ -76,7 +83,7 @@ def read_times(
     sensors = machines.codes if machines else np.zeros(len(column), np.int64)
     if times.dated:
         times = _in_zone(sheet, roles, column, heading, times, sensors)
-        _count_on_past_resets(sheet, times, sensors, cells.index.to_numpy())
+        _count_on_past_resets(sheet, times, sensors, column.index.to_numpy())
     elif times.elapsed and roles.may_restart:
         _count_on_past_restarts(sheet, times.ns, sensors)
     times.ns[_are_strays(times.ns)] = NO_TIME
@@ -120,18 +127,26 @@ def check_jumps_back(sheet: Sheet, lines: Ints, ns: Ints, values: Floats) -> Non
 
 
 def _parse(sheet: Sheet, roles: Roles, column: pd.Series, heading: str) -> Times:
-    time_format, option = roles.hints.time_format, roles.hints.option
     try:
         times = to_times(column, heading, sheet.decimal_mark, roles.rules)
     except DateOrderError as error:
-        day, month = (option("time", order) for order in get_args(DateOrder))
+        day, month = (roles.hints.option("time", order) for order in get_args(DateOrder))
         raise sheet.error(
             f"the file does not settle whether the day or the month comes first in {error}; "
             f"give {day} or {month}"
         ) from None
-    unread = column[times.ns == NO_TIME].dropna().astype(str)
+    if not len(column) or (times.ns == NO_TIME).any():
+        _check_most_are_read(sheet, roles, column, heading, times.ns)
+    return times._replace(ns=times.ns.copy())  # they may be a view of the user's data frame
+
+
+def _check_most_are_read(
+    sheet: Sheet, roles: Roles, column: pd.Series, heading: str, ns: Ints
+) -> None:
+    time_format, option = roles.hints.time_format, roles.hints.option
+    unread = column[ns == NO_TIME].dropna().astype(str)
     unread = unread[unread.str.strip() != ""]
-    if np.count_nonzero(times.ns != NO_TIME) < max(len(unread), 1):
+    if np.count_nonzero(ns != NO_TIME) < max(len(unread), 1):
         problem = f'"{heading}" holds {next(iter(unread), "")[:40]!r}, which '
         if time_format:
             problem += f"does not fit {option('time_format', time_format)}; correct its codes"
@@ -140,7 +155,6 @@ def _parse(sheet: Sheet, roles: Roles, column: pd.Series, heading: str) -> Times
             problem += f"is not a time such as 2024-03-11 10:00; spell it out as in {example}"
         line = next(iter(unread.index), None)
         raise sheet.error(f"{problem}, or give {option('time', 'HEADING')}", line)
-    return times._replace(ns=times.ns.copy())  # they may be a view of the user's data frame
 
 
 def _in_order(ns: Ints, sensors: Ints, among: Flags) -> Iterator[Ints]:
@@ -205,9 +219,8 @@ def _in_zone(
 
 def _zone_labels(column: pd.Series, times: Times, *, has_format: bool) -> NameColumn:
     """The zone that each cell names. Most files have one throughout, as a sample shows."""
-    known = np.flatnonzero(times.ns != NO_TIME)
-    sample = column.iloc[[*known[:: len(known) // 200 + 1], known[-1]]]
-    labels = {written_zone(str(cell).strip()) for cell in sample}
+    sample = np.asarray(column.array[sample_of_known(times.ns, 200)].astype(object))
+    labels = {*map(written_zone, forms_of(stripped(sample)))}
     if has_format or labels == {""} or all(re.search(r"^Z$|^UTC$|\d", each) for each in labels):
         return NameColumn(np.zeros(len(column), np.int64), ["UTC" if times.zone else ""])
     codes, cells = pd.factorize(column, use_na_sentinel=False)
@@ -260,11 +273,21 @@ def _zone_that_writes(local_ns: Ints, labels: list[str]) -> str:
 
 def _are_far(ns: Ints) -> Flags:
     known = ns[ns != NO_TIME]
-    if len(known) >= 20:
-        low, high = np.quantile(known[:: len(known) // 10_000 + 1], [0.05, 0.95])
+    some = np.sort(known[:: len(known) // 10_000 + 1])
+    # The middle half spans no more than the quantiles do, which take far longer to work out.
+    if len(known) >= 20 and _span(known) > _MAX_SPANS_AWAY / 2 * _span(_middle_half(some)):
+        low, high = np.quantile(some, [0.05, 0.95])
         if reach := _MAX_SPANS_AWAY * (high - low):
             return np.asarray((ns != NO_TIME) & ((ns < low - reach) | (ns > high + reach)))
     return np.zeros(len(ns), bool)
+
+
+def _middle_half(ns: Ints) -> Ints:
+    return ns[len(ns) // 4 : -len(ns) // 4]
+
+
+def _span(ns: Ints) -> int:
+    return int(ns.max()) - int(ns.min())
 
 
 def _stretches(ns: Ints, gap: float) -> list[Ints]:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import tzinfo
+from functools import lru_cache
 from itertools import pairwise, takewhile
 from typing import cast, get_args
 
@@ -399,7 +400,7 @@ class Columns:
 
     def _time_turns_back(self, changes: Flags) -> bool:
         """Whether it runs against the file's direction at most of these steps of the sample."""
-        cells = pd.DataFrame({each: self._sheet.sample[each] for each in self._time})
+        cells = [pd.Series(self._sheet.sample[each]) for each in self._time]
         rules = TimeRules(self._date_order, self._hints.time_format, for_trace=False)
         column, mark = join_times(cells, rules.time_format), self._sheet.decimal_mark
         try:
@@ -585,5 +586,6 @@ def _is_bookkeeping(heading: str) -> bool:
     return _key(heading) in ("", *_BOOKKEEPING.split())
 
 
+@lru_cache(4_096)
 def _key(heading: str) -> str:
     return re.sub(r"[\W_]+", "", heading.lower())

@@ -3,7 +3,8 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from banditfleet.sensors.reading.cells import is_number, is_time
@@ -35,22 +36,20 @@ def find_layout(
     The separator is the one that gives the most numbers and times, unless some line has all the
     `expected` headings.
     """
-    split = {each: [cells_of(line, each) for line in lines] for each in _SEPARATORS}
     for number in range(min(len(lines), MAX_TITLE_LINES + 1) if expected else 0):
         for separator in reversed(_SEPARATORS):
-            headings = headings_of(split[separator][number])
+            headings = headings_of(cells_of(lines[number], separator))
             by_lower_case = {heading.lower(): heading for heading in headings}
             if all(heading.lower() in by_lower_case for heading in expected):
                 key = max((by_lower_case[heading.lower()] for heading in expected), key=len)
                 return Layout(separator, number, headings, number + 1, key)
-    counts = {each: _count_data_cells(rows) for each, rows in split.items()}
-    separator = max(counts, key=counts.__getitem__)
-    rows = split[separator]
-    if not counts[separator]:
-        separator, rows = " ", [cells_of(line.strip().removeprefix("# "), " ") for line in lines]
-        if not _count_data_cells(rows):
-            return None
-    return _layout_by_content(rows, separator, for_trace)
+    text = "".join(lines)
+    split = {each: [cells_of(line, each) for line in lines] for each in _SEPARATORS if each in text}
+    if not (found := [each for each, rows in split.items() if any(_are_data(rows))]):
+        rows = [cells_of(line.strip().removeprefix("# "), " ") for line in lines]
+        return _layout_by_content(rows, " ", for_trace) if any(_are_data(rows)) else None
+    separator = max(found, key=lambda each: sum(_are_data(split[each]))) if found[1:] else found[0]
+    return _layout_by_content(split[separator], separator, for_trace)
 
 
 def _layout_by_content(rows: Sequence[list[str]], separator: str, for_trace: bool) -> Layout:
@@ -58,10 +57,9 @@ def _layout_by_content(rows: Sequence[list[str]], separator: str, for_trace: boo
 
     Of the lines that have no time or number there, the header is the one that fits the data best.
     """
-    times, numbers = (
-        Counter(at for row in rows for at, cell in enumerate(row[:_LAYOUT_CELLS]) if test(cell))
-        for test in (is_time, is_number)
-    )
+    cells = [cell for row in rows for cell in row[:_LAYOUT_CELLS]]
+    places = [at for row in rows for at in range(len(row))[:_LAYOUT_CELLS]]
+    times, numbers = (Counter(compress(places, map(test, cells))) for test in (is_time, is_number))
     has_times = 2 * max(times.values(), default=0) >= max(numbers.values(), default=0)
     counts, is_data = (times, is_time) if has_times else (numbers, is_number)
     key = counts.most_common(1)[0][0]
@@ -69,7 +67,9 @@ def _layout_by_content(rows: Sequence[list[str]], separator: str, for_trace: boo
     if not for_trace and [rows[number][key].isalpha() for number in data[:2]] == [True, False]:
         del data[0]  # "No" above numbers is their heading, and no switch that is off
     width = Counter(len(rows[number]) for number in data).most_common(1)[0][0]
-    filled = max(len(headings_of(rows[number])) for number in data if len(rows[number]) == width)
+    whole = [rows[number] for number in data if len(rows[number]) == width]
+    is_full = any(headings_of(row[-1:]) for row in whole)
+    filled = width if is_full else max(len(headings_of(row)) for row in whole)
 
     def rank_as_header(number: int) -> tuple[bool, bool, int]:
         headings = headings_of(rows[number])
@@ -82,7 +82,7 @@ def _layout_by_content(rows: Sequence[list[str]], separator: str, for_trace: boo
         return plausible, names_the_time and fits, min(count, filled) + fits
 
     middle = data[len(data) // 2]  # a title may look like data, so the first says too little
-    candidates = [n for n in range(min(middle, MAX_TITLE_LINES + 1)) if n not in data]
+    candidates = sorted({*range(min(middle, MAX_TITLE_LINES + 1))} - {*data})
     header = max(candidates, key=rank_as_header, default=None)
     if header is None or not rank_as_header(header)[0]:
         first = next(number for number in data if len(rows[number]) == width)
@@ -125,10 +125,12 @@ def whole_header(lines: Sequence[str], layout: Layout) -> tuple[list[str], list[
 
 
 def cells_of(line: str, separator: str) -> list[str]:
-    reader = csv.reader(
-        [line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True
-    )
-    return list(map(str.strip, next(reader)))
+    line = line[: csv.field_size_limit()]
+    if '"' in line or separator == " ":
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    else:
+        cells = line.split(separator) if line.strip("\n") else []
+    return list(map(str.strip, cells))
 
 
 def headings_of(cells: Sequence[str]) -> list[str]:
@@ -139,6 +141,7 @@ def headings_of(cells: Sequence[str]) -> list[str]:
     return headings
 
 
-def _count_data_cells(rows: Sequence[list[str]]) -> int:
+def _are_data(rows: Sequence[list[str]]) -> Iterator[bool]:
+    """For each cell in the rows that have several, whether it is a number or a time."""
     cells = (cell for row in rows if len(row) > 1 for cell in row[:_LAYOUT_CELLS])
-    return sum(is_number(cell) or is_time(cell) for cell in cells)
+    return (is_number(cell) or is_time(cell) for cell in cells)

@@ -42,6 +42,8 @@ def sheet_of_json_lines(name: str, text: bytes) -> Sheet | None:
 
 def sheet_of_mqtt(name: str, data: bytes, value: str | None, machine: str | None) -> Sheet | None:
     """None if the lines are no messages. `value` and `machine` name keys of their payloads."""
+    if b"{" not in data and b";" not in data:  # `_are_mqtt` looks for one of these
+        return None
     first = [line[:200].decode(errors="ignore") for line in islice(io.BytesIO(data), _FIRST_LINES)]
     for separator in ";\t|, ":
         if _are_mqtt(first, separator):

@@ -12,6 +12,7 @@ from banditfleet.sensors.reading.cells import NO_TIME, NameColumn, Times, to_num
 from banditfleet.sensors.reading.clocks import read_times
 from banditfleet.sensors.reading.columns import Roles
 from banditfleet.sensors.reading.quantities import likeliest
+from banditfleet.sensors.reading.series import places_by_code
 from banditfleet.sensors.reading.sheet import Sheet
 from banditfleet_core.arrays import Flags, Floats, Ints
 from banditfleet_core.names import check_name, from_cell, listing
@@ -67,7 +68,7 @@ class Rows:
         if self.arms:
             groups = groups * len(self.arms.names) + self.arms.codes
         kept = np.flatnonzero(self.kept)
-        for _, places in sorted(pd.Series(kept).groupby(groups[kept]).indices.items()):
+        for places in places_by_code(groups[kept]):
             rows = kept[places]
             machine, arm = (
                 column.names[column.codes[rows[0]]] if column else None
@@ -118,7 +119,7 @@ def _tidy(
     machines = _read_names(cells, roles.machine) if roles.machine else None
     times = Times(np.zeros(len(cells), np.int64), None)
     if time:
-        times = read_times(sheet, roles, cells[list(time)], machines)
+        times = read_times(sheet, roles, {each: cells[each] for each in time}, machines)
     arms = _read_names(cells, [roles.arm]) if roles.arm else None
     timeless, nameless = times.ns == NO_TIME, np.zeros(len(cells), bool)
     for column in filter(None, [machines, arms]):

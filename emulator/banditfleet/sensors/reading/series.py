@@ -18,6 +18,16 @@ def distinct(numbers: Ints) -> Ints:
     return ordered[is_new]
 
 
+def places_by_code(codes: Ints) -> list[Ints]:
+    """The places that have each code, from the lowest code to the highest. None is negative."""
+    if not len(codes):
+        return []
+    narrow = codes.astype(np.min_scalar_type(codes.max()))  # NumPy sorts 16 bits in linear time
+    order = np.argsort(narrow, kind="stable")
+    ordered = narrow[order]
+    return np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1)
+
+
 def correlation(some: Floats, others: Floats) -> float:
     """Over the places where both have a number. It is 0 if either never changes."""
     both = ~np.isnan(some + others)

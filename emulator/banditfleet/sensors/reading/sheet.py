@@ -13,6 +13,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal
 
@@ -28,7 +29,7 @@ from banditfleet.sensors.reading.layout import (
     headings_of,
     whole_header,
 )
-from banditfleet.sensors.reading.series import runs
+from banditfleet.sensors.reading.series import distinct, runs
 from banditfleet_core.arrays import Flags, Ints
 from banditfleet_core.errors import InputError
 from banditfleet_core.files import unreadable
@@ -71,7 +72,7 @@ class Sheet(ABC):
 
     @abstractmethod
     def read(self, texts: Sequence[str], numbers: Sequence[str] = ()) -> pd.DataFrame:
-        """The columns with these headings, indexed by line.
+        """The columns with these headings, in any order, indexed by line.
 
         A column in `numbers` comes as floats or integers if it holds only plain numbers.
         """
@@ -164,7 +165,7 @@ class FileSheet(Sheet):
         self.name, self._data = name, text
         self._starts = _line_starts(self._data)
         count = len(self._starts) - 1
-        first_lines = [self._line(n) for n in range(min(count, LAYOUT_LINES))]
+        first_lines = list(io.StringIO(text[: self._starts[min(count, LAYOUT_LINES)]].decode()))
         if (layout := find_layout(first_lines, expected, for_trace=for_trace)) is None:
             raise self.no_log("no table of numbers; it needs a header, and a row for each reading")
         if len(layout.headings) > MAX_COLUMNS:
@@ -188,12 +189,17 @@ class FileSheet(Sheet):
         rows = np.flatnonzero(self._is_row)
         if not len(rows):
             raise self.no_log("no rows below the header; add one for each reading")
-        self.row_widths = pd.Series(self._widths[rows], rows + 1)  # the number of cells, by line
+        self._rows_at_first = rows
         sampled = np.zeros(count, bool)
         sampled[rows[_sample_rows(len(rows), len(self.headings))]] = True
-        self.sample = _as_text(self._parse(sampled, self.headings, ()))
-        cells = (cell for row in zip(*self.sample.values(), strict=True) for cell in row)
+        self.sample = self._texts(sampled)
+        cells = chain.from_iterable(zip(*self.sample.values(), strict=True))
         self.decimal_mark = decimal_mark(cells, self.separator)
+
+    @property
+    def row_widths(self) -> pd.Series:
+        """The number of cells by line, also for the rows that `skip_rows_without` has skipped."""
+        return pd.Series(self._widths[self._rows_at_first], self._rows_at_first + 1)
 
     def read(self, texts: Sequence[str], numbers: Sequence[str] = ()) -> pd.DataFrame:
         return self._parse(self._is_row, texts, numbers)
@@ -321,30 +327,53 @@ class FileSheet(Sheet):
         self.note_skipped(too_long, "row", "with too many cells")
         self.note_skipped(badly_quoted, "row", "with a stray quotation mark")
 
+    def _texts(self, rows: Flags) -> dict[str, list[str]]:
+        """The cells of a few rows, by heading. `csv` is done with them before pandas has begun."""
+        table = np.full((len(self.headings), np.count_nonzero(rows)), "", object)
+        texts = dict(zip(self.headings, table, strict=True))
+        for header, lines in self._lines_under.items():
+            text = io.StringIO(b"".join(self._pieces(rows & lines)).decode())
+            try:
+                cells = list(csv.reader(text, delimiter=self.separator, skipinitialspace=True))
+            except csv.Error:  # a cell is longer than its limit
+                return _as_text(self._parse(rows, self.headings, ()))
+            own, columns = lines[rows], zip_longest(*cells, fillvalue="")
+            for heading, column in zip(self._headings(header), columns, strict=False):
+                texts[heading][own] = list(map(str.strip, column))
+        return dict(zip(self.headings, table.tolist(), strict=True))
+
+    def _pieces(self, rows: Flags) -> list[memoryview]:
+        """The text of these rows, with the further lines that their quoted cells take."""
+        lines = rows
+        if self._continues.any():
+            first_line_of_row = np.maximum.accumulate(np.arange(len(rows)) * ~self._continues)
+            lines = rows[first_line_of_row]
+        data = memoryview(self._data)
+        return [data[start:end] for start, end in self._starts[runs(lines)].tolist()]
+
+    def _no_value(self) -> list[str]:
+        """The words for no value that the rows may have. pandas is slow to take each one."""
+        start = self._starts[self._is_row.argmax()]
+        absent = {each for each in "nN#" if self._data.find(each.encode(), start) < 0}
+        return list(filter(absent.isdisjoint, NO_VALUE))
+
     def _parse(self, rows: Flags, texts: Sequence[str], numbers: Sequence[str]) -> pd.DataFrame:
         frames = [
             self._parse_under(self._headings(header), rows & lines, texts, numbers)
             for header, lines in self._lines_under.items()
         ]
-        frame = frames[0] if len(frames) == 1 else pd.concat(frames).sort_index()
-        return frame.reindex(columns=[*texts, *numbers])
+        return frames[0] if len(frames) == 1 else pd.concat(frames).sort_index()
 
     def _parse_under(
         self, headings: list[str], rows: Flags, texts: Sequence[str], numbers: Sequence[str]
     ) -> pd.DataFrame:
         """Gives pandas just these rows, so that it has none to skip and each keeps its line."""
-        lines = rows
-        if self._continues.any():
-            first_line_of_row = np.maximum.accumulate(np.arange(len(rows)) * ~self._continues)
-            lines = rows[first_line_of_row]
-        edges = self._starts[runs(lines)]
-        data = memoryview(self._data)
         header = self.separator.join(["_"] * len(headings)).encode() + b"\n"
-        text = _Joined([memoryview(header), *(data[a:b] for a, b in edges)])
+        text = _Joined([memoryview(header), *self._pieces(rows)])
         # A sensor may be called "NA", but only a long table has names. pandas is slow to take a
         # list for each column.
-        is_wide = len(numbers) > _MANY_COLUMNS
-        no_value = [*NO_VALUE] if is_wide else {heading: [*NO_VALUE] for heading in numbers}
+        words = self._no_value()
+        no_value = words if len(numbers) > _MANY_COLUMNS else dict.fromkeys(numbers, words)
         try:
             with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
                 frame = pd.read_csv(
@@ -414,8 +443,10 @@ def _sample_rows(rows: int, columns: int) -> Ints:
     table whose sensors take turns.
     """
     count = max(_SAMPLE_CELLS // columns, 40)
+    if rows <= count // 2:
+        return np.arange(rows)
     scattered = (np.arange(count) * 0.618033988749895 % 1 * rows).astype(np.int64)
-    return np.union1d(np.arange(min(rows, count // 2)), scattered)
+    return distinct(np.concatenate([np.arange(count // 2), scattered]))
 
 
 def _as_text(frame: pd.DataFrame) -> dict[str, list[str]]:
@@ -472,7 +503,8 @@ def as_utf8(name: str, data: bytes) -> bytes:
 
 def _is_plain_utf8(data: bytes) -> bool:
     """Whether it is UTF-8, does not begin as UTF-16 does, and declares no other encoding."""
-    if 0 in data[:2] or re.search(rb"(?i)coding|charset", data[:8192]):
+    start = data[:8192].lower()
+    if 0 in start[:2] or b"coding" in start or b"charset" in start:
         return False
     try:
         return data.isascii() or bool(data.decode())
