@@ -4,12 +4,14 @@ import io
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from itertools import chain, islice, pairwise
+from collections.abc import Mapping
+from itertools import chain, islice
 
+import numpy as np
 import pandas as pd
+from pydantic_core import from_json
 
-from banditfleet.sensors.reading.cells import is_number, is_time, is_unix_time
+from banditfleet.sensors.reading.cells import Cells, is_number, is_time, is_unix_time
 from banditfleet.sensors.reading.columns import option
 from banditfleet.sensors.reading.quantities import MIN_SENSORS, is_incidental, likeliest
 from banditfleet.sensors.reading.sheet import (
@@ -20,6 +22,7 @@ from banditfleet.sensors.reading.sheet import (
     check_size,
     printable,
 )
+from banditfleet_core.arrays import Ints
 from banditfleet_core.errors import InputError
 from banditfleet_core.names import listing, nearest
 
@@ -29,8 +32,10 @@ _FIRST_LINES = 1_000  # they tell the format; a broker first sends all its retai
 _BARE = "value"  # the key of a payload that is just a number
 _OBJECT = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _DECODER = json.JSONDecoder()
+_LEAVES = frozenset({str, int, float, bool})
 
-_Rows = list[tuple[int, str, object]]  # the line, the time and the value
+_Streams = Mapping[tuple[str, str], dict[int, object]]
+"""By topic and key, the values by the number of their message."""
 
 
 def sheet_of_json_lines(name: str, text: bytes) -> Sheet | None:
@@ -56,32 +61,46 @@ def sheet_of_mqtt(name: str, data: bytes, value: str | None, machine: str | None
 def _flat(text: str) -> dict[str, object]:
     """A JSON object's values by their dotted keys. Raises ValueError if it is damaged."""
     try:
-        found = _DECODER.raw_decode(text)[0]
+        found = from_json(text)
+    except ValueError:
+        return _leniently_flat(text)
+    return _flat_object(found)
+
+
+def _leniently_flat(text: str) -> dict[str, object]:
+    """Python's own parser is slower, but allows other text after the object."""
+    try:
+        flat = _flat_object(_DECODER.raw_decode(text)[0])
     except RecursionError:
         raise ValueError("nested too deeply") from None
-    if not isinstance(found, dict):
-        raise ValueError("no object")
-    flat = flattened(found)
     if "\\u" in text:
         json.dumps(flat, ensure_ascii=False).encode()  # half a surrogate pair is no text
     return flat
 
 
+def _flat_object(found: object) -> dict[str, object]:
+    if not isinstance(found, dict):
+        raise ValueError("no object")
+    return found if _LEAVES.issuperset(map(type, found.values())) else flattened(found)
+
+
 def flattened(tree: dict[str, object] | list[object]) -> dict[str, object]:
     """Its values by their dotted keys, less any null. Raises ValueError if it nests too deeply."""
-    return dict(_leaves(tree, "", MAX_NESTING))
+    flat: dict[str, object] = {}
+    _add_leaves(flat, tree, "", MAX_NESTING)
+    return flat
 
 
-def _leaves(
-    tree: dict[str, object] | list[object], prefix: str, depth: int
-) -> Iterator[tuple[str, object]]:
+def _add_leaves(
+    flat: dict[str, object], tree: dict[str, object] | list[object], prefix: str, depth: int
+) -> None:
     if not depth:
         raise ValueError("nested too deeply")
     for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        if isinstance(value, dict | list):
-            yield from _leaves(value, f"{prefix}{key}.", depth - 1)
+        if isinstance(value, (dict, list)):
+            _add_leaves(flat, value, f"{prefix}{key}.", depth - 1)
         elif value is not None:
-            yield f"{prefix}{key}", value
+            flat[f"{prefix}{key}"] = value
 
 
 def _json_lines(name: str, text: bytes) -> Sheet:
@@ -103,7 +122,7 @@ def _json_lines(name: str, text: bytes) -> Sheet:
     return sheet
 
 
-def _table(name: str, records: list[dict[str, object]], lines: list[int]) -> Sheet:
+def _table(name: str, records: list[dict[str, object]], lines: Ints | list[int]) -> Sheet:
     keys = dict.fromkeys(chain.from_iterable(records))
     if len(keys) > MAX_COLUMNS:
         raise NoLogError(f"{name}: more than {MAX_COLUMNS:,} keys; keep fewer")
@@ -134,30 +153,33 @@ def _mqtt(name: str, text: str, separator: str, wanted: str | None, machine: str
     """
     naming = {*machine.lower().split("+")} if machine and machine != "topic" else set()
     mark = re.escape(separator)
-    heads = re.finditer(rf"^(\d[-+:./\dTZ ]{{7,40}}){mark}([^{mark}\n]+){mark}|\Z", text, re.M)
-    streams = defaultdict[tuple[str, str], _Rows](list)  # by topic and key
-    damaged, line, last_start = [], 1, 0
-    for head, following in pairwise(heads):
-        line += text.count("\n", last_start, head.start())
-        last_start = head.start()
-        payload = text[head.end() : following.start()].strip()  # it may take several lines
+    # What precedes the first message, and then each one's time, topic and payload.
+    parts = re.split(rf"\n(\d[-+:./\dTZ ]{{7,40}}){mark}([^{mark}\n]+){mark}", f"\n{text}")
+    times = np.array(parts[1::3], object)
+    lines = np.cumsum([part.count("\n") + 1 for part in parts[:-1:3]], dtype=np.int64)
+    streams = defaultdict[tuple[str, str], dict[int, object]](dict)
+    damaged = []
+    for number, (topic, payload) in enumerate(zip(parts[2::3], parts[3::3], strict=True)):
+        payload = payload.strip()  # it may take several lines
         try:
             is_json = payload.startswith("{")
             values = _flat(payload) if is_json else {_BARE: payload.partition("\n")[0]}
         except ValueError:
-            damaged.append(line)
+            damaged.append(lines[number])
             continue
+        has_unit = values.get("TempUnit") in ("C", "F")  # as Tasmota's have
         for key, value in values.items():
-            if key.endswith("Temperature") and values.get("TempUnit") in ("C", "F"):  # Tasmota's
+            if has_unit and key.endswith("Temperature"):
                 value = f"{value} °{values['TempUnit']}"
             if not isinstance(value, str) or is_number(value) or key.lower() in naming:
-                streams[head[2], key].append((line, head[1], value))
+                streams[topic, key][number] = value
+    del parts
     if not streams:
         raise NoLogError(f"{name}: no payload holds a number; subscribe to the sensors' topics")
 
     regular = {topic for (topic, _), own_rows in streams.items() if len(own_rows) > 2}
     if naming or (len(regular) == 1 and not wanted and len(_likely_keys(streams)) > 1):
-        sheet = _whole_payloads(name, streams, with_topic=bool(naming))
+        sheet = _whole_payloads(name, streams, times, lines, with_topic=bool(naming))
         sheet.note_skipped(damaged, "row", "with damaged JSON")
         return sheet
 
@@ -170,14 +192,18 @@ def _mqtt(name: str, text: str, separator: str, wanted: str | None, machine: str
             f"give {option('value', nearest(key, keys) or likeliest(keys))}"
         )
     keys_of = Counter(topic for topic, _ in chosen)
-    rows = [
-        (line, time, f"{topic} {own}" if keys_of[topic] > 1 else topic, value)
-        for topic, own in chosen
-        for line, time, value in streams[topic, own]
+    sensors = [f"{topic} {own}" if keys_of[topic] > 1 else topic for topic, own in chosen]
+    picked = [streams[each] for each in chosen]
+    numbers = np.fromiter(chain.from_iterable(picked), np.int64)
+    columns = [
+        times[numbers],
+        np.repeat(np.array(sensors, object), [*map(len, picked)]),
+        np.fromiter(chain.from_iterable(each.values() for each in picked), object),
     ]
-    rows.sort(key=lambda row: row[0])
-    frame = pd.DataFrame([row[1:] for row in rows], columns=["time", "topic", key], dtype=object)
-    sheet = FrameSheet(name, frame, [row[0] for row in rows])
+    order = np.argsort(numbers, kind="stable")
+    table = np.array([column[order] for column in columns]).T
+    frame = pd.DataFrame(table, columns=["time", "topic", key], dtype=object)
+    sheet = FrameSheet(name, frame, lines[numbers[order]])
     sheet.roles = dict(zip(("time", "machine", "value"), sheet.headings, strict=True))
     sheet.note_skipped(damaged, "row", "with damaged JSON")
     if others := sorted(map(printable, regular - keys_of.keys())):
@@ -191,15 +217,15 @@ def _mqtt(name: str, text: str, separator: str, wanted: str | None, machine: str
 
 
 def _whole_payloads(
-    name: str, streams: Mapping[tuple[str, str], _Rows], *, with_topic: bool
+    name: str, streams: _Streams, times: Cells, lines: Ints, *, with_topic: bool
 ) -> Sheet:
     records: dict[int, dict[str, object]] = {}
-    for (topic, key), rows in streams.items():
+    for (topic, key), values in streams.items():
         origin = {"topic": topic} if with_topic else {}
-        for line, time, value in rows:
-            records.setdefault(line, {"time": time, **origin}).setdefault(key, value)
-    lines = sorted(records)
-    return _table(name, [records[line] for line in lines], lines)
+        for number, value in values.items():
+            records.setdefault(number, {"time": times[number], **origin}).setdefault(key, value)
+    numbers = sorted(records)
+    return _table(name, [records[number] for number in numbers], lines[numbers])
 
 
 def _is_picked(topic: str, key: str, wanted: str) -> bool:
@@ -214,7 +240,7 @@ def has_key(dotted: str, wanted: str) -> bool:
     return f".{dotted}".lower().endswith(f".{wanted}".lower())
 
 
-def _keys(streams: Mapping[tuple[str, str], _Rows]) -> Counter[str]:
+def _keys(streams: _Streams) -> Counter[str]:
     """The last part of each key, which devices of different makes share, and how many send it."""
     regular = [each for each, rows in streams.items() if len(rows) > 2] or streams
     spellings: dict[str, str] = {}
@@ -222,13 +248,13 @@ def _keys(streams: Mapping[tuple[str, str], _Rows]) -> Counter[str]:
     return Counter(spellings.setdefault(last.lower(), last) for last in lasts)
 
 
-def _likely_keys(streams: Mapping[tuple[str, str], _Rows]) -> list[str]:
+def _likely_keys(streams: _Streams) -> list[str]:
     counts = _keys(streams)
     keys = [key for key, count in counts.items() if count >= MIN_SENSORS] or list(counts)
     return [key for key in keys if not is_incidental(key)] or keys
 
 
-def _shared_key(name: str, streams: Mapping[tuple[str, str], _Rows]) -> str:
+def _shared_key(name: str, streams: _Streams) -> str:
     if len(keys := _likely_keys(streams)) > 1:
         raise InputError(
             f"{name}: any of the keys {listing(keys)} could hold the readings; "

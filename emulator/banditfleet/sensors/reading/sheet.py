@@ -117,7 +117,9 @@ class FrameSheet(Sheet):
 
     _row_word = "row"
 
-    def __init__(self, name: str, frame: pd.DataFrame, lines: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, name: str, frame: pd.DataFrame, lines: Ints | list[int] | None = None
+    ) -> None:
         """`lines` has each row's line, if the frame was made from a text file."""
         super().__init__()
         self.name = name
