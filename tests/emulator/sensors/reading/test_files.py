@@ -452,3 +452,27 @@ def test_words_that_vary_in_a_stations_file_name_no_sensors(folder):
     wind = np.random.default_rng(0).choice(["N", "NNW", "NW", "W"], 432)
     logs = {f"{n}.csv": csv(own(TABLE, n, pm10=UNIX % 7, wd=wind, station=n)) for n in NAMES}
     assert_table(read_log(folder(logs), value="temp"))
+
+
+def test_each_file_of_a_folder_is_read_by_its_own_habits(folder):
+    first, second, third = DAYS.values()
+    german = csv(second, sep=";", decimal=",", date_format="%d.%m.%Y %H:%M")
+    american = csv(third[["time", *NAMES[::-1]]], quoting=1, date_format="%b %d %Y %I:%M %p")
+    contents = {"1.csv": csv(first), "2.csv": b"Logger 7\n" + german, "3.csv": american}
+    assert_whole(read_log(folder(contents)))
+
+
+def test_a_cell_may_be_longer_than_the_csv_module_allows(folder):
+    table = TABLE.assign(remark=["x" * 200_000 if row == 100 else "" for row in TABLE.index])
+    assert_whole(read_log(folder({"log.csv": csv(table)})))
+
+
+def test_a_message_may_take_several_lines_and_have_text_after_it(folder):
+    text = "".join(
+        f'{time};{name};{{\n"t": {value}}} retained\n'
+        for name in NAMES
+        for time, value in zip(UNIX, TABLE[name], strict=True)
+    )
+    log = read_log(folder({"log": f'cut\n{text}{UNIX[0]};east;{{"t":\n'.encode()}))
+    assert_whole(log)
+    assert log.notes == ("Skipped 1 row with damaged JSON, at line 2594.",)
