@@ -19,10 +19,17 @@ import sys, pandas
 table = pandas.read_csv(sys.argv[1]).pivot(index="time", columns="sensor", values="value")
 table.sub(table.median(axis=1), axis=0)
 """
+FOLDER_BASELINE = """
+import sys, pathlib, pandas
+files = sorted(pathlib.Path(sys.argv[1]).iterdir())
+table = pandas.concat(pandas.read_csv(file, index_col=0) for file in files)
+table.sub(table.median(axis=1), axis=0)
+"""
+BASELINES = {"wide": BASELINE, "long": LONG_BASELINE, "daily files": FOLDER_BASELINE}
 # Writes a log in which a tenth of the sensors go wrong: half by an offset, and half by freezing.
 # It runs in a process of its own, since a child's peak memory starts from its parent's.
 WRITE = """
-import sys
+import os, sys
 from tests.support.sensor_logs import sound
 path, shape, sensors, steps = *sys.argv[1:3], *map(int, sys.argv[3:])
 log = sound(sensors, steps)
@@ -32,7 +39,12 @@ for sensor in range(0, sensors, 10):
     log.loc[fault] = -1.0 if sensor % 20 else (log.loc[fault] + 6).round(2)
 if shape == "long":
     log = log.melt("time", var_name="sensor").sort_values("time", kind="stable")
-log.to_csv(path, index=False)
+if shape == "daily files":
+    os.mkdir(path)
+    for day, rows in log.groupby(log["time"].dt.date):
+        rows.to_csv(f"{path}/{day}.csv", index=False)
+else:
+    log.to_csv(path, index=False)
 """
 LOGS = [
     ("wide", 5, 500),
@@ -40,6 +52,7 @@ LOGS = [
     ("wide", 1_000, 10**4),
     ("wide", 100, 10**5),
     ("long", 20, 10**5),
+    ("daily files", 5, 144_000),  # 1,000 of them
     ("wide", 100, 10**6),
 ]
 
@@ -57,7 +70,7 @@ def cost(*command: object) -> tuple[float, float, str]:
 def compare(log: Path, shape: str, sensors: int, steps: int) -> None:
     """Each side's best of a few runs, taken in turn."""
     cost(sys.executable, "-c", WRITE, log, shape, sensors, steps)
-    baseline = BASELINE if shape == "wide" else LONG_BASELINE
+    baseline = BASELINES[shape]
     ours, theirs = [], []
     for _ in range(1 if sensors * steps > 10**7 else 3):
         seconds, memory, output = cost(*JUDGE, log, "--json")
@@ -71,9 +84,9 @@ def compare(log: Path, shape: str, sensors: int, steps: int) -> None:
 
 
 def main() -> None:
-    with TemporaryDirectory() as folder:
-        for shape, sensors, steps in LOGS:
-            compare(Path(folder, "log.csv"), shape, sensors, steps)
+    for shape, sensors, steps in LOGS:
+        with TemporaryDirectory() as folder:
+            compare(Path(folder, "log"), shape, sensors, steps)
 
 
 if __name__ == "__main__":
