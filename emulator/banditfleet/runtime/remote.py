@@ -3,8 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from banditfleet.runtime.children.cluster import is_this_computer, own_address_towards
-from banditfleet_broker.certificates import CA_FILE
+from banditfleet.runtime.children.cluster.addresses import is_this_computer, own_address_towards
 from banditfleet_broker.listeners import BrokerSettings, reachable_host, tls_folder
 from banditfleet_core.errors import InputError, RunError
 from banditfleet_core.mqtt.endpoint import Endpoint, Tls, endpoint, host_and_port, is_loopback
@@ -74,6 +73,8 @@ def _listening_host(listening_on: str, other_computer: str | None) -> str:
 
 
 def _own_authority() -> str:
+    from banditfleet_broker.certificates import CA_FILE  # a run on loopback never loads the library
+
     return (tls_folder() / CA_FILE).read_text(encoding="ascii")
 
 

@@ -18,7 +18,8 @@ from itertools import islice, repeat
 from threading import Event, Thread
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from banditfleet.runtime.children import Child, Done, Job, Parent, scheduler
+from banditfleet.runtime.children import Child, Done, Job, Parent
+from banditfleet.runtime.children.cluster import scheduler
 from banditfleet.runtime.children.processes import Processes
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.grid import sweep_of

@@ -8,7 +8,7 @@ import pytest
 
 from banditfleet import InputError, RunError, load, run, run_async, simulate
 from banditfleet.record.folder import read
-from banditfleet.runtime.children import scheduler
+from banditfleet.runtime.children.cluster import scheduler
 from banditfleet.updates import Notice
 from banditfleet_agent.dispatcher import RESENDS_PER_DEADLINE
 from tests.support.clusters import Cluster

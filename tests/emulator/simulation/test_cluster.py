@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from banditfleet import InputError, RunError, read_sweep, simulate
-from banditfleet.runtime.children import scheduler
+from banditfleet.runtime.children.cluster import scheduler
 from banditfleet.scenario.loading import load
 from tests.support.clusters import Cluster
 from tests.support.commands import small, wait_until, write
