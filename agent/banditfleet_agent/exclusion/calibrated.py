@@ -221,7 +221,7 @@ class CalibratedRules(Rules):
         self._reasons: dict[int, tuple[str, str, dict[str, Any]]] = {}  # for each verdict
         self._users = user_rules(settings)
         self._recorded = self._verdicts_of_user_code()
-        self._step = take_step
+        self._step, self._is_settled = take_step, False
         if settings.recorded is None:  # the reader of a record may play only a few of its rounds
             self._compile_if_it_saves(self._saved_s(settings.rounds), may_wait=False)
 
@@ -248,7 +248,7 @@ class CalibratedRules(Rules):
         elif len(state.machines) <= _MOST_MACHINES_VIEWED_PLAIN:
             saved_s -= LOAD_S
         # A 32-bit Raspberry Pi has no Numba.
-        if saved_s <= 0 or self._step is not take_step or not find_spec("numba"):
+        if saved_s <= 0 or self._is_settled or not find_spec("numba"):
             return
         step = None
         if may_wait and saved_s > CHECKS.compile_s:
@@ -256,6 +256,7 @@ class CalibratedRules(Rules):
         elif CHECKS.is_at_hand():
             step = CHECKS.loaded_for(state, 0, 0, 0)
         if step:
+            self._is_settled = True
             try:
                 link_user_code(state)
                 self._step = step
