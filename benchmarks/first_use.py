@@ -40,12 +40,15 @@ LONG = {
 # The baseline for compiling: Numba's own way, with tuples by value and each function optimized
 # and inlined by itself, as its public interface has it.
 STOCK_NUMBA = """
-import numba.core.compiler
-from banditfleet_agent.jit import compiling, internals
+from numba.core.compiler import Compiler
+from banditfleet_agent.jit import internals
 
 internals.by_reference = lambda kind: kind
-internals.CalleeCompiler = internals.KernelCompiler = numba.core.compiler.Compiler
-compiling._OPTIONS["forceinline"] = True
+internals.CalleeCompiler = internals.KernelCompiler = Compiler
+
+from banditfleet_agent.jit import compiling
+
+compiling._CALLEE_OPTIONS["forceinline"] = True
 """
 WITHOUT_NUMBA = "import sys\nsys.modules['numba'] = None"
 
