@@ -19,7 +19,7 @@ Between a program and the broker:
     relayed       applies faults to a relay, and reports how its program fares
 
 `clients` has the rights and the variables of telemetry's readers, and `readiness` follows them.
-`logs` reads the end of a child's log.
+`logs` reads the end of a child's log, and `capacity` refuses a fleet that is too large for here.
 
 Containers:
 

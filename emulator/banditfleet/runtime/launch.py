@@ -17,6 +17,7 @@ from banditfleet.record.folder import LOGS, claim, new_folder
 from banditfleet.result import Result, load
 from banditfleet.runtime import PRELOADED, brokers, remote, services
 from banditfleet.runtime.agent import Ending, Excuse, Held, Lose, Stop, agent_job
+from banditfleet.runtime.capacity import check_capacity
 from banditfleet.runtime.children import Backend, Child, Job, Parent, allow_open_files
 from banditfleet.runtime.children.cluster import Away, Cluster, WorkerLost
 from banditfleet.runtime.children.containers import Containers, check_docker
@@ -144,6 +145,8 @@ class Launch:
         self._watch_error: Exception | None = None
 
     async def __aenter__(self) -> Self:
+        if not self._cluster:
+            check_capacity(len(self.plan.emulated_ids), len(self._groups()))
         allow_open_files(self._most_connections())
         async with AsyncExitStack() as stack:
             # The back ends close last. One for containers is added once it exists.
