@@ -3,6 +3,7 @@
 import numpy as np
 
 from banditfleet_agent.evidence import new_evidence
+from banditfleet_agent.journal import MachineBatch
 from banditfleet_agent.settings import AgentSettings, Exclusion, Timing
 from banditfleet_core.protocol.messages import Hello, Policy, Request
 from banditfleet_machines.emulated import BanditSettings, EmulatedBandit
@@ -62,14 +63,14 @@ class Player:
             rounds=list(range(self.round + 1, self.round + pulls + 1)),
             counts=self.record.counts[0].tolist(),
             sums=self.record.sums[0].tolist(),
-            pulls=self.record.pulls(0),
+            pulls=int(self.record.counts[0].sum() + self.record.failures[0]),
             memo=self.memo,
         )
 
     def play(self, pulls):
         request = self.request(pulls)
         played = self.bandit.play(request)
-        self.record.add(0, request.rounds, played.commands, played.rewards)
+        self.record.add([MachineBatch(0, request.rounds, played.commands, played.rewards)])
         self.round, self.memo = self.round + pulls, played.memo
         return played
 
