@@ -16,11 +16,27 @@ _FOR_A_PAIR, _BY_SLOT = 2.9, 0.6  # rewards of 0 or 1 are paired many at a time,
 
 
 def plain_check_s(settings: AgentSettings, *, binary: bool) -> float:
-    """One check, in the seconds of `jit.kernels`. It errs on the low side, by up to a half."""
+    """The mean over a run's checks, in the seconds of `jit.kernels`.
+
+    It is a rough fit, and no bound: the early checks of a long run can take many times as long.
+    """
     size, pulls = len(settings.machines), settings.period * settings.h
     machines = max(int(_SHARE_KEPT * size), settings.exclusion.honest)
     exploring = min(math.sqrt(_PULLS_EXPLORING * size / (settings.rounds * settings.h)), 1.0)
     commands = min(1 + (len(settings.arms) - 1) * exploring, max(pulls / machines / 2, 1))
+    return _check_s(settings, machines, commands, binary=binary)
+
+
+def worst_check_s(settings: AgentSettings, *, binary: bool) -> float:
+    """A check in which nobody is excluded, and each machine gives as many commands as it can."""
+    size, pulls = len(settings.machines), settings.period * settings.h
+    commands = min(len(settings.arms), max(pulls / size, 1))
+    return _check_s(settings, size, commands, binary=binary)
+
+
+def _check_s(settings: AgentSettings, machines: int, commands: float, *, binary: bool) -> float:
+    """A check in which so many machines each give so many different commands."""
+    size, pulls = len(settings.machines), settings.period * settings.h
     peers, for_a_command = machines - 1, _FOR_A_COMMAND_AND_PEER
     if size > MOST_WITHOUT_A_PANEL:
         peers, for_a_command = PANEL_SEATS, _WITH_A_PANEL

@@ -9,7 +9,6 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Self, cast
 
@@ -17,7 +16,7 @@ import numpy as np
 
 from banditfleet_agent import rules
 from banditfleet_agent.comparison import changes
-from banditfleet_agent.comparison.cost import plain_check_s
+from banditfleet_agent.comparison.cost import plain_check_s, worst_check_s
 from banditfleet_agent.comparison.explaining import Explanation, RecentSums, Verdict
 from banditfleet_agent.comparison.pairs import smallest
 from banditfleet_agent.comparison.peers import BELOW, below, compare, is_raised, seat_peers
@@ -45,7 +44,7 @@ from banditfleet_agent.evidence import (
     start_period,
 )
 from banditfleet_agent.exclusion import Rules
-from banditfleet_agent.jit.kernels import LINK_S, LOAD_S, Kernel
+from banditfleet_agent.jit.kernels import LINK_S, LOAD_S, Kernel, can_compile
 from banditfleet_agent.roster import Roster, flagged
 from banditfleet_agent.rules import outvoted, trailing
 from banditfleet_agent.saving import Kept, Saved, restore_arrays
@@ -56,6 +55,10 @@ from banditfleet_core.usercode.calling import describe, read_only
 
 # A larger fleet always loads the checks if they are cached, or its live view would seldom change.
 _MOST_MACHINES_VIEWED_PLAIN = 20
+
+# The agent sends nothing during a check, so one must stay well below MQTT's keepalive of 15 s,
+# even on a computer that is several times as slow as the estimate.
+_LONGEST_PLAIN_CHECK_S = 2.0
 
 _LOG = logging.getLogger("banditfleet.compiling")
 
@@ -232,14 +235,28 @@ class CalibratedRules(Rules):
 
     def prepare(self, rounds: int, *, live: bool, binary: bool) -> None:
         self._compile_if_it_saves(self._saved_s(rounds, live=live, binary=binary), may_wait=True)
+        worst_s = worst_check_s(self._settings, binary=binary)
+        if live and self._step is take_step and worst_s > _LONGEST_PLAIN_CHECK_S:
+            _LOG.warning(
+                "A check of this fleet may take %.0f s in plain Python, and a long one can cost "
+                "the connection to the broker. %s, or use fewer machines or arms.",
+                worst_s,
+                "Change your file so that it compiles" if can_compile() else "Install numba",
+            )
 
     def _saved_s(self, rounds: int, *, live: bool = True, binary: bool = True) -> float:
-        """How much sooner so many rounds would end if their checks were compiled."""
+        """How much sooner so many rounds would end if their checks were compiled.
+
+        It is infinite if a single check could take too long in plain Python.
+        """
         settings = self._settings
+        checks, worst_s = rounds // settings.period, worst_check_s(settings, binary=binary)
+        if worst_s > _LONGEST_PLAIN_CHECK_S and (live or checks):
+            return math.inf
         spare_s = settings.timing.round_s / 2 if live else 0.0  # a paced run has time to spare
         check_s = plain_check_s(settings, binary=binary)
         view_s = check_s if live else 0.0  # measuring the nearness once takes about as long
-        return rounds // settings.period * max(check_s - spare_s, 0.0) + view_s
+        return (checks * check_s if worst_s > spare_s else 0.0) + view_s
 
     def _compile_if_it_saves(self, saved_s: float, *, may_wait: bool) -> None:
         state = self._state
@@ -247,8 +264,7 @@ class CalibratedRules(Rules):
             saved_s -= LINK_S
         elif len(state.machines) <= _MOST_MACHINES_VIEWED_PLAIN:
             saved_s -= LOAD_S
-        # A 32-bit Raspberry Pi has no Numba.
-        if saved_s <= 0 or self._is_settled or not find_spec("numba"):
+        if saved_s <= 0 or self._is_settled or not can_compile():
             return
         step = None
         if may_wait and saved_s > CHECKS.compile_s:

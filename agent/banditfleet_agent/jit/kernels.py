@@ -32,6 +32,11 @@ LINK_S = 2.0  # to import Numba's compiler, and compile a user's file. That is n
 _lock = Lock()  # a sweep's threads each ask for the same kernels
 
 
+def can_compile() -> bool:
+    """Whether Numba is installed. A 32-bit Raspberry Pi and the containers do without it."""
+    return find_spec("numba") is not None
+
+
 class Kernel(Generic[F]):
     """Its machine code does not check the types of its arguments, unless it `allocates` arrays."""
 

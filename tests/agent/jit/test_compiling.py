@@ -79,7 +79,7 @@ print("numba" in sys.modules, "scipy.linalg" in sys.modules)
 
 
 def test_a_later_agent_loads_its_checks_without_the_compiler_and_decides_alike(monkeypatch):
-    monkeypatch.setattr(calibrated, "find_spec", lambda name: None)
+    monkeypatch.setattr(calibrated, "can_compile", lambda: False)
     plan = load(overrides={"rounds": 50_000})
     summary = inprocess.play(plan)
     assert summary.excluded == ["flaky", "evil"]

@@ -135,6 +135,31 @@ def test_a_first_run_compiles_only_if_its_checks_would_take_longer():
     assert compiles(rounds=20_000, round_s=0.01, **large)
 
 
+def fleet_of(machines, arms):
+    return {"machines.good.count": machines - 2, "h": machines, "arms": [0.9] + [0.5] * (arms - 1)}
+
+
+@pytest.mark.usefixtures("first_use")
+def test_an_endless_paced_run_goes_by_its_worst_check():
+    assert compiles(rounds=10**9, round_s=1, **fleet_of(100, 16))
+    assert not compiles(rounds=10**9, round_s=5, **fleet_of(100, 16))
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize(("rounds", "round_s"), [(10**9, 5), (10**9, 3_600), (64, 0)])
+def test_a_check_that_could_outlast_the_keepalive_is_always_compiled(rounds, round_s):
+    assert compiles(rounds=rounds, round_s=round_s, **fleet_of(300, 16))
+
+
+@pytest.mark.usefixtures("first_use")
+def test_without_numba_a_run_warns_of_such_a_check(monkeypatch, caplog):
+    monkeypatch.setattr(calibrated, "can_compile", lambda: False)
+    assert not compiles()
+    assert not caplog.text
+    assert not compiles(**fleet_of(300, 16))
+    assert "the connection to the broker. Install numba" in caplog.text
+
+
 @pytest.mark.usefixtures("first_use")
 def test_a_resumed_run_counts_only_the_rounds_that_are_left(tmp_path, monkeypatch):
     banditfleet.run(small(rounds=640), out=tmp_path / "run")
