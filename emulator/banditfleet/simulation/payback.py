@@ -3,14 +3,18 @@
 They are if they would take longer in plain Python than the compiler does. The time that earlier
 sweeps spent in plain Python counts too. So many short sweeps take at most about twice as long as
 if the first had compiled, and a single one never waits.
+
+Without Numba only the estimate counts, so that no clock and no earlier sweep can make a sweep fail.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import cache
 
 from banditfleet.scenario.plans import Plan
 from banditfleet.simulation.grid import sweep_of
+from banditfleet_agent.jit.kernels import can_compile
 
 _TRUST_S = 0.2  # the estimates weigh as much as runs that were timed for this long
 
@@ -35,9 +39,14 @@ class Payback:
         self._done_s = 0.0  # what was expected of the runs that have been timed,
         self._spent_s = 0.0  # and what they took
         self._compiles = not self._missing
+        self._stays_plain = bool(
+            self._missing and self._expected_s <= self._compile_s and not can_compile()
+        )
 
     def should_compile(self) -> bool:
         """Once it is true, it stays so."""
+        if self._stays_plain:
+            return False
         correction = (self._spent_s + _TRUST_S) / (self._done_s + _TRUST_S)
         ahead_s = (self._expected_s - self._done_s) * correction
         self._compiles |= self._lost_before_s + ahead_s > self._compile_s
@@ -45,6 +54,8 @@ class Payback:
 
     def patience_s(self, plan: Plan, runs: int) -> float:
         """For how long to try these runs in plain Python. An estimate can be far too low."""
+        if self._stays_plain:
+            return math.inf
         return 0.0 if self.should_compile() else _expected_s(plan, runs) + self._compile_s
 
     def is_at_hand(self) -> bool:

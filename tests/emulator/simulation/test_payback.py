@@ -98,6 +98,15 @@ def test_a_run_that_outlasts_the_compiler_is_played_again_compiled(missing, ways
     assert ways == [True, False]
 
 
+def test_without_numba_no_lost_time_and_no_slow_run_ends_plain_python(missing, ways, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setattr(fleets, "plain_run_s", lambda plan: 1e-9)
+    missing.compile_s = 1e-6
+    missing.add_loss(100.0)
+    simulate(SHORT, runs=3)
+    assert ways == [True] * 3
+
+
 def test_a_long_sweep_says_on_standard_error_that_it_compiles(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "banditfleet", "simulate", "--runs", "1000"]
