@@ -80,7 +80,7 @@ class Evidence(NamedTuple):
     old_sums: Floats  # a moving average of `sums`. What is beyond it has been earned lately.
     new_failures: Ints  # by machine and command: the failed reads since the last check
     failures: Ints  # by machine: the failed reads of the whole run
-    failures_in_a_row: Ints  # by machine. Only the agent counts these and the next.
+    failures_in_a_row: Ints  # by machine. A simulator counts these two only for users' rules.
     repeats: Floats  # by machine: its last reward, and how many times in a row it reported that
     log: Log
 
@@ -282,6 +282,19 @@ def add_streak(evidence: Evidence, machine: int, command: int, length: int, wins
         evidence.failures[machine] += failed
     evidence.sums[machine, command] = total
     evidence.counts[machine, command] += length - failed
+
+
+def count_in_a_row(evidence: Evidence, machine: int, pulls: int, is_forced: bool) -> None:
+    """The simulator's count of `failures_in_a_row` and `repeats`, for the log's last pulls."""
+    log, repeats = evidence.log, evidence.repeats[machine]
+    for pull in range(log.size[1] - pulls, log.size[1]):
+        reward = log.rewards[pull]
+        if math.isnan(reward):
+            evidence.failures_in_a_row[machine] += not is_forced
+        else:
+            evidence.failures_in_a_row[machine] = 0
+            repeats[1] = repeats[1] + 1 if reward == repeats[0] else 1.0
+            repeats[0] = reward
 
 
 def add_silent_streak(evidence: Evidence, machine: int, length: int) -> None:

@@ -29,7 +29,13 @@ from banditfleet_agent import roster
 from banditfleet_agent.comparison.pairs import ones
 from banditfleet_agent.comparison.readmission import readmit
 from banditfleet_agent.comparison.state import NOTHING, State
-from banditfleet_agent.evidence import Evidence, add_silent_streak, add_streak, start_period
+from banditfleet_agent.evidence import (
+    Evidence,
+    add_silent_streak,
+    add_streak,
+    count_in_a_row,
+    start_period,
+)
 from banditfleet_agent.exclusion import calibrated, next_multiple, paper
 from banditfleet_agent.jit.sources import call_kernel
 from banditfleet_agent.selection import BLOCK, draw
@@ -207,6 +213,8 @@ def _play_machine(
         turns,
         rounds,
     )
+    if len(state.extra_rules):  # no built-in rule reads these counts
+        count_in_a_row(state.evidence, machine, turns, is_forced)
     if is_forced:
         _exchange_records(fleet, state, machine)
 
