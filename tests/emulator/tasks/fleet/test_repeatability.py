@@ -8,6 +8,7 @@ import banditfleet
 from banditfleet import InputError, RunError
 from banditfleet.scenario.loading import check_own_code, load
 from banditfleet.tasks.fleet.simulator import inprocess
+from banditfleet.tasks.fleet.simulator.simulation import simulate_with_curves
 from tests.support.commands import write
 
 HEAD = "import functools, itertools, random, time\nimport numpy as np\n"
@@ -234,6 +235,26 @@ def test_a_restart_stops_a_machine_whose_state_is_too_large(tmp_path, play):
         play(with_outage(tmp_path, "kill", "restart", at=150))
 
 
-def test_simulate_stops_at_any_outage_that_may_need_such_a_state(tmp_path):
-    with pytest.raises(RunError, match="has outgrown the 24,000"):
-        banditfleet.simulate(with_outage(tmp_path, "partition", "heal", at=150))
+def ending(plan, *, plain):
+    try:
+        return simulate_with_curves(plan, [1], None, plain=plain)
+    except RunError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("faults", "stops"),
+    [
+        ({"partition": 100, "heal": 200}, False),
+        ({"freeze": 100, "thaw": 200}, False),
+        ({"kill": 100, "restart": 200}, True),
+        ({"kill": 385, "restart": 399}, False),  # it is paused to the end
+    ],
+)
+def test_both_ways_of_simulating_need_a_state_only_to_pull_after_a_restart(tmp_path, faults, stops):
+    path = scenario(tmp_path, "policy class", "self.kept = object(); return 0", rounds=400)
+    faults = [{"at": at, "do": verb, "target": "good-1"} for verb, at in faults.items()]
+    plan = load(path, overrides={"faults": faults})
+    compiled = ending(plan, plain=False)
+    assert compiled == ending(plan, plain=True)
+    assert ("cannot be saved" in compiled) == stops

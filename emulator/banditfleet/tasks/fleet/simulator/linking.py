@@ -9,6 +9,9 @@ import numpy as np
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator.tables import Records, Tables
 from banditfleet_agent.evidence import Evidence
+from banditfleet_core.arrays import Floats
+from banditfleet_core.errors import RunError
+from banditfleet_core.protocol.messages import MessageError
 from banditfleet_core.registry import UserSteps
 from banditfleet_core.usercode.policies import Turn
 from banditfleet_machines.custom import UserObjects
@@ -76,6 +79,10 @@ def _with_settings(table: Records, row: int, params: SimpleNamespace) -> Any:
     return record
 
 
+class StateLostError(Exception):
+    """A machine has restarted, and the state of its classes could not be handed back."""
+
+
 class Callbacks:
     """The instances of users' classes for one machine in one run.
 
@@ -96,12 +103,18 @@ class Callbacks:
         self._noises = list(enumerate(timeline(bandit.noises), int(row["stretch"])))
         self._boot()
 
-    def come_back(self, *, reboots: bool) -> None:
-        """After an outage, go on with only the state that the agent would hand back."""
-        saved = self._objects.save([])
-        if reboots:
+    def restart(self, memory: Floats) -> None:
+        """Go on with only the state that the agent would hand back.
+
+        The machine's row of `RunState.memory` counts towards the state's size. A state that is
+        lost stops a run only if the machine is asked to pull again, so plain Python must decide.
+        """
+        try:
+            saved = self._objects.save(memory[: self._row["memory"]].tolist())
             self._boot()
-        self._objects.restore(saved)
+            self._objects.restore(saved)
+        except (RunError, MessageError) as error:
+            raise StateLostError from error
 
     def _boot(self) -> None:
         self._objects = objects = self._create()

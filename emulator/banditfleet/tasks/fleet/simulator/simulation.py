@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from banditfleet.scenario.faults import UNDOES
 from banditfleet.simulation.grid import SimulatedRun
 from banditfleet.simulation.payback import announce_compiling
 from banditfleet.simulation.workers import map_seeds
@@ -19,7 +18,7 @@ from banditfleet.tasks.fleet.ending import best_arms, ends_on
 from banditfleet.tasks.fleet.regret import from_digits, regret
 from banditfleet.tasks.fleet.scenario.plan import FleetPlan
 from banditfleet.tasks.fleet.simulator import kernel
-from banditfleet.tasks.fleet.simulator.linking import Callbacks, link_files
+from banditfleet.tasks.fleet.simulator.linking import Callbacks, StateLostError, link_files
 from banditfleet.tasks.fleet.simulator.tables import CALIBRATED, PAPER, RunState, Setup, Tables
 from banditfleet.tasks.fleet.summary import Summary, Tally, summarize
 from banditfleet_agent.comparison.cost import plain_check_s
@@ -140,9 +139,12 @@ def _play(
     """A user's compiled code raises wherever it cannot be sure to give what plain Python gives.
 
     The run is then played again in plain Python, which either finishes it or stops as `run` would.
+    So is one in which a restart loses a class's state.
     """
     try:
         return _play_compiled(plan, tables, play, seed, abandoned)
+    except StateLostError:
+        return _play_in_python(plan, tables, seed, abandoned)
     except Exception as error:
         if isinstance(error, BanditfleetError) or not plan.files:
             raise
@@ -207,15 +209,15 @@ def _play_compiled(
     fleet, state = tables.run_state(seed), tables.agent_state(seed)
     callbacks = _callbacks(plan, seed, fleet, state)
     faults = reversed(plan.fleet_faults) if callbacks else ()
-    comebacks = [fault for fault in faults if fault.do in UNDOES or fault.verb.boots]
+    restarts = [fault for fault in faults if fault.verb.boots]
     step = max(_SLICE_CELLS // fleet.indices.size, 1)
     played, excluded = 0, state.roster.excluded
     before_ending = state.evidence.counts.copy()
     while played < setup.rounds and not (excluded.all() or abandoned.is_set()):
-        while comebacks and comebacks[-1].at == played:
-            fault = comebacks.pop()
-            callbacks[fault.target].come_back(reboots=fault.verb.boots)
-        until = min(played + step, comebacks[-1].at if comebacks else setup.rounds)
+        while restarts and restarts[-1].at == played:
+            id = restarts.pop().target
+            callbacks[id].restart(fleet.memory[plan.agent.machines.index(id)])
+        until = min(played + step, restarts[-1].at if restarts else setup.rounds)
         played = play(setup, world, fleet, state, played, _slice_end(tables, played, until))
         if played == tables.ending_after:
             before_ending = state.evidence.counts.copy()
