@@ -110,7 +110,7 @@ class Terms(NamedTuple):
 
 
 class State(NamedTuple):
-    """What a rule's `holds` is given."""
+    """What a rule's `holds` is given. A user's may read all but the names in `NOT_FOR_RULES`."""
 
     terms: Terms
     evidence: Evidence
@@ -140,6 +140,18 @@ class State(NamedTuple):
     queues: Ints  # these two are scratch space for `trials`
     next_in_queue: Ints
     nearness: Floats  # by machine: what `measure_nearness` last found
+
+
+NOT_FOR_RULES = {
+    "log": "evidence.log",  # its order follows the batches, and the simulator leaves out rounds
+    "nearness": "nearness",  # it is measured whenever the live view asks
+    "extra_rules": "extra_rules",  # addresses in this process
+    # Scratch space, which holds places in the log and what the live view left there.
+    "pairing": "pairing",
+    "queues": "queues",
+    "next_in_queue": "next_in_queue",
+}
+"""The fields that one scenario and seed do not fix, each with its path from the `State`."""
 
 
 def new_state(settings: AgentSettings, evidence: Evidence, roster: Roster) -> State:

@@ -7,6 +7,8 @@ run, twice, and the results must agree.
 
 Some signs are only a *doubt*: a global that changes may be a counter, or only a cache. Code that
 raises a doubt gets more and longer dry runs. If any differ, it is refused, and the doubt says why.
+
+A rule is also refused if it names a part of the `State` that the seed does not fix.
 """
 
 import dis
@@ -24,7 +26,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from banditfleet_agent.comparison.state import new_state, user_rules
+from banditfleet_agent.comparison.state import NOT_FOR_RULES, new_state, user_rules
 from banditfleet_agent.evidence import new_evidence
 from banditfleet_agent.roster import new_roster
 from banditfleet_agent.settings import AgentSettings
@@ -87,6 +89,9 @@ def check(agent: AgentSettings, bandits: Iterable[BanditSettings]) -> None:
             # and compiled code can neither read the clock nor change a global.
             setting = None if code.is_file else (repr(code.options), arms, agent.rounds)
             if (key := (modules.identity, code.role, code.name, setting)) not in _passed:
+                if code.role == "rule":
+                    user_rules(agent)  # loads it
+                    _check_fields_read(code, modules)
                 _check_code(code, modules, arms)
                 _passed.add(key)
 
@@ -234,8 +239,7 @@ def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
     """
     for function in _functions(code, modules):
         for step, used in _instructions(function):
-            line = step.positions and step.positions.lineno
-            place = f"{Path(function.__code__.co_filename).name}, line {line}"
+            place = _place(function, step)
             if isinstance(getattr(used, "__self__", None), random.Random | np.random.RandomState):
                 raise InputError(
                     f"{code.name} draws from a global generator ({place}), which no seed fixes. "
@@ -245,6 +249,30 @@ def _find_draws(code: _Code, modules: UserModules) -> Iterator[str]:
                 yield f"makes a generator with no seed ({place}). {_DRAW}"
             if step.opname == "IMPORT_NAME" and step.argval.startswith(("random", "numpy")):
                 yield f"gave two results for one seed, and imports {step.argval} ({place}). {_DRAW}"
+
+
+def _check_fields_read(code: _Code, modules: UserModules) -> None:
+    """Refuse a rule that names a field of `NOT_FOR_RULES`, in any branch.
+
+    A method, or an attribute of a global, is no field of the state: `math.log` is allowed.
+    """
+    for function in _functions(code, modules):
+        has_getattr = "getattr" in names_in(function)
+        for (_, owner), (step, _) in pairwise(_instructions(function)):
+            is_method = "NULL|self" in step.argrepr  # before Python 3.12, it is a LOAD_METHOD
+            is_field = step.opname == "LOAD_ATTR" and owner is None and not is_method
+            is_text = step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+            if (is_field or (is_text and has_getattr)) and step.argval in NOT_FOR_RULES:
+                raise InputError(
+                    f"{code.name} reads state.{NOT_FOR_RULES[step.argval]} "
+                    f"({_place(function, step)}), which can differ between two runs of one seed. "
+                    "Judge by other fields, such as the counts, sums and repeats of state.evidence"
+                )
+
+
+def _place(function: FunctionType, step: dis.Instruction) -> str:
+    line = step.positions and step.positions.lineno
+    return f"{Path(function.__code__.co_filename).name}, line {line}"
 
 
 def _functions(code: _Code, modules: UserModules) -> list[FunctionType]:
