@@ -220,6 +220,9 @@ class BridgedLaunch(Launch):
         super().__init__(plan, broker=hub, out=out, processes=len(brokers))
         self._hub, self._brokers = hub, cycle(brokers)
 
+    def _make_room(self) -> None:
+        """`bridged_brokers` has done that, and each broker has ports of its own."""
+
     async def _start_machines(self, ids: list[str]) -> None:
         self._inner_url = next(self._brokers)
         await super()._start_machines(ids)

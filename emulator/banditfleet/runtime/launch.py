@@ -145,9 +145,7 @@ class Launch:
         self._watch_error: Exception | None = None
 
     async def __aenter__(self) -> Self:
-        if not self._cluster:
-            check_capacity(len(self.plan.emulated_ids), len(self._groups()))
-        allow_open_files(self._most_connections())
+        self._make_room()
         async with AsyncExitStack() as stack:
             # The back ends close last. One for containers is added once it exists.
             backends = await stack.enter_async_context(AsyncExitStack())
@@ -226,6 +224,13 @@ class Launch:
         return result
 
     # Starting
+
+    def _make_room(self) -> None:
+        """Our own broker has an open file for each machine, and we have one for each child."""
+        sizes = [] if self._cluster else [len(group) for group in self._groups()]
+        check_capacity(machines=sum(sizes), processes=len(sizes))
+        at_broker = len(self.plan.machine_ids) if self.own_broker else 0
+        allow_open_files(max(at_broker, len(sizes) + len(self.plan.programs), *sizes))
 
     async def _check_broker(self) -> None:
         if not self.own_broker:
@@ -349,13 +354,6 @@ class Launch:
         # Our own broker refuses a login only while it restarts. A user's broker would do it again.
         work = partial(machines_job, specs, self.fleet, retry_refusals=secret is not None)
         await self.supervisor.start(self._cluster or self._backend, "machines", work, ids)
-
-    def _most_connections(self) -> int:
-        """In one process. Our own broker has one to each machine, and we have one to each child."""
-        if self.own_broker:
-            return len(self.plan.machine_ids)
-        groups = [] if self._cluster else self._groups()
-        return max([len(groups) + len(self.plan.programs), *map(len, groups)])
 
     def _groups(self) -> list[list[str]]:
         """The emulated machines of each child. One that a fault will signal has its own."""
