@@ -175,6 +175,8 @@ async def _run_job(end: socket.socket) -> None:
     await channel.flush()
     listening.cancel()
     sys.stdout.flush()
+    # Python prints a traceback for a signal that comes while the loop is closing.
+    asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
 
 
 async def _listen(job: Job, parent: Parent, work: asyncio.Task[object]) -> None:
