@@ -27,3 +27,14 @@ async def report_faults(parent):
 
     parent.on_command = confirm
     await asyncio.Event().wait()
+
+
+async def first_heard(parent):
+    """Returns the messages that came before a task of its own could take a step."""
+
+    async def look():
+        return list(heard)
+
+    heard = []
+    parent.on_command = heard.append
+    return await asyncio.create_task(look())

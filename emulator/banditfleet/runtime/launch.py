@@ -107,7 +107,7 @@ class Launch:
         self._cluster: Cluster | None = None
         self._route: remote.Route | None = None  # from its workers to the broker
         if scheduler is not None:
-            notice_s = plan.timing.deadline_s * 0.8
+            notice_s = plan.timing.deadline_s / 2
             self._cluster = Cluster(
                 scheduler, remote.PRELOADED, self._on_message, notice_s=notice_s, no_tls=no_tls
             )

@@ -13,8 +13,8 @@ from banditfleet.runtime.children.processes import Processes
 from banditfleet.runtime.supervisor import Died, RunOverError, Supervisor
 from banditfleet.scenario.faults import VERBS, Fault
 from banditfleet_core.errors import RunError
-from tests.support.commands import is_alive
-from tests.support.jobs import calculate, confirm_faults, report_faults
+from tests.support.commands import is_alive, wait_until
+from tests.support.jobs import calculate, confirm_faults, first_heard, report_faults
 
 
 @pytest.fixture
@@ -39,6 +39,15 @@ async def test_a_crash_is_an_error_that_names_the_log(processes, tmp_path):
     assert isinstance(error, RunError)
     assert str(tmp_path / "job.log") in str(error)
     assert "ZeroDivisionError" in (tmp_path / "job.log").read_text()
+
+
+async def test_a_child_can_start_frozen_and_gets_its_backlog_before_all_else(processes, tmp_path):
+    job = Job("late", first_heard, tmp_path / "job.log", backlog=(1, 2))
+    child = await processes.start(job, frozen=True)
+    wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)
+    assert not job.log.exists()
+    await child.signal(signal.SIGCONT)
+    assert await child.receive() == Done([1, 2])
 
 
 class Unreadable:

@@ -90,6 +90,7 @@ class Job:
     work: Work  # it must pickle
     log: Path | None = None  # without one, the job's output goes to the parent's standard error
     output: Path | None = None  # where the child writes, if its back end must carry that to `log`
+    backlog: tuple[object, ...] = ()  # messages that it gets as soon as it first awaits
 
     def writing_to(self, output: Path) -> Self:
         return replace(self, output=output)
@@ -181,6 +182,8 @@ async def _run_job(end: socket.socket) -> None:
 
 async def _listen(job: Job, parent: Parent, work: asyncio.Task[object]) -> None:
     try:
+        for command in job.backlog:
+            parent.on_command(command)
         while (command := await parent.channel.receive()) is not None:
             parent.on_command(command)
         parent.on_stop()

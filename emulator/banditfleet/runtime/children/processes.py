@@ -51,12 +51,15 @@ class Processes:
         self._one_request = asyncio.Lock()
         self._channels: list[Channel] = []
 
-    async def start(self, job: Job) -> Child:
+    async def start(self, job: Job, *, frozen: bool = False) -> Child:
+        """A child that is `frozen` does nothing of its job until it gets SIGCONT."""
         ours, theirs = socket.socketpair()
         # Our copy stays open until the answer: macOS breaks a socket that is closed in transit.
         with theirs:
             self._channels.append(channel := await Channel.open(ours))
             pid = await self._ask(_FORK, theirs.fileno())
+        if frozen and pid:
+            _signal_groups([pid], signal.SIGSTOP)
         return _Process(channel, job, pid, partial(self._ask, pid))
 
     async def aclose(self) -> None:

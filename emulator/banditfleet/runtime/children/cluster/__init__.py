@@ -62,8 +62,8 @@ Trouble = Away | WorkerLost | Notice | BanditfleetError
 class Cluster:
     """A `Backend`. Call `connect` and `prepare` first. Workers get children by their threads.
 
-    When a worker is lost, each of its children starts again on another, and gets all its messages
-    and signals again, in order. So a job must then repeat its own messages, which are skipped.
+    When a worker is lost, each of its children starts again on another, with all its messages as
+    its backlog, and frozen if it was. A job must then repeat its own messages, which are skipped.
 
     `tell` hears of each lost worker, and of an error that leaves children with nowhere to run. It
     gets an `Away` at least once a second, which has any child that has been so for `notice_s`.

@@ -17,7 +17,7 @@ import signal
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -85,17 +85,22 @@ class _Host:
             self._lapse = self.loop.call_later(LEASE_S, self.forget)
             return is_alive
 
-    async def obey(self, number: int, order: object) -> None:
-        if isinstance(order, Job):
+    async def obey(self, number: int, orders: Sequence[object]) -> None:
+        """The orders that come with a job take effect before it can do anything."""
+        if orders and isinstance(job := orders[0], Job):
+            backlog = tuple(each for each in orders[1:] if not isinstance(each, signal.Signals))
+            orders = [each for each in orders if isinstance(each, signal.Signals)][-1:]
             async with self._in_use:
                 if not self._closing:
-                    await self._start(number, order)
-        elif not (child := self._children.get(number)):
-            pass  # it has exited
-        elif isinstance(order, signal.Signals):
-            await child.signal(order)
-        else:
-            child.send(order)
+                    frozen = signal.SIGSTOP in orders
+                    await self._start(number, replace(job, backlog=backlog), frozen=frozen)
+        if not (child := self._children.get(number)):
+            return  # it has exited
+        for order in orders:
+            if isinstance(order, signal.Signals):
+                await child.signal(order)
+            else:
+                child.send(order)
 
     async def report(self, within_s: float) -> Report | None:
         with suppress(TimeoutError):
@@ -134,10 +139,11 @@ class _Host:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self._processes.aclose()
 
-    async def _start(self, number: int, job: Job) -> None:
+    async def _start(self, number: int, job: Job, *, frozen: bool) -> None:
         allow_open_files(len(self._children) + 1)
         output = self._logs.setdefault(job.log, Path(self._folder.name, f"{len(self._logs)}.log"))
-        self._children[number] = child = await self._processes.start(job.writing_to(output))
+        child = await self._processes.start(job.writing_to(output), frozen=frozen)
+        self._children[number] = child
         with output.open("a", encoding="utf-8") as file:
             print(log_line(f"{job.name} is process {child.pid} on {self._address}."), file=file)
         self._tasks.add(task := asyncio.create_task(self._listen(number, child)))
@@ -179,10 +185,9 @@ async def open_host(key: str, preload: Sequence[str], dask_worker: Any) -> None:
 async def obey_host(key: str, orders: Orders) -> bool:
     """Returns once each order has taken effect. False if there is no such host any more."""
     for number, of_child in orders.orders:
-        for order in of_child:
-            if not (host := _hosts.get(key)):
-                return False
-            await host.obey(number, order)
+        if not (host := _hosts.get(key)):
+            return False
+        await host.obey(number, of_child)
     return True
 
 
