@@ -105,7 +105,7 @@ class Launch:
                 )
         self.plan = plan
         self._cluster: Cluster | None = None
-        self._route: remote.Route | None = None  # from its workers to the broker
+        self._access: remote.RemoteAccess | None = None  # from its workers to the broker
         if scheduler is not None:
             notice_s = plan.timing.deadline_s / 2
             self._cluster = Cluster(
@@ -262,7 +262,9 @@ class Launch:
 
     async def _join_cluster(self, cluster: Cluster) -> None:
         hosts = await cluster.connect(self._watch)
-        self._route = remote.Route(hosts, self.own_broker, self._broker, no_tls=self._no_tls)
+        self._access = remote.RemoteAccess(
+            hosts, self.own_broker, self._broker, no_tls=self._no_tls
+        )
 
     def _claim_folder(self) -> None:
         self.folder = expanded(self._out) if self._out else new_folder()
@@ -280,9 +282,9 @@ class Launch:
         else:
             await self.supervisor.start_broker(self._backend, self.own_broker)
             self._inner_url = self.supervisor.url
-        if self._cluster and self._route:
+        if self._cluster and self._access:
             near = endpoint(self._inner_url, AGENT_USER, self.supervisor.secret)
-            far = self._route.from_worker(near)
+            far = self._access.from_worker(near)
             check = partial(remote.check_reachable, far.host, far.port)
             await self.supervisor.unless_stopped(self._cluster.prepare(check))
         await self._start_agent()
@@ -349,8 +351,8 @@ class Launch:
     async def _start_machines(self, ids: list[str]) -> None:
         secret = self.supervisor.secret
         specs = [machine_spec(self.plan, id, self._inner_url, secret) for id in ids]
-        if route := self._route:
-            specs = [replace(spec, endpoint=route.from_worker(spec.endpoint)) for spec in specs]
+        if access := self._access:
+            specs = [replace(spec, endpoint=access.from_worker(spec.endpoint)) for spec in specs]
         # Our own broker refuses a login only while it restarts. A user's broker would do it again.
         work = partial(machines_job, specs, self.fleet, retry_refusals=secret is not None)
         await self.supervisor.start(self._cluster or self._backend, "machines", work, ids)

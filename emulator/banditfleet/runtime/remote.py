@@ -15,7 +15,7 @@ PRELOADED = "banditfleet.runtime.machines", "banditfleet_machines.emulated"
 _REACH_S = 5.0
 
 
-class Route:
+class RemoteAccess:
     """The way from workers on these `hosts` to the `own` broker, or else to the user's at `url`.
 
     It raises `InputError` if there is none, or if a password would take it in the clear.
@@ -32,7 +32,7 @@ class Route:
         else:
             broker = endpoint(url, AGENT_USER)
             self._host, self._tls = broker.host, _portable_tls(broker)
-            if broker.resolved().login and broker.local_user:  # `endpoint` checks the others
+            if _is_of_this_account(broker):  # `endpoint` checks the others
                 _refuse_the_clear(broker, no_tls=no_tls)
         if other and is_loopback(self._host):
             fix = "Add --listen 0.0.0.0:8883" if own else "Give --broker an address that they know"
@@ -84,8 +84,11 @@ def _portable_tls(broker: Endpoint) -> Tls | None:
         return None
     if tls.ca_file:
         return replace(tls, ca_file=None, ca=tls.ca_file.read_text("ascii", errors="ignore"))
-    is_of_this_account = broker.local_user and broker.resolved().login
-    return replace(tls, ca=_own_authority()) if is_of_this_account else tls
+    return replace(tls, ca=_own_authority()) if _is_of_this_account(broker) else tls
+
+
+def _is_of_this_account(broker: Endpoint) -> bool:
+    return bool(broker.local_user and broker.find_login())
 
 
 def _refuse_the_clear(broker: Endpoint, *, no_tls: bool) -> None:
